@@ -1,0 +1,135 @@
+"""Train a decoder on a task: AdamW, linear warm-up, cosine decay, loss on the output only."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jaxtyping import Array, Float, PyTree
+
+from jax_rasp.data import Batch, training_batches
+from jax_rasp.model import Decoder
+from jax_rasp.settings import Settings
+from jax_rasp.tasks.task import Task
+from stats.errors import InputError
+
+_STEPS_IN_FLIGHT = 50  # the host waits for the device no more often than this
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """All that training needs to carry on: weights, Adam's moments, and each loss so far."""
+
+    params: PyTree
+    first_moment: PyTree
+    second_moment: PyTree
+    losses: Float[np.ndarray, " step"]
+
+    @property
+    def step(self) -> int:
+        return len(self.losses)
+
+
+def _decoder(settings: Settings) -> Decoder:
+    return Decoder(settings, rngs=nnx.Rngs(settings.seed))
+
+
+def initial_snapshot(settings: Settings) -> Snapshot:
+    params = jax.jit(lambda: nnx.to_pure_dict(nnx.state(_decoder(settings))))()
+    first, second = (jax.tree.map(lambda p: np.zeros(p.shape, p.dtype), params) for _ in range(2))
+    return Snapshot(params, first, second, np.zeros(0, dtype=np.float32))
+
+
+def decoder_builder(settings: Settings) -> Callable[[PyTree], Decoder]:
+    """A function from weights to a model, to call inside plain `jax.jit`.
+
+    `nnx.jit` walks the module graph on every call, which costs more than a small model's step.
+    """
+    graph = nnx.graphdef(nnx.eval_shape(lambda: _decoder(settings)))
+    return lambda params: nnx.merge(graph, params)
+
+
+def learning_rate_schedule(settings: Settings) -> optax.Schedule:
+    return optax.warmup_cosine_decay_schedule(
+        init_value=0.0,
+        peak_value=settings.learning_rate,
+        warmup_steps=int(settings.warmup * settings.steps),
+        decay_steps=settings.steps,
+        end_value=settings.final_learning_rate,
+    )
+
+
+def _optimizer(settings: Settings) -> optax.GradientTransformation:
+    adamw = optax.adamw(
+        learning_rate_schedule(settings),
+        weight_decay=settings.weight_decay,
+        mask=partial(jax.tree.map, lambda param: param.ndim > 1),  # spares biases and norms
+    )
+    if settings.clip_norm:
+        return optax.chain(optax.clip_by_global_norm(settings.clip_norm), adamw)
+    return adamw
+
+
+def output_loss(model: Decoder, batch: Batch) -> Float[Array, ""]:
+    logits = model(jnp.asarray(batch.inputs), jnp.asarray(batch.positions)).logits
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch.targets)
+    return jnp.mean(losses, where=batch.scored)
+
+
+def _compile_step(
+    settings: Settings, optimizer: optax.GradientTransformation
+) -> Callable[..., Any]:
+    build = decoder_builder(settings)
+
+    @partial(jax.jit, donate_argnums=(0, 1))
+    def step(params: PyTree, state: PyTree, batch: Batch) -> tuple[PyTree, PyTree, Array]:
+        loss, gradients = jax.value_and_grad(lambda p: output_loss(build(p), batch))(params)
+        updates, state = optimizer.update(gradients, state, params)
+        return optax.apply_updates(params, updates), state, loss
+
+    return step
+
+
+def train(
+    task: Task,
+    settings: Settings,
+    start: Snapshot | None = None,
+    *,
+    on_progress: Callable[[int, float], None] = lambda step, loss: None,
+    on_checkpoint: Callable[[Snapshot], None] = lambda snapshot: None,
+) -> Snapshot:
+    """Train from `start` to the last step. The result does not depend on where `start` was cut."""
+    snapshot = start or initial_snapshot(settings)
+    optimizer = _optimizer(settings)
+    take_step = _compile_step(settings, optimizer)
+    state = optax.tree_utils.tree_set(
+        jax.eval_shape(optimizer.init, snapshot.params),
+        count=np.int32(snapshot.step),
+        mu=snapshot.first_moment,
+        nu=snapshot.second_moment,
+    )
+    # Copies, because the step donates its buffers and the caller still owns the snapshot's.
+    params, state = jax.tree.map(jnp.array, (snapshot.params, state))
+    losses, pending = list(snapshot.losses), []
+    batches = training_batches(task, settings, snapshot.step)
+    for step, batch in enumerate(batches, start=snapshot.step + 1):
+        params, state, loss = take_step(params, state, batch)
+        pending.append(loss)
+        checkpoint_due = step % settings.checkpoint_every == 0 or step == settings.steps
+        if checkpoint_due or len(pending) == _STEPS_IN_FLIGHT:
+            recent, pending = jax.device_get(pending), []
+            if not np.isfinite(recent).all():
+                raise InputError(f"Training diverged by step {step}. Lower learning_rate.")
+            losses += recent
+            on_progress(step, float(np.mean(recent)))
+        if checkpoint_due:
+            moments = (optax.tree_utils.tree_get(state, name) for name in ("mu", "nu"))
+            weights, first, second = jax.tree.map(np.array, (params, *moments))
+            snapshot = Snapshot(weights, first, second, np.array(losses, dtype=np.float32))
+            on_checkpoint(snapshot)
+    return snapshot

@@ -1,0 +1,24 @@
+"""Hooks on Hugging Face causal language models, and the stimuli to run them on.
+
+Shapes are named as follows: `text` counts inputs, `layer` blocks (0 is the first block's output),
+`variant` the patches of one prompt, `width` the residual stream.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from llm_bridge.extraction import extract
+    from llm_bridge.models import load_model
+    from llm_bridge.patching import patched_logits
+
+__all__ = ["extract", "load_model", "patched_logits"]
+
+_HOMES = {"extract": "extraction", "load_model": "models", "patched_logits": "patching"}
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that the stimuli can be had without loading PyTorch.
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

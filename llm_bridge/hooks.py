@@ -1,0 +1,76 @@
+"""Hooks on a model's blocks that leave the model exactly as it came."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+from llm_bridge.models import Model, find_blocks
+from stats.errors import InputError
+
+Hidden = Float[Tensor, "batch seq width"]
+OutputEdit = Callable[[int, Hidden], Hidden]
+InputEdit = Callable[[int, tuple[Any, ...], dict[str, Any]], tuple[tuple[Any, ...], dict[str, Any]]]
+
+
+def _edit_output(edit: OutputEdit, layer: int, block: nn.Module, inputs: Any, output: Any) -> Any:
+    wrapped = isinstance(output, tuple | list) and len(output) > 0
+    hidden = output[0] if wrapped else output
+    if not isinstance(hidden, Tensor) or hidden.ndim != 3:
+        found = f"shape {tuple(hidden.shape)}" if isinstance(hidden, Tensor) else type(hidden)
+        raise InputError(
+            f"{type(block).__name__} returns {found}. Only blocks that return "
+            "[batch, seq, width], alone or first in a tuple, are supported."
+        )
+    edited = edit(layer, hidden)
+    return type(output)([edited, *output[1:]]) if wrapped else edited
+
+
+@contextmanager
+def hooked(model: Model, after: OutputEdit, before: InputEdit | None = None) -> Iterator[None]:
+    """Inside, the model is in evaluation mode, and `after` replaces each block's output."""
+    with ExitStack() as undo:
+        undo.enter_context(torch.no_grad())
+        for module in model.modules():
+            if module.training:
+                module.training = False
+                undo.callback(setattr, module, "training", True)
+        for layer, block in enumerate(find_blocks(model)):
+            undo.enter_context(block.register_forward_hook(partial(_edit_output, after, layer)))
+            if before:
+                undo.enter_context(
+                    block.register_forward_pre_hook(
+                        lambda _, args, kwargs, layer=layer: before(layer, args, kwargs),
+                        with_kwargs=True,
+                    )
+                )
+        yield
+
+
+def input_device(model: Model) -> torch.device:
+    return model.get_input_embeddings().weight.device
+
+
+def pad_right(prompts: Sequence[Sequence[int]], device: torch.device) -> Int[Tensor, "batch seq"]:
+    """Pad with each prompt's own last token: no pad token is needed, and no position moves."""
+    longest = max(map(len, prompts))
+    rows = [[*ids, *[ids[-1]] * (longest - len(ids))] for ids in prompts]
+    return torch.tensor(rows, device=device)
+
+
+def longest_first(sizes: Sequence[int], budget: int) -> Iterator[list[int]]:
+    """Group indices, largest first, so that a group padded to its first stays within `budget`."""
+    order = sorted(range(len(sizes)), key=lambda index: -sizes[index])
+    while order:
+        count = max(1, budget // sizes[order[0]])
+        yield order[:count]
+        order = order[count:]
+
+
+def rows_per_call(model: Model) -> int:
+    """Enough token rows to fill the matrix units; on a CPU, more only spill out of the cache."""
+    return 1024 if input_device(model).type == "cpu" else 4096

@@ -1,0 +1,50 @@
+"""Find a model by hub name or folder, and identify its version, without loading it."""
+
+import hashlib
+from pathlib import Path
+
+from huggingface_hub import errors, hf_hub_download
+
+from stats.errors import InputError
+
+_MODEL_FILES = (".json", ".safetensors", ".model", ".txt")
+
+
+def model_version(name: str) -> str:
+    """The hub's commit, or for a folder a hash of its files' names, sizes and times."""
+    folder = Path(name)
+    if folder.is_dir():
+        if not (folder / "config.json").is_file():
+            raise InputError(
+                f"The folder {name} has no config.json. Name a folder written by save_pretrained."
+            )
+        files = sorted(file for file in folder.iterdir() if file.suffix in _MODEL_FILES)
+        listing = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+        return hashlib.sha256(repr(listing).encode()).hexdigest()
+    try:
+        return Path(hf_hub_download(name, "config.json")).parent.name
+    except (OSError, errors.HFValidationError, errors.EntryNotFoundError) as error:
+        raise InputError(f"Cannot find the model {name!r}: {_cause(error)}") from error
+
+
+def _cause(error: BaseException) -> str:
+    # The hub client wraps a refusal in the same error as a dead network.
+    if isinstance(error.__cause__, errors.HfHubHTTPError):
+        error = error.__cause__
+    if isinstance(error, errors.HFValidationError):
+        return "it is neither a folder nor a hub name such as openai-community/gpt2."
+    if isinstance(error, errors.GatedRepoError):
+        return "it is gated. Accept its licence on huggingface.co, then run `hf auth login`."
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return "no such folder or hub model. Check the spelling; if it is private, `hf auth login`."
+    if isinstance(error, errors.HfHubHTTPError):
+        status = error.response.status_code
+        if status == 404:
+            return "the hub has no config.json under that name. Check the spelling."
+        if status in (401, 403):
+            return (
+                f"no such folder, and the hub refused the name (HTTP {status}). "
+                "Check the spelling; if it is gated or private, run `hf auth login`."
+            )
+        return f"the hub answered HTTP {status}. Try again later."
+    return "it is not in the local cache, and the hub is offline. Connect, or name a folder."

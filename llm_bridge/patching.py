@@ -1,0 +1,136 @@
+"""Patch the last token on the fastest path that is shown to be right for the model."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from llm_bridge.hooks import input_device, longest_first, rows_per_call
+from llm_bridge.models import Model, Tokenizer, find_blocks, text_config, tokenize
+from llm_bridge.paths import Logits, Prompts, Vectors, copied_cache, plain_hooks, shared_prefix
+from stats.errors import InputError
+
+Path = Callable[[Model, Prompts, Sequence[int], Vectors], Logits]
+
+_TOLERANCE = 1e-3
+_VARIANTS_PER_CALL = 384  # attention along the sequence axis is quadratic in these
+
+
+@dataclass(frozen=True)
+class PathChoice:
+    """The path used, its largest logit error in the check, and why faster ones were not used."""
+
+    name: str
+    error: float
+    rejected: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Patched:
+    prompt: int
+    clean: Float[Tensor, " vocab"]
+    variants: Float[Tensor, "variant vocab"]
+    path: PathChoice
+
+
+def _run(path: Path, model: Model, prompts: Prompts, layers: list[int], vectors: Vectors) -> Logits:
+    parts = []
+    for start in range(0, len(layers), _VARIANTS_PER_CALL):
+        variants = slice(start, start + _VARIANTS_PER_CALL)
+        logits = path(model, prompts, layers[variants], vectors[:, variants])
+        parts.append(logits[:, 1:] if parts else logits)
+    return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
+
+
+def _exceeds_window(model: Model, length: int) -> bool:
+    config = text_config(model)
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
+    window = getattr(config, "sliding_window", None) if "sliding_attention" in kinds else None
+    return bool(window) and length > window
+
+
+def _choose_path(
+    model: Model, prompts: Prompts, layers: list[int], vectors: Vectors
+) -> tuple[Path, PathChoice, Logits]:
+    """Try each path on the real first batch, and compare its longest prompt with plain hooks."""
+    # Each layer's last variant lies farthest from the prefix, where local attention goes wrong.
+    last_of_layer = {layer: row for row, layer in enumerate(layers)}
+    rows = list(last_of_layer.values())
+    truth = plain_hooks(model, prompts[:1], list(last_of_layer), vectors[:1, rows])[0].float()
+    if not truth.isfinite().all():
+        raise InputError(f"The logits are not finite in {model.dtype}. Use the dtype float32.")
+    rounding = 4 * torch.finfo(model.dtype).eps * truth.abs().max().item()
+    rejected = {}
+    for path in (shared_prefix, copied_cache):
+        # Half precision's rounding could hide a window from the comparison.
+        if path is shared_prefix and _exceeds_window(model, len(prompts[0])):
+            rejected[path.__name__] = "a prompt is longer than the model's attention window"
+            continue
+        try:
+            logits = _run(path, model, prompts, layers, vectors)
+            checked = logits[0, [0, *(row + 1 for row in rows)]]
+            error = (checked.float() - truth).abs().max().item()
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as failure:  # a family can refuse these inputs with any exception
+            rejected[path.__name__] = f"{type(failure).__name__}: {failure}".splitlines()[0]
+            continue
+        if error <= max(_TOLERANCE, rounding):
+            return path, PathChoice(path.__name__, error, rejected), logits
+        rejected[path.__name__] = f"logits differ from plain hooks by {error:.2g}"
+    choice = PathChoice(plain_hooks.__name__, 0.0, rejected)
+    return plain_hooks, choice, _run(plain_hooks, model, prompts, layers, vectors)
+
+
+def patch_prompts(
+    model: Model,
+    prompts: Prompts,
+    layers: Int[np.ndarray, " variant"],
+    vectors_for: Callable[[int], Float[np.ndarray, "variant width"]],
+) -> Iterator[Patched]:
+    """Each prompt's float32 logits, longest prompt first. Only one batch is held at a time."""
+    depth = len(find_blocks(model))
+    if len(layers) == 0 or layers.min() < 0 or layers.max() >= depth:
+        raise InputError(f"Give each variant a layer from 0 to {depth - 1}.")
+    order = np.argsort(layers, kind="stable")
+    in_order = (np.diff(layers) >= 0).all()
+    restore = slice(None) if in_order else np.argsort(order).tolist()
+    ascending = layers[order].tolist()
+    path = None
+    for batch in longest_first([len(ids) + len(layers) for ids in prompts], rows_per_call(model)):
+        stacked = np.stack([vectors_for(prompt)[order] for prompt in batch], dtype=np.float32)
+        vectors = torch.from_numpy(stacked).to(input_device(model))
+        inputs = (model, [prompts[prompt] for prompt in batch], ascending, vectors)
+        if path is None:
+            path, choice, logits = _choose_path(*inputs)
+        else:
+            logits = _run(path, *inputs)
+        for prompt, own in zip(batch, logits.float(), strict=True):
+            yield Patched(prompt, own[0], own[1:][restore], choice)
+
+
+def patched_logits(
+    model: Model,
+    tokenizer: Tokenizer,
+    text: str,
+    layers: int | Sequence[int],
+    vectors: Float[np.ndarray, "variant width"],
+) -> Float[np.ndarray, "variant vocab"]:
+    """Next-token logits of `text`, once for each row of `vectors`.
+
+    Variant i replaces the last token's output of block `layers[i]` with `vectors[i]`. One layer
+    stands for all variants, and one vector for a single variant.
+    """
+    vectors = np.atleast_2d(vectors)
+    width = text_config(model).hidden_size
+    if vectors.shape[1:] != (width,) or not np.isfinite(vectors).all():
+        raise InputError(f"Expected finite vectors [variant, {width}], got shape {vectors.shape}.")
+    if np.size(layers) not in (1, len(vectors)):
+        raise InputError(f"There are {len(vectors)} vectors but {np.size(layers)} layers.")
+    prompts = tokenize(model, tokenizer, [text])
+    each = np.broadcast_to(layers, len(vectors))
+    (result,) = patch_prompts(model, prompts, each, lambda prompt: vectors)
+    return result.variants.cpu().numpy()

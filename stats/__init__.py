@@ -1,0 +1,33 @@
+"""Statistics for representations: NumPy in, NumPy out, float64 inside.
+
+Shapes are named as follows: `row` counts stimuli, `width` features, `k` a subspace's dimensions.
+"""
+
+from stats.correlation import rsa
+from stats.distances import label_rdm, rdm
+from stats.entropy import agnostic_neurons, format_entropy
+from stats.erasure import ablate, patch
+from stats.errors import InputError
+from stats.inference import bootstrap_ci, fdr
+from stats.probes import cross_form_probe
+from stats.similarity import cca, cka
+from stats.subspace import centroid_pca, pca, random_basis
+
+__all__ = [
+    "InputError",
+    "ablate",
+    "agnostic_neurons",
+    "bootstrap_ci",
+    "cca",
+    "centroid_pca",
+    "cka",
+    "cross_form_probe",
+    "fdr",
+    "format_entropy",
+    "label_rdm",
+    "patch",
+    "pca",
+    "random_basis",
+    "rdm",
+    "rsa",
+]

@@ -1,0 +1,213 @@
+"""Representational similarity analysis: Spearman's rho between RDMs, with a permutation test.
+
+The data are ranked once. Ranks are summed within pairs of blocks, so that one matrix product
+scores every layer against a batch of permuted models.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+from numpy.typing import ArrayLike
+from scipy.spatial.distance import squareform
+from scipy.stats import rankdata
+
+from stats.checks import Labels, encode, finite
+from stats.errors import InputError
+from stats.inference import p_value, shuffles
+
+_BATCH_ENTRIES = 2**20  # permutations are scored in batches of about this many pairs
+
+Square = Float[np.ndarray, "row row"]
+
+
+@dataclass(frozen=True)
+class RSAResult:
+    """`rho`, `p` and `p_max` are floats for one RDM, and arrays `[layer]` for a stack."""
+
+    rho: Any
+    p: Any
+    """One-sided: how often a permuted model correlates at least as well."""
+    p_max: Any
+    """The same against each permutation's best layer: valid for a peak chosen afterwards."""
+    ceiling: float
+    """The highest rho that distances without ties can reach against this model."""
+    null: Float[np.ndarray, "permutation *layer"]
+
+
+def _as_square(matrix: ArrayLike, name: str) -> Square:
+    if np.ndim(matrix) == 1:
+        pairs = finite(matrix, name, "pair")
+        if math.isqrt(8 * len(pairs) + 1) ** 2 != 8 * len(pairs) + 1:
+            raise InputError(f"{name} has {len(pairs)} entries, which is no condensed RDM's size.")
+        return squareform(pairs)
+    square = finite(matrix, name, "row", "column")
+    if square.shape != square.T.shape or np.abs(square - square.T).max() > 1e-5 * np.ptp(square):
+        raise InputError(f"{name} must be condensed, or square and symmetric.")
+    return square
+
+
+def _layers(rdm: np.ndarray, rows: int) -> tuple[list[Square], bool]:
+    """The RDM of each layer, and whether the input was a stack."""
+    square = rdm.ndim == 2 and rdm.shape[0] == rdm.shape[1]
+    # Three rows have three pairs, so only a zero diagonal tells a square from a condensed stack.
+    stacked = rdm.ndim > 1 and not (square and (len(rdm) == rows != 3 or not rdm.trace()))
+    if stacked:
+        layers = [_as_square(layer, f"layer {at} of rdm") for at, layer in enumerate(rdm)]
+    else:
+        layers = [_as_square(rdm, "rdm")]
+    if not layers or len(layers[0]) != rows:
+        raise InputError(f"model covers {rows} rows, but rdm has shape {rdm.shape}.")
+    return layers, stacked
+
+
+def unit_ranks(values: Float[np.ndarray, " pair"], name: str) -> Float[np.ndarray, " pair"]:
+    """Average ranks, centred and of length 1: the dot product of two is Spearman's rho."""
+    if len(values) < 2 or np.ptp(values) == 0:
+        raise InputError(f"{name} is constant over the pairs used, so it has no rank correlation.")
+    ranks = rankdata(values) - (len(values) + 1) / 2
+    return ranks / np.linalg.norm(ranks)
+
+
+def _permuted_units(
+    model: Square,
+    blocks: Int[np.ndarray, " row"],
+    strata: Int[np.ndarray, " row"],
+    count: int,
+    rng: np.random.Generator,
+) -> tuple[Int[np.ndarray, " row"], Square, Int[np.ndarray, "draw unit"]]:
+    """Each row's unit, the model between units, and permutations of the units.
+
+    A unit is a whole block if the model cannot tell the block's rows apart, and otherwise a row.
+    """
+    first, sizes = np.unique(blocks, return_index=True, return_counts=True)[1:]
+    if (strata != strata[first][blocks]).any():
+        raise InputError("Each block must lie within one stratum.")
+    between = model[np.ix_(first, first)]
+    if np.array_equal(between[np.ix_(blocks, blocks)], model):
+        return blocks, between, shuffles(strata[first], count, rng)
+    # The k-th row of a block moves to the k-th row of another, which must be as large.
+    kinds = encode(strata[first] * (len(blocks) + 1) + sizes, len(sizes))
+    by_block, starts = np.argsort(blocks, kind="stable"), np.cumsum(sizes) - sizes
+    place = np.argsort(by_block) - starts[blocks]
+    moved = by_block[starts[shuffles(kinds, count, rng)][:, blocks] + place]
+    return np.arange(len(blocks)), model, moved
+
+
+def _level_scores(counts: Float[np.ndarray, "draw level"]) -> Float[np.ndarray, "draw level"]:
+    """The entry of `unit_ranks` for each distinct model value, given how many pairs hold it."""
+    ranks = counts.cumsum(axis=1) - counts / 2 - counts.sum(axis=1, keepdims=True) / 2
+    norms = np.sqrt((counts * ranks**2).sum(axis=1, keepdims=True))
+    return ranks / np.where(norms > 0, norms, np.inf)
+
+
+def _null(
+    rank_sums: Float[np.ndarray, "layer cell"],
+    weights: Float[np.ndarray, " cell"],
+    cells: Int[np.ndarray, " cell"],
+    between: Square,
+    orders: Int[np.ndarray, "draw unit"],
+) -> Float[np.ndarray, "draw layer"]:
+    """Rho under each order of the units. A cell is a pair of units, as a flat index."""
+    values, levels = np.unique(between, return_inverse=True)
+    levels = levels.reshape(between.shape)
+    # If every pair of units counts equally, a permutation only moves the model's ranks about.
+    ranks_fixed = len(cells) == math.comb(len(between), 2) and np.ptp(weights) == 0
+    ranks_fixed &= bool((cells % (len(between) + 1)).all())
+
+    def score(moved: Int[np.ndarray, " cell"]) -> Float[np.ndarray, " level"]:
+        return _level_scores(np.bincount(moved, weights, minlength=len(values))[None])[0]
+
+    table = score(levels.take(cells))[levels] if ranks_fixed else levels
+
+    def permuted(order: Int[np.ndarray, " unit"]) -> Float[np.ndarray, " cell"]:
+        moved = table.take(order, axis=0).take(order, axis=1).take(cells)
+        return moved if ranks_fixed else score(moved)[moved]
+
+    null = np.empty((len(orders), len(rank_sums)))
+    step = max(1, _BATCH_ENTRIES // len(cells))
+    for start in range(0, len(orders), step):
+        batch = np.stack([permuted(order) for order in orders[start : start + step]])
+        null[start : start + step] = batch @ rank_sums.T
+    return null
+
+
+def _used_pairs(mask: ArrayLike | None, rows: int) -> Bool[np.ndarray, "row row"]:
+    used = np.ones((rows, rows)) if mask is None else _as_square(mask, "mask")
+    if len(used) != rows:
+        raise InputError(f"model covers {rows} rows, but mask covers {len(used)}.")
+    return np.triu(used != 0, k=1)
+
+
+def rsa(
+    rdm: ArrayLike,
+    model: ArrayLike,
+    *,
+    permutations: int = 1000,
+    blocks: Labels | None = None,
+    strata: Labels | None = None,
+    mask: ArrayLike | None = None,
+    seed: int = 0,
+) -> RSAResult:
+    """Spearman's rho between `rdm` and `model`, tested by permuting the model's rows (Mantel).
+
+    Both are square or condensed, and `rdm` may be a stack of layers. Rows with the same `blocks`
+    label move together, rows move only within their `strata` label, and only the pairs that
+    `mask` marks are compared.
+
+    >>> from stats import label_rdm, rdm
+    >>> x = [[1, 0.1], [1, 0.2], [0.1, 1], [0.3, 1]]
+    >>> result = rsa(rdm(x), label_rdm(["a", "a", "b", "b"]))
+    >>> round(result.rho, 3), round(result.ceiling, 3)
+    (0.828, 0.828)
+    """
+    if permutations < 0:
+        raise InputError(f"permutations cannot be {permutations}.")
+    model = np.triu(_as_square(model, "model"), k=1)
+    model = model + model.T
+    rows = len(model)
+    layers, stacked = _layers(np.asarray(rdm), rows)
+    used = _used_pairs(mask, rows)
+    model_ranks = unit_ranks(model[used], "model")
+    ranks = np.stack(
+        [unit_ranks(layer[used], f"Layer {at} of rdm") for at, layer in enumerate(layers)]
+    )
+    rho = (ranks @ model_ranks).clip(-1, 1)
+    ceiling = float(np.sort(model_ranks) @ unit_ranks(np.arange(len(model_ranks)), "model"))
+
+    null = np.empty((0, len(layers)))
+    if permutations:
+        units, between, orders = _permuted_units(
+            model,
+            np.arange(rows) if blocks is None else encode(blocks, rows, "blocks"),
+            np.zeros(rows, dtype=int) if strata is None else encode(strata, rows, "strata"),
+            permutations,
+            np.random.default_rng(seed),
+        )
+        low, high = np.sort(units[np.stack(used.nonzero())], axis=0)
+        cells, cell_of_pair = np.unique(low * len(between) + high, return_inverse=True)
+        rank_sums = np.stack([np.bincount(cell_of_pair, layer) for layer in ranks])
+        null = _null(rank_sums, np.bincount(cell_of_pair).astype(float), cells, between, orders)
+    p, p_max = p_value(rho, null), p_value(rho, null.max(axis=1, keepdims=True))
+    if stacked:
+        return RSAResult(rho, p, p_max, ceiling, null)
+    return RSAResult(float(rho[0]), float(p[0]), float(p_max[0]), ceiling, null[:, 0])
+
+
+def rsa_by_label(
+    rdm: Square, labels: Labels, mask: ArrayLike | None = None
+) -> Float[np.ndarray, " label"]:
+    """Split rho against `label_rdm(labels)` into one value a label, whose mean is rho.
+
+    Rho against a binary model is a scaled sum of the ranks of same-label pairs.
+    """
+    codes = encode(labels, len(rdm))
+    used = _used_pairs(mask, len(rdm))
+    first, second = codes[np.stack(used.nonzero())]
+    same, count = first == second, codes.max() + 1
+    if same.all() or not same.any():
+        raise InputError("The pairs used must include some with the same label and some without.")
+    sums = np.bincount(first[same], unit_ranks(rdm[used], "rdm")[same], minlength=count)
+    return -count * sums / np.sqrt(same.sum() * (1 - same.mean()))

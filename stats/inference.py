@@ -1,0 +1,98 @@
+"""Intervals, permutation p-values and multiple-comparison correction."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Float, Int
+from numpy.typing import ArrayLike
+from scipy.stats import false_discovery_control
+
+from stats.checks import Labels, encode, finite
+from stats.errors import InputError
+
+_TIE_TOLERANCE = 1e-10  # equal statistics summed in another order differ in their last bits
+
+
+@dataclass(frozen=True)
+class Interval:
+    estimate: float
+    low: float
+    high: float
+
+
+def bootstrap_ci(
+    values: ArrayLike,
+    groups: Labels,
+    *,
+    resamples: int = 5000,
+    confidence: float = 0.95,
+    seed: int = 0,
+) -> Interval:
+    """The mean of `values`, with a percentile interval from resampling whole groups.
+
+    >>> bootstrap_ci([2.0, 2.0, 2.0, 2.0], ["a", "a", "b", "c"])
+    Interval(estimate=2.0, low=2.0, high=2.0)
+    """
+    values = finite(values, "values", "row")
+    codes = encode(groups, len(values), "groups")
+    sums, sizes = np.bincount(codes, weights=values), np.bincount(codes)
+    if len(sizes) < 2:
+        raise InputError("A bootstrap needs at least two groups.")
+    if resamples < 1 or not 0 < confidence < 1:
+        raise InputError("resamples must be positive, and confidence between 0 and 1.")
+    if np.ptp(values) == 0:
+        return Interval(*[float(values[0])] * 3)
+    drawn = np.random.default_rng(seed).integers(len(sizes), size=(resamples, len(sizes)))
+    means = sums[drawn].sum(axis=1) / sizes[drawn].sum(axis=1)
+    low, high = np.quantile(means, [(1 - confidence) / 2, (1 + confidence) / 2])
+    estimate = float(values.mean())
+    # Rounding, or very few resamples, must not leave the estimate outside its own interval.
+    return Interval(estimate, min(float(low), estimate), max(float(high), estimate))
+
+
+def p_value(observed: ArrayLike, null: Float[np.ndarray, "draw ..."]) -> Float[np.ndarray, "..."]:
+    """One-sided (b + 1) / (m + 1), where b of the m null draws reach `observed`. Ties count."""
+    reached = null >= np.asarray(observed) - _TIE_TOLERANCE
+    return (reached.sum(axis=0) + 1) / (len(null) + 1)
+
+
+def sign_flip_p(values: ArrayLike, *, permutations: int = 1000, seed: int = 0) -> float:
+    """Whether independent paired differences are above zero, against random changes of sign."""
+    values = finite(values, "values", "row")
+    signs = np.random.default_rng(seed).choice([-1.0, 1.0], size=(permutations, len(values)))
+    return float(p_value(values.mean(), signs @ values / len(values)))
+
+
+def shuffles(
+    strata: Int[np.ndarray, " unit"], count: int, rng: np.random.Generator
+) -> Int[np.ndarray, "draw unit"]:
+    """Random permutations that move each unit only within its stratum."""
+    drawn = np.empty((count, len(strata)), dtype=np.intp)
+    drawn[:, np.argsort(strata, kind="stable")] = np.argsort(strata + rng.random(drawn.shape))
+    return drawn
+
+
+def jackknife_values(
+    statistic: Callable[[np.ndarray], float], codes: Int[np.ndarray, " row"]
+) -> Float[np.ndarray, " group"]:
+    """One value a group, whose mean is `statistic(all rows)` and whose spread is its uncertainty.
+
+    This lets a statistic that is no mean be bootstrapped and tested as one. `statistic` takes a
+    boolean mask of rows.
+    """
+    left_out = np.array([statistic(codes != group) for group in np.unique(codes)])
+    whole = statistic(np.ones(len(codes), dtype=bool))
+    return whole + (len(left_out) - 1) * (left_out.mean() - left_out)
+
+
+def fdr(p: ArrayLike) -> np.ndarray:
+    """Benjamini-Hochberg adjusted p-values, over all entries of an array of any shape.
+
+    >>> fdr([0.01, 0.02, 0.9]).round(2).tolist()
+    [0.03, 0.03, 0.9]
+    """
+    flat = finite(np.ravel(p), "p", "entry")
+    if flat.min() < 0 or flat.max() > 1:
+        raise InputError("p-values lie between 0 and 1.")
+    return np.reshape(false_discovery_control(flat), np.shape(p))

@@ -1,0 +1,93 @@
+"""How alike two representations of the same rows are: linear CKA, and CCA."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Float
+from numpy.typing import ArrayLike
+
+from stats.checks import Matrix, as_matrix
+from stats.errors import InputError
+from stats.subspace import fix_signs, numerical_rank
+
+Gram = Float[np.ndarray, "row row"]
+
+
+@dataclass(frozen=True)
+class CCAResult:
+    correlations: Float[np.ndarray, " component"]
+    """In descending order."""
+    x_weights: Float[np.ndarray, "x_width component"]
+    """`(x - x.mean(0)) @ x_weights` are the canonical variates, each of variance 1."""
+    y_weights: Float[np.ndarray, "y_width component"]
+
+
+def _centred_pair(x: ArrayLike, y: ArrayLike) -> list[Matrix]:
+    pair = {"x": as_matrix(x, "x"), "y": as_matrix(y, "y")}
+    if len(pair["x"]) != len(pair["y"]):
+        raise InputError(f"x has {len(pair['x'])} rows, but y has {len(pair['y'])}.")
+    for name, matrix in pair.items():
+        if not np.ptp(matrix, axis=0).any():
+            raise InputError(f"Every row of {name} is the same, so it resembles nothing.")
+    return [matrix - matrix.mean(axis=0) for matrix in pair.values()]
+
+
+def _u_centred(gram: Gram) -> Gram:
+    """Székely and Rizzo's centring, whose inner product is the unbiased estimate of HSIC."""
+    rows = len(gram)
+    hollow = gram - np.diag(gram.diagonal())
+    means = hollow.sum(axis=0) / (rows - 2)
+    centred = hollow - means - means[:, None] + means.sum() / (rows - 1)
+    np.fill_diagonal(centred, 0)
+    return centred
+
+
+def cka(x: ArrayLike, y: ArrayLike, *, debiased: bool = True) -> float:
+    """Linear centred kernel alignment, ⟨K, L⟩ / (‖K‖ ‖L‖) for centred Gram matrices K and L.
+
+    The biased estimate nears 1 for unrelated data that are wider than they are long. The debiased
+    one is about 0 there, and can be negative.
+
+    >>> x = np.random.default_rng(0).normal(size=(20, 5))
+    >>> round(cka(x, 3 * x[:, ::-1]), 6)
+    1.0
+    """
+    grams = [matrix @ matrix.T for matrix in _centred_pair(x, y)]
+    if debiased:
+        if len(grams[0]) < 4:
+            raise InputError("Debiased CKA needs at least 4 rows.")
+        sizes = [np.linalg.norm(gram) for gram in grams]
+        grams = [_u_centred(gram) for gram in grams]
+        if any(np.linalg.norm(g) <= 1e-12 * size for g, size in zip(grams, sizes, strict=True)):
+            raise InputError("The rows of x or y are equally far apart: debiased CKA is undefined.")
+    first, second = (gram / np.linalg.norm(gram) for gram in grams)
+    return float(np.vdot(first, second))
+
+
+def _whiten(x: Matrix) -> tuple[Matrix, Float[np.ndarray, "width rank"]]:
+    """An orthonormal basis of the columns' span, and the weights that give it."""
+    norms = np.linalg.norm(x, axis=0)
+    norms[np.ptp(x, axis=0) == 0] = np.inf  # the columns' units must not decide the rank
+    left, singular, right = np.linalg.svd(x / norms, full_matrices=False)
+    rank = numerical_rank(singular)
+    return left[:, :rank], right[:rank].T / singular[:rank] / norms[:, None]
+
+
+def cca(x: ArrayLike, y: ArrayLike) -> CCAResult:
+    """Canonical correlations: the cosines of the angles between the spans of centred x and y.
+
+    >>> x = np.random.default_rng(0).normal(size=(20, 2))
+    >>> cca(x, x @ [[1, 2], [3, 4]]).correlations.round(6).tolist()
+    [1.0, 1.0]
+    """
+    x, y = _centred_pair(x, y)
+    if x.shape[1] + y.shape[1] >= len(x):
+        raise InputError(
+            f"With {len(x)} rows and widths {x.shape[1]} and {y.shape[1]}, CCA finds a correlation "
+            "of 1 in any data. Project onto fewer dimensions first, with pca or centroid_pca."
+        )
+    (x_span, x_weights), (y_span, y_weights) = _whiten(x), _whiten(y)
+    left, correlations, right = np.linalg.svd(x_span.T @ y_span, full_matrices=False)
+    both = np.vstack([x_weights @ left, y_weights @ right.T]) * np.sqrt(len(x))
+    both = fix_signs(both.T).T
+    return CCAResult(correlations.clip(0, 1), both[: x.shape[1]], both[x.shape[1] :])

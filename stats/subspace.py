@@ -1,0 +1,123 @@
+"""Linear subspaces: fitted to labels, fitted to variance, or drawn at random."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Float
+from numpy.typing import ArrayLike
+from scipy.optimize import brentq
+
+from stats.checks import Labels, Matrix, as_matrix, encode, group_means
+from stats.errors import InputError
+
+Basis = Float[np.ndarray, "k width"]  # orthonormal rows
+
+_MAX_TILT = 12.0
+
+
+@dataclass(frozen=True)
+class Subspace:
+    basis: Basis
+    mean: Float[np.ndarray, " width"]
+    variance: Float[np.ndarray, " k"]
+    """Of the fitted points, along each direction."""
+    explained: Float[np.ndarray, " k"]
+    """The same, as a share of their whole variance."""
+
+    def project(self, x: ArrayLike) -> Float[np.ndarray, "*row k"]:
+        """Coordinates of `x` in the basis, measured from the mean."""
+        return (np.asarray(x) - self.mean) @ self.basis.T
+
+
+def numerical_rank(singular: Float[np.ndarray, " component"]) -> int:
+    return int((singular > 1e-7 * singular[0]).sum())
+
+
+def fix_signs(basis: Basis) -> Basis:
+    """Make each row's largest entry positive, so that no result depends on the LAPACK in use."""
+    largest = np.abs(basis).round(12).argmax(axis=1)
+    return basis * np.sign(basis[np.arange(len(basis)), largest])[:, None]
+
+
+def _principal_axes(points: Matrix, k: int | None, what: str) -> Subspace:
+    mean = points.mean(axis=0)
+    centred = (points - mean) * (np.ptp(points, axis=0) > 0)
+    if len(points) < points.shape[1]:  # the small Gram matrix is much faster to decompose
+        squares, mixtures = np.linalg.eigh(centred @ centred.T)
+        squares, axes = squares[::-1], mixtures.T[::-1] @ centred
+    else:
+        squares, columns = np.linalg.eigh(centred.T @ centred)
+        squares, axes = squares[::-1], columns.T[::-1]
+    rank = min(numerical_rank(np.sqrt(squares.clip(min=0))), len(points) - 1)
+    if rank == 0:
+        raise InputError(f"The {len(points)} {what} are all the same, so they span no subspace.")
+    k = rank if k is None else k
+    if not 1 <= k <= rank:
+        raise InputError(f"k must be from 1 to {rank}, the rank of the {len(points)} {what}.")
+    basis = fix_signs(axes[:k] / np.linalg.norm(axes[:k], axis=1, keepdims=True))
+    return Subspace(basis, mean, squares[:k] / (len(points) - 1), squares[:k] / squares.sum())
+
+
+def pca(x: ArrayLike, k: int | None = None) -> Subspace:
+    """The `k` directions of most variance; by default, all that have any."""
+    return _principal_axes(as_matrix(x), k, "rows")
+
+
+def centroid_pca(x: ArrayLike, labels: Labels, k: int | None = None) -> Subspace:
+    """The top `k` principal directions of the labels' mean vectors (Yuan and Su's FARS).
+
+    Each label weighs the same, whatever its number of rows. `k` is at most labels − 1.
+
+    >>> x = [[0, 5], [0, -5], [2, 5], [2, -5]]
+    >>> fit = centroid_pca(x, ["a", "a", "b", "b"], 1)
+    >>> fit.basis.round().tolist(), fit.mean.tolist()
+    ([[1.0, 0.0]], [1.0, 0.0])
+    """
+    x = as_matrix(x)
+    return _principal_axes(group_means(x, encode(labels, len(x))), k, "centroids")
+
+
+def _orthonormal(rows: Float[np.ndarray, "k width"]) -> Basis:
+    return fix_signs(np.linalg.qr(rows.T)[0].T)
+
+
+def random_basis(k: int, width: int, *, seed: int | np.random.Generator = 0) -> Basis:
+    """A subspace drawn uniformly among those of `k` dimensions."""
+    if not 1 <= k <= width:
+        raise InputError(f"k must be from 1 to the width, {width}, not {k}.")
+    return _orthonormal(np.random.default_rng(seed).normal(size=(k, width)))
+
+
+def variance_matched_bases(
+    x: ArrayLike, basis: Basis, count: int, *, seed: int | np.random.Generator = 0
+) -> Float[np.ndarray, "count k width"]:
+    """Random subspaces of the same rank as `basis` that hold as much of the variance of `x`.
+
+    Uniform directions are tilted by a power of the covariance, and the power is solved for. When
+    `basis` holds nearly the most or the least that any can, the nearest match is returned.
+    """
+    axes, rng = pca(x), np.random.default_rng(seed)
+    typical = axes.variance.sum() / basis.shape[1]
+
+    def held(candidate: Basis) -> float:
+        return float(((candidate @ axes.basis.T) ** 2 @ axes.variance).sum())
+
+    def draw() -> Basis:
+        uniform = random_basis(*basis.shape, seed=rng)
+        along = uniform @ axes.basis.T
+
+        def tilted(power: float) -> Basis:
+            stretch = (1 + axes.variance / typical) ** power
+            # Past this ratio the weaker directions are lost to rounding.
+            stretch = np.minimum(stretch, 1e8 * np.sort(stretch)[-len(basis) :][0])
+            return _orthonormal(uniform + (along * (stretch - 1)) @ axes.basis)
+
+        def excess(power: float) -> float:
+            return held(tilted(power)) - target
+
+        bound = _MAX_TILT if excess(0) < 0 else -_MAX_TILT
+        reachable = excess(bound) * bound > 0
+        return tilted(brentq(excess, 0, bound, xtol=1e-4) if reachable else bound)
+
+    target = held(basis)
+    return np.stack([draw() for _ in range(count)])
