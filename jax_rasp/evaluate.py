@@ -55,11 +55,11 @@ def _count_correct(match: Callable[[Batch], Array], rows: Rows, settings: Settin
 
 
 def exact_match_by_length(task: Task, settings: Settings, params: PyTree) -> Iterator[LengthScore]:
-    """Score unseen sequences of every length up to `test_length` that has any."""
+    """Score unseen sequences of every length up to `test_length`. A length may have none."""
     build = decoder_builder(settings)
     compiled = jax.jit(lambda params, batch: matches(build(params), batch))
     match = partial(compiled, jax.device_put(params))
     for length in lengths_up_to(task, settings, settings.test_length):
         rows = unseen_rows(task, settings, length)
-        if len(rows):
-            yield LengthScore(length, _count_correct(match, rows, settings), len(rows))
+        correct = _count_correct(match, rows, settings) if len(rows) else 0
+        yield LengthScore(length, correct, len(rows))

@@ -39,8 +39,17 @@ def _decoder(settings: Settings) -> Decoder:
     return Decoder(settings, rngs=nnx.Rngs(settings.seed))
 
 
+def initial_params(settings: Settings) -> PyTree:
+    """Weights as nested dictionaries with string keys, which is how checkpoints hold them."""
+    return _rekeyed(nnx.to_pure_dict(nnx.state(_decoder(settings))), str)
+
+
+def _rekeyed(params: PyTree, key_type: type) -> PyTree:
+    return params | {"blocks": {key_type(key): block for key, block in params["blocks"].items()}}
+
+
 def initial_snapshot(settings: Settings) -> Snapshot:
-    params = jax.jit(lambda: nnx.to_pure_dict(nnx.state(_decoder(settings))))()
+    params = jax.jit(partial(initial_params, settings))()
     first, second = (jax.tree.map(lambda p: np.zeros(p.shape, p.dtype), params) for _ in range(2))
     return Snapshot(params, first, second, np.zeros(0, dtype=np.float32))
 
@@ -51,7 +60,7 @@ def decoder_builder(settings: Settings) -> Callable[[PyTree], Decoder]:
     `nnx.jit` walks the module graph on every call, which costs more than a small model's step.
     """
     graph = nnx.graphdef(nnx.eval_shape(lambda: _decoder(settings)))
-    return lambda params: nnx.merge(graph, params)
+    return lambda params: nnx.merge(graph, _rekeyed(params, int))
 
 
 def learning_rate_schedule(settings: Settings) -> optax.Schedule:
@@ -100,10 +109,13 @@ def train(
     settings: Settings,
     start: Snapshot | None = None,
     *,
-    on_progress: Callable[[int, float], None] = lambda step, loss: None,
+    on_progress: Callable[[int, float], None] = lambda steps, loss: None,
     on_checkpoint: Callable[[Snapshot], None] = lambda snapshot: None,
 ) -> Snapshot:
-    """Train from `start` to the last step. The result does not depend on where `start` was cut."""
+    """Train from `start` to the last step. The result does not depend on where `start` was cut.
+
+    `on_progress` is told how many steps have passed since its last call, and their mean loss.
+    """
     snapshot = start or initial_snapshot(settings)
     optimizer = _optimizer(settings)
     take_step = _compile_step(settings, optimizer)
@@ -126,7 +138,7 @@ def train(
             if not np.isfinite(recent).all():
                 raise InputError(f"Training diverged by step {step}. Lower learning_rate.")
             losses += recent
-            on_progress(step, float(np.mean(recent)))
+            on_progress(len(recent), float(np.mean(recent)))
         if checkpoint_due:
             moments = (optax.tree_utils.tree_get(state, name) for name in ("mu", "nu"))
             weights, first, second = jax.tree.map(np.array, (params, *moments))

@@ -1,11 +1,18 @@
 """Load a Hugging Face causal language model, and find its blocks."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import torch
 from safetensors import SafetensorError
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    MODEL_FOR_MASKED_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+)
 
 from llm_bridge.hub import model_version
 from stats.errors import InputError, require_choice
@@ -39,33 +46,49 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     return getattr(torch, name)
 
 
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, ValueError, SafetensorError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise InputError(f"Cannot load {name!r} as a causal language model: {cause}") from error
+
+
+def load_config(name: str) -> Any:
+    model_version(name)  # says why a name cannot be found, which transformers does not
+    with _loading(name):
+        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
 def load_model(name: str, *, device: str = "auto", dtype: str = "auto") -> tuple[Model, Tokenizer]:
     """Load a model and its tokenizer by hub name or folder, on CUDA when present.
 
     Only safetensors weights are read, and no code from the model's repository is run.
     """
-    place = choose_device(device)
-    precision = choose_dtype(dtype, place)
-    name = str(name)
-    model_version(name)  # says why a name cannot be found, which transformers does not
-    try:
+    name, place = str(name), choose_device(device)
+    with _loading(name):
         model: Model
         model, loading = AutoModelForCausalLM.from_pretrained(
             name,
-            dtype=precision,
+            config=load_config(name),
+            dtype=choose_dtype(dtype, place),
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
         )
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError, SafetensorError) as error:
-        cause = str(error).strip().splitlines()[0]
-        raise InputError(f"Cannot load {name!r} as a causal language model: {cause}") from error
     if missing := sorted(loading["missing_keys"]):
         raise InputError(
             f"{name!r} has no weights for {missing[0]}, which would be left random. "
             "Name a complete causal language model."
         )
+    if type(model.config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(
+        model.config, "is_decoder", True
+    ):
+        raise InputError(f"{name!r} is an encoder, whose tokens see ahead. Name a causal model.")
     return model.to(place).eval(), tokenizer
 
 
@@ -74,13 +97,12 @@ def load_untrained(
 ) -> tuple[Model, Tokenizer]:
     """The same shape and tokenizer as `name`, with freshly initialised weights."""
     place = choose_device(device)
-    config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-    with torch.random.fork_rng(), place:
+    with _loading(name), torch.random.fork_rng(), place:
         torch.manual_seed(seed)
         model = AutoModelForCausalLM.from_config(
-            config, dtype=choose_dtype(dtype, place), trust_remote_code=False
+            load_config(name), dtype=choose_dtype(dtype, place), trust_remote_code=False
         )
-    return model.eval(), AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        return model.eval(), AutoTokenizer.from_pretrained(name, trust_remote_code=False)
 
 
 def text_config(model: Model) -> Any:

@@ -10,7 +10,7 @@ from stats.checks import Matrix, as_matrix
 from stats.errors import InputError
 from stats.subspace import fix_signs, numerical_rank
 
-Gram = Float[np.ndarray, "row row"]
+Gram = Float[np.ndarray, "*batch row row"]
 
 
 @dataclass(frozen=True)
@@ -34,12 +34,27 @@ def _centred_pair(x: ArrayLike, y: ArrayLike) -> list[Matrix]:
 
 def _u_centred(gram: Gram) -> Gram:
     """Székely and Rizzo's centring, whose inner product is the unbiased estimate of HSIC."""
-    rows = len(gram)
-    hollow = gram - np.diag(gram.diagonal())
-    means = hollow.sum(axis=0) / (rows - 2)
-    centred = hollow - means - means[:, None] + means.sum() / (rows - 1)
-    np.fill_diagonal(centred, 0)
+    rows = gram.shape[-1]
+    if rows < 4:
+        raise InputError("Debiased CKA needs at least 4 rows.")
+    off_diagonal = 1 - np.eye(rows)
+    means = (gram * off_diagonal).sum(axis=-1, keepdims=True) / (rows - 2)
+    total = means.sum(axis=-2, keepdims=True) / (rows - 1)
+    centred = (gram - means - means.swapaxes(-1, -2) + total) * off_diagonal
+    if (_norm(centred) <= 1e-12 * _norm(gram)).any():
+        raise InputError("The rows of x or y are equally far apart: debiased CKA is undefined.")
     return centred
+
+
+def _norm(gram: Gram) -> Float[np.ndarray, "*batch"]:
+    return np.linalg.norm(gram, axis=(-2, -1))
+
+
+def gram_alignment(first: Gram, second: Gram, *, debiased: bool) -> Float[np.ndarray, "*batch"]:
+    """CKA from Gram matrices, which must be of centred features unless `debiased`."""
+    if debiased:
+        first, second = _u_centred(first), _u_centred(second)
+    return (first * second).sum(axis=(-2, -1)) / _norm(first) / _norm(second)
 
 
 def cka(x: ArrayLike, y: ArrayLike, *, debiased: bool = True) -> float:
@@ -52,16 +67,8 @@ def cka(x: ArrayLike, y: ArrayLike, *, debiased: bool = True) -> float:
     >>> round(cka(x, 3 * x[:, ::-1]), 6)
     1.0
     """
-    grams = [matrix @ matrix.T for matrix in _centred_pair(x, y)]
-    if debiased:
-        if len(grams[0]) < 4:
-            raise InputError("Debiased CKA needs at least 4 rows.")
-        sizes = [np.linalg.norm(gram) for gram in grams]
-        grams = [_u_centred(gram) for gram in grams]
-        if any(np.linalg.norm(g) <= 1e-12 * size for g, size in zip(grams, sizes, strict=True)):
-            raise InputError("The rows of x or y are equally far apart: debiased CKA is undefined.")
-    first, second = (gram / np.linalg.norm(gram) for gram in grams)
-    return float(np.vdot(first, second))
+    first, second = (matrix @ matrix.T for matrix in _centred_pair(x, y))
+    return float(gram_alignment(first, second, debiased=debiased))
 
 
 def _whiten(x: Matrix) -> tuple[Matrix, Float[np.ndarray, "width rank"]]:

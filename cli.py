@@ -1,0 +1,210 @@
+"""The `subspan` command. Options and messages only: each command imports its work when it runs."""
+
+import functools
+import logging
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from experiments.common.console import Outcome
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.version_option(package_name="subspan")
+def subspan() -> None:
+    """Does this transformer hold this variable in a linear subspace, and does it use it?"""
+
+
+def command(name: str, *options: Decorator) -> Callable[[Callable[..., "Outcome"]], click.Command]:
+    """Register a function that returns an Outcome, with --json and plain errors."""
+
+    def register(work: Callable[..., "Outcome"]) -> click.Command:
+        @functools.wraps(work)
+        def run(as_json: bool, **arguments: Any) -> None:
+            from experiments.common.console import show
+            from stats.errors import InputError
+
+            try:
+                outcome = work(**arguments)
+            except (InputError, OSError) as error:
+                raise click.ClickException(str(error)) from error
+            show(outcome, as_json=as_json)
+
+        as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+        decorated: Callable[..., Any] = run
+        for option in reversed([*options, as_json]):
+            decorated = option(decorated)
+        return subspan.command(name)(decorated)
+
+    return register
+
+
+PATH = click.Path(path_type=Path)
+TASK = click.argument("task")
+OUT = click.option("--out", type=PATH, help="The run folder.  [default: runs/<task or model>]")
+SEED = click.option(
+    "--seed", type=click.IntRange(0, 2**31 - 1), default=0, help="Seeds every random choice."
+)
+PRESET = click.option("--preset", type=click.Choice(["quick", "paper", "smoke"]), default="quick")
+DEVICE = click.option("--device", default="auto", help="auto, cpu, or a device such as cuda:0.")
+DTYPE = click.option(
+    "--dtype", type=click.Choice(["auto", "float32", "bfloat16", "float16"]), default="auto"
+)
+_MODEL_HELP = "A hub name or a folder.  [default: openai-community/gpt2]"
+MODEL = click.option("--model", help=_MODEL_HELP)
+MODELS = click.option("--model", "models", multiple=True, help=f"Repeatable. {_MODEL_HELP}")
+INSTANCES = click.option("--instances", default=3, help="TriForm instances of each concept.")
+PROTOCOL = click.option(
+    "--protocol",
+    type=click.Choice(["controlled", "paper"]),
+    default="controlled",
+    help="controlled runs the paper's protocol and the controls; paper skips the controls.",
+)
+PAIRS = click.option(
+    "--pair",
+    "pairs",
+    multiple=True,
+    metavar="SOURCE-TARGET",
+    help="Repeatable. The forms are en, zh, fr, code, math and structured.  "
+    "[default: en-math, en-zh, en-code, code-math]",
+)
+LAYERS = click.option(
+    "--layers",
+    help="The layers to patch and ablate: a comma list, or all. 0 is the first block's output.  "
+    "[default: 8, evenly spaced]",
+)
+LLM = (OUT, PRESET, SEED, INSTANCES, DEVICE, DTYPE)
+
+
+@command("rasp-run", TASK, click.argument("tokens", nargs=-1, type=int, metavar="[TOKEN]..."))
+def rasp_run(task: str, tokens: tuple[int, ...]) -> "Outcome":
+    """Run a task's RASP-L program and show each intermediate.
+
+    TASK is copy, sort, count or dedup. Each TOKEN is an input item: a whole number from 0.
+    """
+    from experiments.rasp.run import run_program
+
+    return run_program(task, tokens)
+
+
+@command(
+    "rasp-train",
+    *(TASK, OUT, PRESET, SEED, DEVICE),
+    click.option(
+        "--set",
+        "changes",
+        multiple=True,
+        metavar="NAME=VALUE",
+        help="Repeatable. Overrides a setting, such as steps, depth, width or learning_rate.",
+    ),
+)
+def rasp_train(task: str, seed: int, changes: tuple[str, ...], **options: Any) -> "Outcome":
+    """Train a decoder and score exact match by length.
+
+    TASK is copy, sort, count or dedup.
+    """
+    from experiments.rasp.train import train_task
+
+    pairs = (change.partition("=") for change in changes)
+    overrides = {name.strip().replace("-", "_"): value for name, _, value in pairs}
+    return train_task(task, overrides={"seed": str(seed), **overrides}, **options)
+
+
+@command(
+    "llm-stimuli",
+    click.option("--out", type=PATH, default="triform.csv", help="The CSV file to write."),
+    *(INSTANCES, SEED),
+)
+def llm_stimuli(**options: Any) -> "Outcome":
+    """Export the TriForm stimuli."""
+    from experiments.fars.export import export_stimuli
+
+    return export_stimuli(**options)
+
+
+@command("llm-extract", MODEL, *LLM)
+def llm_extract(**options: Any) -> "Outcome":
+    """Save each layer's last-token activations."""
+    from experiments.fars.commands import extract_command
+
+    return extract_command(**options)
+
+
+@command("llm-analyze", MODEL, PROTOCOL, *LLM)
+def llm_analyze(**options: Any) -> "Outcome":
+    """Measure the geometry and find the concept subspace."""
+    from experiments.fars.commands import analyze_command
+
+    return analyze_command(**options)
+
+
+@command("llm-patch", MODEL, PAIRS, LAYERS, PROTOCOL, *LLM)
+def llm_patch(**options: Any) -> "Outcome":
+    """Patch activations from one form into another, and ablate."""
+    from experiments.fars.commands import patch_command
+
+    return patch_command(**options)
+
+
+@command("llm-study", MODELS, PAIRS, LAYERS, PROTOCOL, *LLM)
+def llm_study(**options: Any) -> "Outcome":
+    """Run the whole FARS study, with a verdict on each claim.
+
+    Several models each get a run folder (under --out, if given), and one report compares them.
+    """
+    from experiments.fars.commands import study_command
+
+    return study_command(**options)
+
+
+@command(
+    "llm-compare",
+    click.argument("runs", nargs=-1, required=True, type=PATH, metavar="RUN..."),
+    click.option("--out", type=PATH, help="The comparison's folder.  [default: runs/<models>]"),
+    *(PROTOCOL, PRESET, SEED),
+)
+def llm_compare(**options: Any) -> "Outcome":
+    """Align the subspaces of two or more run folders."""
+    from experiments.fars.commands import compare_command
+
+    return compare_command(**options)
+
+
+@command("report", click.argument("run", type=PATH))
+def report(run: Path) -> "Outcome":
+    """Redraw a run folder's figures and report from its tables."""
+    from experiments.report import redraw
+
+    return redraw(run)
+
+
+def main() -> None:
+    # The libraries' own bars and advice would bury a one-line error.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    logging.getLogger("absl").setLevel(logging.ERROR)
+    try:
+        subspan.main(prog_name="subspan", standalone_mode=False)
+    except click.exceptions.NoArgsIsHelpError as error:
+        click.echo(error.format_message())
+    except click.ClickException as error:
+        click.echo(f"Error: {error.format_message()}", err=True)
+        if isinstance(error, click.UsageError) and error.ctx:
+            click.echo(f"See '{error.ctx.command_path} --help'.", err=True)
+        sys.exit(2)
+    except click.Abort:
+        click.echo("Interrupted. Run the same command to carry on.", err=True)
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()

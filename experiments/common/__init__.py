@@ -1,0 +1,1 @@
+"""What every study uses: run folders, the console, verdicts, figures and the report."""

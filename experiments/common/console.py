@@ -1,0 +1,80 @@
+"""Progress and notes on stderr; a command's result on stdout."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pandas as pd
+from rich import progress as bars
+from rich.console import Console
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a command has to say when it ends."""
+
+    tables: dict[str, pd.DataFrame]
+    paths: dict[str, Path] = field(default_factory=dict)
+
+
+def _stderr() -> Console:
+    return Console(stderr=True, markup=False, highlight=False, emoji=False)
+
+
+def note(message: str) -> None:
+    _stderr().print(message, soft_wrap=True)
+
+
+@contextmanager
+def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
+    """Yields `advance(count=1, status="")`."""
+    with bars.Progress(
+        bars.TextColumn("  {task.description}", markup=False),
+        bars.BarColumn(bar_width=20),
+        bars.MofNCompleteColumn(),
+        bars.TimeRemainingColumn(elapsed_when_finished=True),
+        bars.TextColumn("{task.fields[status]}", markup=False),
+        console=_stderr(),
+        refresh_per_second=2,
+    ) as bar:
+        task = bar.add_task(label, total=total, completed=done, status="")
+        yield lambda count=1, status="": bar.update(task, advance=count, status=status)
+
+
+def as_text(table: pd.DataFrame) -> pd.DataFrame:
+    """Every cell as it is shown, on the console and in the report."""
+
+    def cell(value: object) -> str:
+        if pd.isna(value):
+            return "–"
+        return f"{value:z.3f}" if isinstance(value, float) else str(value)
+
+    return table.astype(object).map(cell)
+
+
+def with_interval(table: pd.DataFrame, value: str = "value") -> list[str]:
+    """A column as "estimate [low, high]", or the estimate alone where it has no interval."""
+    cells = as_text(table[[value, "low", "high"]]).to_numpy()
+    return [
+        estimate if low == "–" else f"{estimate} [{low}, {high}]" for estimate, low, high in cells
+    ]
+
+
+def show(outcome: Outcome, *, as_json: bool) -> None:
+    if as_json:
+        tables = {
+            title: json.loads(table.to_json(orient="records"))
+            for title, table in outcome.tables.items()
+        }
+        paths = {name: str(path) for name, path in outcome.paths.items()}
+        print(json.dumps({"tables": tables, **paths}))
+        return
+    for title, table in outcome.tables.items():
+        rows = [list(map(str, table.columns)), *as_text(table).to_numpy().tolist()]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        print(title, *lines, "", sep="\n")
+    for name, path in outcome.paths.items():
+        print(f"{name.capitalize()}: {path}")

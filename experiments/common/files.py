@@ -1,0 +1,96 @@
+"""Atomic writes, and the table and array formats of a run folder."""
+
+import hashlib
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from safetensors import SafetensorError
+from safetensors import numpy as safetensors
+
+from stats.errors import InputError
+
+# Read as text, so that labels such as NA and 01 stay as they were written.
+_TEXT_COLUMNS = (
+    *("model", "other_model", "concept", "instance", "form", "domain", "text", "unit"),
+    *("donor_concept", "donor_instance", "hidden_form", "source", "target", "pair"),
+)
+_FORMULA_START = r"^(?=[=+\-@\t\r'])"
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """A temporary path to write, which takes the place of `path` only once it is whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        yield partial
+        with partial.open("rb+") as written:
+            os.fsync(written.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _replace_in_text(table: pd.DataFrame, pattern: str, replacement: str) -> pd.DataFrame:
+    columns = [name for name in _TEXT_COLUMNS if name in table]
+    text = table[columns].fillna("").astype(str)
+    return table.assign(
+        **{name: text[name].str.replace(pattern, replacement, regex=True) for name in columns}
+    )
+
+
+def write_table(path: Path, table: pd.DataFrame) -> None:
+    """UTF-8 CSV. A label that a spreadsheet would run as a formula gets a leading apostrophe."""
+    with atomic(path) as partial:
+        _replace_in_text(table, _FORMULA_START, "'").to_csv(
+            partial, index=False, lineterminator="\n"
+        )
+
+
+def read_table(path: Path) -> pd.DataFrame:
+    try:
+        table = pd.read_csv(
+            path,
+            dtype=dict.fromkeys(_TEXT_COLUMNS, str),
+            keep_default_na=False,
+            na_values=[""],
+            float_precision="round_trip",
+        )
+    except ValueError as error:
+        raise InputError(f"Cannot read the table {path}: {error}") from error
+    return _replace_in_text(table, "^'", "")
+
+
+def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+    with atomic(path) as partial:
+        contiguous = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+        # Not save_file, whose private temporary file would keep others from reading the result.
+        partial.write_bytes(safetensors.save(contiguous))
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    try:
+        return safetensors.load_file(path)
+    except SafetensorError as error:
+        raise InputError(f"Cannot read the arrays {path}: {error}") from error
+
+
+def where(table: pd.DataFrame, **equal: object) -> pd.DataFrame:
+    """The rows of `table` that have these values in these columns."""
+    for column, value in equal.items():
+        table = table[table[column] == value]
+    return table

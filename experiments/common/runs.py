@@ -1,0 +1,230 @@
+"""A run folder: which stages it holds, and when one is reused, resumed or set aside."""
+
+import hashlib
+import json
+import platform
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from filelock import FileLock, Timeout
+
+from experiments.common.console import note
+from experiments.common.files import file_hash, read_table, write_table, write_text
+from stats.errors import InputError
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+REPORT = "report.html"
+
+_CONTENTS = ("tables", "arrays", "checkpoints", "figures", REPORT)
+_LIBRARIES = (
+    *("subspan", "numpy", "scipy", "scikit-learn"),
+    *("jax", "flax", "optax", "orbax-checkpoint", "torch", "transformers"),
+)
+
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stage:
+    """A step of a study. Its result is fixed by its settings, seed, inputs and earlier stages."""
+
+    name: str
+    settings: Mapping[str, Any]
+    seed: int
+    outputs: Sequence[str]
+    inputs: Mapping[str, str] = field(default_factory=dict)
+    needs: Sequence[str] = ()
+    device: str = "cpu"
+
+
+def slug(name: str) -> str:
+    """A name that is safe as one part of a path."""
+    return re.sub(r"[^\w.+-]+", "--", name).strip(".-") or "run"
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for name in _LIBRARIES:
+        found = next(iter(metadata.distributions(name=name)), None)
+        versions[name] = found.version if found else "not installed"
+    return versions
+
+
+def _read_manifest(path: Path) -> Record:
+    try:
+        manifest = json.loads(path.read_text(encoding="utf-8"))
+        if manifest["format_version"] > FORMAT_VERSION:
+            raise InputError(
+                f"{path} has format {manifest['format_version']}, and this version reads up to "
+                f"{FORMAT_VERSION}. Upgrade subspan."
+            )
+        owned = [name for stage in manifest["stages"].values() for name in stage["outputs"]]
+        # Listed files get moved, so none may lie outside the folder.
+        if all(_is_content(Path(name)) for name in [*owned, *manifest["derived"]]):
+            return manifest
+    except InputError:
+        raise
+    except (ValueError, LookupError, TypeError, AttributeError):
+        pass
+    raise InputError(f"{path} is damaged, or not a subspan manifest. Choose another --out.")
+
+
+def _is_content(relative: Path) -> bool:
+    return relative.parts[0] in _CONTENTS and ".." not in relative.parts
+
+
+class RunFolder:
+    def __init__(self, path: Path, manifest: Record) -> None:
+        self.path = path
+        self._manifest = manifest
+
+    @property
+    def finished(self) -> dict[str, Record]:
+        stages = self._manifest["stages"]
+        return {name: record for name, record in stages.items() if record["state"] == "done"}
+
+    def table(self, name: str) -> pd.DataFrame:
+        return read_table(self.path / "tables" / f"{name}.csv")
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        """Every table of a finished stage or derived from them, by name."""
+        owned = [name for record in self.finished.values() for name in record["outputs"]]
+        paths = [Path(name) for name in [*owned, *self._manifest["derived"]]]
+        return {path.stem: self.table(path.stem) for path in paths if path.parent.name == "tables"}
+
+    def write_table(self, name: str, table: pd.DataFrame, *, derived: bool = False) -> None:
+        relative = f"tables/{name}.csv"
+        write_table(self.path / relative, table)
+        if derived:
+            self.record_derived([relative])
+
+    def record_derived(self, names: Sequence[str]) -> None:
+        """List files made from the stages' tables: they go when any stage is set aside."""
+        self._manifest["derived"] = sorted({*self._manifest["derived"], *names})
+        self._save()
+
+    def clear_derived(self) -> None:
+        names, self._manifest["derived"] = self._manifest["derived"], []
+        self._save()
+        for name in names:
+            (self.path / name).unlink(missing_ok=True)
+
+    def ensure(self, stage: Stage, compute: Callable[[], Mapping[str, Any] | None]) -> Record:
+        """Run `compute` unless this very stage is finished. What it returns is kept as details."""
+        stages = self._manifest["stages"]
+        needs = {name: stages[name]["key"] for name in stage.needs}
+        identity = {"settings": stage.settings, "seed": stage.seed, "inputs": stage.inputs}
+        identity = json.loads(json.dumps(identity | {"needs": needs}))
+        key = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
+        earlier, verb = stages.get(stage.name), "Running"
+        if earlier is None:
+            pass
+        elif earlier["key"] != key:
+            self._set_aside(stage.name, f"it had other {_difference(earlier, identity)}")
+        elif earlier["state"] != "done":
+            verb = "Resuming"
+        elif changed := self._changed_outputs(earlier):
+            self._set_aside(stage.name, f"{changed[0]} has changed since it was written")
+        elif all((self.path / name).exists() for name in earlier["outputs"]):
+            note(f"Reusing {stage.name}")
+            return earlier
+
+        note(f"{verb} {stage.name}")
+        record = stages[stage.name] = identity | {
+            "key": key,
+            "state": "started",
+            "device": stage.device,
+            "versions": _versions(),
+            "outputs": dict.fromkeys(stage.outputs),
+        }
+        self._save()
+        started = time.monotonic()
+        details = dict(compute() or {})
+        # A stage may leave out a table that its design cannot support.
+        written = [name for name in stage.outputs if (self.path / name).exists()]
+        record.update(
+            state="done",
+            seconds=round(time.monotonic() - started, 1),
+            details=details,
+            outputs={name: self._hash(name) for name in written},
+        )
+        self._save()
+        return record
+
+    def _hash(self, name: str) -> str | None:
+        return file_hash(self.path / name) if (self.path / name).is_file() else None
+
+    def _changed_outputs(self, record: Record) -> list[str]:
+        outputs = record["outputs"].items()
+        return [name for name, known in outputs if self._hash(name) not in (known, None)]
+
+    def _set_aside(self, name: str, reason: str) -> None:
+        """Move a stage, and all that was built on it, into a run folder of its own."""
+        stages, leaving = self._manifest["stages"], {name}
+        while more := {n for n in stages if n not in leaving and leaving & set(stages[n]["needs"])}:
+            leaving |= more
+        moved = {n: record for n, record in stages.items() if n in leaving}
+        files = [file for record in moved.values() for file in record["outputs"]]
+        files = [file for file in files if (self.path / file).exists()]
+        if files:
+            archive = self._new_archive(name)
+            derived = [file for file in self._manifest["derived"] if (self.path / file).exists()]
+            kept = {"format_version": FORMAT_VERSION, "stages": moved, "derived": derived}
+            write_text(archive / MANIFEST, json.dumps(kept, indent=1))
+            for file in [*files, *derived]:
+                (archive / file).parent.mkdir(parents=True, exist_ok=True)
+                (self.path / file).rename(archive / file)
+            self._manifest["derived"] = []
+            note(f"Moved the earlier {name} to {archive}: {reason}.")
+        for gone in leaving:
+            del stages[gone]
+        self._save()
+
+    def _new_archive(self, name: str) -> Path:
+        number = 1
+        while (archive := self.path / "superseded" / f"{slug(name)}-{number}").exists():
+            number += 1
+        return archive
+
+    def _save(self) -> None:
+        write_text(self.path / MANIFEST, json.dumps(self._manifest, indent=1))
+
+
+def _difference(earlier: Record, identity: Record) -> str:
+    names = ["seed"] if earlier["seed"] != identity["seed"] else []
+    for group in ("settings", "inputs", "needs"):
+        old, new = earlier[group], identity[group]
+        names += [name for name in old | new if old.get(name) != new.get(name)]
+    return f"settings ({', '.join(dict.fromkeys(names))})"
+
+
+@contextmanager
+def open_run(path: Path, *, create: bool = True) -> Iterator[RunFolder]:
+    """Open a run folder, locked against other processes."""
+    is_new = not (path / MANIFEST).exists()
+    if is_new and not create:
+        raise InputError(f"{path} is not a run folder: it has no {MANIFEST}.")
+    if path.is_file():
+        raise InputError(f"{path} is a file. Name a folder for --out.")
+    if is_new and (taken := [name for name in _CONTENTS if (path / name).exists()]):
+        raise InputError(f"{path} is no run folder, but holds {taken[0]}. Choose another --out.")
+    path.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(path / ".lock").acquire(blocking=False)
+    except Timeout as error:
+        raise InputError(
+            f"Another command is using {path}. Wait, or choose another --out."
+        ) from error
+    with lock:
+        empty = {"format_version": FORMAT_VERSION, "stages": {}, "derived": []}
+        yield RunFolder(
+            path, _read_manifest(path / MANIFEST) if (path / MANIFEST).exists() else empty
+        )

@@ -1,0 +1,109 @@
+"""One rule that turns measurements and their controls into a verdict on a claim.
+
+A measure is one value for each independent unit, usually a concept, whose mean is the estimate.
+A check passes when the measure beats its null or a rival measure, unit by unit.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+from numpy.typing import ArrayLike
+
+from stats.inference import Interval, bootstrap_ci, sign_flip_p
+
+ALPHA = 0.05
+RULE = (
+    "A claim is supported when every one of its checks has a one-sided p of at most 0.05 and a "
+    "margin whose 95% interval lies above zero. It is not supported when a check fails and its "
+    "whole interval lies below the smallest margin that would matter. Otherwise it is "
+    "inconclusive. A false claim is called supported at most 5% of the time."
+)
+
+
+@dataclass(frozen=True)
+class Measure:
+    values: Float[np.ndarray, " unit"]
+    null: float = np.nan
+    """The expected estimate when there is no effect."""
+    p: float = np.nan
+    """From a test that the units cannot stand in for, such as a permutation of labels."""
+
+    @property
+    def estimate(self) -> float:
+        return float(self.values.mean())
+
+
+Evidence = dict[str, Measure]
+
+
+def single(value: float, null: float = np.nan) -> Measure:
+    """An estimate without units, and so without an interval."""
+    return Measure(np.array([value]), null)
+
+
+def evidence_table(evidence: Mapping[str, Measure]) -> pd.DataFrame:
+    return pd.DataFrame(
+        {"measure": name, "unit": unit, "value": value, "null": measure.null, "p": measure.p}
+        for name, measure in evidence.items()
+        for unit, value in enumerate(measure.values)
+    )
+
+
+def read_evidence(table: pd.DataFrame) -> Evidence:
+    return {
+        name: Measure(rows["value"].to_numpy(float), rows["null"].iloc[0], rows["p"].iloc[0])
+        for name, rows in table.groupby("measure", sort=False)
+    }
+
+
+def unit_interval(values: ArrayLike, *, resamples: int, seed: int) -> Interval:
+    return bootstrap_ci(values, np.arange(np.size(values)), resamples=resamples, seed=seed)
+
+
+@dataclass(frozen=True)
+class Check:
+    label: str
+    measure: str
+    rival: str | None = None
+    """Another measure over the same units; None for the measure's own null."""
+    smallest: float = 0.05
+    """The smallest margin that would matter."""
+
+    def can_run(self, evidence: Evidence) -> bool:
+        return self.measure in evidence and (self.rival is None or self.rival in evidence)
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    check: Check
+    baseline: float
+    margin: Interval
+    p: float
+
+    @property
+    def passed(self) -> bool:
+        return self.p <= ALPHA and self.margin.low > 0
+
+    @property
+    def refutes(self) -> bool:
+        return not self.passed and self.margin.high < self.check.smallest
+
+
+def run_check(check: Check, evidence: Evidence, *, resamples: int, seed: int) -> CheckResult:
+    measure = evidence[check.measure]
+    baseline = np.asarray(evidence[check.rival].values if check.rival else measure.null)
+    margins = measure.values - baseline
+    p = np.fmax(sign_flip_p(margins, permutations=resamples, seed=seed), measure.p)
+    margin = unit_interval(margins, resamples=resamples, seed=seed)
+    return CheckResult(check, float(baseline.mean()), margin, float(p))
+
+
+def verdict(results: Sequence[CheckResult]) -> str:
+    if not results:
+        return "not tested"
+    if all(result.passed for result in results):
+        return "supported"
+    return "not supported" if any(result.refutes for result in results) else "inconclusive"

@@ -1,0 +1,1 @@
+"""The studies of Yuan and Su, "Beyond Language: Format-Agnostic Reasoning Subspaces"."""

@@ -1,0 +1,188 @@
+"""The paper's claims, the checks that each must pass, and the table of verdicts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from experiments.common.verdicts import Check, Evidence, run_check, unit_interval, verdict
+from experiments.fars.findings import Findings
+from experiments.fars.published import published
+from experiments.fars.settings import Settings
+
+
+@dataclass(frozen=True)
+class Claim:
+    name: str
+    """Also names the published value, and our own under the paper's protocol."""
+    text: str
+    quantity: str
+    measure: str
+    """The controlled value."""
+    checks: Sequence[Check]
+    """The first is against the null."""
+
+
+_RIVALS = {"untrained": "an untrained model", "ngram": "character n-grams"}
+
+
+def _learned(
+    name: str, text: str, quantity: str, measure: str, *more: Check, ngram: bool = True
+) -> Claim:
+    """A claim that must beat chance, and the baselines that have learned nothing."""
+    trained = f"trained/{measure}"
+    rivals = [
+        Check(label, trained, f"{rival}/{measure}")
+        for rival, label in _RIVALS.items()
+        if ngram or rival != "ngram"
+    ]
+    return Claim(name, text, quantity, trained, [Check("chance", trained), *rivals, *more])
+
+
+_CONCEPT_MATTERS = Check("a donor of another concept", "strict_overlap", "strict_overlap_other")
+
+CLAIMS = (
+    _learned(
+        "concept_rsa", "Concepts shape the geometry across forms", "concept RSA", "full_concept_rsa"
+    ),
+    _learned("probe", "A concept probe transfers between forms", "accuracy", "full_probe"),
+    _learned(
+        "agnostic_share",
+        "Format-agnostic neurons gather in the middle layers",
+        "share at the peak; controlled, in the middle third",
+        "middle_share",
+        ngram=False,
+    ),
+    _learned("cka", "The forms are represented alike", "CKA", "cka"),
+    _learned(
+        "fars_rsa",
+        "A small subspace, FARS, holds the concept in any form",
+        "concept RSA",
+        "fars_concept_rsa",
+    ),
+    _learned("fars_probe", "A probe in FARS transfers between forms", "accuracy", "fars_probe"),
+    Claim(
+        "rsa_gain",
+        "FARS amplifies concept structure",
+        "concept RSA, FARS − full space",
+        "rsa_gain",
+        [Check("the full space", "rsa_gain"), Check("chance", "trained/fars_concept_rsa")],
+    ),
+    Claim(
+        "fars_rank",
+        "Ten dimensions are enough",
+        "concept RSA with k = 10",
+        "narrow_rsa",
+        [
+            Check("chance", "narrow_rsa"),
+            Check("80% of the RSA with every dimension", "narrow_rsa", "most_of_widest_rsa", 0.0),
+        ],
+    ),
+    _learned(
+        "left_out_rsa",
+        "FARS generalises to concepts it was not fitted on",
+        "concept RSA, half left out",
+        "left_out_fars",
+        Check("a random subspace", "trained/left_out_fars", "trained/left_out_random"),
+    ),
+    Claim(
+        "fars_overlap",
+        "A FARS patch keeps the output, because the concept matches",
+        "top-10 overlap",
+        "strict_overlap",
+        [_CONCEPT_MATTERS],
+    ),
+    Claim(
+        "over_pca",
+        "FARS is more compatible across forms than PCA",
+        "overlap, FARS − PCA",
+        "over_pca",
+        [Check("PCA", "over_pca"), _CONCEPT_MATTERS],
+    ),
+    Claim(
+        "donor_shift",
+        "A FARS patch carries the donor's concept into the output",
+        "shift toward the donor, nats",
+        "donor_shift",
+        [
+            Check("a random change of equal norm", "donor_shift", "donor_shift_equal_norm", 0.01),
+            _CONCEPT_MATTERS,
+        ],
+    ),
+    Claim(
+        "fars_ablation",
+        "Removing FARS does targeted damage",
+        "KL, nats",
+        "ablation",
+        [Check("random subspaces of equal variance", "ablation", "ablation_random", 0.01)],
+    ),
+    Claim(
+        "asymmetry",
+        "Reasoning passes from prose to maths better than to code",
+        "overlap, en-math ÷ en-code",
+        "asymmetry",
+        [
+            Check("no asymmetry", "asymmetry", smallest=0.5),
+            Check(
+                "the gap with a donor of another concept",
+                "asymmetry_gap_same",
+                "asymmetry_gap_other",
+            ),
+        ],
+    ),
+    _learned("cca", "Different models find the same FARS", "mean CCA", "cca", ngram=False),
+    _learned(
+        "centroid_rsa",
+        "Different models arrange the concepts alike",
+        "centroid RSA",
+        "centroid_rsa",
+        ngram=False,
+    ),
+)
+
+
+def judge(evidence: Evidence, model: str, settings: Settings) -> Findings:
+    """A row for each claim with any evidence. A claim that lacks any check is "not tested"."""
+    resampling = {"resamples": settings.resamples, "seed": settings.seed}
+    claims, checks, literature = [], [], published(model)
+    for claim in CLAIMS:
+        paper = evidence.get(f"paper/{claim.name}")
+        testable = claim.measure in evidence and all(c.can_run(evidence) for c in claim.checks)
+        if not (paper or testable):
+            continue
+        value, source = literature.get(claim.name, (np.nan, np.nan))
+        row = {
+            "claim": claim.name,
+            "statement": claim.text,
+            "quantity": claim.quantity,
+            "published": value,
+            "published_model": source,
+            "paper": paper.estimate if paper else np.nan,
+            "paper_null": paper.null if paper else np.nan,
+        } | dict.fromkeys(("value", "low", "high", "null", "p"), np.nan)
+        results = [run_check(check, evidence, **resampling) for check in claim.checks if testable]
+        if results:
+            interval = unit_interval(evidence[claim.measure].values, **resampling)
+            row |= {"value": interval.estimate, "low": interval.low, "high": interval.high}
+            row |= {"null": results[0].baseline, "p": max(result.p for result in results)}
+        failed = "; ".join(result.check.label for result in results if not result.passed)
+        claims.append(row | {"verdict": verdict(results), "not_shown_to_beat": failed})
+        checks += [
+            {
+                "claim": claim.name,
+                "against": result.check.label,
+                "baseline": result.baseline,
+                "margin": result.margin.estimate,
+                "low": result.margin.low,
+                "high": result.margin.high,
+                "p": result.p,
+                "smallest": result.check.smallest,
+                "passed": result.passed,
+            }
+            for result in results
+        ]
+    tables = {"claims": claims, "checks": checks}
+    return Findings(
+        {name: pd.DataFrame(rows).assign(model=model) for name, rows in tables.items() if rows}
+    )

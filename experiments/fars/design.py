@@ -1,0 +1,93 @@
+"""The labels of a set of stimuli as integer arrays, and its split into parts for holding out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Float, Int
+
+from llm_bridge.stimuli import Stimulus
+from stats.errors import InputError
+
+PARTS = 3
+
+Activations = Float[np.ndarray, "row layer width"]
+RowCodes = Int[np.ndarray, " row"]
+RowMask = Bool[np.ndarray, " row"]
+
+
+@dataclass(frozen=True)
+class Design:
+    """Codes follow the order of first appearance."""
+
+    stimuli: Sequence[Stimulus]
+    concepts: Sequence[str]
+    forms: Sequence[str]
+    concept: RowCodes
+    form: RowCodes
+    instance: RowCodes
+    """The instance's place among those of its concept."""
+
+    @classmethod
+    def of(cls, stimuli: Sequence[Stimulus]) -> "Design":
+        table = pd.DataFrame(stimuli)
+        concept, concepts = pd.factorize(table["concept"])
+        form, forms = pd.factorize(table["form"])
+        instance = table.groupby("concept")["instance"].transform(lambda own: pd.factorize(own)[0])
+        return cls(stimuli, list(concepts), list(forms), concept, form, instance.to_numpy(int))
+
+    @cached_property
+    def item(self) -> RowCodes:
+        """Equal for the forms of one instance of one concept."""
+        return np.unique(self.concept * len(self.stimuli) + self.instance, return_inverse=True)[1]
+
+    @cached_property
+    def part(self) -> RowCodes:
+        """Each concept's instances are dealt in turn to three parts."""
+        return self.instance % PARTS
+
+    @cached_property
+    def block(self) -> RowCodes:
+        """Equal for the rows of one concept in one part: the unit that a null permutes."""
+        return self.concept * PARTS + self.part
+
+    @property
+    def why_no_controls(self) -> str | None:
+        if len(np.unique(self.block)) < PARTS * len(self.concepts):
+            return f"they need at least {PARTS} instances of each concept"
+        return None
+
+    def rank(self, k: int) -> int:
+        """`k`, or as many dimensions as the concepts' centroids can span."""
+        return min(k, len(self.concepts) - 1)
+
+    def rows_of(self, form: str) -> Int[np.ndarray, " chosen"]:
+        return np.flatnonzero(self.form == self.forms.index(form))
+
+    def only(self, concepts: Sequence[int] | np.ndarray) -> tuple["Design", RowMask]:
+        """The design of some concepts alone, and which rows it keeps."""
+        rows = np.isin(self.concept, concepts)
+        kept, concept = np.unique(self.concept[rows], return_inverse=True)
+        return replace(
+            self,
+            stimuli=[self.stimuli[row] for row in np.flatnonzero(rows)],
+            concepts=[self.concepts[code] for code in kept],
+            concept=concept,
+            form=self.form[rows],
+            instance=self.instance[rows],
+        ), rows
+
+    def shuffled_concepts(self, rng: np.random.Generator) -> RowCodes:
+        """Concept labels dealt at random to whole instances."""
+        first_rows = np.unique(self.item, return_index=True)[1]
+        return rng.permutation(self.concept[first_rows])[self.item]
+
+    def split_pair(self, pair: str) -> tuple[str, str]:
+        for source in self.forms:
+            if pair.startswith(f"{source}-") and pair[len(source) + 1 :] in self.forms:
+                return source, pair[len(source) + 1 :]
+        raise InputError(
+            f"Unknown pair {pair!r}. Write SOURCE-TARGET with two of: {', '.join(self.forms)}."
+        )

@@ -1,0 +1,129 @@
+"""Means and concept-block intervals of the patching and ablation tables, and their evidence."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+from scipy.stats import t as student_t
+
+import stats
+from experiments.common.files import where
+from experiments.common.verdicts import Evidence, Measure, single
+from experiments.fars.findings import Findings
+from experiments.fars.settings import Settings
+from stats.inference import jackknife_values
+
+ALL = "all"  # stands for a pair, form or layer in a row that averages over them
+
+_PATCH_METRICS = ("overlap", "kl", "donor_shift", "unpatched_overlap", "change_norm")
+
+
+def _with_totals(table: pd.DataFrame, *columns: str) -> pd.DataFrame:
+    for column in columns:
+        table = pd.concat([table.astype({column: str}), table.assign(**{column: ALL})])
+    return table
+
+
+def _intervals(
+    table: pd.DataFrame, keys: Sequence[str], metrics: Sequence[str], settings: Settings
+) -> pd.DataFrame:
+    # Every concept has the same rows in a cell, so its mean can stand for them.
+    means = table.groupby([*keys, "concept"], sort=False)[list(metrics)].mean()
+
+    def rows() -> Iterator[tuple]:
+        for key, cell in means.groupby(level=list(keys), sort=False):
+            for metric in metrics:
+                interval = stats.bootstrap_ci(
+                    cell[metric], range(len(cell)), resamples=settings.resamples, seed=settings.seed
+                )
+                yield *key, metric, interval.estimate, interval.low, interval.high
+
+    return pd.DataFrame(rows(), columns=[*keys, "metric", "value", "low", "high"])
+
+
+def _by_concept(table: pd.DataFrame, metric: str, **equal: object) -> np.ndarray:
+    return where(table, **equal).groupby("concept")[metric].mean().to_numpy()
+
+
+def _asymmetry(table: pd.DataFrame, method: str = "full", donor: str = "same") -> np.ndarray | None:
+    """Overlap by concept for en-math and en-code, if both were run."""
+    pairs = [
+        _by_concept(table, "overlap", pair=pair, method=method, donor=donor)
+        for pair in ("en-math", "en-code")
+    ]
+    return np.stack(pairs) if all(map(len, pairs)) else None
+
+
+def _ratio(overlaps: np.ndarray | None) -> Measure | None:
+    if overlaps is None or np.count_nonzero(overlaps[1]) < 2:
+        return None
+    concepts = np.arange(overlaps.shape[1])
+    values = jackknife_values(lambda kept: np.divide(*overlaps[:, kept].mean(axis=1)), concepts)
+    return Measure(values, null=1.0)
+
+
+def _patch_evidence(patching: pd.DataFrame, shared: pd.DataFrame | None) -> Evidence:
+    def measure(metric: str, method: str, donor: str) -> Measure | None:
+        values = _by_concept(patching, metric, method=method, donor=donor)
+        return Measure(values, null=0.0) if len(values) else None
+
+    paper = where(patching, donor="same").groupby("method")["overlap"].mean()
+    unrelated = where(patching, donor="other").groupby("method")["overlap"].mean()
+    unrelated = unrelated.reindex(paper.index)
+    found = {
+        "paper/fars_overlap": single(paper["fars"], null=unrelated["fars"]),
+        "paper/over_pca": single(
+            paper["fars"] - paper["pca"], null=unrelated["fars"] - unrelated["pca"]
+        ),
+        "paper/asymmetry": _ratio(_asymmetry(patching)),
+        "strict_overlap": measure("overlap", "fars_strict", "same"),
+        "strict_overlap_other": measure("overlap", "fars_strict", "other"),
+        "donor_shift": measure("donor_shift", "fars_strict", "other"),
+        "donor_shift_equal_norm": measure("donor_shift", "equal_norm", "other"),
+    }
+    fars, pca = (measure("overlap", f"{name}_held_out", "same") for name in ("fars", "pca"))
+    if fars and pca:
+        found["over_pca"] = Measure(fars.values - pca.values, null=0.0)
+    if shared is not None and found["strict_overlap"]:
+        found["asymmetry"] = _ratio(_asymmetry(shared))
+        for donor in ("same", "other"):
+            if (overlaps := _asymmetry(shared, "full_strict", donor)) is not None:
+                found[f"asymmetry_gap_{donor}"] = Measure(overlaps[0] - overlaps[1])
+    return {name: own for name, own in found.items() if own is not None}
+
+
+def _ablation_evidence(ablation: pd.DataFrame) -> Evidence:
+    evidence = {"paper/fars_ablation": single(where(ablation, method="fars")["kl"].mean())}
+    draws = where(ablation, method="equal_variance").groupby("draw")["kl"].mean()
+    if len(draws) > 1:
+        values = _by_concept(ablation, "kl", method="fars_held_out")
+        # Resampling concepts cannot tell whether FARS is just one more draw; this test can.
+        spread = draws.std() * np.sqrt(1 + 1 / len(draws))
+        p = student_t.sf((values.mean() - draws.mean()) / max(spread, 1e-300), len(draws) - 1)
+        evidence["ablation"] = Measure(values, p=p)
+        evidence["ablation_random"] = Measure(_by_concept(ablation, "kl", method="equal_variance"))
+    return evidence
+
+
+def summarise_effects(tables: Mapping[str, pd.DataFrame], settings: Settings) -> Findings:
+    """`tables` may hold `patching`, `patching_shared_ending` and `ablation`."""
+    findings, keys = Findings(), ["pair", "layer", "method", "donor"]
+    endings = {"own": tables.get("patching"), "shared": tables.get("patching_shared_ending")}
+    for ending, table in endings.items():
+        if table is not None:
+            totals = _with_totals(table[[*keys, "concept", *_PATCH_METRICS]], "pair", "layer")
+            summary = _intervals(totals, keys, _PATCH_METRICS, settings).assign(ending=ending)
+            findings.add(Findings({"patch_summary": summary}))
+    if "patching" in tables:
+        paper = where(tables["patching"], donor="same")
+        paper = _with_totals(paper[paper["method"].isin(["fars", "full"])], "layer")
+        domains = _intervals(paper, ["pair", "layer", "method", "domain"], ["overlap"], settings)
+        evidence = _patch_evidence(tables["patching"], endings["shared"])
+        findings.add(Findings({"patch_domains": domains}, evidence))
+    if "ablation" in tables:
+        totals = _with_totals(tables["ablation"], "layer")
+        summary = _intervals(totals, ["layer", "method"], ["kl", "change_norm"], settings)
+        findings.add(
+            Findings({"ablation_summary": summary}, _ablation_evidence(tables["ablation"]))
+        )
+    return findings

@@ -1,0 +1,38 @@
+"""`llm-stimuli`: write TriForm to a file."""
+
+import csv
+import io
+from dataclasses import astuple, fields
+from pathlib import Path
+
+import pandas as pd
+
+from experiments.common.console import Outcome
+from experiments.common.files import atomic
+from llm_bridge.stimuli import Stimulus
+from llm_bridge.triform import build_triform
+from stats.errors import InputError
+
+
+def export_stimuli(out: Path, instances: int, seed: int) -> Outcome:
+    if out.suffix.lower() != ".csv" or out.is_dir():
+        raise InputError(f"--out must name a .csv file, not {out}.")
+    stimuli, text = build_triform(instances, seed), io.StringIO()
+    header = [field.name for field in fields(Stimulus)]
+    csv.writer(text).writerows([header, *map(astuple, stimuli)])
+    # The byte-order mark is what makes Excel read the Chinese and the maths as UTF-8.
+    content = text.getvalue().encode("utf-8-sig")
+    if out.exists() and out.read_bytes() != content:
+        raise InputError(
+            f"{out} exists and holds something else. Move it, or choose another --out."
+        )
+    with atomic(out) as partial:
+        partial.write_bytes(content)
+    domains = pd.DataFrame(stimuli).groupby("domain", sort=False)
+    counts = domains.agg(
+        concepts=("concept", "nunique"),
+        instances=("instance", "nunique"),
+        forms=("form", "nunique"),
+        stimuli=("text", "size"),
+    )
+    return Outcome({f"TriForm: {len(stimuli)} stimuli": counts.reset_index()}, {"stimuli": out})

@@ -1,0 +1,29 @@
+"""What an analysis returns: tables for the run folder, and evidence for the verdicts."""
+
+from dataclasses import dataclass, field
+
+import pandas as pd
+
+from experiments.common.runs import RunFolder
+from experiments.common.verdicts import Evidence, evidence_table
+
+
+@dataclass
+class Findings:
+    tables: dict[str, pd.DataFrame] = field(default_factory=dict)
+    evidence: Evidence = field(default_factory=dict)
+
+    def add(self, other: "Findings") -> None:
+        """Take in more findings. Tables of one name are stacked."""
+        for name, table in other.tables.items():
+            earlier = [self.tables[name]] if name in self.tables else []
+            self.tables[name] = pd.concat([*earlier, table], ignore_index=True)
+        self.evidence |= other.evidence
+
+    def write(
+        self, run: RunFolder, model: str, evidence_name: str, *, derived: bool = False
+    ) -> None:
+        evidence = {evidence_name: evidence_table(self.evidence)} if self.evidence else {}
+        for name, table in (self.tables | evidence).items():
+            labelled = table if "model" in table else table.assign(model=model)
+            run.write_table(name, labelled, derived=derived)

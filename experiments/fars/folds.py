@@ -1,0 +1,89 @@
+"""Which rows a subspace is fitted on, and the choice of layer and k from those rows alone."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+import stats
+from experiments.fars.design import PARTS, Activations, Design, RowMask
+from stats.checks import Matrix, group_means
+
+
+@dataclass(frozen=True)
+class Fold:
+    """Fit on one part of the instances, and score the other two.
+
+    With a `hidden_form`, that form is left out of the fit too, and it alone is scored. All
+    instances of a concept share their wording within a form, so a subspace that has seen the form
+    can recognise the wording without holding anything that the forms have in common.
+    """
+
+    part: int
+    hidden_form: int | None = None
+
+    def fitted(self, design: Design) -> RowMask:
+        return (design.part == self.part) & (design.form != self.hidden_form)
+
+    def scored(self, design: Design) -> RowMask:
+        forms = True if self.hidden_form is None else design.form == self.hidden_form
+        return (design.part != self.part) & forms
+
+
+def folds(design: Design, *, hide_form: bool) -> Iterator[Fold]:
+    for part in range(PARTS):
+        for form in range(len(design.forms)) if hide_form else [None]:
+            yield Fold(part, form)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The best layer and rank of the concept subspace, and the best layer of the full space."""
+
+    layer: int
+    k: int
+    full_layer: int
+
+
+def concept_coordinates(x: Matrix, design: Design, fitted: RowMask, k: int) -> Matrix:
+    """Every row in the concept subspace of the `fitted` rows, which may have a rank below `k`."""
+    return stats.centroid_pca(x[fitted], design.concept[fitted]).project(x)[:, :k]
+
+
+def _separation(
+    cosines: Float[np.ndarray, "row concept *k"], own: Bool[np.ndarray, "row concept"]
+) -> Float[np.ndarray, "*k"]:
+    """How far a row's cosine to its own centroid exceeds the rest, in standard deviations."""
+    spread = cosines.std(axis=(0, 1))
+    return (cosines[own].mean(axis=0) - cosines.mean(axis=(0, 1))) / np.maximum(spread, 1e-12)
+
+
+def _cosines_by_rank(rows: Matrix, centroids: Matrix) -> Float[np.ndarray, "row concept k"]:
+    products = (rows[:, None] * centroids).cumsum(axis=-1)
+    squares = (rows**2).cumsum(axis=-1)[:, None] * (centroids**2).cumsum(axis=-1)
+    return products / np.sqrt(np.maximum(squares, 1e-300))
+
+
+def choose(activations: Activations, design: Design, fitted: RowMask) -> Choice:
+    """Choose by how well each form of the `fitted` rows finds the centroids of the other forms."""
+    concept = np.unique(design.concept[fitted], return_inverse=True)[1]
+    form, depth = design.form[fitted], activations.shape[1]
+    subspace_scores, full_scores = np.zeros((depth, concept.max())), np.zeros(depth)
+    for layer in range(depth):
+        x = activations[fitted, layer].astype(np.float64)
+        for held in np.unique(form):
+            queries, centroids = (
+                x[form == held],
+                group_means(x[form != held], concept[form != held]),
+            )
+            own = concept[form == held, None] == np.arange(len(centroids))
+            norms = np.outer(np.linalg.norm(queries, axis=1), np.linalg.norm(centroids, axis=1))
+            full_scores[layer] += _separation(queries @ centroids.T / norms, own)
+            subspace = stats.pca(centroids)
+            scores = _separation(
+                _cosines_by_rank(*map(subspace.project, (queries, centroids))), own
+            )
+            subspace_scores[layer] += np.pad(scores, (0, concept.max() - len(scores)), mode="edge")
+    best_layer, rank_index = np.unravel_index(subspace_scores.argmax(), subspace_scores.shape)
+    return Choice(int(best_layer), int(rank_index) + 1, int(full_scores.argmax()))

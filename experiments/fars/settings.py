@@ -1,0 +1,56 @@
+"""The settings of the language-model studies, and their presets."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from experiments.fars.published import MODELS
+from stats.errors import require_choice
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The defaults of the analysis are those of the paper's Table 14."""
+
+    models: tuple[str, ...] = ("openai-community/gpt2",)
+    pairs: tuple[str, ...] = ("en-math", "en-zh", "en-code", "code-math")
+    instances: int = 3
+    seed: int = 0
+    protocol: str = "controlled"
+    device: str = "auto"
+    dtype: str = "auto"
+    gpu_dtype: str = "auto"
+    """What `dtype="auto"` means on a GPU."""
+    k: int = 10
+    alpha: float = 0.1
+    permutations: int = 1000
+    refits: int = 20
+    """Shuffles of the labels under which a subspace is fitted and scored again."""
+    resamples: int = 5000
+    left_out: tuple[int, ...] = (3, 6, 9)
+    splits: int = 10
+    layers: str | None = None
+    patch_layers: int = 8
+    random_draws: int = 10
+
+    @property
+    def controlled(self) -> bool:
+        return self.protocol == "controlled"
+
+    def pick(self, *names: str) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in names}
+
+
+_PRESETS = {
+    "quick": Settings(),
+    "paper": Settings(models=tuple(MODELS), gpu_dtype="float16"),
+    "smoke": Settings(
+        permutations=100, refits=2, resamples=200, splits=2, patch_layers=2, random_draws=2
+    ),
+}
+
+
+def make_settings(preset: str = "quick", **given: Any) -> Settings:
+    """A preset, with each option that was given in place of its own."""
+    require_choice("preset", preset, _PRESETS)
+    changes = {name: value for name, value in given.items() if value not in (None, ())}
+    return replace(_PRESETS[preset], **changes)

@@ -1,0 +1,109 @@
+"""The stages that work from a run folder's saved activations, and need no model."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+import stats
+from experiments.common.console import note, progress
+from experiments.common.files import read_arrays, write_arrays
+from experiments.common.runs import RunFolder, Stage
+from experiments.common.verdicts import read_evidence
+from experiments.fars import analysis
+from experiments.fars.claims import judge
+from experiments.fars.design import Activations, Design
+from experiments.fars.effect_summary import summarise_effects
+from experiments.fars.geometry import SURFACE_COLUMNS
+from experiments.fars.settings import Settings
+from llm_bridge.stimuli import Stimulus
+
+ARRAYS = {"trained": "arrays/activations.safetensors", "untrained": "arrays/untrained.safetensors"}
+BASES = "arrays/bases.safetensors"
+
+_PARTS = {"patch": "patching", "ending": "patching_shared_ending", "ablate": "ablation"}
+
+
+def model_name(run: RunFolder) -> str:
+    return run.finished["extract"]["settings"]["model"]
+
+
+def activations(run: RunFolder, features: str = "trained") -> Activations:
+    return read_arrays(run.path / ARRAYS[features])["activations"]
+
+
+def design(run: RunFolder) -> Design:
+    rows = run.table("stimuli")[["concept", "instance", "form", "text", "domain"]]
+    return Design.of([Stimulus(*row) for row in rows.itertuples(index=False)])
+
+
+def ensure_bases(run: RunFolder, settings: Settings) -> None:
+    def compute() -> None:
+        layers, labels = activations(run).swapaxes(0, 1), design(run)
+        arrays = {}
+        for name, codes, k in (
+            ("fars", labels.concept, labels.rank(settings.k)),
+            ("form", labels.form, len(labels.forms) - 1),
+        ):
+            fits = [stats.centroid_pca(x, codes, k) for x in layers]
+            arrays[f"{name}_basis"] = np.stack([fit.basis for fit in fits], dtype=np.float32)
+            arrays[f"{name}_mean"] = np.stack([fit.mean for fit in fits], dtype=np.float32)
+        write_arrays(run.path / BASES, arrays)
+
+    stage = Stage(
+        name="bases", settings=settings.pick("k"), seed=0, needs=["extract"], outputs=[BASES]
+    )
+    run.ensure(stage, compute)
+
+
+def ensure_analysis(run: RunFolder, settings: Settings) -> None:
+    labels = design(run)
+    held_out = settings.controlled and not labels.why_no_controls
+
+    def compute() -> dict[str, str]:
+        features = {"trained": activations(run)}
+        if held_out:
+            features["untrained"] = activations(run, "untrained")
+            features["ngram"] = analysis.ngram_features([row.text for row in labels.stimuli])
+        surface = run.table("stimuli")[SURFACE_COLUMNS].to_numpy(float)
+        with progress("Analyses", analysis.PAPER_STEPS + 2 * len(features) * held_out) as advance:
+            findings = analysis.paper_analysis(
+                features["trained"], labels, surface, settings, advance
+            )
+            if held_out:
+                findings.add(analysis.controlled_evidence(features, labels, settings, advance))
+                findings.add(analysis.controlled_curves(features, labels, settings, advance))
+        findings.write(run, model_name(run), "analysis_evidence")
+        if settings.controlled and not held_out:
+            note(f"Skipped the held-out controls: {labels.why_no_controls}.")
+            return {"controls_skipped": str(labels.why_no_controls)}
+        return {}
+
+    names = ("protocol", "k", "alpha", "permutations", "refits", "resamples", "left_out", "splits")
+    stage = Stage(
+        name="analyze",
+        settings=settings.pick(*names),
+        seed=settings.seed,
+        needs=["extract", *["untrained"] * held_out],
+        outputs=[f"tables/{name}.csv" for name in analysis.TABLES],
+    )
+    run.ensure(stage, compute)
+
+
+def derive_tables(run: RunFolder, settings: Settings) -> None:
+    """Join the finished interventions into whole tables, and judge the claims on all evidence."""
+    run.clear_derived()
+    finished, model, tables = run.finished, model_name(run), {}
+    for kind, name in _PARTS.items():
+        parts = [run.table(f"parts/{stage}") for stage in finished if stage.startswith(f"{kind}-")]
+        if parts:
+            tables[name] = pd.concat(parts, ignore_index=True)
+    # The stages' own settings, so that a later command with another preset changes no verdict.
+    if sources := [finished[name] for name in ("analyze", "plan") if name in finished]:
+        resamples = max(stage["settings"]["resamples"] for stage in sources)
+        settings = replace(settings, resamples=resamples, seed=sources[0]["seed"])
+    findings = summarise_effects(tables, settings)
+    analysed = read_evidence(run.table("analysis_evidence")) if "analyze" in finished else {}
+    findings.add(judge(analysed | findings.evidence, model, settings))
+    findings.tables |= tables
+    findings.write(run, model, "intervention_evidence", derived=True)

@@ -1,0 +1,96 @@
+"""The settings of each preset for each task."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+from jax_rasp.settings import Settings
+from stats.errors import InputError, require_choice
+
+Values = dict[str, Any]
+
+_RANGES: dict[str, Values] = {
+    "copy": {"positions": 128, "vocab_size": 100, "test_length": 120},
+    "sort": {"positions": 128, "vocab_size": 100, "test_length": 120},
+    "count": {"positions": 256, "vocab_size": 220, "test_length": 210},
+    "dedup": {"positions": 128, "vocab_size": 100, "test_length": 120},
+}
+
+# Table 2 of Melamed and Huang.
+_PAPER_COLUMNS = ("width", "dataset_size", "batch_size", "learning_rate", "final_learning_rate")
+_PAPER_ROWS = {
+    "copy": (256, 10_000_000, 1024, 1e-4, 1e-6),
+    "sort": (768, 10_000_000, 1024, 1e-3, 1e-6),
+    "count": (768, 1_000_000, 256, 1e-3, 1e-5),
+    "dedup": (768, 5_000_000, 1024, 1e-3, 1e-6),
+}
+
+_SMALL: Values = {
+    "depth": 2,
+    "heads": 4,
+    "width": 64,
+    "mlp_ratio": 2,
+    "batch_size": 32,
+    "learning_rate": 3e-3,
+    "final_learning_rate": 1e-5,
+    "weight_decay": 0.01,
+    "clip_norm": 1.0,
+    "wrap_offsets": True,
+    # Positions start at zero and tokens large, so that the model leans on position only where it
+    # must: distances that training never showed are what break longer sequences.
+    "token_init": 0.3,
+    "position_init": 0.0,
+}
+_QUICK: dict[str, Values] = {
+    "copy": {"dataset_size": 400_000},
+    "sort": {"dataset_size": 400_000},
+    "count": {"dataset_size": 360_000, "heads": 2},
+    "dedup": {"dataset_size": 800_000, "depth": 3},
+}
+_SMOKE: Values = {
+    "width": 16,
+    "heads": 2,
+    "dataset_size": 1000,
+    "test_length": 32,
+    "test_samples": 8,
+}
+
+
+def _preset_values(task: str, preset: str) -> Values:
+    paper = dict(zip(_PAPER_COLUMNS, _PAPER_ROWS[task], strict=True))
+    presets = {
+        "quick": _SMALL | _QUICK[task],
+        "paper": {"depth": 6, "heads": 8, **paper},
+        "smoke": _SMALL | _SMOKE,
+    }
+    require_choice("preset", preset, presets)
+    return _RANGES[task] | presets[preset]
+
+
+def _parse(name: str, kind: Any, text: str) -> Any:
+    if kind is bool:
+        require_choice(f"value of {name}", text.lower(), ("true", "false"))
+        return text.lower() == "true"
+    try:
+        number = float(text)
+        if kind is float or number.is_integer():
+            return kind(number)
+    except ValueError:
+        pass
+    raise InputError(f"{name} takes a {'whole ' if kind is int else ''}number, not {text!r}.")
+
+
+def make_settings(task: str, preset: str, overrides: Mapping[str, str]) -> Settings:
+    """A preset with some values replaced. `steps` sets `dataset_size` to give that many."""
+    kinds = {field.name: field.type for field in fields(Settings)} | {"steps": int}
+    values = _preset_values(task, preset)
+    for name, text in overrides.items():
+        require_choice("setting", name, kinds)
+        values[name] = _parse(name, kinds[name], text)
+    steps = values.pop("steps", None)
+    if steps is not None:
+        if "dataset_size" in overrides or steps < 1:
+            raise InputError("steps must be at least 1, and cannot be set with dataset_size.")
+        ample = Settings(**values | {"dataset_size": 2**62})
+        values["dataset_size"] = round(steps * ample.batch_size / (1 - ample.holdout))
+    return Settings(**values)

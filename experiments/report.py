@@ -1,0 +1,30 @@
+"""Draw a run folder's figures and report from its tables alone."""
+
+from pathlib import Path
+
+from experiments.common.console import Outcome
+from experiments.common.page import write_page
+from experiments.common.runs import RunFolder, open_run
+from experiments.fars import sections as fars
+from experiments.rasp import sections as rasp
+from stats.errors import InputError
+
+
+def draw_report(run: RunFolder) -> Path:
+    tables = run.tables()
+    if not tables:
+        raise InputError(f"{run.path} has no finished stage. Run its command again first.")
+    subjects = [
+        name
+        for table in tables.values()
+        for column in ("task", "model")
+        if column in table and "claim" not in table
+        for name in table[column].unique()
+    ]
+    title = f"subspan: {', '.join(dict.fromkeys(subjects))}"
+    return write_page(run, title, [*fars.sections(tables), *rasp.sections(tables)])
+
+
+def redraw(path: Path) -> Outcome:
+    with open_run(path, create=False) as run:
+        return Outcome({}, {"report": draw_report(run)})

@@ -1,0 +1,48 @@
+"""Small random language models, and a tokenizer that needs no download."""
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from llm_bridge.triform import build_triform
+
+VOCAB = 600
+_SHAPE = {"vocab_size": VOCAB, "hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4}
+_LLAMA_LIKE = _SHAPE | {"intermediate_size": 48, "num_key_value_heads": 2}
+_FAMILIES = {
+    "gpt2": _SHAPE,
+    "llama": _LLAMA_LIKE,
+    "qwen2": _LLAMA_LIKE,
+    "mistral": _LLAMA_LIKE,
+    "gemma2": _LLAMA_LIKE | {"head_dim": 8, "final_logit_softcapping": 2.0},
+    "gpt_neox": _SHAPE | {"intermediate_size": 48},
+    "bloom": _SHAPE,
+    "gpt_neo": _SHAPE | {"attention_types": [[["local"], 3]], "window_size": 24},
+    "mamba": {"vocab_size": VOCAB, "hidden_size": 32, "num_hidden_layers": 3, "state_size": 4},
+}
+
+
+def tiny_model(family="gpt2", seed=0, **changes):
+    # Large weights, so that attending to the wrong tokens moves the logits far past any tolerance.
+    special = {"bos_token_id": 0, "eos_token_id": 0, "initializer_range": 0.2}
+    attention = changes.pop("attn_implementation", None)
+    config = AutoConfig.for_model(family, **_FAMILIES[family] | special | changes)
+    torch.manual_seed(seed)
+    return AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
+
+
+def tiny_tokenizer():
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCAB, initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False
+    )
+    core.train_from_iterator([row.text for row in build_triform()], trainer)
+    return PreTrainedTokenizerFast(tokenizer_object=core)
+
+
+def save_tiny(folder, family="gpt2", **changes):
+    tiny_model(family, **changes).save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder
