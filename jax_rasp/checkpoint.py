@@ -1,5 +1,6 @@
 """Orbax checkpoints of a training run."""
 
+import hashlib
 from pathlib import Path
 
 import jax
@@ -9,6 +10,17 @@ import orbax.checkpoint as ocp
 from jax_rasp.settings import Settings
 from jax_rasp.train import Snapshot, initial_params
 from stats.errors import InputError
+
+_DIGEST = "sha256"
+
+
+def _digest(step_folder: Path) -> str:
+    digest = hashlib.sha256()
+    for path in sorted(step_folder.rglob("*")):
+        if path.is_file() and path.stem != _DIGEST and not path.name.startswith("."):
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
 
 
 def _manager(folder: Path) -> ocp.CheckpointManager:
@@ -23,6 +35,9 @@ def save(folder: Path, snapshot: Snapshot) -> None:
     with _manager(folder) as manager:
         if not manager.save(snapshot.step, args=ocp.args.StandardSave(vars(snapshot))):
             raise FileExistsError(f"{folder} already holds step {manager.latest_step()}.")
+    partial = folder / str(snapshot.step) / f"{_DIGEST}.partial"
+    partial.write_text(_digest(partial.parent))
+    partial.replace(partial.with_name(_DIGEST))
 
 
 def restore(folder: Path, settings: Settings) -> Snapshot | None:
@@ -33,13 +48,17 @@ def restore(folder: Path, settings: Settings) -> Snapshot | None:
         step = manager.latest_step()
         if step is None:
             return None
+        damaged = InputError(
+            f"The checkpoint {folder / str(step)} is damaged. Move it away to train afresh."
+        )
+        # A run that was killed just after saving has a whole checkpoint but no digest.
+        known = folder / str(step) / _DIGEST
+        if known.exists() and known.read_text() != _digest(known.parent):
+            raise damaged
         shapes = jax.eval_shape(lambda: initial_params(settings))
         weights = jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), shapes)
         target = Snapshot(weights, weights, weights, np.empty(step, dtype=np.float32))
         try:
             return Snapshot(**manager.restore(step, args=ocp.args.StandardRestore(vars(target))))
         except Exception as error:  # TensorStore's failures reach here as a bare Exception
-            raise InputError(
-                f"Cannot read the checkpoint {folder / str(step)}: it is damaged, or of another "
-                "model. Move it away to train afresh."
-            ) from error
+            raise damaged from error

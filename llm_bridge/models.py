@@ -32,7 +32,7 @@ def choose_device(name: str = "auto") -> torch.device:
         torch.zeros(1, device=device).cpu()
     except (RuntimeError, AssertionError, ImportError) as error:
         raise InputError(
-            f"PyTorch cannot use the device {name!r} here. Choose auto, cpu, or a GPU such as cuda:0."
+            f"PyTorch cannot use the device {name!r}. Choose auto, cpu, or a GPU like cuda:0."
         ) from error
     return device
 
@@ -70,8 +70,7 @@ def load_model(name: str, *, device: str = "auto", dtype: str = "auto") -> tuple
     """
     name, place = str(name), choose_device(device)
     with _loading(name):
-        model: Model
-        model, loading = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             name,
             config=load_config(name),
             dtype=choose_dtype(dtype, place),
@@ -80,6 +79,7 @@ def load_model(name: str, *, device: str = "auto", dtype: str = "auto") -> tuple
             output_loading_info=True,
         )
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    model, loading = loaded
     if missing := sorted(loading["missing_keys"]):
         raise InputError(
             f"{name!r} has no weights for {missing[0]}, which would be left random. "

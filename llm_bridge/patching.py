@@ -37,7 +37,7 @@ class Patched:
 
 
 def _run(path: Path, model: Model, prompts: Prompts, layers: list[int], vectors: Vectors) -> Logits:
-    parts = []
+    parts: list[Logits] = []
     for start in range(0, len(layers), _VARIANTS_PER_CALL):
         variants = slice(start, start + _VARIANTS_PER_CALL)
         logits = path(model, prompts, layers[variants], vectors[:, variants])
@@ -49,7 +49,7 @@ def _exceeds_window(model: Model, length: int) -> bool:
     config = text_config(model)
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
     window = getattr(config, "sliding_window", None) if "sliding_attention" in kinds else None
-    return bool(window) and length > window
+    return window is not None and 0 < window < length
 
 
 def _choose_path(

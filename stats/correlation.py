@@ -34,7 +34,7 @@ class RSAResult:
     """The same against each permutation's best layer: valid for a peak chosen afterwards."""
     ceiling: float
     """The highest rho that distances without ties can reach against this model."""
-    null: Float[np.ndarray, "permutation *layer"]
+    null: Float[np.ndarray, "permutation ..."]
 
 
 def _as_square(matrix: ArrayLike, name: str) -> Square:

@@ -11,7 +11,7 @@ from stats.errors import InputError
 def ridge_predict(
     train: Matrix, codes: Int[np.ndarray, " row"], test: Matrix, alpha: float = 0.1
 ) -> Int[np.ndarray, " test_row"]:
-    """Classify `test` by ridge regression onto one-hot labels, with features standardised on `train`.
+    """Classify `test` by ridge regression onto one-hot labels, standardised on `train`.
 
     When features outnumber rows, the system is solved in the dual, which is then the smaller.
     """

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from numpy.typing import ArrayLike
 from scipy.optimize import brentq
 
@@ -89,25 +89,36 @@ def random_basis(k: int, width: int, *, seed: int | np.random.Generator = 0) -> 
 
 
 def variance_matched_bases(
-    x: ArrayLike, basis: Basis, count: int, *, seed: int | np.random.Generator = 0
+    x: ArrayLike,
+    basis: Basis,
+    count: int,
+    *,
+    rows: Bool[np.ndarray, " row"] | slice = slice(None),
+    seed: int | np.random.Generator = 0,
 ) -> Float[np.ndarray, "count k width"]:
-    """Random subspaces of the same rank as `basis` that hold as much of the variance of `x`.
+    """Random subspaces of the rank of `basis` that hold as much of `x[rows]`, about x's mean.
 
-    Uniform directions are tilted by a power of the covariance, and the power is solved for. When
-    `basis` holds nearly the most or the least that any can, the nearest match is returned.
+    Uniform directions are tilted by a power of the covariance of `x`, and the power is solved for.
+    When `basis` holds nearly the most or the least that any can, the nearest match is returned.
     """
     axes, rng = pca(x), np.random.default_rng(seed)
-    typical = axes.variance.sum() / basis.shape[1]
+    deviations = as_matrix(x)[rows] - axes.mean
 
     def held(candidate: Basis) -> float:
-        return float(((candidate @ axes.basis.T) ** 2 @ axes.variance).sum())
+        return float(((deviations @ candidate.T) ** 2).sum() / len(deviations))
+
+    target = held(basis)
+    # Directions of less variance than this are hardly tilted, toward or away.
+    floor = np.clip(
+        target / len(basis), 1e-9 * axes.variance[0], axes.variance.sum() / basis.shape[1]
+    )
 
     def draw() -> Basis:
         uniform = random_basis(*basis.shape, seed=rng)
         along = uniform @ axes.basis.T
 
         def tilted(power: float) -> Basis:
-            stretch = (1 + axes.variance / typical) ** power
+            stretch = (1 + axes.variance / floor) ** power
             # Past this ratio the weaker directions are lost to rounding.
             stretch = np.minimum(stretch, 1e8 * np.sort(stretch)[-len(basis) :][0])
             return _orthonormal(uniform + (along * (stretch - 1)) @ axes.basis)
@@ -119,5 +130,4 @@ def variance_matched_bases(
         reachable = excess(bound) * bound > 0
         return tilted(brentq(excess, 0, bound, xtol=1e-4) if reachable else bound)
 
-    target = held(basis)
     return np.stack([draw() for _ in range(count)])

@@ -12,6 +12,7 @@ from matplotlib.ticker import MaxNLocator
 COLOURS = BLUE, VERMILION, GREEN, ORANGE, PURPLE, SKY = (
     *("#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#56B4E9"),
 )
+Style = dict[str, Any]
 GREY = "#666666"
 MARKERS = "os^Dv<>P"
 
@@ -34,7 +35,7 @@ def panels(columns: int, rows: int = 1, **shared: Any) -> tuple[Figure, list[Axe
     return figure, list(figure.subplots(rows, columns, squeeze=False, **shared).flat)
 
 
-def series_style(index: int) -> dict[str, str]:
+def series_style(index: int) -> Style:
     return {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)]}
 
 

@@ -111,11 +111,23 @@ class RunFolder:
         self._manifest["derived"] = sorted({*self._manifest["derived"], *names})
         self._save()
 
-    def clear_derived(self) -> None:
-        names, self._manifest["derived"] = self._manifest["derived"], []
-        self._save()
-        for name in names:
-            (self.path / name).unlink(missing_ok=True)
+    def ensure_derived(
+        self, make: Callable[[], object], others: Sequence["RunFolder"] = ()
+    ) -> Path:
+        """Make the derived files afresh, unless they are whole and no stage here or in `others`
+        has changed since. Returns the report's path."""
+        sources = [record["key"] for run in (self, *others) for record in run.finished.values()]
+        files = [self.path / name for name in self._manifest["derived"]]
+        whole = self.path / REPORT in files and all(file.exists() for file in files)
+        if not whole or self._manifest.get("derived_from") != sources:
+            self._manifest.update(derived=[], derived_from=None)
+            self._save()
+            for file in files:
+                file.unlink(missing_ok=True)
+            make()
+            self._manifest["derived_from"] = sources
+            self._save()
+        return self.path / REPORT
 
     def ensure(self, stage: Stage, compute: Callable[[], Mapping[str, Any] | None]) -> Record:
         """Run `compute` unless this very stage is finished. What it returns is kept as details."""

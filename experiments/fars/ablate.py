@@ -9,7 +9,7 @@ from experiments.fars.design import PARTS, Activations, Design
 from experiments.fars.interventions import Edit, Measured, Rows, Runner, run_edits
 from experiments.fars.patch import concept_basis
 from experiments.fars.settings import Settings
-from stats.checks import Matrix, group_means
+from stats.checks import Matrix
 from stats.subspace import variance_matched_bases
 
 
@@ -30,13 +30,12 @@ def _edits(x: Matrix, design: Design, targets: Rows, layer: int, settings: Setti
     own = x[targets]
     rng = np.random.default_rng([settings.seed, layer])
     vectors = np.empty((1 + settings.random_draws, *own.shape), dtype=np.float32)
-    within_forms = x - group_means(x, design.form)[design.form]
     for part in range(PARTS):
         held_out = concept_basis(x, design, design.part != part, settings.k)
-        matched = variance_matched_bases(
-            within_forms[design.part == part], held_out, settings.random_draws, seed=rng
-        )
         scored = design.part[targets] == part
+        matched = variance_matched_bases(
+            own, held_out, settings.random_draws, rows=scored, seed=rng
+        )
         for index, basis in enumerate([held_out, *matched]):
             vectors[index, scored] = stats.ablate(own[scored], basis, own.mean(axis=0))
     return [

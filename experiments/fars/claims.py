@@ -24,22 +24,25 @@ class Claim:
     """The first is against the null."""
 
 
-_RIVALS = {"untrained": "an untrained model", "ngram": "character n-grams"}
+def _baselines(measure: str, *, ngram: bool = True) -> list[Check]:
+    """Chance, and the baselines that have learned nothing."""
+    trained = f"trained/{measure}"
+    return [
+        Check("chance", trained),
+        Check("an untrained model", trained, f"untrained/{measure}"),
+        *([Check("character n-grams", trained, f"ngram/{measure}")] if ngram else []),
+    ]
 
 
 def _learned(
     name: str, text: str, quantity: str, measure: str, *more: Check, ngram: bool = True
 ) -> Claim:
-    """A claim that must beat chance, and the baselines that have learned nothing."""
-    trained = f"trained/{measure}"
-    rivals = [
-        Check(label, trained, f"{rival}/{measure}")
-        for rival, label in _RIVALS.items()
-        if ngram or rival != "ngram"
-    ]
-    return Claim(name, text, quantity, trained, [Check("chance", trained), *rivals, *more])
+    checks = [*_baselines(measure, ngram=ngram), *more]
+    return Claim(name, text, quantity, f"trained/{measure}", checks)
 
 
+# A claim about what FARS is like stands only if FARS does.
+_FARS_EXISTS = _baselines("fars_concept_rsa")
 _CONCEPT_MATTERS = Check("a donor of another concept", "strict_overlap", "strict_overlap_other")
 
 CLAIMS = (
@@ -67,7 +70,7 @@ CLAIMS = (
         "FARS amplifies concept structure",
         "concept RSA, FARS − full space",
         "rsa_gain",
-        [Check("the full space", "rsa_gain"), Check("chance", "trained/fars_concept_rsa")],
+        [Check("the full space", "rsa_gain"), *_FARS_EXISTS],
     ),
     Claim(
         "fars_rank",
@@ -77,6 +80,7 @@ CLAIMS = (
         [
             Check("chance", "narrow_rsa"),
             Check("80% of the RSA with every dimension", "narrow_rsa", "most_of_widest_rsa", 0.0),
+            *_FARS_EXISTS[1:],
         ],
     ),
     _learned(

@@ -1,12 +1,10 @@
 """The `llm-` commands: which stages each needs, and what it prints."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-
-import pandas as pd
 
 from experiments.common.console import Outcome, note
 from experiments.common.runs import RunFolder, open_run, slug
@@ -42,16 +40,17 @@ def _extracted(
         yield stages, run
 
 
-def _finish(
-    run: RunFolder, settings: Settings, shown: Callable[[], dict[str, pd.DataFrame]]
-) -> Outcome:
-    stored.derive_tables(run, settings)
-    return Outcome(shown(), {"report": draw_report(run)})
+def _report(run: RunFolder, settings: Settings) -> dict[str, Path]:
+    def make() -> None:
+        stored.derive_tables(run, settings)
+        draw_report(run)
+
+    return {"report": run.ensure_derived(make)}
 
 
-def _verdicts(run: RunFolder) -> dict[str, pd.DataFrame]:
+def _verdicts(run: RunFolder, paths: dict[str, Path]) -> Outcome:
     claims = run.table("claims").groupby("model", sort=False)
-    return {f"Claims: {model}": views.short_claims(rows) for model, rows in claims}
+    return Outcome({f"Claims: {model}": views.short_claims(rows) for model, rows in claims}, paths)
 
 
 def _analyse(stages: "ModelStages", run: RunFolder) -> None:
@@ -62,33 +61,25 @@ def _analyse(stages: "ModelStages", run: RunFolder) -> None:
 
 def extract_command(**options: Any) -> Outcome:
     with _extracted(**options) as (stages, run):
-        outcome = _finish(
-            run, stages.settings, lambda: {"Stimuli": views.forms(run.table("stimuli"))}
-        )
-        return replace(
-            outcome, paths={"activations": run.path / stored.ARRAYS["trained"]} | outcome.paths
-        )
+        paths = {"activations": run.path / stored.ARRAYS["trained"]} | _report(run, stages.settings)
+        return Outcome({"Stimuli": views.forms(run.table("stimuli"))}, paths)
 
 
 def analyze_command(**options: Any) -> Outcome:
     with _extracted(**options) as (stages, run):
         _analyse(stages, run)
-        return _finish(run, stages.settings, lambda: _verdicts(run))
+        return _verdicts(run, _report(run, stages.settings))
 
 
 def patch_command(**options: Any) -> Outcome:
     with _extracted(**options) as (stages, run):
         stages.intervene(run, stages.targets)
-
-        def shown() -> dict[str, pd.DataFrame]:
-            summary = run.table("patch_summary")
-            return {
-                f"Patching {pair} on the {run.finished[f'patch-{slug(pair)}']['details']['path']} "
-                "path: means over layers, with 95% intervals": views.short_patching(summary, pair)
-                for pair in stages.settings.pairs
-            }
-
-        return _finish(run, stages.settings, shown)
+        paths, tables = _report(run, stages.settings), {}
+        for pair in stages.settings.pairs:
+            path = run.finished[f"patch-{slug(pair)}"]["details"]["path"]
+            title = f"Patching {pair} on the {path} path: means over layers, with 95% intervals"
+            tables[title] = views.short_patching(run.table("patch_summary"), pair)
+        return Outcome(tables, paths)
 
 
 def study_command(out: Path | None, **options: Any) -> Outcome:
@@ -105,7 +96,7 @@ def study_command(out: Path | None, **options: Any) -> Outcome:
             stages.extract(run)
             stages.intervene(run, stages.design.forms)
             _analyse(stages, run)
-            outcome = _finish(run, settings, lambda run=run: _verdicts(run))
+            outcome = _verdicts(run, _report(run, settings))
     return _compare(folders, out, settings) if len(models) > 1 else outcome
 
 
@@ -120,7 +111,7 @@ def _ensure_analysed(run: RunFolder, settings: Settings) -> None:
     stages = _stages(stored.model_name(run), replace(settings, seed=extraction["seed"], **own))
     stages.extract(run)
     _analyse(stages, run)
-    _finish(run, stages.settings, dict)
+    _report(run, stages.settings)
 
 
 def _compare(folders: Sequence[Path], out: Path | None, settings: Settings) -> Outcome:
@@ -136,8 +127,12 @@ def _compare(folders: Sequence[Path], out: Path | None, settings: Settings) -> O
             _ensure_analysed(run, settings)
         runs, combined = compare.by_name(opened), stack.enter_context(open_run(out))
         compare.ensure_comparison(combined, runs, settings)
-        compare.gather_tables(combined, runs, settings)
-        return Outcome(_verdicts(combined), {"report": draw_report(combined)})
+
+        def make() -> None:
+            compare.gather_tables(combined, runs, settings)
+            draw_report(combined)
+
+        return _verdicts(combined, {"report": combined.ensure_derived(make, opened)})
 
 
 def compare_command(runs: Sequence[Path], out: Path | None, **options: Any) -> Outcome:

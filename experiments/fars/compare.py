@@ -74,7 +74,6 @@ def ensure_comparison(out: RunFolder, runs: Mapping[str, RunFolder], settings: S
 
 
 def gather_tables(out: RunFolder, runs: Mapping[str, RunFolder], settings: Settings) -> None:
-    out.clear_derived()
     findings = Findings()
     for name, run in runs.items():
         findings.add(Findings({key: own.assign(model=name) for key, own in run.tables().items()}))

@@ -72,7 +72,7 @@ class Design:
         kept, concept = np.unique(self.concept[rows], return_inverse=True)
         return replace(
             self,
-            stimuli=[self.stimuli[row] for row in np.flatnonzero(rows)],
+            stimuli=[self.stimuli[row] for row in np.flatnonzero(rows).tolist()],
             concepts=[self.concepts[code] for code in kept],
             concept=concept,
             form=self.form[rows],

@@ -105,25 +105,34 @@ def _ablation_evidence(ablation: pd.DataFrame) -> Evidence:
     return evidence
 
 
-def summarise_effects(tables: Mapping[str, pd.DataFrame], settings: Settings) -> Findings:
+def effect_evidence(tables: Mapping[str, pd.DataFrame]) -> Evidence:
     """`tables` may hold `patching`, `patching_shared_ending` and `ablation`."""
-    findings, keys = Findings(), ["pair", "layer", "method", "donor"]
-    endings = {"own": tables.get("patching"), "shared": tables.get("patching_shared_ending")}
-    for ending, table in endings.items():
-        if table is not None:
-            totals = _with_totals(table[[*keys, "concept", *_PATCH_METRICS]], "pair", "layer")
+    evidence = _ablation_evidence(tables["ablation"]) if "ablation" in tables else {}
+    if "patching" in tables:
+        evidence |= _patch_evidence(tables["patching"], tables.get("patching_shared_ending"))
+    return evidence
+
+
+def summarise_effects(tables: Mapping[str, pd.DataFrame], settings: Settings) -> Findings:
+    findings, keys = (
+        Findings(evidence=effect_evidence(tables)),
+        ["pair", "layer", "method", "donor"],
+    )
+    for ending, name in (("own", "patching"), ("shared", "patching_shared_ending")):
+        if name in tables:
+            totals = _with_totals(
+                tables[name][[*keys, "concept", *_PATCH_METRICS]], "pair", "layer"
+            )
             summary = _intervals(totals, keys, _PATCH_METRICS, settings).assign(ending=ending)
             findings.add(Findings({"patch_summary": summary}))
     if "patching" in tables:
         paper = where(tables["patching"], donor="same")
         paper = _with_totals(paper[paper["method"].isin(["fars", "full"])], "layer")
-        domains = _intervals(paper, ["pair", "layer", "method", "domain"], ["overlap"], settings)
-        evidence = _patch_evidence(tables["patching"], endings["shared"])
-        findings.add(Findings({"patch_domains": domains}, evidence))
+        keys = ["pair", "layer", "method", "domain"]
+        findings.tables["patch_domains"] = _intervals(paper, keys, ["overlap"], settings)
     if "ablation" in tables:
-        totals = _with_totals(tables["ablation"], "layer")
-        summary = _intervals(totals, ["layer", "method"], ["kl", "change_norm"], settings)
-        findings.add(
-            Findings({"ablation_summary": summary}, _ablation_evidence(tables["ablation"]))
+        totals, metrics = _with_totals(tables["ablation"], "layer"), ["kl", "change_norm"]
+        findings.tables["ablation_summary"] = _intervals(
+            totals, ["layer", "method"], metrics, settings
         )
     return findings

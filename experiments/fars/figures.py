@@ -17,6 +17,7 @@ from experiments.common.plotting import (
     PURPLE,
     SKY,
     VERMILION,
+    Style,
     curve,
     panels,
     series_style,
@@ -25,15 +26,15 @@ from experiments.common.plotting import (
 from experiments.fars.effect_summary import ALL
 
 _METRICS = {"concept_rsa": "Concept RSA (ρ)", "probe": "Cross-form probe accuracy"}
-_METHODS = {
+_METHODS: dict[str, Style] = {
     "full": {"label": "full replacement", "color": VERMILION, "marker": "s"},
     "pca": {"label": "PCA", "color": ORANGE, "marker": "^"},
     "fars": {"label": "FARS", "color": BLUE, "marker": "o"},
     "fars_held_out": {"label": "FARS, held out", "color": SKY, "marker": "D"},
     "random": {"label": "random", "color": GREEN, "marker": "v"},
 }
-_NULL = {"color": "black", "ls": ":", "lw": 1}
-_OTHER_DONOR = {"ls": "--", "lw": 1, "marker": None}
+_NULL: Style = {"color": "black", "ls": ":", "lw": 1}
+_OTHER_DONOR: Style = {"ls": "--", "lw": 1, "marker": None}
 
 
 def _by_layer(summary: pd.DataFrame, **equal: object) -> pd.DataFrame:
@@ -165,7 +166,7 @@ def leave_out(tables: Tables) -> Figure:
             )
             if len(rows):
                 scores, dodge = rows.groupby("left_out")["value"], 0.12 * (index - 2)
-                style = {
+                style: Style = {
                     "label": label,
                     "color": colour,
                     "marker": MARKERS[index],

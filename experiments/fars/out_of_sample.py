@@ -42,7 +42,7 @@ def _space_views(
 
 
 def by_layer(activations: Activations, design: Design, settings: Settings) -> pd.DataFrame:
-    """The `held_out` rows of subspace.csv. `p_max` and `null_high` allow for the search over layers."""
+    """The `held_out` rows of subspace.csv. `p_max` and `null_high` are of the best layer's null."""
     series: dict[tuple[str, str], list[Score]] = {}
     rows = []
     for layer, x in enumerate(activations.swapaxes(0, 1)):

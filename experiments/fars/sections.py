@@ -63,8 +63,8 @@ _FIGURES = (
         "patch_summary",
         figures.asymmetry,
         "Full replacement by pair",
-        "Figures 4 and 11. With a shared ending, every text closes on the same token. A dotted line "
-        "is how much the source's and the target's outputs overlap with no patch.",
+        "Figures 4 and 11. With a shared ending, every text closes on the same token. A dotted "
+        "line is how much the source's and the target's outputs overlap with no patch.",
     ),
     (
         "patch_summary",

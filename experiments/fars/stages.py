@@ -58,7 +58,10 @@ class ModelStages:
             table = pd.DataFrame(self.design.stimuli).join(surface_features(prompts))
             run.write_table("stimuli", table.assign(model=self.subject.name))
             bos = self.subject.load()[1].bos_token_id
-            return {"shape": activations.shape, "adds_bos": all(ids[0] == bos for ids in prompts)}
+            return {
+                "shape": list(activations.shape),
+                "adds_bos": all(ids[0] == bos for ids in prompts),
+            }
 
         settings = {"model": self.subject.name, "dtype": self.subject.dtype, "bos": "tokenizer"}
         stage = self._stage(
@@ -93,6 +96,7 @@ class ModelStages:
         )
         run.ensure(plan, lambda: None)
         activations = stored.activations(run)
+        jobs: list[tuple[str, Callable[[Activations, str], Measured], str]]
         jobs = [("patch", self._patch, pair) for pair in self.settings.pairs]
         if self.settings.controlled:
             jobs += [("ending", self._patch_shared_ending, pair) for pair in self.settings.pairs]

@@ -92,7 +92,6 @@ def ensure_analysis(run: RunFolder, settings: Settings) -> None:
 
 def derive_tables(run: RunFolder, settings: Settings) -> None:
     """Join the finished interventions into whole tables, and judge the claims on all evidence."""
-    run.clear_derived()
     finished, model, tables = run.finished, model_name(run), {}
     for kind, name in _PARTS.items():
         parts = [run.table(f"parts/{stage}") for stage in finished if stage.startswith(f"{kind}-")]

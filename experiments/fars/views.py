@@ -45,7 +45,9 @@ def forms(stimuli: pd.DataFrame) -> pd.DataFrame:
 
 def short_claims(claims: pd.DataFrame) -> pd.DataFrame:
     shown = claims.assign(controlled=with_interval(claims))
-    return shown[["claim", "published", "paper", "controlled", "null", "verdict"]]
+    return shown[
+        ["claim", "published", "paper", "controlled", "null", "verdict", "not_shown_to_beat"]
+    ]
 
 
 def full_claims(claims: pd.DataFrame) -> pd.DataFrame:

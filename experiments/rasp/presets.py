@@ -42,10 +42,10 @@ _SMALL: Values = {
     "position_init": 0.0,
 }
 _QUICK: dict[str, Values] = {
-    "copy": {"dataset_size": 400_000},
-    "sort": {"dataset_size": 400_000},
-    "count": {"dataset_size": 360_000, "heads": 2},
-    "dedup": {"dataset_size": 800_000, "depth": 3},
+    "copy": {"dataset_size": 320_000, "heads": 2, "position_init": 0.3},
+    "sort": {"dataset_size": 320_000},
+    "count": {"dataset_size": 144_000, "heads": 2},
+    "dedup": {"dataset_size": 640_000, "depth": 3, "heads": 2, "position_init": 0.3},
 }
 _SMOKE: Values = {
     "width": 16,
@@ -91,6 +91,7 @@ def make_settings(task: str, preset: str, overrides: Mapping[str, str]) -> Setti
     if steps is not None:
         if "dataset_size" in overrides or steps < 1:
             raise InputError("steps must be at least 1, and cannot be set with dataset_size.")
-        ample = Settings(**values | {"dataset_size": 2**62})
+        values["dataset_size"] = 2**62  # ample, so that the other settings are checked first
+        ample = Settings(**values)
         values["dataset_size"] = round(steps * ample.batch_size / (1 - ample.holdout))
     return Settings(**values)

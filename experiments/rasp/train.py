@@ -82,4 +82,5 @@ def train_task(
             partial(_evaluate, run, task, settings),
         )
         summary = exact_match_summary(run.table("exact_match"))
-        return Outcome({"Exact match on unseen sequences": summary}, {"report": draw_report(run)})
+        report = run.ensure_derived(partial(draw_report, run))
+        return Outcome({"Exact match on unseen sequences": summary}, {"report": report})

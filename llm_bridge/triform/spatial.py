@@ -78,6 +78,7 @@ def mental_rotation(rng: Random) -> Problem:
     turned = complex(x, y) * 1j**power
     new_x, new_y = round(turned.real), round(turned.imag)
     degrees, sense = 90 * quarters, "clockwise" if clockwise else "anticlockwise"
+    french_sense = "horaire" if clockwise else "antihoraire"
     return Problem(
         given={"point": (x, y), "degrees": degrees, "clockwise": clockwise},
         answer=(new_x, new_y),
@@ -93,7 +94,7 @@ def mental_rotation(rng: Random) -> Problem:
         ],
         fr=[
             f"{box.fr} se trouve en ({x} ; {y}) sur une table ronde centrée sur l'origine",
-            f"la table tourne de {degrees} degrés dans le sens {'' if clockwise else 'anti'}horaire",
+            f"la table tourne de {degrees} degrés dans le sens {french_sense}",
             f"{box.fr} se trouve désormais en ({new_x} ; {new_y})",
         ],
         code=[

@@ -1,0 +1,34 @@
+import io
+import sys
+from contextlib import redirect_stderr, redirect_stdout
+from typing import NamedTuple
+from unittest.mock import patch
+
+import cli
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+def subspan(*arguments):
+    """Run a command in this process, as the console script would."""
+    out, err, status = io.StringIO(), io.StringIO(), 0
+    with (
+        patch.object(sys, "argv", ["subspan", *map(str, arguments)]),
+        redirect_stdout(out),
+        redirect_stderr(err),
+    ):
+        try:
+            cli.main()
+        except SystemExit as stop:
+            status = stop.code
+    return Result(status, out.getvalue(), err.getvalue())
+
+
+def succeed(*arguments):
+    result = subspan(*arguments)
+    assert result.status == 0, result.err
+    return result

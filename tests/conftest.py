@@ -1,0 +1,44 @@
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
+settings.load_profile("seeded")
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture(scope="session")
+def reference():
+    """Outside data with published values. It is not ours to ship."""
+    folder = ROOT.parent / "shared" / "reference"
+    if not folder.is_dir():
+        pytest.skip("the outside reference data is not beside this checkout")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    from tests.tiny_models import tiny_tokenizer
+
+    return tiny_tokenizer()
+
+
+@pytest.fixture(scope="session")
+def model_folders(tmp_path_factory):
+    from tests.tiny_models import save_tiny
+
+    root = tmp_path_factory.mktemp("models")
+    return [save_tiny(root / f"tiny-{family}", family) for family in ("gpt2", "llama")]
+
+
+@pytest.fixture(scope="session")
+def study(model_folders, tmp_path_factory):
+    """A finished two-model study: its folder, arguments and output. Copy it to change it."""
+    from tests.command_line import succeed
+
+    folder = tmp_path_factory.mktemp("study")
+    arguments = ["llm-study", "--preset", "smoke", "--pair", "en-math", "--pair", "en-code"]
+    arguments += [part for model in model_folders for part in ("--model", model)]
+    return folder, arguments, succeed(*arguments, "--out", folder)

@@ -1,0 +1,140 @@
+from dataclasses import replace
+from itertools import permutations
+
+import numpy as np
+import pytest
+from scipy.spatial.distance import cosine, pdist
+from scipy.stats import spearmanr
+from sklearn.decomposition import PCA
+from sklearn.linear_model import RidgeClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+import stats
+from experiments.common.files import where
+from experiments.fars import geometry, held_out, in_sample, out_of_sample
+from experiments.fars.design import Design
+from experiments.fars.folds import choose, concept_coordinates, folds
+from llm_bridge.triform import build_triform
+from stats.inference import shuffles
+from tests.experiments.simulation import FULL_DESIGN, SETTINGS, World
+
+SMALL = Design.of(build_triform(4)).only(range(6))[0]  # four instances, so the parts are unequal
+
+
+def fars_by_scikit_learn(x, labels, rows, k):
+    centroids = [x[rows & (labels == own)].mean(axis=0) for own in np.unique(labels)]
+    return PCA(k, svd_solver="full").fit(centroids).transform(x)
+
+
+def accuracy(x, labels, train, test):
+    probe = make_pipeline(StandardScaler(), RidgeClassifier(0.1)).fit(x[train], labels[train])
+    return probe.predict(x[test]) == labels[test]
+
+
+def test_the_papers_protocol_matches_scikit_learn_and_scipy():
+    x, d = World("planted", 0).activations[:, :1], FULL_DESIGN
+    table = in_sample.paper_subspaces(x, d, SETTINGS).tables["subspace"]
+    everything = np.ones(len(x), bool)
+    spaces = {
+        "full": x[:, 0],
+        "fars": fars_by_scikit_learn(x[:, 0], d.concept, everything, 10),
+        "form": fars_by_scikit_learn(x[:, 0], d.form, everything, 5),
+    }
+    for space, z in spaces.items():
+        pairs = permutations(range(6), 2)
+        expected = {
+            "concept_rsa": spearmanr(pdist(z, "cosine"), pdist(d.concept[:, None]) > 0).statistic,
+            "form_rsa": spearmanr(pdist(z, "cosine"), pdist(d.form[:, None]) > 0).statistic,
+            "probe": np.mean([accuracy(z, d.concept, d.form == s, d.form == t) for s, t in pairs]),
+        }
+        found = where(table, space=space).set_index("metric")["value"].to_dict()
+        assert found == pytest.approx(expected, abs=1e-6)
+
+
+def test_wide_noise_passes_the_papers_protocol_but_not_its_controls():
+    x = np.random.default_rng(0).normal(size=(324, 1, 1600))
+    paper = in_sample.paper_subspaces(x, FULL_DESIGN, replace(SETTINGS, refits=2)).evidence
+    for name, least in (("paper/fars_rsa", 0.37), ("paper/fars_probe", 0.9)):
+        assert min(paper[name].estimate, paper[name].null) > least
+    held = where(out_of_sample.by_layer(x, FULL_DESIGN, SETTINGS), space="fars").dropna(
+        subset="null"
+    )
+    np.testing.assert_allclose(held["value"], held["null"], atol=0.03)
+
+
+def refitted_by_plain_loops(x, labels, hide_form):
+    """Held-out RSA and probe accuracy, with every basis and probe fitted afresh on `labels`."""
+    d, right, features = SMALL, [], {}
+    for part in range(3):
+        for target in range(6):
+            fitted = (d.part == part) & ((d.form != target) | (not hide_form))
+            z = features[part, target] = fars_by_scikit_learn(x, labels, fitted, 3)
+            for source in set(range(6)) - {target}:
+                train, test = (
+                    (d.part == part) & (d.form == source),
+                    (d.part != part) & (d.form == target),
+                )
+                right += list(accuracy(z, labels, train, test))
+    distances, different = [], []
+    for i, j in zip(*np.triu_indices(len(x), 1), strict=True):
+        if d.part[i] != d.part[j] and d.form[i] != d.form[j]:
+            fits = [features[3 - d.part[i] - d.part[j], d.form[own]] for own in (i, j)]
+            distances.append(np.mean([cosine(z[i], z[j]) for z in fits]))
+            different.append(labels[i] != labels[j])
+    return {"concept_rsa": spearmanr(distances, different).statistic, "probe": np.mean(right)}
+
+
+@pytest.mark.parametrize("hide_form", [False, True])
+def test_held_out_scores_and_their_null_equal_a_plain_refit(hide_form):
+    x = World("planted", 0, design=SMALL).activations[:, 0]
+    views = [
+        (fold, concept_coordinates(x, SMALL, fold.fitted(SMALL), 3))
+        for fold in folds(SMALL, hide_form=hide_form)
+    ]
+    scores = held_out.score_views(SMALL, views, SETTINGS)
+    observed = {metric: score.values.mean() for metric, score in scores.items()}
+    assert observed == pytest.approx(refitted_by_plain_loops(x, SMALL.concept, hide_form))
+    (order,) = shuffles(np.arange(18) % 3, 1, np.random.default_rng(SETTINGS.seed))
+    first_draw = {metric: score.null[0] for metric, score in scores.items()}
+    assert first_draw == pytest.approx(
+        refitted_by_plain_loops(x, order[SMALL.block] // 3, hide_form)
+    )
+
+
+def test_shared_wording_survives_new_instances_but_not_a_new_form():
+    x = World("wording", 0).activations[:, :1]
+    table = where(out_of_sample.by_layer(x, FULL_DESIGN, SETTINGS), space="fars").set_index(
+        "metric"
+    )
+    assert table.loc["concept_rsa", "value"] > 0.1
+    assert abs(table.loc["new_form_concept_rsa", "value"]) < 0.05
+
+
+def test_a_fold_chooses_the_planted_layer_and_rank_from_its_own_rows():
+    x = World("noise", 0).activations
+    x[:, 2] = World("planted", 0).activations[:, 1]
+    fold = next(folds(FULL_DESIGN, hide_form=True))
+    fitted = fold.fitted(FULL_DESIGN)
+    assert not (fitted & fold.scored(FULL_DESIGN)).any()
+    x[~fitted] = np.nan
+    choice = choose(x, FULL_DESIGN, fitted)
+    assert (choice.layer, choice.full_layer) == (2, 2)
+    assert choice.k >= 4
+
+
+def test_cross_instance_cka_matches_a_plain_loop():
+    d, x = FULL_DESIGN, World("planted", 0).activations[:, :1]
+    pairs = ["en zh", "en fr", "zh fr", "en code", "en math", "code math"]
+    pairs += ["en structured", "code structured", "math structured"]
+    expected = [
+        stats.cka(x[d.rows_of(s)[part::3], 0], x[d.rows_of(t)[(part - 1) % 3 :: 3], 0])
+        for s, t in map(str.split, pairs)
+        for part in range(3)
+    ]
+    assert geometry.cross_instance_cka(x, d).estimate == pytest.approx(np.mean(expected))
+
+
+def test_surface_features_of_a_known_sequence():
+    row = geometry.surface_features([[5, 5, 7, 7]]).iloc[0]
+    assert row.tolist() == pytest.approx([4, np.log(2), 0.5])

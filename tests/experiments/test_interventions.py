@@ -1,0 +1,139 @@
+import numpy as np
+import pytest
+import torch
+from scipy.special import softmax
+from scipy.stats import entropy
+from sklearn.decomposition import PCA
+
+import llm_bridge
+import stats
+from experiments.common.files import where
+from experiments.fars.ablate import ablate_form
+from experiments.fars.design import Design
+from experiments.fars.donors import donor_rows
+from experiments.fars.effect_summary import summarise_effects
+from experiments.fars.patch import patch_pair
+from experiments.fars.stages import choose_layers
+from llm_bridge.patching import patch_prompts
+from llm_bridge.triform import build_triform
+from tests.experiments.simulation import FULL_DESIGN as D
+from tests.experiments.simulation import SETTINGS, World
+from tests.llm_bridge.test_patching import one_hooked_forward
+from tests.tiny_models import tiny_model
+
+TARGET = D.rows_of("math")[4]  # the second instance of the second concept
+LABELS = {"concept": D.stimuli[TARGET].concept, "instance": "1", "layer": 1}
+
+
+@pytest.fixture(scope="module")
+def lab(tokenizer):
+    model = tiny_model("llama")
+    activations = llm_bridge.extract(model, tokenizer, [row.text for row in D.stimuli])
+
+    def runner(texts, layers, vectors_for):
+        return patch_prompts(model, tokenizer(list(texts))["input_ids"], layers, vectors_for)
+
+    def output(row, vector=None):
+        ids = tokenizer(D.stimuli[row].text)["input_ids"]
+        logits = one_hooked_forward(model, ids, None if vector is None else 1, vector)
+        return softmax(logits.to(torch.float64).numpy())
+
+    return runner, activations, output
+
+
+def projector(x, rows, labels=D.concept, k=10):
+    basis = PCA(k).fit([x[rows & (labels == own)].mean(axis=0) for own in set(labels)]).components_
+    return basis.T @ basis
+
+
+def overlap(p, q):
+    return len(set(p.argsort()[-10:]) & set(q.argsort()[-10:])) / 10
+
+
+def test_a_patching_row_is_what_one_hooked_forward_gives(lab):
+    runner, activations, output = lab
+    table, _ = patch_pair(runner, activations, D, "en-math", [0, 1], SETTINGS)
+    x, clean = activations[:, 1].astype(float), output(TARGET)
+    top = PCA(10, svd_solver="full").fit(x).components_
+    projectors = {
+        "full": np.eye(32),
+        "full_strict": np.eye(32),
+        "pca": top.T @ top,
+        "fars": projector(x, D.part >= 0),
+        "fars_held_out": projector(x, D.instance != 1),
+        "fars_strict": projector(x, (D.instance == 0) & (D.form != D.form[TARGET])),
+    }
+    row_of = {(row.concept, row.instance, row.form): at for at, row in enumerate(D.stimuli)}
+    for method, matrix in projectors.items():
+        rows = where(table, method=method, **LABELS)
+        assert rows["donor"].tolist() == ["same", "other"]
+        for row in rows.itertuples():
+            assert (row.donor_concept == row.concept) == (row.donor == "same")
+            assert row.donor_instance == ("2" if "strict" in method else "1")
+            donor = row_of[row.donor_concept, row.donor_instance, "en"]
+            patched, own = (
+                output(TARGET, x[TARGET] + (x[donor] - x[TARGET]) @ matrix),
+                output(donor),
+            )
+            assert (row.overlap, row.unpatched_overlap) == (
+                overlap(clean, patched),
+                overlap(clean, own),
+            )
+            assert row.kl == pytest.approx(entropy(clean, patched), abs=1e-4)
+            assert row.donor_shift == pytest.approx(
+                entropy(own, clean) - entropy(own, patched), abs=1e-4
+            )
+    norms = [where(table, method=name)["change_norm"] for name in ("fars_strict", "equal_norm")]
+    np.testing.assert_allclose(*norms, rtol=1e-4)
+    assert where(table, method="random", donor="same", **LABELS)["kl"].nunique() == 10
+
+
+def test_an_ablation_row_is_what_one_hooked_forward_gives(lab):
+    runner, activations, output = lab
+    table, _ = ablate_form(runner, activations, D, "math", [1], SETTINGS)
+    x, everything = activations[:, 1].astype(float), D.part >= 0
+    removed = {
+        "fars": x[TARGET] @ projector(x, everything),
+        "form": x[TARGET] @ projector(x, everything, D.form, 5),
+        "fars_mean": (x[TARGET] - x.mean(axis=0)) @ projector(x, everything),
+        "fars_held_out": (x[TARGET] - x[D.rows_of("math")].mean(axis=0))
+        @ projector(x, D.instance != 1),
+    }
+    for method, part in removed.items():
+        expected = entropy(output(TARGET), output(TARGET, x[TARGET] - part))
+        assert where(table, method=method, **LABELS)["kl"].item() == pytest.approx(
+            expected, abs=1e-4
+        )
+    variance = (table["change_norm"] ** 2).groupby(table["method"]).mean()
+    assert variance["equal_variance"] == pytest.approx(variance["fars_held_out"], rel=0.02)
+
+
+@pytest.mark.parametrize("instances", [3, 4, 5, 6])
+@pytest.mark.parametrize("donor", ["same", "other"])
+@pytest.mark.parametrize("strict", [False, True])
+def test_donors_keep_their_promises(instances, donor, strict):
+    design = Design.of(build_triform(instances))
+    targets = design.rows_of("zh")
+    rows = donor_rows(design, "code", "zh", 0, donor=donor, strict=strict)
+    assert set(rows) <= set(design.rows_of("code"))
+    assert ((design.concept[rows] == design.concept[targets]) == (donor == "same")).all()
+    assert (design.part[rows] == (design.part[targets] + strict) % 3).all()
+    assert set(np.bincount(design.concept[rows])) == {instances}
+
+
+def test_a_summary_is_the_bootstrap_of_the_rows_it_reports():
+    world = World("planted", 0)
+    table, _ = patch_pair(world.run, world.activations, D, "en-fr", [0, 2], SETTINGS)
+    summary = summarise_effects({"patching": table}, SETTINGS).tables["patch_summary"]
+    rows = where(table, method="random", donor="other")
+    expected = stats.bootstrap_ci(rows["kl"], rows["concept"].factorize()[0], resamples=400)
+    found = where(summary, pair="en-fr", layer="all", method="random", donor="other", metric="kl")
+    assert found[["value", "low", "high"]].iloc[0].tolist() == pytest.approx(
+        list(vars(expected).values())
+    )
+
+
+def test_layers_are_evenly_spaced_or_as_given():
+    assert choose_layers(None, 12, 8) == [0, 2, 3, 5, 6, 8, 9, 11]
+    assert choose_layers(None, 3, 8) == choose_layers("all", 3, 8) == [0, 1, 2]
+    assert choose_layers("5, 1,5", 12, 8) == [1, 5]

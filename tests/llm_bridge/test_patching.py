@@ -1,0 +1,152 @@
+import numpy as np
+import pytest
+import torch
+from scipy.special import softmax
+from scipy.stats import entropy
+
+import llm_bridge
+from llm_bridge import patching
+from llm_bridge.effects import measure_effects
+from llm_bridge.models import find_blocks
+from llm_bridge.triform import build_triform
+from tests.tiny_models import VOCAB, tiny_model
+
+
+@torch.no_grad()
+def one_hooked_forward(model, ids, layer=None, vector=None):
+    def replace(module, inputs, output):
+        (output if torch.is_tensor(output) else output[0])[0, -1] = torch.tensor(vector)
+
+    hook = None if layer is None else find_blocks(model)[layer].register_forward_hook(replace)
+    logits = model(torch.tensor([ids], device=model.device)).logits[0, -1]
+    if hook:
+        hook.remove()
+    return logits
+
+
+def assert_matches_plain_hooks(model, prompts, layers, vectors):
+    results = list(patching.patch_prompts(model, prompts, np.array(layers), vectors.__getitem__))
+    assert sorted(result.prompt for result in results) == list(range(len(prompts)))
+    for result in results:
+        ids = prompts[result.prompt]
+        variants = zip(layers, vectors[result.prompt], strict=True)
+        expected = torch.stack([one_hooked_forward(model, ids, *own) for own in variants])
+        torch.testing.assert_close(result.variants, expected, atol=1e-3, rtol=0)
+        torch.testing.assert_close(result.clean, one_hooked_forward(model, ids), atol=1e-3, rtol=0)
+        assert (result.variants - result.clean).abs().max() > 0.1
+    return results[0].path
+
+
+def random_case(lengths, layers):
+    rng = np.random.default_rng(0)
+    prompts = [rng.integers(1, VOCAB, size=length).tolist() for length in lengths]
+    return prompts, layers, rng.normal(size=(len(prompts), len(layers), 32)).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "path"),
+    [
+        *(
+            (family, {"attn_implementation": attention}, "shared_prefix")
+            for family in ("gpt2", "llama", "qwen2", "mistral")
+            for attention in ("sdpa", "eager")
+        ),
+        ("gemma2", {"attn_implementation": "eager"}, "shared_prefix"),
+        ("gpt_neox", {}, "shared_prefix"),
+        ("mistral", {"sliding_window": 8}, "copied_cache"),
+        ("gemma2", {"sliding_window": 8}, "copied_cache"),
+        ("gpt_neo", {}, "copied_cache"),  # the prompts fit its window, but not with the variants
+        ("bloom", {}, "copied_cache"),
+        ("mamba", {}, "copied_cache"),
+    ],
+)
+def test_patched_logits_match_one_hooked_forward_a_variant(family, changes, path):
+    case = random_case([9, 1, 22, 2, 22], [2, 0, 1, 0, 1, 1, 2, 0])
+    choice = assert_matches_plain_hooks(tiny_model(family, **changes), *case)
+    assert choice.name == path
+    assert ("shared_prefix" in choice.rejected) == (path != "shared_prefix")
+
+
+@pytest.mark.parametrize("changes", [{}, {"sliding_window": 4}])
+def test_more_variants_and_prompts_than_fit_in_one_call(changes):
+    assert_matches_plain_hooks(
+        tiny_model("mistral", **changes), *random_case([7, 5, 6], [1, 0] * 200)
+    )
+
+
+def test_the_check_alone_catches_an_ignored_window(monkeypatch):
+    monkeypatch.setattr(patching, "_exceeds_window", lambda model, length: False)
+    choice = assert_matches_plain_hooks(
+        tiny_model("mistral", sliding_window=8), *random_case([5, 20], [0, 1])
+    )
+    assert "differ from plain hooks" in choice.rejected["shared_prefix"]
+
+
+def test_plain_hooks_are_the_last_resort():
+    model = tiny_model("llama")
+    # A user's hook that mixes positions is right on no path that reorders or caches them.
+    find_blocks(model)[1].register_forward_hook(
+        lambda _, inputs, out: out + out.mean(1, keepdim=True)
+    )
+    choice = assert_matches_plain_hooks(model, *random_case([9, 4], [0, 0, 1]))
+    assert (choice.name, list(choice.rejected)) == (
+        "plain_hooks",
+        ["shared_prefix", "copied_cache"],
+    )
+
+
+def test_half_precision_takes_float32_vectors_on_the_fast_path():
+    prompts, layers, vectors = random_case([12], [0, 1, 2])
+    model = tiny_model("llama").bfloat16()
+    (result,) = patching.patch_prompts(model, prompts, np.array(layers), vectors.__getitem__)
+    assert result.path.name == "shared_prefix"
+    expected = one_hooked_forward(model, prompts[0], 1, vectors[0, 1]).float()
+    torch.testing.assert_close(result.variants[1], expected, atol=0.1, rtol=0)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_patch_follows_the_model_to_the_gpu():
+    choice = assert_matches_plain_hooks(
+        tiny_model("llama").cuda(), *random_case([9, 22], [0, 1, 2])
+    )
+    assert choice.name == "shared_prefix"
+
+
+@pytest.mark.pretrained
+def test_real_gpt2_matches_on_the_shared_prefix_path():
+    try:
+        model, tokenizer = llm_bridge.load_model("openai-community/gpt2", device="cpu")
+    except ValueError as error:
+        pytest.skip(str(error))
+    texts = [row.text for row in build_triform()[:6] if row.form in ("en", "code", "math")]
+    layers = [0, 2, 3, 5, 6, 8, 9, 11]
+    donors = llm_bridge.extract(model, tokenizer, texts)[[1, 2, 0]][:, layers]
+    choice = assert_matches_plain_hooks(model, tokenizer(texts)["input_ids"], layers, donors)
+    assert choice.name == "shared_prefix"
+
+
+def test_patching_a_texts_own_activation_changes_nothing(tokenizer):
+    model, text = tiny_model("llama"), "The red box is wet."
+    own = llm_bridge.extract(model, tokenizer, [text])[0]
+    clean = one_hooked_forward(model, tokenizer(text)["input_ids"]).numpy()
+    logits = llm_bridge.patched_logits(model, tokenizer, text, [0, 1, 2], own)
+    np.testing.assert_allclose(logits, [clean] * 3, atol=1e-4)
+    with pytest.raises(ValueError, match="from 0 to 2"):
+        llm_bridge.patched_logits(model, tokenizer, text, 3, own[0])
+    with pytest.raises(ValueError, match=r"\[variant, 32\]"):
+        llm_bridge.patched_logits(model, tokenizer, text, 0, own[0, :5])
+
+
+def test_overlap_and_kl_match_sets_and_scipy():
+    rng = np.random.default_rng(0)
+    references = rng.normal(size=(2, 50)).astype(np.float32) - 100
+    variants = (
+        references[0]
+        + rng.normal(size=(40, 50)).astype(np.float32)
+        * np.logspace(-3, 0, 40, dtype=np.float32)[:, None]
+    )
+    effects = measure_effects(torch.tensor(variants), torch.tensor(references))
+    for i, j in np.ndindex(40, 2):
+        p, q = references[j].astype(float), variants[i].astype(float)
+        assert effects.overlap[i, j] == len(set(p.argsort()[-10:]) & set(q.argsort()[-10:])) / 10
+        assert effects.kl[i, j] == pytest.approx(entropy(softmax(p), softmax(q)), rel=1e-4)
