@@ -13,11 +13,13 @@ import click
 if TYPE_CHECKING:
     from experiments.common.console import Outcome
 
+VERSION = "0.1.0"
+
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
-@click.version_option(package_name="subspan")
+@click.version_option(VERSION)
 def subspan() -> None:
     """Does this transformer hold this variable in a linear subspace, and does it use it?"""
 

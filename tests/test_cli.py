@@ -74,6 +74,8 @@ def test_rasp_run_prints_each_intermediate_under_the_tokens():
         ("llm-patch --model MODEL --layers 0,3", "from 0 to 2"),
         ("llm-patch --model MODEL --device abacus", "device"),
         ("llm-study --model MODEL --model ./no/such/folder", "no/such/folder"),
+        ("llm-analyze --model MODEL --instances 31", "up to 3240 stimuli"),
+        ("llm-study --model MODEL --instances 31", "up to 3240 stimuli"),
         ("llm-stimuli --instances 0", "1 to 200"),
         ("llm-stimuli --out stimuli.xlsx", ".csv"),
         ("llm-compare one", "two or more"),

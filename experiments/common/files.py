@@ -68,6 +68,7 @@ def read_table(path: Path) -> pd.DataFrame:
             dtype=dict.fromkeys(_TEXT_COLUMNS, str),
             keep_default_na=False,
             na_values=[""],
+            low_memory=False,
         )
     except ValueError as error:
         raise InputError(f"Cannot read the table {path}: {error}") from error

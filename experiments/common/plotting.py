@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogFormatter, MaxNLocator
 
 # Okabe and Ito's colours, which stay apart under colour blindness. Markers back them up.
 COLOURS = BLUE, VERMILION, GREEN, ORANGE, PURPLE, SKY = (
@@ -51,6 +51,14 @@ def curve(axes: Axes, rows: pd.DataFrame, x: str, y: str = "value", **style: Any
         )
     if pd.api.types.is_integer_dtype(rows[x]):
         axes.xaxis.set_major_locator(MaxNLocator(nbins=7, integer=True))
+
+
+def log_scale(axes: Axes) -> None:
+    """A logarithmic y axis with plain numbers, since maths in labels is off."""
+    if axes.dataLim.ymax > 0:
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(1, 0.4)))
 
 
 def shared_legend(figure: Figure, axes: Sequence[Axes], columns: int = 4) -> Figure:

@@ -189,7 +189,7 @@ class RunFolder:
         if files:
             archive = self._new_archive(name)
             derived = [file for file in self._manifest["derived"] if (self.path / file).exists()]
-            kept = {"format_version": FORMAT_VERSION, "stages": moved, "derived": derived}
+            kept = self._manifest | {"stages": moved, "derived": derived, "derived_from": None}
             write_text(archive / MANIFEST, json.dumps(kept, indent=1))
             for file in [*files, *derived]:
                 (archive / file).parent.mkdir(parents=True, exist_ok=True)
@@ -219,8 +219,8 @@ def _difference(earlier: Record, identity: Record) -> str:
 
 
 @contextmanager
-def open_run(path: Path, *, create: bool = True) -> Iterator[RunFolder]:
-    """Open a run folder, locked against other processes."""
+def open_run(path: Path, kind: str | None = None, *, create: bool = True) -> Iterator[RunFolder]:
+    """Open a run folder, locked against other processes. A folder holds one `kind` of study."""
     is_new = not (path / MANIFEST).exists()
     if is_new and not create:
         raise InputError(f"{path} is not a run folder: it has no {MANIFEST}.")
@@ -236,7 +236,12 @@ def open_run(path: Path, *, create: bool = True) -> Iterator[RunFolder]:
             f"Another command is using {path}. Wait, or choose another --out."
         ) from error
     with lock:
-        empty = {"format_version": FORMAT_VERSION, "stages": {}, "derived": []}
-        yield RunFolder(
-            path, _read_manifest(path / MANIFEST) if (path / MANIFEST).exists() else empty
-        )
+        manifest = {"format_version": FORMAT_VERSION, "kind": kind, "stages": {}, "derived": []}
+        if (path / MANIFEST).exists():
+            manifest = _read_manifest(path / MANIFEST)
+        if kind not in (None, manifest.get("kind")):
+            raise InputError(
+                f"{path} holds a run of the kind {manifest.get('kind')!r}, and this command needs "
+                f"{kind!r}. Choose another folder."
+            )
+        yield RunFolder(path, manifest)

@@ -11,14 +11,24 @@ from experiments.fars.design import Activations, Design
 from experiments.fars.findings import Findings
 from experiments.fars.settings import Settings
 from stats.checks import Matrix
+from stats.errors import InputError
 
 TABLES = (
     *("rsa", "subspace", "neurons", "cka", "rank_sweep", "leave_out", "tsne"),
     *("held_out", "choices", "analysis_evidence"),
 )
 PAPER_STEPS = 3
+MAX_STIMULI = 3240  # the RDMs of all layers are held at once, and grow with its square
 
 Advance = Callable[[], None]
+
+
+def check_analysis_size(design: Design) -> None:
+    if len(design.stimuli) > MAX_STIMULI:
+        raise InputError(
+            f"The analysis takes up to {MAX_STIMULI} stimuli, not {len(design.stimuli)}. "
+            "Lower --instances."
+        )
 
 
 def ngram_features(texts: Sequence[str]) -> Activations:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from experiments.common.console import Outcome, note
 from experiments.common.runs import RunFolder, open_run, slug
 from experiments.fars import compare, stored, views
+from experiments.fars.analysis import check_analysis_size
 from experiments.fars.settings import Settings, make_settings
 from experiments.report import draw_report
 from stats.errors import InputError
@@ -31,11 +32,13 @@ def _folder_name(model: str) -> str:
 
 @contextmanager
 def _extracted(
-    model: str | None, out: Path | None, **options: Any
+    model: str | None, out: Path | None, analysing: bool = False, **options: Any
 ) -> Iterator[tuple["ModelStages", RunFolder]]:
     settings = make_settings(**options)
     stages = _stages(model or settings.models[0], settings)
-    with open_run(out or _RUNS / _folder_name(stages.subject.name)) as run:
+    if analysing:
+        check_analysis_size(stages.design)
+    with open_run(out or _RUNS / _folder_name(stages.subject.name), "model") as run:
         stages.extract(run)
         yield stages, run
 
@@ -66,7 +69,7 @@ def extract_command(**options: Any) -> Outcome:
 
 
 def analyze_command(**options: Any) -> Outcome:
-    with _extracted(**options) as (stages, run):
+    with _extracted(analysing=True, **options) as (stages, run):
         _analyse(stages, run)
         return _verdicts(run, _report(run, stages.settings))
 
@@ -90,9 +93,14 @@ def study_command(out: Path | None, **options: Any) -> Outcome:
         names = [slug(model) for model in models]
     folders = [out] if out and len(models) == 1 else [(out or _RUNS) / name for name in names]
     # All are checked first: a misspelt fifth model should not surface after four studies.
-    for stages, folder in zip([_stages(model, settings) for model in models], folders, strict=True):
+    prepared = [_stages(model, settings) for model in models]
+    check_analysis_size(prepared[0].design)
+    if out and len(models) > 1:
+        with open_run(out, "comparison"):
+            pass
+    for stages, folder in zip(prepared, folders, strict=True):
         note(f"Studying {stages.subject.name} in {folder}")
-        with open_run(folder) as run:
+        with open_run(folder, "model") as run:
             stages.extract(run)
             stages.intervene(run, stages.design.forms)
             _analyse(stages, run)
@@ -109,9 +117,9 @@ def _ensure_analysed(run: RunFolder, settings: Settings) -> None:
         return
     own = {name: extraction["settings"][name] for name in ("instances", "dtype")}
     stages = _stages(stored.model_name(run), replace(settings, seed=extraction["seed"], **own))
+    check_analysis_size(stages.design)
     stages.extract(run)
     _analyse(stages, run)
-    _report(run, stages.settings)
 
 
 def _compare(folders: Sequence[Path], out: Path | None, settings: Settings) -> Outcome:
@@ -122,10 +130,13 @@ def _compare(folders: Sequence[Path], out: Path | None, settings: Settings) -> O
     if out.resolve() in places:
         raise InputError(f"{out} is one of the runs to compare. Choose another --out.")
     with ExitStack() as stack:
-        opened = [stack.enter_context(open_run(folder, create=False)) for folder in folders]
+        opened = [
+            stack.enter_context(open_run(folder, "model", create=False)) for folder in folders
+        ]
         for run in opened:
             _ensure_analysed(run, settings)
-        runs, combined = compare.by_name(opened), stack.enter_context(open_run(out))
+            _report(run, settings)
+        runs, combined = compare.by_name(opened), stack.enter_context(open_run(out, "comparison"))
         compare.ensure_comparison(combined, runs, settings)
 
         def make() -> None:

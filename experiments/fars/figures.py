@@ -19,6 +19,7 @@ from experiments.common.plotting import (
     VERMILION,
     Style,
     curve,
+    log_scale,
     panels,
     series_style,
     shared_legend,
@@ -48,7 +49,7 @@ def geometry(tables: Tables) -> Figure:
         curve(
             rsa, rows, "layer", "rho", label=f"{name.replace('_', ' ')} RDM", **series_style(index)
         )
-    rsa.axhline(tables["rsa"]["null_high"].max(), label="null", **_NULL)
+        rsa.axhline(rows["null_high"].max(), **_NULL | {"color": series_style(index)["color"]})
     rsa.set(xlabel="Layer", ylabel="RSA (ρ)")
     for features, rows in tables["neurons"].groupby("features", sort=False):
         style = (
@@ -57,9 +58,9 @@ def geometry(tables: Tables) -> Figure:
             else {"color": GREY, "ls": "--"}
         )
         curve(neurons, rows, "layer", "agnostic_share", label=f"neurons, {features}", **style)
-    neurons.axhline(0.1, **_NULL)
-    neurons.set(xlabel="Layer", ylabel="Share of format-agnostic neurons", ylim=(0, None))
-    return shared_legend(figure, [rsa, neurons])
+    neurons.axhline(0.1, label="null", **_NULL)
+    neurons.set(xlabel="Layer", ylabel="Share of agnostic neurons", ylim=(0, None))
+    return shared_legend(figure, [rsa, neurons], columns=3)
 
 
 def _protocol_panel(axes: Axes, rows: pd.DataFrame, metric: str) -> None:
@@ -197,10 +198,8 @@ def patching(tables: Tables) -> Figure:
         panel.set(xlabel="Layer", ylabel=labels[metric], title=pair)
         if metric == "overlap":
             panel.set_ylim(0, 1.03)
-        elif where(summary, metric="kl")["value"].max() > 0:
-            panel.set_yscale("log")
-            panel.yaxis.set_major_formatter("{x:g}")
-            panel.tick_params(which="minor", labelleft=False)
+        else:
+            log_scale(panel)
     if "other" in set(summary["donor"]):
         axes[0].plot([], [], color="black", label="donor of another concept", **_OTHER_DONOR)
     return shared_legend(figure, axes, columns=3 if len(pairs) < 3 else 6)
@@ -223,7 +222,7 @@ def asymmetry(tables: Tables) -> Figure:
         )
         panel.label_outer()
     axes[0].plot([], [], label="unpatched source", **_NULL)
-    return shared_legend(figure, axes, columns=5)
+    return shared_legend(figure, axes, columns=3)
 
 
 def four_ways(tables: Tables) -> Figure:
@@ -272,7 +271,8 @@ def ablation(tables: Tables) -> Figure:
                 color=colour,
                 marker=marker,
             )
-        panel.set(xlabel="Layer", ylabel="KL(clean ‖ ablated), nats", title=title, ylim=(0, None))
+        panel.set(xlabel="Layer", ylabel="KL(clean ‖ ablated), nats", title=title)
+        log_scale(panel)
     return shared_legend(figure, axes)
 
 
@@ -290,9 +290,7 @@ def across_models(tables: Tables) -> Figure:
             curve(panel, own, "depth", label=model, **series_style(index))
             curve(panel, own, "depth", "null", label="null", **_NULL)
     axes[2].axhline(0.1, **_NULL)
-    for panel, label in zip(
-        axes, [*_METRICS.values(), "Share of format-agnostic neurons"], strict=True
-    ):
+    for panel, label in zip(axes, [*_METRICS.values(), "Share of agnostic neurons"], strict=True):
         panel.set(xlabel="Relative depth", ylabel=label)
     return shared_legend(figure, axes, columns=3)
 

@@ -28,7 +28,7 @@ _FIGURES = (
         "rsa",
         figures.geometry,
         "The four model RDMs, and format-agnostic neurons",
-        "Left: the dotted line is the 95th percentile of the best layer under free permutation. "
+        "Left: a dotted line is the 95th percentile of the best layer under free permutation. "
         "Right (Figure 2c): a neuron is agnostic above the 90th percentile of entropy, pooled over "
         "all layers, so 0.1 is an even spread.",
     ),

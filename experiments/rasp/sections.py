@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from experiments.common.page import Section, Tables
-from experiments.common.plotting import BLUE, GREY, panels
+from experiments.common.plotting import BLUE, GREY, log_scale, panels
 
 
 def exact_match_summary(scores: pd.DataFrame) -> pd.DataFrame:
@@ -55,9 +55,8 @@ def _loss_figure(losses: pd.DataFrame) -> Figure:
     figure, (axes,) = panels(1)
     means = losses.groupby(losses.index // max(1, len(losses) // 200))[["step", "loss"]].mean()
     axes.plot(means["step"], means["loss"], color=BLUE)
-    axes.set(xlabel="Step", ylabel="Cross-entropy on the output (nats)", yscale="log")
-    axes.yaxis.set_major_formatter("{x:g}")
-    axes.tick_params(which="minor", labelleft=False)
+    axes.set(xlabel="Step", ylabel="Cross-entropy on the output (nats)")
+    log_scale(axes)
     return figure
 
 

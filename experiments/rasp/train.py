@@ -70,7 +70,7 @@ def train_task(
     scoring = {name: values.pop(name) for name in _SCORING_SETTINGS}
     training = {name: value for name, value in values.items() if name not in _UNLISTED}
     stage = partial(Stage, seed=settings.seed, device=place.device_kind)
-    with open_run(out or Path("runs", task.name)) as run, jax.default_device(place):
+    with open_run(out or Path("runs", task.name), "task") as run, jax.default_device(place):
         outputs = ["checkpoints", "tables/loss.csv"]
         run.ensure(
             stage(name="train", settings={"task": task.name, **training}, outputs=outputs),

@@ -146,3 +146,15 @@ def test_runs_with_different_stimuli_are_not_compared(model_folders, copy, tmp_p
         "llm-compare", tmp_path / "few", copy / "tiny-llama", "--out", tmp_path / "both"
     )
     assert (result.status, "different stimuli" in result.err) == (2, True)
+
+
+def test_one_kind_of_run_is_not_written_over_another(study, copy, model_folders):
+    before = (copy / "tiny-gpt2/manifest.json").read_text()
+    for arguments in (
+        [*study[1], "--out", copy / "tiny-gpt2"],
+        ["rasp-train", "count", "--out", copy / "tiny-gpt2"],
+        ["llm-extract", "--model", model_folders[0], "--out", copy],
+    ):
+        result = subspan(*arguments)
+        assert (result.status, "Choose another folder" in result.err) == (2, True)
+    assert (copy / "tiny-gpt2/manifest.json").read_text() == before
