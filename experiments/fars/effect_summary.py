@@ -109,7 +109,10 @@ def effect_evidence(tables: Mapping[str, pd.DataFrame]) -> Evidence:
     """`tables` may hold `patching`, `patching_shared_ending` and `ablation`."""
     evidence = _ablation_evidence(tables["ablation"]) if "ablation" in tables else {}
     if "patching" in tables:
-        evidence |= _patch_evidence(tables["patching"], tables.get("patching_shared_ending"))
+        # The claims are about crossing forms, so a form patched into itself is no evidence.
+        crossing = tables["patching"].query("source != target")
+        if len(crossing):
+            evidence |= _patch_evidence(crossing, tables.get("patching_shared_ending"))
     return evidence
 
 

@@ -119,7 +119,7 @@ def _patch(
                     Edit(layer, method.name, vectors.astype(np.float32), method.draw, donor, rows)
                 )
     table, path = run_edits(runner, activations, design, targets, edits)
-    table = table.assign(pair=pair)
+    table = table.assign(pair=pair, source=source, target=target)
     return table[[*_LEADING, *table.columns.drop(_LEADING)]], path
 
 

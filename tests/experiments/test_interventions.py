@@ -11,7 +11,7 @@ from experiments.common.files import where
 from experiments.fars.ablate import ablate_form
 from experiments.fars.design import Design
 from experiments.fars.donors import donor_rows
-from experiments.fars.effect_summary import summarise_effects
+from experiments.fars.effect_summary import effect_evidence, summarise_effects
 from experiments.fars.patch import patch_pair
 from experiments.fars.stages import choose_layers
 from llm_bridge.patching import patch_prompts
@@ -131,6 +131,13 @@ def test_a_summary_is_the_bootstrap_of_the_rows_it_reports():
     assert found[["value", "low", "high"]].iloc[0].tolist() == pytest.approx(
         list(vars(expected).values())
     )
+
+
+def test_a_form_patched_into_itself_changes_nothing_and_is_no_evidence():
+    world = World("planted", 0)
+    table, _ = patch_pair(world.run, world.activations, D, "en-en", [1], SETTINGS)
+    assert set(where(table, method="full", donor="same")["overlap"]) == {1}
+    assert effect_evidence({"patching": table}) == {}
 
 
 def test_layers_are_evenly_spaced_or_as_given():
