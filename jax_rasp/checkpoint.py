@@ -49,7 +49,7 @@ def restore(folder: Path, settings: Settings) -> Snapshot | None:
         if step is None:
             return None
         damaged = InputError(
-            f"The checkpoint {folder / str(step)} is damaged. Move it away to train afresh."
+            f"The checkpoint {folder / str(step)} is damaged. Move {folder} away to train afresh."
         )
         # A run that was killed just after saving has a whole checkpoint but no digest.
         known = folder / str(step) / _DIGEST

@@ -29,8 +29,8 @@ def choose_device(name: str = "auto") -> torch.device:
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
         device = torch.device(name)
-        torch.zeros(1, device=device).cpu()
-    except (RuntimeError, AssertionError, ImportError) as error:
+        torch.zeros(1, dtype=torch.float64, device=device).cpu()  # KL needs float64
+    except (RuntimeError, AssertionError, ImportError, TypeError) as error:
         raise InputError(
             f"PyTorch cannot use the device {name!r}. Choose auto, cpu, or a GPU like cuda:0."
         ) from error

@@ -97,7 +97,8 @@ def _claims(tables: Tables) -> Iterator[Section]:
 
 
 def _figures(tables: Tables) -> Iterator[Section]:
-    models = tables["stimuli"]["model"].unique()
+    drawn = [tables[needed]["model"] for needed, *_ in _FIGURES if needed in tables]
+    models = list(dict.fromkeys(model for column in drawn for model in column))
     if "alignment" in tables:
         yield Section(
             "Alignment between models",
@@ -159,7 +160,7 @@ def _intervention_tables(tables: Tables) -> Iterator[Section]:
     yield Section(
         "Table 3: full replacement",
         "Top-10 overlap with the clean output, averaged over layers, with 95% intervals.",
-        views.pairs(summary, tables["claims"]),
+        views.pairs(summary),
     )
     yield Section("Table 3, with its controls", "Top-10 overlap.", views.endings(summary))
     yield Section(
@@ -191,8 +192,6 @@ def _intervention_tables(tables: Tables) -> Iterator[Section]:
 
 
 def sections(tables: Tables) -> Iterator[Section]:
-    if "stimuli" not in tables:
-        return
     if "claims" in tables:
         yield from _claims(tables)
     yield from _figures(tables)
@@ -200,5 +199,6 @@ def sections(tables: Tables) -> Iterator[Section]:
         yield from _analysis_tables(tables)
     if "patch_summary" in tables:
         yield from _intervention_tables(tables)
-    for model, rows in tables["stimuli"].groupby("model", sort=False):
-        yield Section(f"Stimuli: {model}", "Lengths in this model's tokens.", views.forms(rows))
+    if "stimuli" in tables:
+        for model, rows in tables["stimuli"].groupby("model", sort=False):
+            yield Section(f"Stimuli: {model}", "Lengths in this model's tokens.", views.forms(rows))

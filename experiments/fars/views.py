@@ -180,13 +180,14 @@ def _overall(summary: pd.DataFrame, **equal: object) -> pd.DataFrame:
     return where(summary, layer=ALL, **equal)
 
 
-def pairs(summary: pd.DataFrame, claims: pd.DataFrame) -> pd.DataFrame:
+def pairs(summary: pd.DataFrame) -> pd.DataFrame:
     ours: dict[str, dict[str, object]] = {}
     full = _overall(summary, method="full", donor="same", metric="overlap", ending="own")
     for model, rows in _by_model(full):
         ours[model] = dict(zip(rows["pair"], with_interval(rows), strict=True))
-        for ratio in where(claims, model=model, claim="asymmetry")["paper"]:
-            ours[model]["asymmetry"] = ratio
+        overlap = dict(zip(rows["pair"], rows["value"], strict=True))
+        if "en-math" in overlap and overlap.get("en-code"):
+            ours[model]["asymmetry"] = overlap["en-math"] / overlap["en-code"]
     headings = {pair: pair for pair in full["pair"] if pair != ALL}
     return _with_published(ours, headings | {"asymmetry": "en-math ÷ en-code"})
 

@@ -21,7 +21,8 @@ from jax_rasp.evaluate import exact_match_by_length
 from jax_rasp.settings import Settings
 from jax_rasp.tasks import find_task
 from jax_rasp.tasks.task import Task
-from jax_rasp.train import Snapshot, train
+from jax_rasp.train import train
+from stats.errors import InputError
 
 _SCORING_SETTINGS = ("test_length", "test_samples")
 _UNLISTED = ("checkpoint_every", "seed")  # one changes no result, and the other is recorded apart
@@ -48,7 +49,8 @@ def _train(run: RunFolder, task: Task, settings: Settings) -> dict[str, int]:
 
 def _evaluate(run: RunFolder, task: Task, settings: Settings) -> None:
     final = checkpoint.restore(run.path / "checkpoints", settings)
-    assert isinstance(final, Snapshot), "training has just been ensured"
+    if final is None:
+        raise InputError(f"{run.path / 'checkpoints'} is empty. Remove it to train afresh.")
     lengths, rows = lengths_up_to(task, settings, settings.test_length), []
     with progress("Scoring lengths", len(lengths)) as advance:
         for score in exact_match_by_length(task, settings, final.params):
