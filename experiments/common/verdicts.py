@@ -19,7 +19,7 @@ RULE = (
     "A claim is supported when every one of its checks has a one-sided p of at most 0.05 and a "
     "margin whose 95% interval lies above zero. It is not supported when a check fails and its "
     "whole interval lies below the smallest margin that would matter. Otherwise it is "
-    "inconclusive. A false claim is called supported at most 5% of the time."
+    "inconclusive. The error rate is 5% a claim."
 )
 
 

@@ -42,7 +42,7 @@ def _intervals(
 
 
 def _by_concept(table: pd.DataFrame, metric: str, **equal: object) -> np.ndarray:
-    return where(table, **equal).groupby("concept")[metric].mean().to_numpy()
+    return where(table, **equal).groupby("concept", sort=False)[metric].mean().to_numpy()
 
 
 def _asymmetry(table: pd.DataFrame, method: str = "full", donor: str = "same") -> np.ndarray | None:
@@ -75,12 +75,16 @@ def _patch_evidence(patching: pd.DataFrame, shared: pd.DataFrame | None) -> Evid
         "paper/over_pca": single(
             paper["fars"] - paper["pca"], null=unrelated["fars"] - unrelated["pca"]
         ),
-        "paper/asymmetry": _ratio(_asymmetry(patching)),
         "strict_overlap": measure("overlap", "fars_strict", "same"),
         "strict_overlap_other": measure("overlap", "fars_strict", "other"),
         "donor_shift": measure("donor_shift", "fars_strict", "other"),
         "donor_shift_equal_norm": measure("donor_shift", "equal_norm", "other"),
     }
+    if ratio := _ratio(_asymmetry(patching)):
+        mismatched = _ratio(_asymmetry(patching, donor="other"))
+        found["paper/asymmetry"] = single(
+            ratio.estimate, mismatched.estimate if mismatched else np.nan
+        )
     fars, pca = (measure("overlap", f"{name}_held_out", "same") for name in ("fars", "pca"))
     if fars and pca:
         found["over_pca"] = Measure(fars.values - pca.values, null=0.0)

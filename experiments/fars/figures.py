@@ -34,6 +34,10 @@ _METHODS: dict[str, Style] = {
     "fars_held_out": {"label": "FARS, held out", "color": SKY, "marker": "D"},
     "random": {"label": "random", "color": GREEN, "marker": "v"},
 }
+_DONORS: dict[str, Style] = {
+    "same": {"label": "donor of the same concept", "color": SKY},
+    "other": {"label": "donor of another concept", "color": GREY},
+}
 _NULL: Style = {"color": "black", "ls": ":", "lw": 1}
 _OTHER_DONOR: Style = {"ls": "--", "lw": 1, "marker": None}
 
@@ -205,44 +209,49 @@ def patching(tables: Tables) -> Figure:
     return shared_legend(figure, axes, columns=3 if len(pairs) < 3 else 6)
 
 
+def _ratio_panel(axes: Axes, overall: pd.DataFrame) -> None:
+    overlap = overall.pivot_table("value", "ending", ["donor", "pair"])
+    for shift, (donor, style) in zip((-0.2, 0.2), _DONORS.items(), strict=True):
+        if donor in overlap:
+            ratio = overlap[donor, "en-math"] / overlap[donor, "en-code"].replace(0, np.nan)
+            axes.bar(np.arange(len(ratio)) + shift, ratio, 0.38, **style)
+    axes.axhline(1, color="black", lw=0.6)
+    axes.set_xticks(range(len(overlap)), overlap.index)
+    axes.set(xlabel="Ending", ylabel="Overlap, en-math ÷ en-code")
+
+
 def asymmetry(tables: Tables) -> Figure:
-    endings = list(where(tables["patch_summary"], method="full", donor="same").groupby("ending"))
-    figure, axes = panels(len(endings), sharey=True)
-    for panel, (ending, own) in zip(axes, endings, strict=True):
-        for index, pair in enumerate(_pairs(tables["patch_summary"])):
+    full = where(tables["patch_summary"], method="full")
+    endings, pairs = list(where(full, donor="same").groupby("ending")), _pairs(full)
+    has_ratio = {"en-math", "en-code"} <= set(pairs)
+    figure, axes = panels(len(endings) + has_ratio)
+    for panel, (ending, own) in zip(axes, endings, strict=False):
+        for index, pair in enumerate(pairs):
             style = series_style(index)
             curve(panel, _by_layer(own, pair=pair, metric="overlap"), "layer", label=pair, **style)
             for level in where(own, pair=pair, metric="unpatched_overlap", layer=ALL)["value"]:
                 panel.axhline(level, color=style["color"], ls=":", lw=1)
-        panel.set(
-            xlabel="Layer",
-            ylabel="Top-10 overlap",
-            ylim=(0, 1.03),
-            title=f"{ending.capitalize()} ending",
-        )
-        panel.label_outer()
+        if len(pairs) > 1:
+            mean = _by_layer(own, pair=ALL, metric="overlap")
+            curve(panel, mean, "layer", label="mean of the pairs", color="black")
+        title = f"{ending.capitalize()} ending"
+        panel.set(xlabel="Layer", ylabel="Top-10 overlap", ylim=(0, 1.03), title=title)
     axes[0].plot([], [], label="unpatched source", **_NULL)
-    return shared_legend(figure, axes, columns=3)
+    if has_ratio:
+        _ratio_panel(axes[-1], where(full, layer=ALL, metric="overlap"))
+    return shared_legend(figure, axes, columns=len(axes) + 1)
 
 
 def four_ways(tables: Tables) -> Figure:
     figure, (axes,) = panels(1)
     summary = where(tables["patch_summary"], pair=ALL, layer=ALL, metric="overlap", ending="own")
     methods = [name for name in _METHODS if name in set(summary["method"])]
-    for shift, colour, (donor, rows) in zip(
-        (-0.2, 0.2), (BLUE, ORANGE), summary.groupby("donor", sort=False), strict=False
-    ):
-        rows = rows.set_index("method").loc[methods]
-        errors = [rows["value"] - rows["low"], rows["high"] - rows["value"]]
-        places = np.arange(len(methods)) + shift
-        axes.bar(
-            places,
-            rows["value"],
-            0.38,
-            yerr=errors,
-            color=colour,
-            label=f"donor of {'the same' if donor == 'same' else 'another'} concept",
-        )
+    for shift, (donor, style) in zip((-0.2, 0.2), _DONORS.items(), strict=True):
+        rows = where(summary, donor=donor).set_index("method")
+        if len(rows):
+            rows = rows.loc[methods]
+            errors = [rows["value"] - rows["low"], rows["high"] - rows["value"]]
+            axes.bar(np.arange(len(methods)) + shift, rows["value"], 0.38, yerr=errors, **style)
     axes.set_xticks(range(len(methods)), [_METHODS[name]["label"] for name in methods])
     axes.set(xlabel="What is patched", ylabel="Top-10 overlap", ylim=(0, 1.03))
     return shared_legend(figure, [axes])
@@ -321,7 +330,7 @@ def alignment(tables: Tables) -> Figure:
                     label=label,
                 )
         panel.axvline(0, label="held-out null", **_NULL)
-        panel.set(xlabel=name, xlim=(None, 1.03))
+        panel.set(xlabel=name, xlim=(min(-0.05, panel.get_xlim()[0]), 1.03))
     pairs = where(tables["alignment"], metric="cca", protocol="paper")
     axes[0].set_yticks(range(len(pairs)), pairs["model"] + "\n" + pairs["other_model"])
     axes[0].set_ylim(len(pairs) - 0.5, -0.5)

@@ -11,8 +11,8 @@ from experiments.fars.effect_summary import ALL
 
 _HOW_TO_READ = (
     "The paper's protocol fits and scores on the same stimuli; the next column shows what it gives "
-    "with concept labels shuffled, or with a donor of another concept. The controlled value uses "
-    "only instances and forms that the fit has not seen. "
+    "with concept labels shuffled, or with a donor of another concept. A controlled value never "
+    "scores an instance that its subspace was fitted on. "
 )
 
 # The table that each figure needs, the function that draws it, its title and its caption.
@@ -56,14 +56,14 @@ _FIGURES = (
         "patch_summary",
         figures.patching,
         "Patching by layer",
-        "Figures 3 and 13, for each method, with 95% bands. Where a dashed line follows the solid "
+        "Figure 3, for each method, with 95% bands. Where a dashed line follows the solid "
         "one, the donor's concept makes no difference.",
     ),
     (
         "patch_summary",
         figures.asymmetry,
         "Full replacement by pair",
-        "Figures 4 and 11. With a shared ending, every text closes on the same token. A dotted "
+        "Figures 4, 11 and 13. With a shared ending, every text closes on the same token. A dotted "
         "line is how much the source's and the target's outputs overlap with no patch.",
     ),
     (

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from scipy.special import softmax
@@ -138,6 +139,20 @@ def test_a_form_patched_into_itself_changes_nothing_and_is_no_evidence():
     table, _ = patch_pair(world.run, world.activations, D, "en-en", [1], SETTINGS)
     assert set(where(table, method="full", donor="same")["overlap"]) == {1}
     assert effect_evidence({"patching": table}) == {}
+
+
+def test_the_asymmetry_stands_beside_that_of_a_mismatched_donor():
+    world = World("planted", 0)
+    table = pd.concat(
+        patch_pair(world.run, world.activations, D, pair, [1], SETTINGS)[0]
+        for pair in ("en-math", "en-code")
+    )
+    means = where(table, method="full").groupby(["pair", "donor"])["overlap"].mean()
+    found, expected = (
+        effect_evidence({"patching": table})["paper/asymmetry"],
+        means["en-math"] / means["en-code"],
+    )
+    assert (found.estimate, found.null) == pytest.approx((expected["same"], expected["other"]))
 
 
 def test_layers_are_evenly_spaced_or_as_given():
