@@ -8,6 +8,7 @@ import torch
 from safetensors import SafetensorError
 from torch import nn
 from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_MASKED_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
@@ -60,7 +61,14 @@ def _loading(name: str) -> Iterator[None]:
 def load_config(name: str) -> Any:
     model_version(name)  # says why a name cannot be found, which transformers does not
     with _loading(name):
-        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(
+        config, "is_decoder", True
+    )
+    if encoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        kind = "an encoder" if encoder else f"of the type {config.model_type}"
+        raise InputError(f"{name!r} is {kind}, and no causal language model. Name a decoder.")
+    return config
 
 
 def load_model(name: str, *, device: str = "auto", dtype: str = "auto") -> tuple[Model, Tokenizer]:
@@ -85,10 +93,6 @@ def load_model(name: str, *, device: str = "auto", dtype: str = "auto") -> tuple
             f"{name!r} has no weights for {missing[0]}, which would be left random. "
             "Name a complete causal language model."
         )
-    if type(model.config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(
-        model.config, "is_decoder", True
-    ):
-        raise InputError(f"{name!r} is an encoder, whose tokens see ahead. Name a causal model.")
     return model.to(place).eval(), tokenizer
 
 

@@ -42,10 +42,10 @@ _SMALL: Values = {
     "position_init": 0.0,
 }
 _QUICK: dict[str, Values] = {
-    "copy": {"dataset_size": 320_000, "heads": 2, "position_init": 0.3},
+    "copy": {"dataset_size": 480_000},
     "sort": {"dataset_size": 320_000},
     "count": {"dataset_size": 144_000, "heads": 2},
-    "dedup": {"dataset_size": 640_000, "depth": 3, "heads": 2, "position_init": 0.3},
+    "dedup": {"dataset_size": 360_000, "depth": 3},
 }
 _SMOKE: Values = {
     "width": 16,

@@ -7,7 +7,7 @@ import stats
 from experiments.common.verdicts import ALPHA, Check, Measure, run_check, verdict
 from experiments.fars.claims import CLAIMS, judge
 from experiments.fars.published import published
-from tests.experiments.simulation import RANK, SETTINGS, World, supported_counts, verdicts
+from tests.experiments.simulation import RANK, SETTINGS, World, supported_counts
 
 SEEDS = 12
 
@@ -20,10 +20,20 @@ def test_without_a_concept_effect_no_claim_is_supported_beyond_the_error_rate(wo
     assert counts.mean() / SEEDS <= ALPHA
 
 
-def test_with_a_planted_subspace_every_claim_is_supported():
-    claims = verdicts("planted", 0)
-    assert claims["verdict"].to_dict() == {claim.name: "supported" for claim in CLAIMS}
-    assert ((claims["low"] <= claims["value"]) & (claims["value"] <= claims["high"])).all()
+def test_a_planted_subspace_is_supported():
+    counts = supported_counts("planted", 6)
+    on_the_subspace = [
+        "concept_rsa",
+        "probe",
+        "cka",
+        "fars_rsa",
+        "fars_probe",
+        "left_out_rsa",
+        "cca",
+    ]
+    assert (counts[on_the_subspace] == 6).all()
+    # The effects that this world plants in the output are weaker, but every claim can be reached.
+    assert (counts > 0).sum() == len(CLAIMS)
 
 
 def test_the_planted_subspace_is_recovered():

@@ -6,7 +6,7 @@ import pytest
 import torch
 from huggingface_hub import errors
 from safetensors.torch import load_file, save_file
-from transformers import BertConfig, BertForMaskedLM
+from transformers import BertConfig, BertForMaskedLM, T5Config
 
 from llm_bridge import hub, load_model
 from llm_bridge.models import load_untrained
@@ -70,6 +70,12 @@ def test_an_encoder_is_refused(folder):
     BertForMaskedLM(config).save_pretrained(folder)
     with pytest.raises(ValueError, match="encoder"):
         load_model(folder)
+
+
+def test_a_model_of_another_kind_is_refused_before_its_weights_are_read(tmp_path):
+    T5Config().save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="of the type t5"):
+        load_model(tmp_path)
 
 
 def refusal(kind, status):
