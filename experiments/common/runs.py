@@ -236,6 +236,7 @@ def open_run(path: Path, kind: str | None = None, *, create: bool = True) -> Ite
             f"Another command is using {path}. Wait, or choose another --out."
         ) from error
     with lock:
+        manifest: Record
         manifest = {"format_version": FORMAT_VERSION, "kind": kind, "stages": {}, "derived": []}
         if (path / MANIFEST).exists():
             manifest = _read_manifest(path / MANIFEST)
