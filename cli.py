@@ -83,40 +83,110 @@ LAYERS = click.option(
     "[default: 8, evenly spaced]",
 )
 LLM = (OUT, PRESET, SEED, INSTANCES, DEVICE, DTYPE)
+CHANGES = click.option(
+    "--set",
+    "changes",
+    multiple=True,
+    metavar="NAME=VALUE",
+    help="Repeatable. Overrides a setting, such as steps, depth, width or learning_rate.",
+)
+RASP = (OUT, PRESET, SEED, DEVICE, CHANGES)
+
+
+def _given(option: str) -> bool:
+    source = click.get_current_context().get_parameter_source(option)
+    return source is not click.core.ParameterSource.DEFAULT
+
+
+def _overrides(seed: int, changes: tuple[str, ...]) -> dict[str, str]:
+    pairs = (change.partition("=") for change in changes)
+    named = {name.strip().replace("-", "_"): value for name, _, value in pairs}
+    return ({"seed": str(seed)} if _given("seed") else {}) | named
 
 
 @command("rasp-run", TASK, click.argument("tokens", nargs=-1, type=int, metavar="[TOKEN]..."))
 def rasp_run(task: str, tokens: tuple[int, ...]) -> "Outcome":
     """Run a task's RASP-L program and show each intermediate.
 
-    TASK is copy, sort, count or dedup. Each TOKEN is an input item: a whole number from 0.
+    TASK is copy, sort, count, dedup or a .py file. Each TOKEN is an input item: a whole number
+    from 0.
     """
     from experiments.rasp.run import run_program
 
     return run_program(task, tokens)
 
 
-@command(
-    "rasp-train",
-    *(TASK, OUT, PRESET, SEED, DEVICE),
-    click.option(
-        "--set",
-        "changes",
-        multiple=True,
-        metavar="NAME=VALUE",
-        help="Repeatable. Overrides a setting, such as steps, depth, width or learning_rate.",
-    ),
-)
+@command("rasp-check", TASK, PRESET, SEED, CHANGES)
+def rasp_check(task: str, preset: str, seed: int, changes: tuple[str, ...]) -> "Outcome":
+    """Check a program against its task, and mark the trivial intermediates.
+
+    TASK is copy, sort, count, dedup or a .py file.
+    """
+    from experiments.rasp.check import check_plan
+    from experiments.rasp.plan import make_plan
+
+    return check_plan(make_plan(task, preset, _overrides(seed, changes)))
+
+
+@command("rasp-train", TASK, *RASP)
 def rasp_train(task: str, seed: int, changes: tuple[str, ...], **options: Any) -> "Outcome":
     """Train a decoder and score exact match by length.
 
-    TASK is copy, sort, count or dedup.
+    TASK is copy, sort, count, dedup or a .py file.
     """
     from experiments.rasp.train import train_task
 
-    pairs = (change.partition("=") for change in changes)
-    overrides = {name.strip().replace("-", "_"): value for name, _, value in pairs}
-    return train_task(task, overrides={"seed": str(seed), **overrides}, **options)
+    return train_task(task, overrides=_overrides(seed, changes), **options)
+
+
+def _analyse(
+    last: str, task: str, seed: int, changes: tuple[str, ...], **options: Any
+) -> "Outcome":
+    from experiments.rasp.study import analyse_command
+
+    overrides, model_given = _overrides(seed, changes), _given("preset") or _given("seed")
+    return analyse_command(task, last, overrides=overrides, model_given=model_given, **options)
+
+
+@command("rasp-probe", TASK, *RASP)
+def rasp_probe(**options: Any) -> "Outcome":
+    """Probe every layer for each of the program's intermediates.
+
+    TASK is copy, sort, count, dedup or a .py file. Without --preset or --seed, a model that is
+    already in the run folder is used as it was trained.
+    """
+    return _analyse("probe", **options)
+
+
+@command("rasp-erase", TASK, *RASP)
+def rasp_erase(**options: Any) -> "Outcome":
+    """Erase each intermediate, and score exact match beside random erasures.
+
+    TASK is copy, sort, count, dedup or a .py file. Without --preset or --seed, a model that is
+    already in the run folder is used as it was trained.
+    """
+    return _analyse("erase", **options)
+
+
+@command(
+    "rasp-study",
+    click.argument("tasks", nargs=-1, metavar="[TASK]..."),
+    *RASP,
+    click.option(
+        "--seeds", type=click.IntRange(1, 100), default=1, help="Repeats, from --seed upward."
+    ),
+)
+def rasp_study(
+    tasks: tuple[str, ...], seed: int, changes: tuple[str, ...], **options: Any
+) -> "Outcome":
+    """Check, train, probe and erase, with a verdict on each intermediate.
+
+    Each TASK is copy, sort, count, dedup or a .py file; by default, those four. Several tasks or
+    seeds each get a run folder (under --out, if given), and one report gathers them.
+    """
+    from experiments.rasp.study import study_command
+
+    return study_command(tasks, overrides=_overrides(seed, changes), **options)
 
 
 @command(

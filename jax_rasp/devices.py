@@ -15,3 +15,14 @@ def choose_device(name: str = "auto") -> jax.Device:
             f"JAX cannot use the device {name!r} here. Choose auto or cpu, "
             "or install the cuda or tpu extra."
         ) from error
+
+
+def current_device() -> jax.Device:
+    """Where JAX puts new arrays just now."""
+    return jax.device_put(0).device
+
+
+def memory_to_use() -> int:
+    """Bytes that one job may keep on the current device: half of what is free, or 2 GB on a CPU."""
+    usage = current_device().memory_stats() or {}
+    return (usage.get("bytes_limit", 2**32) - usage.get("bytes_in_use", 0)) // 2

@@ -4,24 +4,20 @@ Greedy decoding reproduces an output exactly when every teacher-forced argmax is
 forward pass replaces generation.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, PyTree
+from jaxtyping import Array, Bool, Float, PyTree
 
-from jax_rasp.data import Batch, as_batch, lengths_up_to, pad, unseen_rows
+from jax_rasp.data import Batch, fixed_batches, lengths_up_to, unseen_rows
 from jax_rasp.model import Decoder, Edit
 from jax_rasp.settings import Settings
-from jax_rasp.tasks.task import EOS, Rows, Task
+from jax_rasp.tasks.task import Task
 from jax_rasp.train import decoder_builder
-
-# Sequences are padded to a few shapes, since each shape is compiled.
-_LENGTH_STEP = 32
-_ROWS_PER_CALL = 16
 
 
 @dataclass(frozen=True)
@@ -39,19 +35,14 @@ class LengthScore:
         return (self.exact_match * (1 - self.exact_match) / self.n) ** 0.5
 
 
-def matches(model: Decoder, batch: Batch, edit: Edit | None = None) -> Bool[Array, " batch"]:
-    """Whether the model writes each sequence's whole output, EOS included."""
-    logits = model(jnp.asarray(batch.inputs), jnp.asarray(batch.positions), edit=edit).logits
+def all_right(logits: Float[Array, "batch seq vocab"], batch: Batch) -> Bool[Array, " batch"]:
     return jnp.all(logits.argmax(axis=-1) == batch.targets, axis=-1, where=batch.scored)
 
 
-def _count_correct(match: Callable[[Batch], Array], rows: Rows, settings: Settings) -> int:
-    count, length = rows.shape
-    padded = pad(rows, min(length + -length % _LENGTH_STEP, settings.positions))
-    padded = np.pad(padded, ((0, -count % _ROWS_PER_CALL), (0, 0)), constant_values=EOS)
-    calls = np.split(padded, len(padded) // _ROWS_PER_CALL)
-    results = [match(as_batch(call, settings.vocab_size)) for call in calls]
-    return int(np.concatenate(results)[:count].sum())
+def matches(model: Decoder, batch: Batch, edit: Edit | None = None) -> Bool[Array, " batch"]:
+    """Whether the model writes each sequence's whole output, EOS included."""
+    logits = model(jnp.asarray(batch.inputs), jnp.asarray(batch.positions), edit=edit).logits
+    return all_right(logits, batch)
 
 
 def exact_match_by_length(task: Task, settings: Settings, params: PyTree) -> Iterator[LengthScore]:
@@ -61,5 +52,6 @@ def exact_match_by_length(task: Task, settings: Settings, params: PyTree) -> Ite
     match = partial(compiled, jax.device_put(params))
     for length in lengths_up_to(task, settings, settings.test_length):
         rows = unseen_rows(task, settings, length)
-        correct = _count_correct(match, rows, settings) if len(rows) else 0
+        results = [(match(batch), len(own)) for own, batch in fixed_batches(rows, settings)]
+        correct = sum(int(np.asarray(right)[:count].sum()) for right, count in results)
         yield LengthScore(length, correct, len(rows))

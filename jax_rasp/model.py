@@ -22,12 +22,34 @@ class Forward(NamedTuple):
     layers: Float[Array, "layer batch seq width"]
 
 
+Scores = Float[Array, "batch head query key"]
+
+
+def stick_breaking_weights(scores: Scores) -> Scores:
+    """Going back from the query, each earlier key takes a share sigmoid(score) of what is left.
+
+    From Tan et al., "Scaling Stick-Breaking Attention: An Efficient Implementation and In-depth
+    Study". The most recent match wins at any distance, and with no match a head writes nothing.
+    """
+    seq = scores.shape[-1]
+    earlier = jnp.tri(seq, k=-1, dtype=bool)
+    taken = jnp.where(earlier, jax.nn.softplus(scores), 0).reshape(-1, seq)
+    # A product with a triangle sums from the key onward, and is faster than cumsum on a CPU.
+    onward = jnp.matmul(taken, jnp.tri(seq), precision="highest").reshape(scores.shape)
+    return jnp.exp(jnp.where(earlier, scores - onward, -jnp.inf))
+
+
+def softmax_weights(scores: Scores) -> Scores:
+    return jax.nn.softmax(jnp.where(jnp.tri(scores.shape[-1], dtype=bool), scores, -jnp.inf))
+
+
 class Block(nnx.Module):
     def __init__(self, settings: Settings, *, rngs: nnx.Rngs) -> None:
         width, hidden = settings.width, settings.mlp_ratio * settings.width
         reading = nnx.initializers.normal(0.02)
         writing = nnx.initializers.normal(0.02 / (2 * settings.depth) ** 0.5)
-        self.heads = settings.heads
+        self.heads, self.length_scaling = settings.heads, settings.length_scaling
+        self.weigh = stick_breaking_weights if settings.stick_breaking else softmax_weights
         self.attention_norm = nnx.LayerNorm(width, rngs=rngs)
         self.qkv = nnx.Linear(width, 3 * width, kernel_init=reading, rngs=rngs)
         self.attention_out = nnx.Linear(width, width, kernel_init=writing, rngs=rngs)
@@ -41,8 +63,9 @@ class Block(nnx.Module):
         rows = x.reshape(batch * seq, width)
         qkv = self.qkv(self.attention_norm(rows)).reshape(batch, seq, 3, self.heads, -1)
         query, key, value = qkv.transpose(2, 0, 3, 1, 4)
-        scores = query @ key.swapaxes(-1, -2) / query.shape[-1] ** 0.5
-        weights = jax.nn.softmax(jnp.where(jnp.tri(seq, dtype=bool), scores, -jnp.inf))
+        if self.length_scaling:  # keeps attention as sharp among many keys as among few
+            query *= jnp.log(jnp.arange(seq) + 2.0)[:, None]
+        weights = self.weigh(query @ key.swapaxes(-1, -2) / query.shape[-1] ** 0.5)
         rows += self.attention_out((weights @ value).swapaxes(1, 2).reshape(rows.shape))
         rows += self.mlp_out(jax.nn.gelu(self.mlp_in(self.mlp_norm(rows))))
         return rows.reshape(x.shape)
@@ -75,6 +98,11 @@ class Decoder(nnx.Module):
         stream = [edit(EMBEDDING, self.tokens(ids) + self.positions(positions))]
         for layer, block in enumerate(self.blocks):
             stream.append(edit(layer, block(stream[-1])))
-        rows = stream[-1].reshape(ids.size, -1)
-        logits = self.head(self.final_norm(rows)).reshape(*ids.shape, -1)
+        logits = self.logits_from(len(self.blocks) - 1, stream[-1])
         return Forward(logits, stream[0], jnp.stack(stream[1:]))
+
+    def logits_from(self, layer: int, x: Residual) -> Float[Array, "batch seq vocab"]:
+        """Finish a forward pass, given the output of `layer`."""
+        for block in list(self.blocks)[layer + 1 :]:
+            x = block(x)
+        return self.head(self.final_norm(x.reshape(-1, x.shape[-1]))).reshape(*x.shape[:2], -1)

@@ -14,6 +14,11 @@ from stats.errors import InputError
 
 Program = Callable[[Seq], SeqLike]
 
+# The markers are negative so that items can be any number from 0. Sorting needs this order.
+EOS = -2
+BOS = -1
+NULL = -99  # a program's "nothing here": no token, position or rank
+
 _recording: ContextVar[dict[str, Seq] | None] = ContextVar("intermediates", default=None)
 
 

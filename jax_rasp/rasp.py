@@ -1,6 +1,7 @@
 """RASP-L under the names and argument order of Zhou et al.'s interpreter.
 
 `named`, `trace` and `generate` are additions: they mark, collect and sample from a program.
+`BOS` and `EOS` frame a task's sequences, and `NULL` is a default that equals no token.
 """
 
 from jax_rasp.core import (
@@ -41,9 +42,12 @@ from jax_rasp.library import (
     shift_right,
     where,
 )
-from jax_rasp.program import generate, named, trace
+from jax_rasp.program import BOS, EOS, NULL, generate, named, trace
 
 __all__ = [
+    "BOS",
+    "EOS",
+    "NULL",
     "aggr",
     "aggr_max",
     "aggr_mean",

@@ -32,6 +32,16 @@ class Settings:
     test_samples: int = 128
     checkpoint_every: int = 1000
     seed: int = 0
+    muon: float = 0.0
+    position_decay: float = 0.0
+    position_gaps: float = 0.0
+    fixed_tokens: bool = False
+    length_scaling: bool = False
+    stick_breaking: bool = False
+    probe_tokens: int = 6000
+    probe_splits: int = 2
+    erase_lengths: int = 12
+    erase_samples: int = 32
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -44,6 +54,7 @@ class Settings:
                 self.width % self.heads == 0
             ),
             "holdout must lie between 0 and 1": 0 < self.holdout < 1,
+            "position_gaps is a share of sequences, so at most 1": self.position_gaps <= 1,
             "warmup must be below 1": self.warmup < 1,
             "learning_rate must be above 0": self.learning_rate > 0,
             "vocab_size must be at least 4, of which BOS and EOS take two": self.vocab_size >= 4,

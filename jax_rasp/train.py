@@ -1,4 +1,4 @@
-"""Train a decoder on a task: AdamW, linear warm-up, cosine decay, loss on the output only."""
+"""Train a decoder on a task, with the loss on the output only."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ from jaxtyping import Array, Float, PyTree
 
 from jax_rasp.data import Batch, training_batches
 from jax_rasp.model import Decoder
+from jax_rasp.optimizer import learning_rate_schedule as learning_rate_schedule
+from jax_rasp.optimizer import make_optimizer
 from jax_rasp.settings import Settings
 from jax_rasp.tasks.task import Task
 from stats.errors import InputError
@@ -63,27 +65,6 @@ def decoder_builder(settings: Settings) -> Callable[[PyTree], Decoder]:
     return lambda params: nnx.merge(graph, _rekeyed(params, int))
 
 
-def learning_rate_schedule(settings: Settings) -> optax.Schedule:
-    return optax.warmup_cosine_decay_schedule(
-        init_value=0.0,
-        peak_value=settings.learning_rate,
-        warmup_steps=int(settings.warmup * settings.steps),
-        decay_steps=settings.steps,
-        end_value=settings.final_learning_rate,
-    )
-
-
-def _optimizer(settings: Settings) -> optax.GradientTransformation:
-    adamw = optax.adamw(
-        learning_rate_schedule(settings),
-        weight_decay=settings.weight_decay,
-        mask=partial(jax.tree.map, lambda param: param.ndim > 1),  # spares biases and norms
-    )
-    if settings.clip_norm:
-        return optax.chain(optax.clip_by_global_norm(settings.clip_norm), adamw)
-    return adamw
-
-
 def output_loss(model: Decoder, batch: Batch) -> Float[Array, ""]:
     logits = model(jnp.asarray(batch.inputs), jnp.asarray(batch.positions)).logits
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch.targets)
@@ -117,7 +98,7 @@ def train(
     `on_progress` is told how many steps have passed since its last call, and their mean loss.
     """
     snapshot = start or initial_snapshot(settings)
-    optimizer = _optimizer(settings)
+    optimizer = make_optimizer(settings)
     take_step = _compile_step(settings, optimizer)
     state = optax.tree_utils.tree_set(
         jax.eval_shape(optimizer.init, snapshot.params),

@@ -6,7 +6,7 @@ Shapes are named as follows: `row` counts stimuli, `width` features, `k` a subsp
 from stats.correlation import rsa
 from stats.distances import label_rdm, rdm
 from stats.entropy import agnostic_neurons, format_entropy
-from stats.erasure import ablate, patch
+from stats.erasure import ablate, leace, patch
 from stats.errors import InputError
 from stats.inference import bootstrap_ci, fdr
 from stats.probes import cross_form_probe
@@ -25,6 +25,7 @@ __all__ = [
     "fdr",
     "format_entropy",
     "label_rdm",
+    "leace",
     "patch",
     "pca",
     "random_basis",

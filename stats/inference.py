@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
-from scipy.stats import false_discovery_control
+from scipy.stats import false_discovery_control, t
 
 from stats.checks import Labels, encode, finite
 from stats.errors import InputError
@@ -49,6 +49,16 @@ def bootstrap_ci(
     estimate = float(values.mean())
     # Rounding, or very few resamples, must not leave the estimate outside its own interval.
     return Interval(estimate, min(float(low), estimate), max(float(high), estimate))
+
+
+def t_interval(values: ArrayLike, confidence: float = 0.95) -> Interval:
+    """The mean with Student's interval, for too few values to bootstrap. One value gives NaN."""
+    values = finite(values, "values", "row")
+    count, mean = len(values), float(values.mean())
+    if count == 1:
+        return Interval(mean, np.nan, np.nan)
+    half = float(t.ppf((1 + confidence) / 2, count - 1) * values.std(ddof=1) / count**0.5)
+    return Interval(mean, mean - half, mean + half)
 
 
 def p_value(observed: ArrayLike, null: Float[np.ndarray, "draw ..."]) -> Float[np.ndarray, "..."]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Bool, Float
 from numpy.typing import ArrayLike
+from scipy.linalg import null_space
 from scipy.optimize import brentq
 
 from stats.checks import Labels, Matrix, as_matrix, encode, group_means
@@ -29,8 +30,8 @@ class Subspace:
         return (np.asarray(x) - self.mean) @ self.basis.T
 
 
-def numerical_rank(singular: Float[np.ndarray, " component"]) -> int:
-    return int((singular > 1e-7 * singular[0]).sum())
+def numerical_rank(singular: Float[np.ndarray, " component"], precision: float = 1e-7) -> int:
+    return int((singular > precision * singular[0]).sum())
 
 
 def fix_signs(basis: Basis) -> Basis:
@@ -95,32 +96,45 @@ def variance_matched_bases(
     *,
     rows: Bool[np.ndarray, " row"] | slice = slice(None),
     seed: int | np.random.Generator = 0,
+    outside: bool = False,
 ) -> Float[np.ndarray, "count k width"]:
     """Random subspaces of the rank of `basis` that hold as much of `x[rows]`, about x's mean.
 
     Uniform directions are tilted by a power of the covariance of `x`, and the power is solved for.
     When `basis` holds nearly the most or the least that any can, the nearest match is returned.
+    That is then `basis` itself, unless `outside` keeps the draws orthogonal to it.
     """
-    axes, rng = pca(x), np.random.default_rng(seed)
-    deviations = as_matrix(x)[rows] - axes.mean
+    x, rng = as_matrix(x), np.random.default_rng(seed)
+    target = float((((x[rows] - x.mean(axis=0)) @ basis.T) ** 2).sum(axis=1).mean())
+    if not outside:
+        return _tilted_bases(x, rows, len(basis), target, count, rng)
+    rest = null_space(basis).T
+    return _tilted_bases(x @ rest.T, rows, len(basis), target, count, rng) @ rest
+
+
+def _tilted_bases(
+    x: Matrix, rows: np.ndarray | slice, k: int, target: float, count: int, rng: np.random.Generator
+) -> Float[np.ndarray, "count k width"]:
+    width = x.shape[1]
+    if not np.ptp(x, axis=0).any():  # every subspace holds the same: nothing
+        return np.stack([random_basis(k, width, seed=rng) for _ in range(count)])
+    axes = pca(x)
+    deviations = x[rows] - axes.mean
 
     def held(candidate: Basis) -> float:
         return float(((deviations @ candidate.T) ** 2).sum() / len(deviations))
 
-    target = held(basis)
     # Directions of less variance than this are hardly tilted, toward or away.
-    floor = np.clip(
-        target / len(basis), 1e-9 * axes.variance[0], axes.variance.sum() / basis.shape[1]
-    )
+    floor = np.clip(target / k, 1e-9 * axes.variance[0], axes.variance.sum() / width)
 
     def draw() -> Basis:
-        uniform = random_basis(*basis.shape, seed=rng)
+        uniform = random_basis(k, width, seed=rng)
         along = uniform @ axes.basis.T
 
         def tilted(power: float) -> Basis:
             stretch = (1 + axes.variance / floor) ** power
             # Past this ratio the weaker directions are lost to rounding.
-            stretch = np.minimum(stretch, 1e8 * np.sort(stretch)[-len(basis) :][0])
+            stretch = np.minimum(stretch, 1e8 * np.sort(stretch)[-k:][0])
             return _orthonormal(uniform + (along * (stretch - 1)) @ axes.basis)
 
         def excess(power: float) -> float:

@@ -42,3 +42,11 @@ def study(model_folders, tmp_path_factory):
     arguments = ["llm-study", "--preset", "smoke", "--pair", "en-math", "--pair", "en-code"]
     arguments += [part for model in model_folders for part in ("--model", model)]
     return folder, arguments, succeed(*arguments, "--out", folder)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a costly fixture run in one process, so that it is built once."""
+    for item in items:
+        group = "study" if "study" in item.fixturenames else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(group))

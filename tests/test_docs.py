@@ -8,13 +8,10 @@ import pytest
 
 import cli
 from jax_rasp.settings import Settings
+from tests.manual import blocks
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
 
 
 def test_every_documented_command_parses():

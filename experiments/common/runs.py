@@ -22,6 +22,7 @@ from stats.errors import InputError
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 REPORT = "report.html"
+RUNS = Path("runs")  # holds the run folders that --out does not place
 
 _CONTENTS = ("tables", "arrays", "checkpoints", "figures", REPORT)
 _LIBRARIES = (

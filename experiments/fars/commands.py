@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from experiments.common.console import Outcome, note
-from experiments.common.runs import RunFolder, open_run, slug
+from experiments.common.runs import RUNS, RunFolder, open_run, slug
 from experiments.fars import compare, stored, views
 from experiments.fars.analysis import check_analysis_size
 from experiments.fars.settings import Settings, make_settings
@@ -16,8 +16,6 @@ from stats.errors import InputError
 
 if TYPE_CHECKING:
     from experiments.fars.stages import ModelStages
-
-_RUNS = Path("runs")
 
 
 def _stages(model: str, settings: Settings) -> "ModelStages":
@@ -38,7 +36,7 @@ def _extracted(
     stages = _stages(model or settings.models[0], settings)
     if analysing:
         check_analysis_size(stages.design)
-    with open_run(out or _RUNS / _folder_name(stages.subject.name), "model") as run:
+    with open_run(out or RUNS / _folder_name(stages.subject.name), "model") as run:
         stages.extract(run)
         yield stages, run
 
@@ -91,7 +89,7 @@ def study_command(out: Path | None, **options: Any) -> Outcome:
     names = [_folder_name(model) for model in models]
     if len(set(names)) < len(names):
         names = [slug(model) for model in models]
-    folders = [out] if out and len(models) == 1 else [(out or _RUNS) / name for name in names]
+    folders = [out] if out and len(models) == 1 else [(out or RUNS) / name for name in names]
     # All are checked first: a misspelt fifth model should not surface after four studies.
     prepared = [_stages(model, settings) for model in models]
     check_analysis_size(prepared[0].design)
@@ -126,7 +124,7 @@ def _compare(folders: Sequence[Path], out: Path | None, settings: Settings) -> O
     places = {folder.resolve() for folder in folders}
     if len(places) < max(2, len(folders)):
         raise InputError("Name two or more different run folders to compare.")
-    out = out or _RUNS / "+".join(folder.resolve().name for folder in folders)
+    out = out or RUNS / "+".join(folder.resolve().name for folder in folders)
     if out.resolve() in places:
         raise InputError(f"{out} is one of the runs to compare. Choose another --out.")
     with ExitStack() as stack:

@@ -9,11 +9,14 @@ from stats.errors import InputError, require_choice
 
 Values = dict[str, Any]
 
+OWN_TASK = "own"  # stands for any task file, which then sets its own vocabulary
+
 _RANGES: dict[str, Values] = {
     "copy": {"positions": 128, "vocab_size": 100, "test_length": 120},
     "sort": {"positions": 128, "vocab_size": 100, "test_length": 120},
     "count": {"positions": 256, "vocab_size": 220, "test_length": 210},
     "dedup": {"positions": 128, "vocab_size": 100, "test_length": 120},
+    OWN_TASK: {"positions": 128, "vocab_size": 100, "test_length": 60},
 }
 
 # Table 2 of Melamed and Huang.
@@ -23,6 +26,7 @@ _PAPER_ROWS = {
     "sort": (768, 10_000_000, 1024, 1e-3, 1e-6),
     "count": (768, 1_000_000, 256, 1e-3, 1e-5),
     "dedup": (768, 5_000_000, 1024, 1e-3, 1e-6),
+    OWN_TASK: (768, 5_000_000, 1024, 1e-3, 1e-6),
 }
 
 _SMALL: Values = {
@@ -41,11 +45,15 @@ _SMALL: Values = {
     "token_init": 0.3,
     "position_init": 0.0,
 }
+_SHARP: Values = {"muon": 0.4, "length_scaling": True}
+# Where the task needs no position, training is made to discourage leaning on it.
+_BY_CONTENT: Values = {"position_gaps": 0.5, "position_decay": 1.0}
 _QUICK: dict[str, Values] = {
-    "copy": {"dataset_size": 480_000},
-    "sort": {"dataset_size": 320_000},
-    "count": {"dataset_size": 144_000, "heads": 2},
-    "dedup": {"dataset_size": 360_000, "depth": 3},
+    "copy": {"dataset_size": 108_000, "heads": 2, "position_init": 0.3},
+    "sort": {"dataset_size": 288_000, "weight_decay": 0.1, **_BY_CONTENT},
+    "count": {"dataset_size": 180_000, "heads": 2, "fixed_tokens": True, **_BY_CONTENT},
+    "dedup": {"dataset_size": 288_000, "depth": 3, "fixed_tokens": True, "stick_breaking": True},
+    OWN_TASK: {"dataset_size": 180_000, "depth": 3, "position_init": 0.3},
 }
 _SMOKE: Values = {
     "width": 16,
@@ -53,13 +61,16 @@ _SMOKE: Values = {
     "dataset_size": 1000,
     "test_length": 32,
     "test_samples": 8,
+    "probe_tokens": 200,
+    "erase_lengths": 3,
+    "erase_samples": 4,
 }
 
 
 def _preset_values(task: str, preset: str) -> Values:
     paper = dict(zip(_PAPER_COLUMNS, _PAPER_ROWS[task], strict=True))
     presets = {
-        "quick": _SMALL | _QUICK[task],
+        "quick": _SMALL | _SHARP | _QUICK[task],
         "paper": {"depth": 6, "heads": 8, **paper},
         "smoke": _SMALL | _SMOKE,
     }

@@ -1,78 +1,116 @@
-"""The report's sections on a trained decoder."""
+"""The report's sections on decoders: training, probes, erasure and verdicts."""
 
 from collections.abc import Iterator
 from functools import partial
 
-import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
 
 from experiments.common.page import Section, Tables
-from experiments.common.plotting import BLUE, GREY, log_scale, panels
+from experiments.rasp import figures, views
+from experiments.rasp.verdicts import RULE
+from experiments.rasp.views import exact_match_summary
 
 
-def exact_match_summary(scores: pd.DataFrame) -> pd.DataFrame:
-    """The training range, each multiple of it, and all lengths. Every length weighs the same."""
-    lengths = scores["length"]
-    trained, longest = scores["train_length"].max(), lengths.max()
-    groups = {f"up to {trained} (trained)": scores[lengths <= trained]}
-    for length in sorted({*range(2 * trained, longest, trained), longest}):
-        groups[str(length)] = scores[lengths == length]
-    groups["all"] = scores
-    return pd.DataFrame(
-        {
-            "length": label,
-            "exact_match": rows["exact_match"].mean(),
-            "standard_error": np.linalg.norm(rows["standard_error"]) / len(rows),
-            "n": rows["n"].sum(),
-        }
-        for label, rows in groups.items()
-        if len(rows)
+def _exact_match(scores: pd.DataFrame) -> Section:
+    return Section(
+        "Exact match by length",
+        "The share of sequences whose whole output is right under greedy decoding (the "
+        "paper's Figure 2). A length counts every token, markers included. No scored "
+        "sequence was trained on, and none is counted twice.",
+        (views.exact_match_by_task if "seed" in scores else exact_match_summary)(scores),
+        ("exact_match", partial(figures.exact_match, scores)),
     )
 
 
-def _exact_match_figure(scores: pd.DataFrame) -> Figure:
-    figure, (axes,) = panels(1)
-    axes.errorbar(
-        scores["length"],
-        scores["exact_match"],
-        scores["standard_error"],
-        color=BLUE,
-        marker="o",
-        markersize=2,
-        linewidth=1,
-        elinewidth=0.5,
-        label="exact match ± standard error",
+def _erasure_tables(tables: Tables) -> Iterator[Section]:
+    ours = views.table_1(tables["erasure"])
+    if len(ours):
+        yield Section(
+            "Erasure under the paper's protocol",
+            "The paper's Table 1: exact match over evenly spaced test lengths, after the probe's "
+            "whole subspace is projected out at every position, at the layer where that hurts "
+            "most. Random is the mean of ten subspaces of the same rank. From three quarters of "
+            "the width on, any erasure breaks the model, so the paper's test tells nothing there.",
+            ours,
+        )
+        if len(theirs := views.published(ours)):
+            yield Section(
+                "The paper's own Table 1",
+                'From Melamed and Huang, "Identifying latent algorithms in Transformers via '
+                'RASP". Their models have six layers of width 256 or 768.',
+                theirs,
+            )
+    if "erasure_checks" in tables:
+        yield Section(
+            "Erasure under the controls",
+            "The erasure that the verdict rests on. Its layer, rank and method (the centred probe "
+            "or LEACE) were chosen on validation sequences. It and its controls keep the mean, "
+            'and touch only the output positions. "As harmful" counts the subspaces of equal '
+            "variance that did at least as much damage.",
+            views.controlled_erasure(tables["erasure_checks"]),
+        )
+
+
+def _erasure_figures(erasure: pd.DataFrame) -> Iterator[Section]:
+    for task, rows in erasure.groupby("task", sort=False):
+        yield Section(
+            f"Erasure by length: {task}",
+            "Each variable's whole subspace (the paper's Figures 4 to 7). Compare the paper's "
+            "projection with the random subspaces, and the mean-keeping one with those of equal "
+            "variance.",
+            figure=(f"erasure_{task}", partial(figures.erasure_by_length, rows)),
+        )
+        yield Section(
+            f"Erasure by rank: {task}",
+            "Only the strongest directions are erased. Exact match is the mean over lengths.",
+            figure=(f"rank_sweep_{task}", partial(figures.rank_sweep, rows)),
+        )
+
+
+def _details(tables: Tables) -> Iterator[Section]:
+    if "refit" in tables:
+        yield Section(
+            "Probes refitted after erasure",
+            "A new probe that beats the majority class shows that the erasure left some of the "
+            "variable behind.",
+            views.refit(tables["refit"], tables["probes"]),
+            folded=True,
+        )
+    checks = pd.concat(
+        tables[name] for name in ("probe_checks", "erasure_checks") if name in tables
     )
-    axes.axvline(scores["train_length"].max(), color=GREY, ls="--", label="longest in training")
-    axes.set(xlabel="Sequence length (tokens)", ylabel="Exact match", ylim=(-0.03, 1.03))
-    axes.set_title(scores["task"].iloc[0])
-    figure.legend(loc="outside lower center", ncols=2)
-    return figure
-
-
-def _loss_figure(losses: pd.DataFrame) -> Figure:
-    figure, (axes,) = panels(1)
-    means = losses.groupby(losses.index // max(1, len(losses) // 200))[["step", "loss"]].mean()
-    axes.plot(means["step"], means["loss"], color=BLUE)
-    axes.set(xlabel="Step", ylabel="Cross-entropy on the output (nats)")
-    log_scale(axes)
-    return figure
+    shown = ("task", "variable", "seed", "check", "value", "baseline", "low", "high", "p", "passed")
+    yield Section(
+        "Every check",
+        "Low and high bound the margin of the value over its baseline, by resampling sequences.",
+        checks[[column for column in shown if column in checks]],
+        folded=True,
+    )
 
 
 def sections(tables: Tables) -> Iterator[Section]:
+    if "verdicts" in tables:
+        seeds = " Brackets below are 95% intervals across seeds." * ("seed" in tables["verdicts"])
+        yield Section("Verdicts", RULE + seeds, views.verdicts(tables["verdicts"]))
     if "exact_match" in tables:
+        yield _exact_match(tables["exact_match"])
+    if "probes" in tables:
         yield Section(
-            "Exact match by length",
-            "The share of sequences whose whole output is right under greedy decoding (the "
-            "paper's Figure 2). A length counts every token, markers included. No scored "
-            "sequence was trained on, and none is counted twice.",
-            exact_match_summary(tables["exact_match"]),
-            ("exact_match", partial(_exact_match_figure, tables["exact_match"])),
+            "Probes",
+            "Accuracy on the output tokens of unseen sequences (the paper's Figure 3). The table "
+            "takes each probe's best layer on validation sequences; −1 is the embedding. Longer "
+            "sequences are past the training length, where a variable may take new values.",
+            views.probes(tables["probes"]),
+            ("probes", partial(figures.probes, tables["probes"])),
         )
+    if "erasure" in tables:
+        yield from _erasure_tables(tables)
+        yield from _erasure_figures(tables["erasure"])
     if "loss" in tables:
         yield Section(
             "Training loss",
             "Averaged over neighbouring steps.",
-            figure=("loss", partial(_loss_figure, tables["loss"])),
+            figure=("loss", partial(figures.loss, tables["loss"])),
         )
+    if "probes" in tables:
+        yield from _details(tables)

@@ -1,17 +1,15 @@
 """What a task is, and the format of its sequences: `BOS input EOS BOS output EOS`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from jaxtyping import Int
+from numpy.typing import ArrayLike
 
-from jax_rasp.program import Program
+from jax_rasp.program import BOS, EOS, Program
+from jax_rasp.program import NULL as NULL
 
-# The markers are negative so that items can be any number from 0. Sorting needs this order.
-EOS = -2
-BOS = -1
-NULL = -99  # a program's "nothing here": no token, position or rank
 MARKERS = 4  # in each sequence
 
 Rows = Int[np.ndarray, "batch seq"]
@@ -26,10 +24,13 @@ class Task:
     answer: Callable[[list[int]], list[int]]
     """The right output in plain Python. Raises InputError on an input outside the task."""
     sample: Callable[[np.random.Generator, int, int, int], Rows]
-    """`sample(rng, count, length, items)` draws `count` whole sequences of one length."""
-    lengths: Callable[[int], range]
-    """`lengths(items)` gives every length that `sample` can draw."""
+    """`sample(rng, count, length, items)` draws up to `count` whole sequences of one length."""
+    lengths: Callable[[int], Sequence[int]]
+    """`lengths(items)` gives every length that `sample` can draw, in rising order."""
     example: tuple[int, ...]
+    sample_mixed: Callable[[np.random.Generator, int, int], Rows] | None = None
+    """`sample_mixed(rng, count, longest)` draws up to `count` training sequences, padded with EOS.
+    Without it, training draws a length uniformly and calls `sample`."""
 
 
 def prompt(inputs: Sequence[int]) -> list[int]:
@@ -49,3 +50,17 @@ def distinct_items(rng: np.random.Generator, count: int, size: int, items: int) 
         other = rng.integers(column, items, size=count)
         rows[:, column], rows[every_row, other] = rows[every_row, other], rows[:, column].copy()
     return rows[:, :size]
+
+
+def lengths_of(rows: Rows) -> Int[np.ndarray, " batch"]:
+    """The length of each sequence in rows that are padded with EOS."""
+    return ((rows == EOS).cumsum(axis=1) < 2).sum(axis=1) + 1
+
+
+def padded(sequences: Iterable[ArrayLike], length: int) -> Rows:
+    """Sequences of up to `length` tokens as rows, padded with EOS."""
+    given = list(sequences)
+    rows = np.full((len(given), length), EOS, dtype=np.int32)
+    for row, tokens in zip(rows, given, strict=True):
+        row[: np.size(tokens)] = tokens
+    return rows

@@ -1,15 +1,20 @@
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy.special import log_softmax
+from scipy.special import expit, log_softmax
 
 from experiments.rasp.presets import make_settings
 from jax_rasp import checkpoint, data
 from jax_rasp.evaluate import exact_match_by_length, matches
-from jax_rasp.model import EMBEDDING
+from jax_rasp.frozen import Erasure, FrozenDecoder
+from jax_rasp.model import EMBEDDING, stick_breaking_weights
+from jax_rasp.optimizer import make_optimizer, orthogonalise
 from jax_rasp.tasks import TASKS
 from jax_rasp.train import decoder_builder, learning_rate_schedule, output_loss, train
+from stats.erasure import Eraser
 
 TASK = TASKS["sort"]
 # Trained only part of the way, so that it gets some sequences right and some wrong.
@@ -84,7 +89,76 @@ def test_they_agree_under_an_edit_too(model):
     assert 0 < decoded.sum() < len(decoded)
 
 
-def test_no_position_has_a_gradient_from_a_later_one(model):
+def test_erasing_from_a_cached_layer_equals_an_edited_forward_pass(snapshots, model, caplog):
+    rows = data.unseen_set(TASK, SETTINGS, dict.fromkeys([10, 16, 12], slice(21)))
+    batch, frozen = data.as_batch(rows, 14), FrozenDecoder(SETTINGS, snapshots[-1].params)
+    forward = jax.jit(lambda ids: model(ids))(batch.inputs)
+    plain = np.stack([forward.embedding, *forward.layers], axis=2)[batch.scored]
+    np.testing.assert_allclose(frozen.activations(rows), plain, atol=1e-5)
+
+    rng = np.random.default_rng(0)
+    eraser = Eraser(*rng.normal(0, 0.18, size=(2, 6, 32)), rng.normal(0, 0.2, size=32))
+
+    @jax.jit
+    def slow(everywhere):
+        def edit(layer, x):
+            erased = x - (x - eraser.mean) @ eraser.read.T @ eraser.write
+            return jnp.where((layer == 0) & (batch.scored | everywhere)[..., None], erased, x)
+
+        return matches(model, batch, edit)
+
+    fast = frozen.matches(rows, 0, [Erasure(eraser, False), Erasure(eraser, True)])
+    assert fast.tolist() == [slow(False).tolist(), slow(True).tolist()]
+    assert 0 < fast[1].sum() != fast[0].sum()
+
+    with jax.log_compiles():
+        frozen.matches(rows, 0, [Erasure(eraser.top(rank)) for rank in range(5)])
+        assert "Compiling" not in caplog.text
+        frozen.matches(rows, 1, [Erasure(eraser)])
+        assert "Compiling" in caplog.text
+
+
+def test_stick_breaking_is_a_product_going_back_from_the_query():
+    scores, expected = np.random.default_rng(0).normal(0, 3, (6, 6)), np.zeros((6, 6))
+    for query in range(6):
+        left = 1.0
+        for key in reversed(range(query)):
+            expected[query, key] = left * expit(scores[query, key])
+            left -= expected[query, key]
+    np.testing.assert_allclose(jax.jit(stick_breaking_weights)(scores), expected, atol=1e-5)
+
+
+def test_orthogonalising_keeps_the_singular_vectors_and_evens_out_their_values():
+    left, values, right = np.linalg.svd(np.random.default_rng(0).normal(size=(12, 5)), False)
+    inner = left.T @ np.asarray(jax.jit(orthogonalise)(left * values**3 @ right)) @ right.T
+    np.testing.assert_allclose(inner, np.eye(5), atol=0.33)
+    np.testing.assert_allclose(inner - np.diag(np.diag(inner)), 0, atol=1e-4)
+
+
+def test_position_decay_and_fixed_tokens_touch_only_their_tables(snapshots):
+    params = snapshots[0].params
+
+    def update(**changes):
+        optimizer = make_optimizer(replace(SETTINGS, warmup=0.0, **changes))
+        return jax.jit(lambda p: optimizer.update(p, optimizer.init(p), p)[0])(params)
+
+    plain, changed = update(), update(position_decay=2.0, fixed_tokens=True)
+    extra = changed["positions"]["embedding"] - plain["positions"]["embedding"]
+    np.testing.assert_allclose(extra, -3e-3 * 2 * params["positions"]["embedding"], atol=1e-7)
+    assert plain["tokens"]["embedding"].any() and not changed["tokens"]["embedding"].any()
+    np.testing.assert_array_equal(changed["head"]["kernel"], plain["head"]["kernel"])
+
+
+def test_a_position_gap_falls_between_input_and_output():
+    batch = next(data.training_batches(TASK, replace(SETTINGS, position_gaps=0.5)))
+    jumps = np.diff(batch.positions) % SETTINGS.positions != 1
+    assert 5 < jumps.sum() < 27
+    assert (batch.inputs[:, 1:][jumps] == SETTINGS.vocab_size - 1).all()
+
+
+@pytest.mark.parametrize("changes", [{}, {"stick_breaking": True, "length_scaling": True}])
+def test_no_position_has_a_gradient_from_a_later_one(snapshots, changes):
+    model = decoder_builder(replace(SETTINGS, **changes))(jax.device_put(snapshots[-1].params))
     ids = jnp.arange(8)[None]
 
     def logits(nudge):
@@ -146,3 +220,10 @@ def test_the_paper_preset_is_table_2(task, row):
         s.test_length,
     ) == row[6:]
     assert (s.train_length, s.warmup, s.holdout) == (30, 0.05, 0.1)
+
+
+@pytest.mark.parametrize("task", ["copy", "count"])  # the two widths; sort and dedup are as count
+def test_the_papers_model_takes_a_few_steps(task):
+    settings = make_settings(task, "paper", {"steps": "3", "batch_size": "2"})
+    losses = train(TASKS[task], settings).losses
+    assert losses == pytest.approx([np.log(settings.vocab_size)] * 3, rel=0.5)

@@ -1,0 +1,85 @@
+"""The erasures of one variable at one layer, and the random ones that they are held against."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Float
+
+from experiments.rasp.verdicts import near_width
+from jax_rasp.frozen import Erasure
+from stats.erasure import Eraser, leace
+from stats.subspace import Basis, random_basis, variance_matched_bases
+
+# These keep the mean and touch only the output positions, where they were fitted.
+CONTROLLED = ("centred", "leace")
+
+
+def swept_ranks(whole: int) -> list[int]:
+    """The powers of two below a subspace's rank, and that rank."""
+    return sorted({whole, *(2**power for power in range(whole.bit_length()))} - {0})
+
+
+def papers_projection(basis: Basis) -> Erasure:
+    return Erasure(Eraser(basis, basis, np.zeros(basis.shape[1])), everywhere=True)
+
+
+def random_bases(rank: int, width: int, count: int, seed: Sequence[int]) -> list[Basis]:
+    rng = np.random.default_rng([*seed, rank])
+    return [random_basis(rank, width, seed=rng) for _ in range(count)]
+
+
+class Site:
+    """One variable at one layer, from the activations that its probe was fitted on."""
+
+    def __init__(
+        self, x: Float[np.ndarray, "row width"], labels: np.ndarray, probe: Basis, seed: int
+    ) -> None:
+        self.width, self._seed = x.shape[1], seed
+        self._mean = x.mean(axis=0, dtype=np.float64)
+        # Few rows with the covariance of x, up to scale: matching variance needs no more.
+        triangle = np.asarray(np.linalg.qr(x - self._mean, mode="r"))
+        self._spread = np.vstack([triangle, -triangle])
+        self._whole = {
+            "probe": papers_projection(probe),
+            "centred": self._mean_kept(probe),
+            "leace": Erasure(leace(x, labels)),
+        }
+
+    def _mean_kept(self, basis: Basis) -> Erasure:
+        return Erasure(Eraser(basis, basis, self._mean))
+
+    def rank(self, method: str) -> int:
+        return self._whole[method].eraser.rank
+
+    def erasure(self, method: str, rank: int) -> Erasure:
+        whole = self._whole[method]
+        return whole._replace(eraser=whole.eraser.top(rank))
+
+    def candidates(self) -> list[tuple[str, int]]:
+        """The erasures that could tell use from damage: those that leave enough of the layer."""
+        ranks = [(method, rank) for method in CONTROLLED for rank in swept_ranks(self.rank(method))]
+        return [(method, rank) for method, rank in ranks if not near_width(rank, self.width)]
+
+    def variance_matched(self, erasure: Erasure, count: int, stream: int) -> list[Erasure]:
+        """Random subspaces that hold as much variance as the one that `erasure` writes in.
+
+        LEACE changes the activations less than removing that subspace would, so the match errs
+        on the harsh side. Where there is room, the draws avoid that subspace: if it held the most
+        variance, every match would be the subspace itself.
+        """
+        written = np.linalg.qr(erasure.eraser.write.T)[0].T
+        rng = np.random.default_rng([self._seed, stream])
+        outside = len(written) <= self.width / 4
+        bases = variance_matched_bases(self._spread, written, count, seed=rng, outside=outside)
+        return [self._mean_kept(basis) for basis in bases]
+
+    def uniform(self, rank: int, count: int, stream: int) -> list[Erasure]:
+        return [
+            self._mean_kept(basis)
+            for basis in random_bases(rank, self.width, count, [self._seed, stream])
+        ]
+
+    def variance_removed(self, erasure: Erasure) -> float:
+        """The variance of the change, as a share of the layer's."""
+        change = self._spread @ erasure.eraser.read.T @ erasure.eraser.write
+        return float((change**2).sum() / max((self._spread**2).sum(), 1e-300))

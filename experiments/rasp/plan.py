@@ -1,0 +1,117 @@
+"""What a command works on: a built-in task or a user's file, its settings, and their stages."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+from experiments.common.runs import Record, Stage
+from experiments.rasp.presets import OWN_TASK, make_settings
+from experiments.rasp.task_file import TaskFile, read_task_file
+from jax_rasp.data import lengths_up_to
+from jax_rasp.settings import Settings
+from jax_rasp.tasks import TASKS
+from jax_rasp.tasks.custom import make_task
+from jax_rasp.tasks.task import Task
+from stats.errors import InputError
+
+_STAGE_SETTINGS = {
+    "evaluate": ("test_length", "test_samples"),
+    "probe": ("test_length", "test_samples", "probe_tokens", "probe_splits"),
+    "erase": ("erase_lengths", "erase_samples"),
+}
+# One changes no result, and the other is recorded apart.
+_NOT_TRAINING = {"checkpoint_every", "seed"}.union(*_STAGE_SETTINGS.values())
+# Recorded only when on. A manifest that lacks one was trained without it, and stays reusable.
+_SWITCHES = (
+    "muon",
+    "position_decay",
+    "position_gaps",
+    "fixed_tokens",
+    "length_scaling",
+    "stick_breaking",
+)
+_NEEDS = {"train": [], "evaluate": ["train"], "probe": ["train"], "erase": ["probe"]}
+
+
+@dataclass(frozen=True)
+class Plan:
+    task: Task
+    settings: Settings
+    hashes: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    """For a task file: the hashes that each stage depends on."""
+
+    def with_seed(self, seed: int) -> "Plan":
+        return replace(self, settings=replace(self.settings, seed=seed))
+
+    def stage(self, name: str, outputs: Sequence[str], device: str) -> Stage:
+        values = asdict(self.settings)
+        if name == "train":
+            unlisted = _NOT_TRAINING | {switch for switch in _SWITCHES if not values[switch]}
+            own = {"task": self.task.name} | {k: v for k, v in values.items() if k not in unlisted}
+        else:
+            own = {key: values[key] for key in _STAGE_SETTINGS[name]}
+        return Stage(
+            name=name,
+            settings=own,
+            seed=self.settings.seed,
+            outputs=outputs,
+            inputs=self.hashes.get(name, {}),
+            needs=_NEEDS[name],
+            device=device,
+        )
+
+
+def _is_file(argument: str) -> bool:
+    return argument.lower().endswith(".py")
+
+
+def task_name(argument: str) -> str:
+    if _is_file(argument):
+        return Path(argument).stem
+    if argument not in TASKS:
+        raise InputError(
+            f"Unknown task {argument!r}. Choose from: {', '.join(TASKS)}, or name a .py file."
+        )
+    return argument
+
+
+def _own_plan(name: str, file: TaskFile, preset: str, overrides: Mapping[str, str]) -> Plan:
+    # The file tunes the quick model. Only the lengths that it asks for hold in every preset.
+    lengths = ("train_length", "positions", *(["test_length"] if preset != "smoke" else []))
+    own = {key: text for key, text in file.settings.items() if preset == "quick" or key in lengths}
+    if {"steps", "dataset_size"} & set(overrides):
+        own = {key: text for key, text in own.items() if key not in ("steps", "dataset_size")}
+    first = make_settings(OWN_TASK, preset, own | dict(overrides))
+    task, items = make_task(name, file.recipe, max(first.train_length, first.test_length))
+    vocabulary = {"vocab_size": str(max(items + 2, 4))}
+    settings = make_settings(OWN_TASK, preset, vocabulary | own | dict(overrides))
+    if settings.items < items:
+        raise InputError(
+            f"{name} has {items} tokens, so their ids collide with BOS and EOS unless vocab_size "
+            f"is at least {items + 2}."
+        )
+    hashes = {"train": {"task_data": file.data_hash}, "probe": {"task_file": file.source_hash}}
+    return Plan(task, settings, hashes)
+
+
+def make_plan(argument: str, preset: str = "quick", overrides: Mapping[str, str] = {}) -> Plan:
+    name = task_name(argument)
+    if _is_file(argument):
+        plan = _own_plan(name, read_task_file(Path(argument)), preset, overrides)
+    else:
+        plan = Plan(TASKS[name], make_settings(name, preset, overrides))
+    for longest in (plan.settings.train_length, plan.settings.test_length):
+        lengths_up_to(plan.task, plan.settings, longest)  # refuse before anything is trained
+    return plan
+
+
+def recorded_settings(stages: Mapping[str, Record]) -> dict[str, str]:
+    """Overrides that give back the settings of a folder's finished stages."""
+    values: dict[str, Any] = {f.name: f.default for f in fields(Settings) if f.name in _SWITCHES}
+    for name in _NEEDS:
+        values |= stages.get(name, {}).get("settings", {})
+    values = {name: value for name, value in values.items() if name != "task"}
+    return {
+        name: str(value) for name, value in (values | {"seed": stages["train"]["seed"]}).items()
+    }

@@ -1,0 +1,125 @@
+"""The stages of the RASP-L study, as they fill a run folder."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+from jaxtyping import PyTree
+
+from experiments.common.console import note, progress
+from experiments.common.files import read_arrays, write_arrays
+from experiments.common.page import Tables
+from experiments.common.runs import RunFolder, open_run
+from experiments.rasp.erase import erase_all
+from experiments.rasp.plan import Plan
+from experiments.rasp.probe import probe_all
+from experiments.rasp.verdicts import verdict_table
+from experiments.report import draw_report
+from jax_rasp import checkpoint
+from jax_rasp.data import lengths_up_to
+from jax_rasp.devices import choose_device
+from jax_rasp.evaluate import exact_match_by_length
+from jax_rasp.frozen import FrozenDecoder
+from jax_rasp.settings import Settings
+from jax_rasp.tasks.task import Task
+from jax_rasp.train import initial_snapshot, train
+from stats.errors import InputError
+
+_BASES = "arrays/probes.safetensors"
+
+
+def _train_stage(run: RunFolder, task: Task, settings: Settings) -> dict[str, int]:
+    folder = run.path / "checkpoints"
+    start = checkpoint.restore(folder, settings)
+    if start:
+        note(f"  from the checkpoint at step {start.step}")
+    with progress("Training", settings.steps, start.step if start else 0) as advance:
+        final = train(
+            task,
+            settings,
+            start,
+            on_progress=lambda steps, loss: advance(steps, f"loss {loss:.4f}"),
+            on_checkpoint=partial(checkpoint.save, folder),
+        )
+    steps = np.arange(1, final.step + 1)
+    run.write_table("loss", pd.DataFrame({"step": steps, "loss": final.losses, "task": task.name}))
+    parameters = sum(leaf.size for leaf in jax.tree.leaves(final.params))
+    return {"steps": final.step, "parameters": parameters}
+
+
+def _trained_params(run: RunFolder, settings: Settings) -> PyTree:
+    final = checkpoint.restore(run.path / "checkpoints", settings)
+    if final is None:
+        raise InputError(f"{run.path / 'checkpoints'} is empty. Remove it to train afresh.")
+    return final.params
+
+
+def _evaluate_stage(run: RunFolder, task: Task, settings: Settings) -> None:
+    params = _trained_params(run, settings)
+    lengths, rows = lengths_up_to(task, settings, settings.test_length), []
+    with progress("Scoring lengths", len(lengths)) as advance:
+        for score in exact_match_by_length(task, settings, params):
+            advance()
+            if score.n:
+                rows.append((score.length, score.exact_match, score.n, score.standard_error))
+    table = pd.DataFrame(rows, columns=["length", "exact_match", "n", "standard_error"])
+    run.write_table("exact_match", table.assign(task=task.name, train_length=settings.train_length))
+
+
+def _write(run: RunFolder, task: Task, **tables: pd.DataFrame) -> None:
+    for name, table in tables.items():
+        if len(table):
+            run.write_table(name, table.assign(task=task.name))
+
+
+def _probe_stage(run: RunFolder, task: Task, settings: Settings) -> None:
+    weights = (_trained_params(run, settings), initial_snapshot(settings).params)
+    found = probe_all(task, settings, *(FrozenDecoder(settings, params) for params in weights))
+    write_arrays(run.path / _BASES, found.bases)
+    _write(run, task, probes=found.probes, probe_checks=found.checks)
+
+
+def _erase_stage(run: RunFolder, task: Task, settings: Settings) -> None:
+    model = FrozenDecoder(settings, _trained_params(run, settings))
+    found = erase_all(task, settings, model, read_arrays(run.path / _BASES))
+    _write(run, task, erasure=found.erasure, refit=found.refit, erasure_checks=found.checks)
+
+
+def _tables(*names: str) -> list[str]:
+    return [f"tables/{name}.csv" for name in names]
+
+
+_STAGES: dict[str, tuple[Callable[[RunFolder, Task, Settings], Any], list[str]]] = {
+    "train": (_train_stage, ["checkpoints", *_tables("loss")]),
+    "evaluate": (_evaluate_stage, _tables("exact_match")),
+    "probe": (_probe_stage, [_BASES, *_tables("probes", "probe_checks")]),
+    "erase": (_erase_stage, _tables("erasure", "refit", "erasure_checks")),
+}
+
+
+def _judge_and_draw(run: RunFolder, task: Task) -> None:
+    tables = run.tables()
+    if "probes" in tables:
+        scores = tables["exact_match"].query("length <= train_length")["exact_match"]
+        none = tables["probe_checks"].iloc[:0] if "erasure" in tables else None
+        checks = tables["probe_checks"], tables.get("erasure_checks", none)
+        verdicts = verdict_table(tables["probes"], *checks, scores.mean())
+        run.write_table("verdicts", verdicts.assign(task=task.name), derived=True)
+    draw_report(run)
+
+
+def run_stages(plan: Plan, folder: Path, device: str, last: str) -> tuple[Tables, Path]:
+    """Run or reuse the stages up to `last`. Returns the folder's tables and its report."""
+    place = choose_device(device)
+    with open_run(folder, "task") as run, jax.default_device(place):
+        for name, (compute, outputs) in _STAGES.items():
+            stage = plan.stage(name, outputs, place.device_kind)
+            run.ensure(stage, partial(compute, run, plan.task, plan.settings))
+            if name == last:
+                break
+        report = run.ensure_derived(partial(_judge_and_draw, run, plan.task))
+        return run.tables(), report

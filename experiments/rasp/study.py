@@ -1,0 +1,99 @@
+"""`rasp-probe`, `rasp-erase` and `rasp-study`: which folders they fill, and what they print."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import pandas as pd
+
+from experiments.common.console import Outcome, note
+from experiments.common.runs import MANIFEST, RUNS, RunFolder, open_run, slug
+from experiments.rasp import views
+from experiments.rasp.check import check_plan
+from experiments.rasp.plan import make_plan, recorded_settings, task_name
+from experiments.rasp.stages import run_stages
+from experiments.report import draw_report
+from jax_rasp.devices import choose_device
+from jax_rasp.tasks import TASKS
+from stats.errors import InputError
+
+
+def _settings_in(folder: Path, name: str) -> dict[str, str]:
+    if not (folder / MANIFEST).exists():
+        return {}
+    with open_run(folder, "task") as run:
+        if run.finished.get("train", {}).get("settings", {}).get("task") != name:
+            return {}
+        note(f"Using the settings of the model in {folder}")
+        return recorded_settings(run.finished)
+
+
+def analyse_command(
+    task: str,
+    last: str,
+    *,
+    preset: str,
+    overrides: Mapping[str, str],
+    model_given: bool,
+    device: str,
+    out: Path | None,
+) -> Outcome:
+    """Unless a preset or seed was given, this works on the model that the folder holds."""
+    folder = out or RUNS / slug(task_name(task))
+    recorded = {} if model_given else _settings_in(folder, task_name(task))
+    if "steps" in overrides:
+        recorded.pop("dataset_size", None)
+    plan = make_plan(task, preset, {**recorded, **overrides})
+    check_plan(plan, for_probing=True)
+    tables, report = run_stages(plan, folder, device, last)
+    return Outcome(views.headlines(tables, erasure=last == "erase"), {"report": report})
+
+
+def _gather(combined: RunFolder, runs: Sequence[RunFolder]) -> None:
+    parts: dict[str, list[pd.DataFrame]] = {}
+    for run in runs:
+        for name, table in run.tables().items():
+            parts.setdefault(name, []).append(table.assign(seed=run.finished["train"]["seed"]))
+    for name, tables in parts.items():
+        combined.write_table(name, pd.concat(tables), derived=True)
+    draw_report(combined)
+
+
+def study_command(
+    tasks: Sequence[str],
+    *,
+    preset: str,
+    overrides: Mapping[str, str],
+    seeds: int,
+    device: str,
+    out: Path | None,
+) -> Outcome:
+    tasks = tasks or list(TASKS)
+    names = [slug(task_name(task)) for task in tasks]
+    if len(set(names)) < len(names):
+        raise InputError("Two of the tasks have one name. Give each once, and rename a task file.")
+    several, plans = len(tasks) * seeds > 1, {}
+    # All are checked first: a wrong fourth program should not surface after three studies.
+    for task, name in zip(tasks, names, strict=True):
+        first = make_plan(task, preset, overrides)
+        note(f"Checking {first.task.name}")
+        check_plan(first, for_probing=True)
+        for seed in range(first.settings.seed, first.settings.seed + seeds):
+            own = (out or RUNS) / (f"{name}-seed-{seed}" if seed and several else name)
+            plans[out if out and not several else own] = first.with_seed(seed)
+    choose_device(device)
+    gathered = out or RUNS / ("+".join(names) + (f"-{seeds}-seeds" if seeds > 1 else ""))
+    if several:
+        with open_run(gathered, "tasks"):
+            pass
+    for folder, plan in plans.items():
+        note(f"Studying {plan.task.name} in {folder}")
+        tables, report = run_stages(plan, folder, device, "erase")
+    if several:
+        with ExitStack() as stack:
+            runs = [stack.enter_context(open_run(folder, "task")) for folder in plans]
+            combined = stack.enter_context(open_run(gathered, "tasks"))
+            report = combined.ensure_derived(partial(_gather, combined, runs), runs)
+            tables = combined.tables()
+    return Outcome(views.headlines(tables, erasure=True), {"report": report})

@@ -1,0 +1,139 @@
+"""Read a task from a user's Python file. docs/own-task.md describes the file."""
+
+import ast
+import hashlib
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from jax_rasp.program import BOS, EOS, NULL
+from jax_rasp.tasks.custom import MAX_ITEMS, MAX_SIZE, Recipe
+from stats.errors import InputError
+
+MAX_BYTES = 2**20
+_FUNCTIONS = {"sample": "rng, size", "answer": "inputs", "program": "x"}
+
+
+@dataclass(frozen=True)
+class TaskFile:
+    recipe: Recipe
+    settings: dict[str, str]
+    source_hash: str
+    data_hash: str
+    """Leaves the program out, so that naming another intermediate does not retrain the model."""
+
+
+@contextmanager
+def _blamed(path: Path, doing: str) -> Iterator[None]:
+    """Turn whatever the user's code raises into one line that says where."""
+    try:
+        yield
+    except SyntaxError as error:
+        raise InputError(f"{path}, line {error.lineno or 1}: {error.msg}.") from error
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(path)]
+        kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
+        cause = " ".join(str(error).split())[:300]
+        raise InputError(f"{path}{''.join(lines[-1:])}, {doing}: {kind}{cause}") from error
+
+
+def _guarded(path: Path, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*arguments: Any) -> Any:
+        try:
+            result = function(*arguments)
+            if result is None:
+                raise InputError("it returned nothing.")
+            return result
+        except (Exception, SystemExit):
+            with _blamed(
+                path, f"in sample at size {arguments[1]}" if name == "sample" else f"in {name}"
+            ):
+                raise
+
+    return call
+
+
+def _run(path: Path, tree: ast.Module) -> dict[str, Any]:
+    module, folder = ModuleType("subspan_task_file"), str(path.resolve().parent)
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module  # dataclasses look their module up
+    sys.path.insert(0, folder)  # as for a script, so that it can import its neighbours
+    try:
+        exec(compile(tree, str(path), "exec"), vars(module))
+    finally:
+        sys.path.remove(folder)
+    return vars(module)
+
+
+def _count_items(tokens: Any) -> int:
+    if not isinstance(tokens, Mapping) or not tokens:
+        raise InputError('TOKENS must map names to ids, such as {"digit": range(10), "plus": 10}.')
+    owners: dict[int, str] = {BOS: "BOS", EOS: "EOS"}
+    for name, ids in tokens.items():
+        for token in ids if isinstance(ids, range | list | tuple | set | np.ndarray) else [ids]:
+            if isinstance(token, int | np.integer) and token in owners:
+                raise InputError(
+                    f"Token ids collide in TOKENS: {owners[int(token)]!r} and {name!r} both have "
+                    f"{token}. Give each its own."
+                )
+            if not isinstance(token, int | np.integer) or not 0 <= token < MAX_ITEMS:
+                raise InputError(
+                    f"{name!r} in TOKENS must be from 0 to {MAX_ITEMS - 1}, not {token!r}."
+                )
+            owners[int(token)] = name
+    return max(owners) + 1
+
+
+def _recipe(path: Path, names: dict[str, Any]) -> Recipe:
+    for name, arguments in _FUNCTIONS.items():
+        if not callable(names.get(name)):
+            raise InputError(f"{path} must define the function {name}({arguments}).")
+    for name, value in {"BOS": BOS, "EOS": EOS, "NULL": NULL}.items():
+        if names.get(name, value) != value:
+            raise InputError(
+                f"{path} sets {name} to {names[name]}, which can collide with a token's id. "
+                f"Import it from jax_rasp.rasp, where it is {value}."
+            )
+    max_size = names.get("MAX_SIZE", MAX_SIZE)
+    if not isinstance(max_size, int) or not 1 <= max_size <= MAX_SIZE:
+        raise InputError(f"MAX_SIZE in {path} must be a whole number from 1 to {MAX_SIZE}.")
+    sample, answer, program = (_guarded(path, name, names[name]) for name in _FUNCTIONS)
+    items = _count_items(names["TOKENS"]) if "TOKENS" in names else None
+    return Recipe(sample, answer, program, items, max_size)
+
+
+def _hash(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def read_task_file(path: Path) -> TaskFile:
+    """Runs the file, as Python would. Comments and layout do not change its hashes."""
+    if not path.is_file():
+        raise InputError(f"The task file {path} does not exist.")
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError(f"{path} is larger than 1 MB, the limit for a task file.")
+    with _blamed(path, "on loading"):
+        tree = ast.parse(path.read_bytes(), str(path))
+        names = _run(path, tree)
+    recipe, settings = _recipe(path, names), names.get("SETTINGS", {})
+    if not isinstance(settings, Mapping):
+        raise InputError(f'SETTINGS in {path} must be a dictionary, such as {{"depth": 3}}.')
+    rest = [ast.unparse(node) for node in tree.body if not _is_program_or_import(node)]
+    # The samples stand in for whatever the sampler takes from imports, or from the program.
+    samples = [recipe.survey(size) for size in range(1, min(recipe.max_size, 4) + 1)]
+    overrides = {name: str(value) for name, value in settings.items()}
+    return TaskFile(recipe, overrides, _hash(ast.unparse(tree)), _hash(rest, samples))
+
+
+def _is_program_or_import(node: ast.stmt) -> bool:
+    if isinstance(node, ast.ImportFrom):
+        return node.module == "jax_rasp.rasp"
+    return isinstance(node, ast.FunctionDef) and node.name == "program"

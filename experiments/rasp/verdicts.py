@@ -1,0 +1,95 @@
+"""Whether an intermediate is trivial, not decodable, decodable, or decodable and used."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+
+from experiments.common.files import where
+from experiments.common.verdicts import Check, Evidence, run_check
+from stats.lookup import LOOKUPS, trivial_by
+
+_RESAMPLES = 2000
+_COMPETENT = 0.5
+
+DECODABLE = (
+    Check("beats the majority class", "trained", "majority"),
+    Check("beats the best lookup", "trained", "lookup"),
+    Check("beats shuffled labels", "trained", "shuffled"),
+    Check("beats an untrained model", "trained", "untrained"),
+)
+USED = (
+    Check("erasing hurts", "intact", "erased"),
+    Check("hurts more than random subspaces", "random", "erased"),
+    Check("hurts more than equal variance", "variance_matched", "erased"),
+)
+RULE = (
+    "Trivial: a lookup from the token, the output step or the next token predicts it. Decodable: "
+    "a probe beats the majority class, the best lookup, shuffled labels and an untrained model. "
+    "Used: erasing it lowers exact match, by more than random subspaces of the same rank do on "
+    "average, and by more than those that also remove as much variance. Layer, method and rank "
+    "are chosen on validation sequences. Each check needs p ≤ 0.05 and a 95% interval above zero "
+    "on other, unseen sequences."
+)
+
+
+def near_width(rank: Any, width: Any) -> Any:
+    """Erasing this much breaks any model, whichever directions go."""
+    return rank >= 0.75 * width
+
+
+def check_table(checks: Sequence[Check], evidence: Evidence, seed: int) -> pd.DataFrame:
+    results = [run_check(check, evidence, resamples=_RESAMPLES, seed=seed) for check in checks]
+    return pd.DataFrame(
+        {
+            "check": result.check.label,
+            "measure": result.check.measure,
+            "rival": result.check.rival,
+            "value": evidence[result.check.measure].estimate,
+            "baseline": result.baseline,
+            "margin": result.margin.estimate,
+            "low": result.margin.low,
+            "high": result.margin.high,
+            "p": result.p,
+            "passed": result.passed,
+        }
+        for result in results
+    )
+
+
+def _first_failure(checks: pd.DataFrame) -> str | None:
+    failed = checks.loc[~checks["passed"], "check"]
+    return f"fails: {failed.iloc[0]}" if len(failed) else None
+
+
+def _why_not_used(checks: pd.DataFrame | None, exact_match: float) -> str | None:
+    if exact_match < _COMPETENT:
+        return "use not tested: the model cannot do the task"
+    if checks is None or checks.empty:
+        return "use not tested: " + ("run rasp-erase" if checks is None else "nothing to erase")
+    return _first_failure(checks)
+
+
+def verdict_table(
+    probes: pd.DataFrame,
+    probe_checks: pd.DataFrame,
+    erasure_checks: pd.DataFrame | None,
+    exact_match: float,
+) -> pd.DataFrame:
+    """One row for each variable of one model. `exact_match` is over the training lengths."""
+    rows = []
+    for name, own in probes.groupby("variable", sort=False):
+        accuracy = own.groupby("condition")["accuracy"].first()
+        source = trivial_by({key: accuracy[key] for key in ("majority", *LOOKUPS)})
+        unread = _first_failure(where(probe_checks, variable=name))
+        erased = None if erasure_checks is None else where(erasure_checks, variable=name)
+        unused = _why_not_used(erased, exact_match)
+        if source:
+            reason = "constant" if source == "majority" else f"follows from the {source}"
+            verdict, reason = "trivial", reason.replace("_", " ")
+        elif unread:
+            verdict, reason = "not decodable", unread
+        else:
+            verdict, reason = "decodable" if unused else "decodable and used", unused or ""
+        rows.append({"variable": name, "verdict": verdict, "reason": reason})
+    return pd.DataFrame(rows)

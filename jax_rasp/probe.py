@@ -1,0 +1,274 @@
+"""Linear cross-entropy probes for every layer, seed and regularisation strength at once."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+from numpy.typing import ArrayLike
+
+from jax_rasp import lbfgs
+from jax_rasp.devices import current_device, memory_to_use
+from stats.checks import Labels, encode
+from stats.errors import InputError
+from stats.subspace import Basis, fix_signs, numerical_rank, pca
+
+__all__ = ["ProbeSweep", "probe_sweep"]
+
+Activations = Float[np.ndarray, "row layer width"]
+
+_TOLERANCE = 3e-5
+_CURVATURE = 0.03  # of the loss near its minimum, as a share of that at the start: a rough guess
+_VALIDATION = 0.2
+# Logits in one call: few enough for a CPU's cache, or enough to keep an accelerator busy.
+_LOGITS_ON_CPU, _LOGITS_ELSEWHERE = 2**21, 2**27
+
+
+@dataclass(frozen=True)
+class ProbeSweep:
+    """Fitted probes. Their weights apply to the activations as given, with no scaling."""
+
+    classes: np.ndarray
+    strengths: Float[np.ndarray, " strength"]
+    weights: Float[np.ndarray, "layer seed strength label width"]
+    biases: Float[np.ndarray, "layer seed strength label"]
+    converged: Bool[np.ndarray, "layer seed strength"]
+    validation_accuracy: Float[np.ndarray, "layer seed strength"]
+    fitted_rows: Bool[np.ndarray, "seed row"]
+
+    @property
+    def chosen(self) -> Int[np.ndarray, " layer"]:
+        """The strength with the best validation accuracy over the seeds; the first on a tie."""
+        return self.validation_accuracy.mean(axis=1).argmax(axis=1)
+
+    def predict(self, x: ArrayLike) -> np.ndarray:
+        """The labels `[layer, seed, row]` of new activations, at each layer's chosen strength."""
+        x = _as_activations(x)
+        layers, *_, width = self.weights.shape
+        if x.shape[1:] != (layers, width):
+            raise InputError(f"x must be [row, {layers}, {width}] as in the fit, not {x.shape}.")
+        codes = [
+            _likeliest(_layer(x, layer), self.weights[layer, :, best], self.biases[layer, :, best])
+            for layer, best in enumerate(self.chosen)
+        ]
+        return self.classes[np.stack(codes)]
+
+    def basis(self, layer: int, seed: int = 0) -> Basis:
+        """The directions that a probe reads, by falling singular value of its weights."""
+        weights = self.weights[layer, seed, self.chosen[layer]].astype(np.float64)
+        # Adding one vector to every class's weights changes no prediction.
+        _, singular, axes = np.linalg.svd(weights - weights.mean(axis=0), full_matrices=False)
+        return fix_signs(axes[: numerical_rank(singular, precision=1e-5)])
+
+
+def _as_activations(x: ArrayLike) -> Activations:
+    x = np.asarray(x)  # no copy, so that a memory-mapped file stays on disk
+    if x.ndim != 3 or x.size == 0 or x.dtype.kind not in "fiu":
+        raise InputError(f"x must be numbers shaped [row, layer, width], not {x.dtype} {x.shape}.")
+    return x
+
+
+def _layer(x: Activations, layer: int) -> Float[np.ndarray, "row width"]:
+    rows = x[:, layer].astype(np.float64)
+    if len(broken := np.flatnonzero(~np.isfinite(rows).all(axis=1))):
+        raise InputError(f"x is not finite at row {broken[0]}, layer {layer}.")
+    return rows
+
+
+def _likeliest(
+    rows: Float[np.ndarray, "row width"],
+    weights: Float[np.ndarray, "probe label width"],
+    biases: Float[np.ndarray, "probe label"],
+) -> Int[np.ndarray, "probe row"]:
+    return np.stack([(rows @ w.T + b).argmax(axis=1) for w, b in zip(weights, biases, strict=True)])
+
+
+class _Axes(NamedTuple):
+    """The principal axes of a scaled layer, padded with zeros to one size.
+
+    The penalty is the same in these coordinates, and the Hessian is nearer to diagonal.
+    """
+
+    mean: Float[np.ndarray, " width"]
+    matrix: Float[np.ndarray, "k width"]
+    variance: Float[np.ndarray, " k"]
+
+
+def _axes(rows: Float[np.ndarray, "row width"], standardise: bool) -> _Axes:
+    k, mean, varies = min(rows.shape), rows.mean(axis=0), np.ptp(rows, axis=0) > 0
+    matrix, variance = np.zeros((k, rows.shape[1])), np.zeros(k)
+    if varies.any():
+        variances = rows.var(axis=0) if standardise else rows.var(axis=0).mean()
+        scale = varies / np.sqrt(np.where(varies, variances, 1))
+        fit = pca((rows - mean) * scale)
+        matrix[: len(fit.basis)], variance[: len(fit.basis)] = fit.basis * scale, fit.variance
+    return _Axes(mean, matrix, variance)
+
+
+class _Block(NamedTuple):
+    features: Float[np.ndarray, "layer row k"]
+    codes: Int[np.ndarray, " row"]
+    shares: Float[np.ndarray, "seed row"]
+
+
+Totals = tuple[Float[Array, " problem"], Float[Array, "problem parameter"]]
+
+
+@jax.jit
+def _penalty(points: lbfgs.Points, penalties: lbfgs.Points) -> Totals:
+    return (penalties * points**2).sum(axis=-1) / 2, penalties * points
+
+
+@partial(jax.jit, static_argnums=4, donate_argnums=0)
+def _add_block(
+    totals: Totals, points: lbfgs.Points, block: _Block, live: Int[Array, " live"], shape: tuple
+) -> Totals:
+    """Add some rows' cross-entropy and its gradient, for the strengths numbered in `live`."""
+    product = partial(jnp.einsum, precision="highest")
+    logits = product("lsrck,lnk->lsrcn", points.reshape(shape)[:, :, live], block.features)
+    is_label = jnp.arange(shape[3])[:, None] == block.codes
+    shifted = logits - logits.max(axis=3, keepdims=True)
+    odds = jnp.exp(shifted)
+    total = odds.sum(axis=3, keepdims=True)
+    shares = block.shares[:, None, None]
+    losses = jnp.log(total) - jnp.where(is_label, shifted, 0).sum(axis=3, keepdims=True)
+    errors = odds * (shares / total) - is_label * shares
+    values = totals[0].reshape(shape[:3]).at[:, :, live].add((losses * shares).sum(axis=(3, 4)))
+    gradient = product("lsrcn,lnk->lsrck", errors, block.features)
+    gradients = totals[1].reshape(shape).at[:, :, live].add(gradient)
+    return values.ravel(), gradients.reshape(points.shape)
+
+
+def _blocks(
+    x: Activations, axes: Sequence[_Axes], codes: np.ndarray, shares: np.ndarray, size: int
+) -> Iterator[_Block]:
+    """Rows in the probes' coordinates, with a last column of ones for the bias."""
+    for start in range(0, len(x), size):
+        rows = np.minimum(np.arange(start, start + size), len(x) - 1)
+        features = np.ones((len(axes), size, len(axes[0].variance) + 1), np.float32)
+        for layer, (mean, matrix, _) in enumerate(axes):
+            features[layer, :, :-1] = (x[rows, layer] - mean) @ matrix.T
+        real = np.arange(start, start + size) < len(x)
+        yield _Block(features, codes[rows], shares[:, rows] * real)
+
+
+def _fit_layers(
+    x: Activations,
+    axes: Sequence[_Axes],
+    codes: Int[np.ndarray, " row"],
+    fitted: Bool[np.ndarray, "seed row"],
+    strengths: Float[np.ndarray, " strength"],
+    *,
+    resident: bool,
+    max_iterations: int,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Weights, biases and convergence for the layers of `x`."""
+    prior = np.bincount(codes) / len(codes)
+    variance = np.stack([[*layer.variance, 1] for layer in axes])[:, None, None, None]
+    shape = (len(axes), len(fitted), len(strengths), len(prior), variance.shape[-1])
+    is_bias = np.arange(shape[-1]) == shape[-1] - 1
+
+    def flat(values: np.ndarray) -> np.ndarray:
+        return np.broadcast_to(values, shape).astype(np.float32).reshape(-1, shape[3] * shape[4])
+
+    penalties = strengths[:, None, None] * ~is_bias
+    on_device = jax.device_put(flat(penalties))
+    at_once = _LOGITS_ON_CPU if current_device().platform == "cpu" else _LOGITS_ELSEWHERE
+    count = -(-len(x) // max(256, at_once // np.prod(shape[:4])))
+    shares = (fitted / fitted.sum(axis=1, keepdims=True)).astype(np.float32)
+    stream = partial(_blocks, x, axes, codes, shares, -(-len(x) // count))
+    kept = [jax.device_put(block) for block in stream()] if resident else None
+
+    def objective(points: lbfgs.Points, active: np.ndarray) -> Totals:
+        # Strong penalties converge many times sooner, and then cost nothing.
+        live = np.flatnonzero(active.reshape(shape[:3]).any(axis=(0, 1)))
+        totals = _penalty(points, on_device)
+        for block in kept or stream():
+            totals = _add_block(totals, points, block, live, shape)
+            if not resident:  # or the host would run ahead, and queue every block on the device
+                jax.block_until_ready(totals)
+        return totals
+
+    found = lbfgs.minimise(
+        objective,
+        flat(np.log(prior)[:, None] * is_bias),
+        flat(1 / (_CURVATURE * prior[:, None] * variance + penalties)),
+        tolerance=_TOLERANCE,
+        max_rounds=max_iterations,
+    )
+    params = found.point.reshape(shape)
+    weights = np.stack([own[..., :-1] @ a.matrix for own, a in zip(params, axes, strict=True)])
+    shifts = np.stack([own @ a.mean for own, a in zip(weights, axes, strict=True)])
+    return weights, params[..., -1] - shifts, found.converged.reshape(shape[:3])
+
+
+def fitted_rows(
+    groups: Labels, seed: int, validation: float = _VALIDATION
+) -> Bool[np.ndarray, " row"]:
+    """The rows that a seed's probes learn from. The others validate them."""
+    members = encode(groups, len(groups), "groups")
+    count = members.max() + 1
+    if count < 2:
+        raise InputError("Probing needs at least two groups: one to fit, and one to validate.")
+    held = np.clip(round(validation * count), 1, count - 1)
+    return np.random.default_rng(seed).permutation(count)[members] >= held
+
+
+def probe_sweep(
+    x: ArrayLike,
+    labels: Labels,
+    groups: Labels | None = None,
+    *,
+    strengths: Sequence[float] = (1e-1, 1e-2, 1e-3, 1e-4),
+    seeds: Sequence[int] = (0,),
+    validation: float = _VALIDATION,
+    standardise: bool = True,
+    max_iterations: int = 1000,
+    memory: int | None = None,
+) -> ProbeSweep:
+    """Fit multinomial logistic regressions to activations `[row, layer, width]`.
+
+    Each minimises mean cross-entropy + strength / 2 × |weights|² on standardised features. Without
+    `standardise`, a layer's features share one scale, so that no direction is favoured. Each
+    seed keeps another `validation` share of the `groups` (by default, of the rows) out of the fit.
+    Activations stay on JAX's default device if they fit in `memory` bytes, and stream if not.
+
+    >>> x = np.random.default_rng(0).normal(size=(200, 2, 5))
+    >>> sweep = probe_sweep(x, x[:, 1, 0] > 0)
+    >>> (sweep.validation_accuracy.max(axis=(1, 2)) > 0.9).tolist(), bool(sweep.converged.all())
+    ([False, True], True)
+    """
+    x, strength = _as_activations(x), np.array(strengths, dtype=np.float64)
+    codes = encode(labels, len(x)).astype(np.int32)
+    members = np.arange(len(x)) if groups is None else encode(groups, len(x), "groups")
+    if strength.ndim != 1 or not (len(strength) and ((strength > 0) & (strength < np.inf)).all()):
+        raise InputError("strengths must be one or more numbers above 0.")
+    if not (len(seeds) and 0 < validation < 1 and max_iterations >= 1):
+        raise InputError("Give at least one seed and one iteration, and a validation in (0, 1).")
+    fitted = np.stack([fitted_rows(members, seed, validation) for seed in seeds])
+    rows, layers, width = x.shape
+    memory, k = memory or memory_to_use(), min(rows, width) + 1
+    probes = len(seeds) * len(strength) * (int(codes.max()) + 1)
+    layer_bytes = 4 * k * (rows + (2 * lbfgs.MEMORY + 8) * probes) + 8 * k * width
+    at_once, parts = max(1, memory // layer_bytes), []
+    for first in range(0, layers, at_once):
+        axes = [
+            _axes(_layer(x, layer), standardise)
+            for layer in range(first, min(first + at_once, layers))
+        ]
+        options = {"resident": layer_bytes <= memory, "max_iterations": max_iterations}
+        parts.append(
+            _fit_layers(x[:, first : first + at_once], axes, codes, fitted, strength, **options)
+        )
+    weights, biases, converged = map(np.concatenate, zip(*parts, strict=True))
+    accuracy = np.empty(converged.shape)
+    for layer in range(layers):
+        every_row = _layer(x, layer)
+        for seed, held in enumerate(~fitted):
+            guesses = _likeliest(every_row[held], weights[layer, seed], biases[layer, seed])
+            accuracy[layer, seed] = (guesses == codes[held]).mean(axis=1)
+    return ProbeSweep(np.unique(labels), strength, weights, biases, converged, accuracy, fitted)

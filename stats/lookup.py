@@ -1,0 +1,45 @@
+"""The baseline that any probe should beat: a table from a key to its commonest label."""
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from stats.checks import encode
+
+Codes = Int[np.ndarray, " row"]
+
+LOOKUPS = ("token", "step", "next_token")
+
+
+def lookup(keys: Codes, labels: Codes, new_keys: Codes) -> Codes:
+    """Each new key's commonest label; the commonest of all labels for a key never seen.
+
+    >>> lookup(np.array([1, 1, 2]), np.array([7, 7, 9]), np.array([2, 1, 5])).tolist()
+    [9, 7, 7]
+    """
+    classes, codes = np.unique(labels, return_inverse=True)
+    known, rows = np.unique(np.concatenate([keys, new_keys]), return_inverse=True)
+    counts = np.zeros((len(known), len(classes)))
+    np.add.at(counts, (rows[: len(keys)], codes), 1)
+    counts += np.bincount(codes) / (len(codes) + 1)  # less than one vote, to break ties
+    return classes[counts.argmax(axis=1)[rows[len(keys) :]]]
+
+
+def balanced_accuracy(
+    right: Bool[np.ndarray, "*probe row"], labels: Codes
+) -> Float[np.ndarray, "*probe"]:
+    """The mean over labels of the share of their rows that are right."""
+    codes = encode(labels, len(labels))
+    sizes = np.bincount(codes)
+    return right @ (1 / (sizes[codes] * len(sizes)))
+
+
+def trivial_by(accuracy: dict[str, float]) -> str | None:
+    """The baseline that all but predicts an intermediate, given each one's accuracy.
+
+    A lookup must also mend nine in ten of the majority's errors, or any rare flag would be trivial.
+    """
+    errors = {name: 1 - value for name, value in accuracy.items()}
+    if errors["majority"] == 0:
+        return "majority"
+    best = min(LOOKUPS, key=errors.__getitem__)
+    return best if errors[best] <= min(0.01, errors["majority"] / 10) else None

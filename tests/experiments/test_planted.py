@@ -1,0 +1,88 @@
+"""The RASP-L study on models whose truth is known."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from scipy.linalg import subspace_angles
+
+from experiments.common.files import where
+from experiments.rasp import views
+from experiments.rasp.erase import erase_all
+from experiments.rasp.probe import basis_key, probe_all
+from experiments.rasp.verdicts import verdict_table
+from jax_rasp.frozen import FrozenDecoder
+from jax_rasp.train import initial_snapshot
+from tests import planted
+from tests.planted import SETTINGS, TASK
+
+
+def untrained(seed):
+    return FrozenDecoder(SETTINGS, initial_snapshot(replace(SETTINGS, seed=seed)).params)
+
+
+def study(model):
+    probed = probe_all(TASK, SETTINGS, model, untrained(0))
+    return probed, erase_all(TASK, SETTINGS, model, probed.bases)
+
+
+def verdicts(probed, erased, exact_match):
+    table = verdict_table(probed.probes, probed.checks, erased.checks, exact_match)
+    return table.set_index("variable")["verdict"].to_dict()
+
+
+@pytest.fixture(scope="module")
+def found():
+    return study(FrozenDecoder(SETTINGS, planted.planted_params()))
+
+
+def test_a_variable_that_is_read_is_used_and_one_that_is_not_is_only_decodable(found):
+    assert where(found[1].erasure, method="intact")["exact_match"].min() == 1
+    assert verdicts(*found, exact_match=1) == {
+        "a": "decodable and used",
+        "b": "decodable and used",
+        "c": "decodable",
+        "d": "not decodable",
+        "output": "trivial",
+    }
+    unread = where(found[1].erasure, variable="c").query("method in ('centred', 'leace')")
+    assert unread["exact_match"].min() == 1
+
+
+@pytest.mark.parametrize("name", "abc")
+def test_the_probe_finds_the_planted_directions_and_no_earlier(found, name):
+    truth = planted.planted_basis(getattr(planted, name.upper()))
+    basis = found[0].bases[basis_key(name, 0)]
+    assert len(basis) == len(truth)
+    assert np.cos(subspace_angles(basis.T, truth.T)).min() > 0.97
+    accuracy = where(found[0].probes, variable=name, condition="trained").set_index("layer")
+    assert accuracy["accuracy"][-1] < 0.4
+    assert accuracy["accuracy"][0] == 1
+    assert accuracy["converged"].all()
+
+
+def test_after_leace_a_refitted_probe_is_the_majority_class(found):
+    probes, refit = (table.assign(task="planted") for table in (found[0].probes, found[1].refit))
+    rows = where(views.refit(refit, probes), method="leace", rank=3, layer=0).query("before == 1")
+    assert len(set(rows["variable"])) == 3
+    # Four nearly equal classes: which one leads differs from one sample to another.
+    assert (rows["refitted"] <= 0.32).all()
+
+
+def test_controls_match_the_rank_and_the_variance(found):
+    rows = where(found[1].erasure, variable="a", layer=0, whole=True)
+    assert set(rows["rank"][rows["method"] != "intact"]) == {3}
+    draws = rows.groupby("method")["draw"].nunique()
+    assert (draws["random"], draws["variance_matched"]) == (10, 10)
+    matched = where(rows, method="variance_matched")["variance_removed"]
+    own = where(rows, method="centred")["variance_removed"].iloc[0]
+    np.testing.assert_allclose(matched, own, rtol=0.01)
+
+
+def test_an_untrained_model_is_never_called_used():
+    # Even if it were taken to be able to do the task.
+    assert "decodable and used" not in verdicts(*study(untrained(1)), exact_match=1).values()
+
+
+def test_no_verdict_on_use_when_the_model_cannot_do_the_task(found):
+    assert verdicts(*found, exact_match=0.3)["a"] == "decodable"

@@ -1,0 +1,105 @@
+import numpy as np
+import pytest
+from scipy.special import softmax
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+import stats
+from jax_rasp.probe import probe_sweep
+
+STRENGTHS = (1e-1, 1e-4)
+
+
+def problem(rows=500, width=12, classes=4, seed=0):
+    """Correlated features on very different scales. Layer 0 is noise, and layer 1 informative."""
+    rng = np.random.default_rng(seed)
+    labels = rng.choice(classes, 2 * rows, p=softmax(np.linspace(0, 1.5, classes)))
+    x = rng.normal(size=(2 * rows, 2, width))
+    x[:, 1] += 0.7 * rng.normal(size=(classes, width))[labels]
+    x = (x @ rng.normal(size=(width, width)) + 5) * np.geomspace(0.01, 100, width)
+    return x[:rows], labels[:rows], x[rows:], labels[rows:]
+
+
+@pytest.mark.parametrize("shape", [{}, {"classes": 2}, {"rows": 60, "width": 100}], ids=str)
+def test_every_probe_is_scikit_learns(shape):
+    x, labels, new, truth = problem(**shape)
+    sweep = probe_sweep(x, labels, strengths=STRENGTHS, seeds=(0, 1))
+    assert sweep.converged.all()
+    for layer, seed, strength in np.ndindex(sweep.converged.shape):
+        rows, scaler = sweep.fitted_rows[seed], StandardScaler().fit(x[:, layer])
+        # With two classes scikit-learn has one weight vector, the difference of our two.
+        inverse = (2 if len(sweep.classes) == 2 else 1) / (STRENGTHS[strength] * rows.sum())
+        model = LogisticRegression(C=inverse, tol=1e-9, max_iter=10_000)
+        model.fit(scaler.transform(x[rows, layer]), labels[rows])
+        theirs, at = make_pipeline(scaler, model), (layer, seed, strength)
+        ours = softmax(new[:, layer] @ sweep.weights[at].T + sweep.biases[at], axis=1)
+        assert np.abs(ours - theirs.predict_proba(new[:, layer])).mean() < 0.005
+        if len(new) > 100:
+            accuracy = (ours.argmax(axis=1) == truth).mean()
+            assert accuracy == pytest.approx(theirs.score(new[:, layer], truth), abs=0.01)
+            held_out = theirs.score(x[~rows, layer], labels[~rows])
+            assert sweep.validation_accuracy[at] == pytest.approx(held_out, abs=0.011)
+
+
+def test_streaming_gives_the_same_probes(tmp_path):
+    x, labels, new, _ = problem()
+    np.save(tmp_path / "x.npy", x)
+    names = np.array(["NA", "b", "c", "d"])[labels]
+    kept = probe_sweep(x, names, strengths=STRENGTHS, seeds=(0, 1))
+    mapped = np.load(tmp_path / "x.npy", mmap_mode="r")
+    streamed = probe_sweep(mapped, names, strengths=STRENGTHS, seeds=(0, 1), memory=1000)
+    assert set(kept.predict(new).ravel()) == set(names)
+    assert (streamed.predict(new) == kept.predict(new)).mean() > 0.995
+
+
+def test_it_says_when_it_did_not_converge():
+    x, labels, *_ = problem()
+    assert not probe_sweep(
+        x, labels, strengths=STRENGTHS, seeds=(0, 1), max_iterations=2
+    ).converged.any()
+
+
+def test_a_group_is_never_on_both_sides():
+    rng = np.random.default_rng(0)
+    groups = np.repeat(np.arange(100), 5)
+    x, labels = rng.normal(size=(100, 1, 150))[groups], rng.integers(2, size=100)[groups]
+    assert probe_sweep(x, labels).validation_accuracy.max() > 0.95
+    grouped = probe_sweep(x, labels, groups)
+    assert grouped.validation_accuracy.max() < 0.75
+    assert set(grouped.fitted_rows.reshape(100, 5).sum(axis=1)) == {0, 5}
+
+
+def test_after_leace_a_probe_is_the_majority_class():
+    x, labels, new, truth = problem()
+    before = probe_sweep(x, labels, strengths=STRENGTHS, seeds=(0, 1))
+    rows = before.fitted_rows[0]
+    eraser = stats.leace(x[rows, 1], labels[rows])
+    after = probe_sweep(eraser.erase(x), labels, strengths=STRENGTHS, seeds=(0, 1))
+    assert (before.predict(new)[1, 0] == truth).mean() > 0.8
+    assert set(after.predict(eraser.erase(new))[1, 0]) == {np.bincount(labels).argmax()}
+
+
+def test_constant_activations_and_constant_labels_have_a_defined_result():
+    x, labels, *_ = problem()
+    flat = probe_sweep(np.ones_like(x), labels, strengths=STRENGTHS, seeds=(0, 1))
+    assert set(flat.predict(x).ravel()) == {np.bincount(labels).argmax()}
+    single = probe_sweep(x, np.full(len(x), 7))
+    assert (set(single.predict(x).ravel()), single.basis(0).shape) == ({7}, (0, 12))
+    assert flat.converged.all() and single.converged.all()
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"x": np.zeros((4, 3))}, r"\[row, layer, width\]"),
+        ({"x": np.where(np.arange(24).reshape(4, 2, 3) == 16, np.nan, 1)}, "row 2, layer 1"),
+        ({"labels": [0, 1]}, "one entry for each of 4 rows"),
+        ({"groups": [0, 0, 0, 0]}, "two groups"),
+        ({"strengths": [0]}, "above 0"),
+        ({"seeds": []}, "at least one seed"),
+    ],
+)
+def test_bad_input_is_named(change, cause):
+    with pytest.raises(stats.InputError, match=cause):
+        probe_sweep(**{"x": np.ones((4, 2, 3)), "labels": [0, 1, 0, 1]} | change)
