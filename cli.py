@@ -37,6 +37,8 @@ def command(name: str, *options: Decorator) -> Callable[[Callable[..., "Outcome"
                 outcome = work(**arguments)
             except (InputError, OSError) as error:
                 raise click.ClickException(str(error)) from error
+            except MemoryError as error:
+                raise click.ClickException("Out of memory. Finished stages are kept.") from error
             show(outcome, as_json=as_json)
 
         as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
@@ -59,10 +61,17 @@ DEVICE = click.option("--device", default="auto", help="auto, cpu, or a device s
 DTYPE = click.option(
     "--dtype", type=click.Choice(["auto", "float32", "bfloat16", "float16"]), default="auto"
 )
-_MODEL_HELP = "A hub name or a folder.  [default: openai-community/gpt2]"
+_MODEL_HELP = "A hub name, NAME@REVISION, or a folder.  [default: openai-community/gpt2]"
 MODEL = click.option("--model", help=_MODEL_HELP)
 MODELS = click.option("--model", "models", multiple=True, help=f"Repeatable. {_MODEL_HELP}")
-INSTANCES = click.option("--instances", default=3, help="TriForm instances of each concept.")
+INSTANCES = click.option(
+    "--instances", type=int, help="TriForm instances of each concept.  [default: 3]"
+)
+STIMULI = click.option(
+    "--stimuli",
+    type=PATH,
+    help="A table of concept, instance, form and text.  [default: TriForm]",
+)
 PROTOCOL = click.option(
     "--protocol",
     type=click.Choice(["controlled", "paper"]),
@@ -74,15 +83,31 @@ PAIRS = click.option(
     "pairs",
     multiple=True,
     metavar="SOURCE-TARGET",
-    help="Repeatable. The forms are en, zh, fr, code, math and structured.  "
-    "[default: en-math, en-zh, en-code, code-math]",
+    help="Repeatable. TriForm's forms are en, zh, fr, code, math and structured.  [default: "
+    "en-math, en-zh, en-code and code-math; in other stimuli, the first form into four others]",
 )
 LAYERS = click.option(
     "--layers",
     help="The layers to patch and ablate: a comma list, or all. 0 is the first block's output.  "
     "[default: 8, evenly spaced]",
 )
-LLM = (OUT, PRESET, SEED, INSTANCES, DEVICE, DTYPE)
+LLM = (
+    *(STIMULI, OUT, PRESET, SEED, INSTANCES, DEVICE, DTYPE),
+    click.option("--revision", help="The model's branch, tag or commit on the hub."),
+    click.option(
+        "--device-map",
+        type=click.Choice(["auto", "balanced", "balanced_low_0", "sequential"]),
+        help="Spreads the model over the GPUs and the CPU. Needs the large extra.",
+    ),
+    click.option(
+        "--bos",
+        type=click.Choice(["tokenizer", "always", "never"]),
+        default="tokenizer",
+        help="Whether a text starts with the BOS token.",
+    ),
+    click.option("--chat-template", is_flag=True, help="Make each text a user's turn in a chat."),
+    click.option("--suffix", default="", help="Added to every text, so that all end alike."),
+)
 CHANGES = click.option(
     "--set",
     "changes",
@@ -192,13 +217,17 @@ def rasp_study(
 @command(
     "llm-stimuli",
     click.option("--out", type=PATH, default="triform.csv", help="The CSV file to write."),
-    *(INSTANCES, SEED),
+    *(STIMULI, INSTANCES, SEED),
 )
-def llm_stimuli(**options: Any) -> "Outcome":
-    """Export the TriForm stimuli."""
-    from experiments.fars.export import export_stimuli
+def llm_stimuli(out: Path, stimuli: Path | None, instances: int | None, seed: int) -> "Outcome":
+    """Export TriForm, or audit the table that --stimuli names."""
+    from experiments.fars.export import audit_stimuli, export_stimuli
 
-    return export_stimuli(**options)
+    if stimuli is None:
+        return export_stimuli(out, 3 if instances is None else instances, seed)
+    if _given("out") or _given("instances"):
+        raise click.UsageError("--out and --instances export TriForm. An audit writes nothing.")
+    return audit_stimuli(stimuli, seed)
 
 
 @command("llm-extract", MODEL, *LLM)
@@ -209,7 +238,17 @@ def llm_extract(**options: Any) -> "Outcome":
     return extract_command(**options)
 
 
-@command("llm-analyze", MODEL, PROTOCOL, *LLM)
+@command(
+    "llm-analyze",
+    MODEL,
+    click.option(
+        "--activations",
+        type=PATH,
+        help="[row, layer, width] in npy, npz or safetensors, in place of a model.",
+    ),
+    click.option("--untrained", type=PATH, help="The same from an untrained model, as a control."),
+    *(PROTOCOL, *LLM),
+)
 def llm_analyze(**options: Any) -> "Outcome":
     """Measure the geometry and find the concept subspace."""
     from experiments.fars.commands import analyze_command
@@ -240,6 +279,7 @@ def llm_study(**options: Any) -> "Outcome":
     "llm-compare",
     click.argument("runs", nargs=-1, required=True, type=PATH, metavar="RUN..."),
     click.option("--out", type=PATH, help="The comparison's folder.  [default: runs/<models>]"),
+    click.option("--stimuli", type=PATH, help="Refuses a run that was not made from this table."),
     *(PROTOCOL, PRESET, SEED),
 )
 def llm_compare(**options: Any) -> "Outcome":

@@ -33,7 +33,14 @@ def _manager(folder: Path) -> ocp.CheckpointManager:
 def save(folder: Path, snapshot: Snapshot) -> None:
     """Write the snapshot atomically, and only then drop the one before."""
     with _manager(folder) as manager:
-        if not manager.save(snapshot.step, args=ocp.args.StandardSave(vars(snapshot))):
+        try:
+            saved = manager.save(snapshot.step, args=ocp.args.StandardSave(vars(snapshot)))
+        except Exception as error:  # TensorStore's failures, a full disk among them, are no OSError
+            cause = str(error).partition(" [")[0]
+            raise OSError(
+                f"Cannot write a checkpoint in {folder}. Is the disk full? {cause:.200}"
+            ) from error
+        if not saved:
             raise FileExistsError(f"{folder} already holds step {manager.latest_step()}.")
     partial = folder / str(snapshot.step) / f"{_DIGEST}.partial"
     partial.write_text(_digest(partial.parent))

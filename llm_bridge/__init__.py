@@ -11,10 +11,16 @@ if TYPE_CHECKING:
     from llm_bridge.extraction import extract
     from llm_bridge.models import load_model
     from llm_bridge.patching import patched_logits
+    from llm_bridge.reader import read_stimuli
 
-__all__ = ["extract", "load_model", "patched_logits"]
+__all__ = ["extract", "load_model", "patched_logits", "read_stimuli"]
 
-_HOMES = {"extract": "extraction", "load_model": "models", "patched_logits": "patching"}
+_HOMES = {
+    "extract": "extraction",
+    "load_model": "models",
+    "patched_logits": "patching",
+    "read_stimuli": "reader",
+}
 
 
 def __getattr__(name: str) -> Any:

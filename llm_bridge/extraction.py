@@ -7,8 +7,10 @@ import numpy as np
 import torch
 from jaxtyping import Float
 
-from llm_bridge.hooks import Hidden, hooked, input_device, longest_first, pad_right, rows_per_call
+from llm_bridge.batches import in_batches
+from llm_bridge.hooks import Hidden, hooked, input_device, pad_right, rows_per_call
 from llm_bridge.models import Model, Tokenizer, find_blocks, tokenize
+from llm_bridge.prompts import PromptFormat
 from stats.errors import InputError
 
 
@@ -44,24 +46,38 @@ def _extract_batch(
     return activations
 
 
+def extract_prompts(
+    model: Model,
+    prompts: Sequence[Sequence[int]],
+    on_progress: Callable[[int], None] = lambda count: None,
+) -> Float[np.ndarray, "text layer width"]:
+    def work(rows: list[int]) -> Float[np.ndarray, "text layer width"]:
+        return _extract_batch(model, [prompts[row] for row in rows])
+
+    activations = np.empty(0, dtype=np.float32)
+    for rows, batch in in_batches([len(ids) for ids in prompts], rows_per_call(model), work):
+        if activations.size == 0:
+            activations = np.empty((len(prompts), *batch.shape[1:]), dtype=np.float32)
+        activations[rows] = batch
+        on_progress(len(rows))
+    return activations
+
+
 def extract(
     model: Model,
     tokenizer: Tokenizer,
     texts: list[str],
     *,
     on_progress: Callable[[int], None] = lambda count: None,
+    bos: str = "tokenizer",
+    chat_template: bool = False,
+    suffix: str = "",
 ) -> Float[np.ndarray, "text layer width"]:
     """Last-token activations as float32, taken before the final norm.
 
     A text gives the same values alone or in any batch. `on_progress` is told how many texts each
-    batch finished.
+    batch finished. `suffix` is added to every text, which `chat_template` then makes a user's
+    turn. `bos` is `tokenizer`, `always` or `never`.
     """
-    prompts = tokenize(model, tokenizer, texts)
-    activations = np.empty(0, dtype=np.float32)
-    for rows in longest_first([len(ids) for ids in prompts], rows_per_call(model)):
-        batch = _extract_batch(model, [prompts[row] for row in rows])
-        if activations.size == 0:
-            activations = np.empty((len(prompts), *batch.shape[1:]), dtype=np.float32)
-        activations[rows] = batch
-        on_progress(len(rows))
-    return activations
+    form = PromptFormat(bos=bos, chat_template=chat_template, suffix=suffix)
+    return extract_prompts(model, tokenize(model, tokenizer, texts, form), on_progress)

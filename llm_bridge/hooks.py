@@ -52,7 +52,10 @@ def hooked(model: Model, after: OutputEdit, before: InputEdit | None = None) -> 
 
 
 def input_device(model: Model) -> torch.device:
-    return model.get_input_embeddings().weight.device
+    embeddings = model.get_input_embeddings()
+    if embeddings.weight.is_meta:  # offloaded: accelerate brings it in for each call
+        return torch.device(embeddings._hf_hook.execution_device)
+    return embeddings.weight.device
 
 
 def pad_right(prompts: Sequence[Sequence[int]], device: torch.device) -> Int[Tensor, "batch seq"]:
@@ -60,15 +63,6 @@ def pad_right(prompts: Sequence[Sequence[int]], device: torch.device) -> Int[Ten
     longest = max(map(len, prompts))
     rows = [[*ids, *[ids[-1]] * (longest - len(ids))] for ids in prompts]
     return torch.tensor(rows, device=device)
-
-
-def longest_first(sizes: Sequence[int], budget: int) -> Iterator[list[int]]:
-    """Group indices, largest first, so that a group padded to its first stays within `budget`."""
-    order = sorted(range(len(sizes)), key=lambda index: -sizes[index])
-    while order:
-        count = max(1, budget // sizes[order[0]])
-        yield order[:count]
-        order = order[count:]
 
 
 def rows_per_call(model: Model) -> int:

@@ -10,10 +10,21 @@ from stats.errors import InputError
 _MODEL_FILES = (".json", ".safetensors", ".model", ".txt")
 
 
+def split_revision(name: str) -> tuple[str, str | None]:
+    """`owner/model@revision` names a branch, tag or commit. A folder's name is left whole."""
+    repository, _, revision = name.partition("@")
+    return (name, None) if Path(name).is_dir() else (repository, revision or None)
+
+
 def model_version(name: str) -> str:
     """The hub's commit, or for a folder a hash of its files' names, sizes and times."""
     folder = Path(name)
     if folder.is_dir():
+        if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
+            raise InputError(
+                f"{name} holds only a PEFT adapter. Load it in Python and pass it to study_model, "
+                "or merge it and save the result."
+            )
         if not (folder / "config.json").is_file():
             raise InputError(
                 f"The folder {name} has no config.json. Name a folder written by save_pretrained."
@@ -21,8 +32,11 @@ def model_version(name: str) -> str:
         files = sorted(file for file in folder.iterdir() if file.suffix in _MODEL_FILES)
         listing = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
         return hashlib.sha256(repr(listing).encode()).hexdigest()
+    repository, revision = split_revision(name)
+    if Path(repository).is_dir():
+        raise InputError(f"{repository} is a folder, and only a hub model has revisions.")
     try:
-        return Path(hf_hub_download(name, "config.json")).parent.name
+        return Path(hf_hub_download(repository, "config.json", revision=revision)).parent.name
     except (OSError, errors.HFValidationError, errors.EntryNotFoundError) as error:
         raise InputError(f"Cannot find the model {name!r}: {_cause(error)}") from error
 
@@ -35,12 +49,14 @@ def _cause(error: BaseException) -> str:
         return "it is neither a folder nor a hub name such as openai-community/gpt2."
     if isinstance(error, errors.GatedRepoError):
         return "it is gated. Accept its licence on huggingface.co, then run `hf auth login`."
+    if isinstance(error, errors.RevisionNotFoundError):
+        return "it has no such revision. Name a branch, a tag or a commit."
     if isinstance(error, errors.RepositoryNotFoundError):
         return "no such folder or hub model. Check the spelling; if it is private, `hf auth login`."
     if isinstance(error, errors.HfHubHTTPError):
         status = error.response.status_code
         if status == 404:
-            return "the hub has no config.json under that name. Check the spelling."
+            return "the hub has no config.json under that name and revision. Check the spelling."
         if status in (401, 403):
             return (
                 f"no such folder, and the hub refused the name (HTTP {status}). "

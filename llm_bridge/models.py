@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
+from importlib.util import find_spec
 from typing import Any, TypeAlias
 
 import torch
@@ -15,7 +17,8 @@ from transformers import (
     AutoTokenizer,
 )
 
-from llm_bridge.hub import model_version
+from llm_bridge.hub import model_version, split_revision
+from llm_bridge.prompts import PLAIN, PromptFormat, require_runnable
 from stats.errors import InputError, require_choice
 
 # Any causal LM or tokenizer of transformers, or a wrapper that behaves as one.
@@ -53,15 +56,29 @@ def _loading(name: str) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except (OSError, ValueError, SafetensorError) as error:
-        cause = str(error).strip().splitlines()[0]
+    except (OSError, ValueError, ImportError, RuntimeError, SafetensorError) as error:
+        cause = (str(error).strip() or repr(error)).splitlines()[0]
         raise InputError(f"Cannot load {name!r} as a causal language model: {cause}") from error
+
+
+def _source(name: str) -> dict[str, Any]:
+    repository, revision = split_revision(name)
+    return {
+        "pretrained_model_name_or_path": repository,
+        "revision": revision,
+        "trust_remote_code": False,
+    }
+
+
+def load_tokenizer(name: str) -> Tokenizer:
+    with _loading(name):
+        return AutoTokenizer.from_pretrained(**_source(name))
 
 
 def load_config(name: str) -> Any:
     model_version(name)  # says why a name cannot be found, which transformers does not
     with _loading(name):
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(**_source(name))
     encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(
         config, "is_decoder", True
     )
@@ -71,42 +88,74 @@ def load_config(name: str) -> Any:
     return config
 
 
-def load_model(name: str, *, device: str = "auto", dtype: str = "auto") -> tuple[Model, Tokenizer]:
-    """Load a model and its tokenizer by hub name or folder, on CUDA when present.
+def require_accelerate() -> None:
+    if find_spec("accelerate") is None:
+        raise InputError('A device map needs accelerate. Install it with pip install ".[large]".')
 
-    Only safetensors weights are read, and no code from the model's repository is run.
+
+def load_model(
+    name: str, *, device: str = "auto", dtype: str = "auto", device_map: str | dict | None = None
+) -> tuple[Model, Tokenizer]:
+    """Load a model and its tokenizer by folder or hub `name[@revision]`, on CUDA when present.
+
+    `device_map` is that of transformers, and spreads a large model over devices. Only safetensors
+    weights are read, and no code from the model's repository is run.
     """
     name, place = str(name), choose_device(device)
+    if device_map:
+        require_accelerate()
     with _loading(name):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
-            name,
+            **_source(name),
             config=load_config(name),
             dtype=choose_dtype(dtype, place),
+            device_map=device_map,
             use_safetensors=True,
-            trust_remote_code=False,
             output_loading_info=True,
         )
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     model, loading = loaded
     if missing := sorted(loading["missing_keys"]):
         raise InputError(
             f"{name!r} has no weights for {missing[0]}, which would be left random. "
             "Name a complete causal language model."
         )
-    return model.to(place).eval(), tokenizer
+    return (model if device_map else model.to(place)).eval(), load_tokenizer(name)
+
+
+def _from_config(config: Any, dtype: torch.dtype, place: torch.device) -> Model:
+    with place:  # a copy, because building a model writes to its configuration
+        return AutoModelForCausalLM.from_config(
+            deepcopy(config), dtype=dtype, trust_remote_code=False
+        )
+
+
+def count_parameters(config: Any) -> int:
+    """Without loading or allocating any."""
+    return _from_config(config, torch.float32, torch.device("meta")).num_parameters()
+
+
+def build_untrained(
+    config: Any, *, seed: int, device: str, dtype: str, device_map: str | None = None
+) -> Model:
+    place = choose_device(device)
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        start = torch.device("cpu") if device_map else place
+        model = _from_config(config, choose_dtype(dtype, place), start).eval()
+    if device_map:
+        from accelerate import dispatch_model, infer_auto_device_map
+
+        whole = [type(find_blocks(model)[0]).__name__]
+        return dispatch_model(model, infer_auto_device_map(model, no_split_module_classes=whole))
+    return model
 
 
 def load_untrained(
     name: str, *, seed: int, device: str = "auto", dtype: str = "auto"
 ) -> tuple[Model, Tokenizer]:
     """The same shape and tokenizer as `name`, with freshly initialised weights."""
-    place = choose_device(device)
-    with _loading(name), torch.random.fork_rng(), place:
-        torch.manual_seed(seed)
-        model = AutoModelForCausalLM.from_config(
-            load_config(name), dtype=choose_dtype(dtype, place), trust_remote_code=False
-        )
-        return model.eval(), AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    model = build_untrained(load_config(name), seed=seed, device=device, dtype=dtype)
+    return model, load_tokenizer(name)
 
 
 def text_config(model: Model) -> Any:
@@ -126,19 +175,14 @@ def find_blocks(model: Model) -> nn.ModuleList:
     return min(lists, key=lambda found: found[0])[1]
 
 
-def tokenize(model: Model, tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
-    """Token ids under the tokenizer's own BOS policy. Nothing is cut: a long text is refused."""
+def tokenize(
+    model: Model, tokenizer: Tokenizer, texts: list[str], form: PromptFormat = PLAIN
+) -> list[list[int]]:
+    """Token ids. Nothing is cut: a long text is refused."""
     if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
         raise InputError("Expected a list of strings.")
     if len(texts) == 0:
         raise InputError("There are no texts to run.")
-    prompts = tokenizer(list(texts), verbose=False)["input_ids"]
-    limit = getattr(text_config(model), "max_position_embeddings", None)
-    for row, ids in enumerate(prompts):
-        if not ids:
-            raise InputError(
-                f"Text {row} has no tokens: it is empty, or the tokenizer's files are."
-            )
-        if limit and 0 < limit < len(ids):
-            raise InputError(f"Text {row} has {len(ids)} tokens, and the model takes {limit}.")
+    prompts = form.encode(tokenizer, texts)
+    require_runnable(prompts, text_config(model))
     return prompts

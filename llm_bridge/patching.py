@@ -8,9 +8,11 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from llm_bridge.hooks import input_device, longest_first, rows_per_call
+from llm_bridge.batches import in_batches, is_out_of_memory
+from llm_bridge.hooks import input_device, rows_per_call
 from llm_bridge.models import Model, Tokenizer, find_blocks, text_config, tokenize
 from llm_bridge.paths import Logits, Prompts, Vectors, copied_cache, plain_hooks, shared_prefix
+from llm_bridge.prompts import PromptFormat
 from stats.errors import InputError
 
 Path = Callable[[Model, Prompts, Sequence[int], Vectors], Logits]
@@ -73,9 +75,9 @@ def _choose_path(
             logits = _run(path, model, prompts, layers, vectors)
             checked = logits[0, [0, *(row + 1 for row in rows)]]
             error = (checked.float() - truth).abs().max().item()
-        except torch.OutOfMemoryError:
-            raise
         except Exception as failure:  # a family can refuse these inputs with any exception
+            if is_out_of_memory(failure):
+                raise
             rejected[path.__name__] = f"{type(failure).__name__}: {failure}".splitlines()[0]
             continue
         if error <= max(_TOLERANCE, rounding):
@@ -99,17 +101,22 @@ def patch_prompts(
     in_order = (np.diff(layers) >= 0).all()
     restore = slice(None) if in_order else np.argsort(order).tolist()
     ascending = layers[order].tolist()
-    path = None
-    for batch in longest_first([len(ids) + len(layers) for ids in prompts], rows_per_call(model)):
+    chosen: list[tuple[Path, PathChoice]] = []
+
+    def work(batch: list[int]) -> Logits:
         stacked = np.stack([vectors_for(prompt)[order] for prompt in batch], dtype=np.float32)
         vectors = torch.from_numpy(stacked).to(input_device(model))
         inputs = (model, [prompts[prompt] for prompt in batch], ascending, vectors)
-        if path is None:
-            path, choice, logits = _choose_path(*inputs)
-        else:
-            logits = _run(path, *inputs)
-        for prompt, own in zip(batch, logits.float(), strict=True):
-            yield Patched(prompt, own[0], own[1:][restore], choice)
+        if chosen:
+            return _run(chosen[0][0], *inputs).float()
+        path, choice, logits = _choose_path(*inputs)
+        chosen.append((path, choice))
+        return logits.float()
+
+    sizes = [len(ids) + len(layers) for ids in prompts]
+    for batch, logits in in_batches(sizes, rows_per_call(model), work):
+        for prompt, own in zip(batch, logits, strict=True):
+            yield Patched(prompt, own[0], own[1:][restore], chosen[0][1])
 
 
 def patched_logits(
@@ -118,11 +125,15 @@ def patched_logits(
     text: str,
     layers: int | Sequence[int],
     vectors: Float[np.ndarray, "variant width"],
+    *,
+    bos: str = "tokenizer",
+    chat_template: bool = False,
+    suffix: str = "",
 ) -> Float[np.ndarray, "variant vocab"]:
     """Next-token logits of `text`, once for each row of `vectors`.
 
     Variant i replaces the last token's output of block `layers[i]` with `vectors[i]`. One layer
-    stands for all variants, and one vector for a single variant.
+    stands for all variants, and one vector for a single variant. The options are `extract`'s.
     """
     vectors = np.atleast_2d(vectors)
     width = text_config(model).hidden_size
@@ -130,7 +141,8 @@ def patched_logits(
         raise InputError(f"Expected finite vectors [variant, {width}], got shape {vectors.shape}.")
     if np.size(layers) not in (1, len(vectors)):
         raise InputError(f"There are {len(vectors)} vectors but {np.size(layers)} layers.")
-    prompts = tokenize(model, tokenizer, [text])
+    form = PromptFormat(bos=bos, chat_template=chat_template, suffix=suffix)
+    prompts = tokenize(model, tokenizer, [text], form)
     each = np.broadcast_to(layers, len(vectors))
     (result,) = patch_prompts(model, prompts, each, lambda prompt: vectors)
     return result.variants.cpu().numpy()

@@ -14,6 +14,11 @@ class Stimulus:
     text: str
     domain: str = ""
 
+    @property
+    def cell(self) -> tuple[str, str, str]:
+        """Its place in the design."""
+        return self.concept, self.instance, self.form
+
 
 def digest(stimuli: Sequence[Stimulus]) -> str:
     """A hash that changes with any label, text or the order of rows."""

@@ -67,8 +67,15 @@ def unit_ranks(values: Float[np.ndarray, " pair"], name: str) -> Float[np.ndarra
     """Average ranks, centred and of length 1: the dot product of two is Spearman's rho."""
     if len(values) < 2 or np.ptp(values) == 0:
         raise InputError(f"{name} is constant over the pairs used, so it has no rank correlation.")
-    ranks = rankdata(values) - (len(values) + 1) / 2
-    return ranks / np.linalg.norm(ranks)
+    lowest = values == values.min()
+    if (lowest | (values == values.max())).all():  # two values need no sorting
+        return _unit(~lowest)
+    return _unit(rankdata(values))
+
+
+def _unit(ranks: np.ndarray) -> Float[np.ndarray, " pair"]:
+    centred = ranks - ranks.mean()
+    return centred / np.linalg.norm(centred)
 
 
 def _permuted_units(
@@ -175,7 +182,7 @@ def rsa(
         [unit_ranks(layer[used], f"Layer {at} of rdm") for at, layer in enumerate(layers)]
     )
     rho = (ranks @ model_ranks).clip(-1, 1)
-    ceiling = float(np.sort(model_ranks) @ unit_ranks(np.arange(len(model_ranks)), "model"))
+    ceiling = float(np.sort(model_ranks) @ _unit(np.arange(len(model_ranks))))
 
     null = np.empty((0, len(layers)))
     if permutations:

@@ -9,12 +9,18 @@ from llm_bridge.triform import build_triform
 VOCAB = 600
 _SHAPE = {"vocab_size": VOCAB, "hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4}
 _LLAMA_LIKE = _SHAPE | {"intermediate_size": 48, "num_key_value_heads": 2}
-_FAMILIES = {
+FAMILIES = {
     "gpt2": _SHAPE,
     "llama": _LLAMA_LIKE,
     "qwen2": _LLAMA_LIKE,
     "mistral": _LLAMA_LIKE,
     "gemma2": _LLAMA_LIKE | {"head_dim": 8, "final_logit_softcapping": 2.0},
+    "qwen3": _LLAMA_LIKE | {"head_dim": 8},
+    "gemma3_text": _LLAMA_LIKE | {"head_dim": 8},
+    "phi3": _LLAMA_LIKE | {"pad_token_id": 0},
+    "mixtral": _LLAMA_LIKE | {"num_local_experts": 3},
+    "opt": _SHAPE | {"ffn_dim": 48, "word_embed_proj_dim": 32, "init_std": 0.2},
+    "falcon": _SHAPE,
     "gpt_neox": _SHAPE | {"intermediate_size": 48},
     "bloom": _SHAPE,
     "gpt_neo": _SHAPE | {"attention_types": [[["local"], 3]], "window_size": 24},
@@ -26,9 +32,25 @@ def tiny_model(family="gpt2", seed=0, **changes):
     # Large weights, so that attending to the wrong tokens moves the logits far past any tolerance.
     special = {"bos_token_id": 0, "eos_token_id": 0, "initializer_range": 0.2}
     attention = changes.pop("attn_implementation", None)
-    config = AutoConfig.for_model(family, **_FAMILIES[family] | special | changes)
+    config = AutoConfig.for_model(family, **FAMILIES[family] | special | changes)
     torch.manual_seed(seed)
     return AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
+
+
+def tiny_multimodal():
+    """Gemma 3 with its vision tower, which has as many layers as the decoder."""
+    vision = {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 1,
+    }
+    text = FAMILIES["gemma3_text"] | {"initializer_range": 0.2}
+    config = AutoConfig.for_model(
+        "gemma3", text_config=text, vision_config=vision, initializer_range=0.2
+    )
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_config(config).eval()
 
 
 def tiny_tokenizer():

@@ -32,6 +32,8 @@ def atomic(path: Path) -> Iterator[Path]:
         with partial.open("rb+") as written:
             os.fsync(written.fileno())
         partial.replace(path)
+    except OSError as error:  # a failed write does not say which file it was
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from error
     finally:
         partial.unlink(missing_ok=True)
 
@@ -72,7 +74,7 @@ def read_table(path: Path) -> pd.DataFrame:
             low_memory=False,
         )
     except ValueError as error:
-        raise InputError(f"Cannot read the table {path}: {error}") from error
+        raise InputError(f"Cannot read the table {path}: {str(error).strip()}") from error
     return _replace_in_text(table, "^'", "")
 
 

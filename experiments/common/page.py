@@ -1,6 +1,8 @@
 """Write `report.html` and its figures: one file, with no script and nothing to fetch."""
 
 import base64
+import io
+import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +14,7 @@ from matplotlib.figure import Figure
 
 from experiments.common.console import as_text
 from experiments.common.files import atomic, write_text
+from experiments.common.lettering import make_drawable
 from experiments.common.plotting import STYLE
 from experiments.common.runs import REPORT, RunFolder, slug
 
@@ -29,16 +32,24 @@ class Section:
 
 
 def _save_figure(run: RunFolder, name: str, draw: Callable[[], Figure]) -> str:
-    """Write the PNG and the PDF, and return the PNG in base 64."""
+    """Write the PNG and the PDF, and return the page's picture as a data URL."""
     files = {kind: f"figures/{slug(name)}.{kind}" for kind in ("png", "pdf")}
     with matplotlib.rc_context(STYLE):
         figure = draw()
+        escaped = make_drawable(figure)
         for kind, file in files.items():
             with atomic(run.path / file) as partial:
                 figure.savefig(partial, format=kind)
             figure.set_layout_engine("none")  # laid out once is enough
+        kind, picture = "png", (run.path / files["png"]).read_bytes()
+        if escaped:  # the reader's browser may have a font that this machine lacks
+            for text, wording in escaped.items():
+                text.set_text(wording)
+            with warnings.catch_warnings(action="ignore"):
+                figure.savefig(drawing := io.BytesIO(), format="svg", metadata={"Date": None})
+            kind, picture = "svg+xml", drawing.getvalue()
     run.record_derived(list(files.values()))
-    return base64.b64encode((run.path / files["png"]).read_bytes()).decode()
+    return f"data:image/{kind};base64,{base64.b64encode(picture).decode()}"
 
 
 def write_page(run: RunFolder, title: str, sections: Iterable[Section]) -> Path:

@@ -8,6 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter, MaxNLocator
 
+from experiments.common.lettering import LONGEST_LINE
+
 # Okabe and Ito's colours, which stay apart under colour blindness. Markers back them up.
 COLOURS = BLUE, VERMILION, GREEN, ORANGE, PURPLE, SKY = (
     *("#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#56B4E9"),
@@ -25,6 +27,8 @@ STYLE: dict[Any, Any] = {
     "lines.markersize": 3.5,
     "lines.linewidth": 1.4,
     "pdf.fonttype": 42,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "subspan",
     "savefig.dpi": 150,
     "text.parse_math": False,  # labels are users' text
 }
@@ -67,5 +71,11 @@ def shared_legend(figure: Figure, axes: Sequence[Axes], columns: int = 4) -> Fig
     for panel in axes:
         handles, labels = panel.get_legend_handles_labels()
         entries |= {label: handle for handle, label in zip(handles, labels, strict=True)}
+    if not entries:
+        return figure
+    longest = min(max(map(len, entries)), LONGEST_LINE)
+    columns = min(columns, max(1, int(figure.get_figwidth() / (0.5 + 0.052 * longest))))
+    rows = -(-len(entries) // columns)
+    figure.set_figheight(figure.get_figheight() + 0.19 * max(0, rows - 4))
     figure.legend(entries.values(), entries.keys(), loc="outside lower center", ncols=columns)
     return figure

@@ -4,19 +4,22 @@ import hashlib
 import json
 import platform
 import re
+import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from filelock import FileLock, Timeout
 
 from experiments.common.console import note
-from experiments.common.files import file_hash, read_table, write_table, write_text
+from experiments.common.files import file_hash, read_arrays, read_table, write_table, write_text
+from experiments.common.pieces import Keep, keep_in
 from stats.errors import InputError
 
 FORMAT_VERSION = 1
@@ -25,6 +28,8 @@ REPORT = "report.html"
 RUNS = Path("runs")  # holds the run folders that --out does not place
 
 _CONTENTS = ("tables", "arrays", "checkpoints", "figures", REPORT)
+_PIECES = ".pieces"
+_RECORD_FIELDS = {"key", "state", "settings", "seed", "inputs", "needs"}
 _LIBRARIES = (
     *("subspan", "numpy", "scipy", "scikit-learn"),
     *("jax", "flax", "optax", "orbax-checkpoint", "torch", "transformers"),
@@ -51,6 +56,13 @@ def slug(name: str) -> str:
     return re.sub(r"[^\w.+-]+", "--", name).strip(".-") or "run"
 
 
+def unique_slug(name: str) -> str:
+    """As `slug`, but different for different names, even where file names ignore case."""
+    if re.fullmatch("[a-z0-9_-]{1,60}", name) and slug(name) == name:
+        return name
+    return f"{slug(name)[:40]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+
+
 def _versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
     for name in _LIBRARIES:
@@ -67,15 +79,20 @@ def _read_manifest(path: Path) -> Record:
                 f"{path} has format {manifest['format_version']}, and this version reads up to "
                 f"{FORMAT_VERSION}. Upgrade subspan."
             )
-        owned = [name for stage in manifest["stages"].values() for name in stage["outputs"]]
+        whole = all(set(stage) >= _RECORD_FIELDS for stage in manifest["stages"].values())
         # Listed files get moved, so none may lie outside the folder.
-        if all(_is_content(Path(name)) for name in [*owned, *manifest["derived"]]):
+        if whole and all(_is_content(Path(name)) for name in _listed_files(manifest)):
             return manifest
     except InputError:
         raise
-    except (ValueError, LookupError, TypeError, AttributeError):
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         pass
     raise InputError(f"{path} is damaged, or not a subspan manifest. Choose another --out.")
+
+
+def _listed_files(manifest: Record) -> list[str]:
+    owned = [name for stage in manifest["stages"].values() for name in stage["outputs"]]
+    return [*owned, *manifest["derived"]]
 
 
 def _is_content(relative: Path) -> bool:
@@ -93,7 +110,36 @@ class RunFolder:
         return {name: record for name, record in stages.items() if record["state"] == "done"}
 
     def table(self, name: str) -> pd.DataFrame:
-        return read_table(self.path / "tables" / f"{name}.csv")
+        """A table may have been edited, but not cut short."""
+        relative = f"tables/{name}.csv"
+        content = self._existing(relative).read_bytes()
+        lines = self._manifest.get("lines", {}).get(relative, 1)
+        if content.count(b"\n") < lines or not content.endswith(b"\n") or b"\0" in content:
+            raise self._damaged(relative)
+        return read_table(self.path / relative)
+
+    def arrays(self, relative: str) -> dict[str, np.ndarray]:
+        known = {k: v for record in self.finished.values() for k, v in record["outputs"].items()}
+        if file_hash(self._existing(relative)) != known[relative]:
+            raise self._damaged(relative)
+        return read_arrays(self.path / relative)
+
+    def _existing(self, relative: str) -> Path:
+        if not (self.path / relative).is_file():
+            raise InputError(f"{self.path / relative} is missing. Run the command that made it.")
+        return self.path / relative
+
+    def _damaged(self, relative: str) -> InputError:
+        return InputError(
+            f"{self.path / relative} is damaged. Move it away, and run the command that made it."
+        )
+
+    def pieces(self, stage: str) -> Keep:
+        """Keeps the pieces of a stage that is running, until it is done."""
+        return keep_in(self._pieces_folder(stage) / self._manifest["stages"][stage]["key"][:16])
+
+    def _pieces_folder(self, stage: str) -> Path:
+        return self.path / _PIECES / slug(stage)
 
     def tables(self) -> dict[str, pd.DataFrame]:
         """Every table of a finished stage or derived from them, by name."""
@@ -104,6 +150,8 @@ class RunFolder:
     def write_table(self, name: str, table: pd.DataFrame, *, derived: bool = False) -> None:
         relative = f"tables/{name}.csv"
         write_table(self.path / relative, table)
+        lines = (self.path / relative).read_bytes().count(b"\n")
+        self._manifest.setdefault("lines", {})[relative] = lines
         if derived:
             self.record_derived([relative])
 
@@ -170,6 +218,9 @@ class RunFolder:
             outputs={name: self._hash(name) for name in written},
         )
         self._save()
+        shutil.rmtree(self._pieces_folder(stage.name), ignore_errors=True)
+        with suppress(OSError):  # unless another stage is under way
+            (self.path / _PIECES).rmdir()
         return record
 
     def _hash(self, name: str) -> str | None:
@@ -186,19 +237,27 @@ class RunFolder:
             leaving |= more
         moved = {n: record for n, record in stages.items() if n in leaving}
         files = [file for record in moved.values() for file in record["outputs"]]
-        files = [file for file in files if (self.path / file).exists()]
-        if files:
+        for gone in leaving:
+            del stages[gone]
+        if any((self.path / file).exists() for file in files):
             archive = self._new_archive(name)
             derived = [file for file in self._manifest["derived"] if (self.path / file).exists()]
             kept = self._manifest | {"stages": moved, "derived": derived, "derived_from": None}
             write_text(archive / MANIFEST, json.dumps(kept, indent=1))
-            for file in [*files, *derived]:
+            # Noted first, so that whoever opens the folder next can finish an interrupted move.
+            self._manifest.update(derived=[], moving_to=archive.name)
+            note(f"Moved the earlier {name} to {archive}: {reason}.")
+        self._save()
+        self.finish_move()
+
+    def finish_move(self) -> None:
+        if "moving_to" not in self._manifest:
+            return
+        archive = self.path / "superseded" / slug(self._manifest.pop("moving_to"))
+        for file in _listed_files(_read_manifest(archive / MANIFEST)):
+            if (self.path / file).exists():
                 (archive / file).parent.mkdir(parents=True, exist_ok=True)
                 (self.path / file).rename(archive / file)
-            self._manifest["derived"] = []
-            note(f"Moved the earlier {name} to {archive}: {reason}.")
-        for gone in leaving:
-            del stages[gone]
         self._save()
 
     def _new_archive(self, name: str) -> Path:
@@ -246,4 +305,6 @@ def open_run(path: Path, kind: str | None = None, *, create: bool = True) -> Ite
                 f"{path} holds a run of the kind {manifest.get('kind')!r}, and this command needs "
                 f"{kind!r}. Choose another folder."
             )
-        yield RunFolder(path, manifest)
+        run = RunFolder(path, manifest)
+        run.finish_move()
+        yield run

@@ -60,6 +60,9 @@ def read_evidence(table: pd.DataFrame) -> Evidence:
 
 
 def unit_interval(values: ArrayLike, *, resamples: int, seed: int) -> Interval:
+    """One unit has no interval."""
+    if np.size(values) == 1:
+        return Interval(float(np.mean(np.asarray(values))), np.nan, np.nan)
     return bootstrap_ci(values, np.arange(np.size(values)), resamples=resamples, seed=seed)
 
 

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 import stats
+from experiments.common.pieces import Keep, keep_nothing
 from experiments.fars.design import PARTS, Activations, Design
-from experiments.fars.interventions import Edit, Measured, Rows, Runner, run_edits
+from experiments.fars.donors import Rows
+from experiments.fars.interventions import Edit, Measured, Runner, run_edits
 from experiments.fars.patch import concept_basis
 from experiments.fars.settings import Settings
 from stats.checks import Matrix
@@ -14,23 +16,22 @@ from stats.subspace import variance_matched_bases
 
 
 def _edits(x: Matrix, design: Design, targets: Rows, layer: int, settings: Settings) -> list[Edit]:
-    bases = {
-        "fars": concept_basis(x, design, slice(None), settings.k),
-        "form": stats.centroid_pca(x, design.form).basis,
-    }
+    bases = {"fars": concept_basis(x, design, slice(None), settings.k)}
+    if len(design.forms) > 1:
+        bases["form"] = stats.centroid_pca(x, design.form).basis
     edits = [Edit(layer, name, stats.ablate(x[targets], basis)) for name, basis in bases.items()]
     if not settings.controlled:
         return edits
     mean = x.mean(axis=0)
     for name, basis in bases.items():
         edits.append(Edit(layer, f"{name}_mean", stats.ablate(x[targets], basis, mean)))
-    if design.why_no_controls:
+    if design.why_no_controls or len(targets) < PARTS:
         return edits
     # Centred on the form's own mean: the overall mean would also remove what marks the form.
     own = x[targets]
     rng = np.random.default_rng([settings.seed, layer])
     vectors = np.empty((1 + settings.random_draws, *own.shape), dtype=np.float32)
-    for part in range(PARTS):
+    for part in np.unique(design.part[targets]):
         held_out = concept_basis(x, design, design.part != part, settings.k)
         scored = design.part[targets] == part
         matched = variance_matched_bases(
@@ -52,6 +53,7 @@ def ablate_form(
     form: str,
     layers: Sequence[int],
     settings: Settings,
+    keep: Keep = keep_nothing,
 ) -> Measured:
     targets = design.rows_of(form)
     edits = [
@@ -61,6 +63,6 @@ def ablate_form(
             activations[:, layer].astype(np.float64), design, targets, layer, settings
         )
     ]
-    table, path = run_edits(runner, activations, design, targets, edits)
+    table, path = run_edits(runner, activations, design, targets, edits, keep)
     table.insert(0, "form", form)
     return table, path

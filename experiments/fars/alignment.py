@@ -21,6 +21,7 @@ from experiments.fars.out_of_sample import score_row
 from experiments.fars.settings import Settings
 from stats.checks import Matrix, group_means, one_hot
 from stats.correlation import unit_ranks
+from stats.errors import InputError
 from stats.inference import shuffles
 
 FoldViews = Mapping[Fold, Matrix]
@@ -78,6 +79,11 @@ def _held_out_centroid_rsa(
     first: FoldViews, second: FoldViews, design: Design, settings: Settings
 ) -> Score:
     """One model's centroids in the hidden form against the other's in other forms and instances."""
+    cells = len(np.unique(design.block * len(design.forms) + design.form))
+    if cells < len(design.concepts) * PARTS * len(design.forms) or len(design.concepts) < 4:
+        raise InputError(
+            "it needs four concepts, each in every form in every third of its instances"
+        )
     pairs = []
     for fold in first:
         hidden = design.form == fold.hidden_form
@@ -103,7 +109,12 @@ def _held_out_centroid_rsa(
     return Score(values, null)
 
 
+_HELD_OUT = {"cca": _held_out_cca, "centroid_rsa": _held_out_centroid_rsa}
+
+
 def align(first: Side, second: Side, design: Design, settings: Settings) -> Findings:
+    if len(design.concepts) < 3:
+        raise InputError("it needs three concepts")
     rng = np.random.default_rng(settings.seed)
     shuffled = [design.shuffled_concepts(rng) for _ in range(settings.refits * settings.controlled)]
     draws = pd.DataFrame(
@@ -117,10 +128,15 @@ def align(first: Side, second: Side, design: Design, settings: Settings) -> Find
         labels = {"metric": metric, "protocol": "paper", "features": "trained"}
         rows.append(labels | {"value": value, "low": np.nan, "high": np.nan, "null": floor})
         evidence[f"paper/{metric}"] = single(value, null=floor)
+    findings, core = Findings({"alignment": pd.DataFrame(rows)}, evidence), design.core[0]
+
+    def held_out(features: str, metric: str) -> Findings:
+        score = _HELD_OUT[metric](first.views[features], second.views[features], core, settings)
+        labels = {"metric": metric, "protocol": "held_out", "features": features}
+        table = pd.DataFrame([labels | score_row(score, settings)])
+        return Findings({"alignment": table}, {f"{features}/{metric}": score.measure(0.0)})
+
     for features in [name for name in first.views if name in second.views]:
-        for metric, score_of in (("cca", _held_out_cca), ("centroid_rsa", _held_out_centroid_rsa)):
-            score = score_of(first.views[features], second.views[features], design, settings)
-            labels = {"metric": metric, "protocol": "held_out", "features": features}
-            rows.append(labels | score_row(score, settings))
-            evidence[f"{features}/{metric}"] = score.measure(0.0)
-    return Findings({"alignment": pd.DataFrame(rows)}, evidence)
+        for metric in _HELD_OUT:
+            findings.attempt(f"held-out {metric} ({features})", held_out, features, metric)
+    return findings

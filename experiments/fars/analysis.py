@@ -1,58 +1,78 @@
 """Every analysis that needs only activations, under the paper's protocol and the controls."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from functools import partial
 
 import numpy as np
-from sklearn.feature_extraction.text import TfidfVectorizer
 
+from experiments.common.memory import require_memory
 from experiments.common.verdicts import Measure
 from experiments.fars import geometry, in_sample, leave_out, out_of_sample
-from experiments.fars.design import Activations, Design
+from experiments.fars.design import PARTS, Activations, Design
 from experiments.fars.findings import Findings
 from experiments.fars.settings import Settings
+from llm_bridge.audit import ngram_features
 from stats.checks import Matrix
 from stats.errors import InputError
 
 TABLES = (
     *("rsa", "subspace", "neurons", "cka", "rank_sweep", "leave_out", "tsne"),
-    *("held_out", "choices", "analysis_evidence"),
+    *("held_out", "choices", "analysis_evidence", "skipped"),
 )
 PAPER_STEPS = 3
-MAX_STIMULI = 3240  # the RDMs of all layers are held at once, and grow with its square
+# Time grows with the square of each.
+MAX_STIMULI = 3240
+MAX_CONCEPTS = 200
+MAX_FORMS = 32
 
 Advance = Callable[[], None]
 
 
-def check_analysis_size(design: Design) -> None:
-    if len(design.stimuli) > MAX_STIMULI:
-        raise InputError(
-            f"The analysis takes up to {MAX_STIMULI} stimuli, not {len(design.stimuli)}. "
-            "Lower --instances."
-        )
-
-
-def ngram_features(texts: Sequence[str]) -> Activations:
-    """Character n-grams as a one-layer model: what the spelling alone gives away."""
-    counter = TfidfVectorizer(
-        analyzer="char", ngram_range=(1, 4), min_df=2, max_features=4096, sublinear_tf=True
-    )
-    return counter.fit_transform(texts).toarray()[:, None, :]
+def check_analysis_size(design: Design, values_a_row: int = 0) -> None:
+    """`values_a_row` is layers × width."""
+    rows = len(design.stimuli)
+    for count, limit, what in (
+        (rows, MAX_STIMULI, "stimuli"),
+        (len(design.concepts), MAX_CONCEPTS, "concepts"),
+        (len(design.forms), MAX_FORMS, "forms"),
+    ):
+        if count > limit:
+            raise InputError(
+                f"The analysis takes up to {limit} {what}, not {count}. "
+                "Give it fewer, or use llm-extract, which takes more."
+            )
+    if len(design.concepts) < 2:
+        raise InputError("The analysis compares concepts, and the stimuli have only one.")
+    needed = 400 * rows**2 + 32 * rows * values_a_row
+    require_memory(needed, f"The analysis of {rows} stimuli", "Give it fewer.")
 
 
 def paper_analysis(
-    activations: Activations, design: Design, surface: Matrix, settings: Settings, advance: Advance
+    activations: Activations,
+    design: Design,
+    surface: Matrix | None,
+    settings: Settings,
+    advance: Advance,
 ) -> Findings:
-    findings = geometry.model_rsa(activations, design, surface, settings)
-    findings.add(geometry.form_cka(activations, design, controlled=settings.controlled))
-    findings.add(geometry.agnostic_neurons(activations, design, "trained"))
+    findings = Findings()
+    findings.attempt("RSA", geometry.model_rsa, activations, design, surface, settings)
+    cka = partial(geometry.form_cka, controlled=settings.controlled)
+    findings.attempt("CKA", cka, activations, design)
+    findings.attempt("agnostic neurons", geometry.agnostic_neurons, activations, design, "trained")
     advance()
-    findings.add(in_sample.paper_subspaces(activations, design, settings))
+    found = findings.attempt("subspaces", in_sample.paper_subspaces, activations, design, settings)
     advance()
-    best = activations[:, in_sample.best_layer(findings.tables["subspace"])].astype(np.float64)
-    for analyse in (in_sample.rank_sweep, leave_out.paper_leave_out, in_sample.tsne_views):
-        findings.add(analyse(best, design, settings))
+    if found:
+        best = activations[:, in_sample.best_layer(findings.tables["subspace"])].astype(np.float64)
+        findings.attempt("the rank sweep", in_sample.rank_sweep, best, design, settings)
+        findings.attempt("leaving concepts out", leave_out.paper_leave_out, best, design, settings)
+        findings.attempt("t-SNE", in_sample.tsne_views, best, design, settings)
     advance()
     return findings
+
+
+def _held_out_cka(activations: Activations, design: Design, _: Settings, name: str) -> Findings:
+    return Findings(evidence={f"{name}/cka": geometry.cross_instance_cka(activations, design)})
 
 
 def controlled_evidence(
@@ -60,17 +80,25 @@ def controlled_evidence(
 ) -> Findings:
     """All that the verdicts rest on. `features` holds `trained`, and each baseline by name."""
     findings = Findings()
+    analyses: dict[str, Callable[..., Findings]] = {
+        "held-out scores": out_of_sample.nested,
+        "leaving concepts out, held out": leave_out.controlled_leave_out,
+        "held-out CKA": _held_out_cka,
+    }
     for name, activations in features.items():
-        findings.add(out_of_sample.nested(activations, design, settings, name))
-        findings.add(leave_out.controlled_leave_out(activations, design, settings, name))
-        findings.evidence[f"{name}/cka"] = geometry.cross_instance_cka(activations, design)
+        for label, analyse in list(analyses.items()):
+            own = label if name == "trained" else f"{label} ({name})"
+            if not findings.attempt(own, analyse, activations, design, settings, name):
+                del analyses[label]  # a baseline is of no use without what it stands beside
         advance()
     if "untrained" in features:
-        findings.add(geometry.agnostic_neurons(features["untrained"], design, "untrained"))
-    choices = out_of_sample.hidden_form_choices(findings.tables["choices"], design, "trained")
-    findings.add(out_of_sample.rank_sweep(features["trained"], design, choices, settings))
-    fars, full = (findings.evidence[f"trained/{space}_concept_rsa"] for space in ("fars", "full"))
-    findings.evidence["rsa_gain"] = Measure(fars.values - full.values, null=0.0)
+        untrained = features["untrained"], design, "untrained"
+        findings.attempt("agnostic neurons (untrained)", geometry.agnostic_neurons, *untrained)
+    if "choices" in findings.tables:
+        choices = out_of_sample.hidden_form_choices(findings.tables["choices"], design, "trained")
+        findings.add(out_of_sample.rank_sweep(features["trained"], design, choices, settings))
+        fars, full = (findings.evidence[f"trained/{own}_concept_rsa"] for own in ("fars", "full"))
+        findings.evidence["rsa_gain"] = Measure(fars.values - full.values, null=0.0)
     return findings
 
 
@@ -86,3 +114,28 @@ def controlled_curves(
         table = table.merge(baseline[[*keys, "value"]].rename(columns={"value": name}), on=keys)
         advance()
     return Findings({"subspace": table})
+
+
+def controlled_analysis(
+    models: Mapping[str, Activations], design: Design, settings: Settings, advance: Advance
+) -> Findings:
+    """`models` holds `trained`, and `untrained` if there is one."""
+    findings, (core, rows) = Findings(), design.core
+    if reason := design.why_no_controls:
+        findings.skip("the held-out controls", reason)
+        return findings
+    if left := [name for name in design.concepts if name not in core.concepts]:
+        names = f"{', '.join(left):.200}"
+        findings.skip(f"the held-out controls for {names}", f"they need at least {PARTS} instances")
+    if "untrained" not in models:
+        findings.skip("the untrained control", "there are no such activations. Give --untrained")
+    features = {name: own if rows.all() else own[rows] for name, own in models.items()}
+    try:
+        features["ngram"] = ngram_features([row.text for row in core.stimuli])
+    except InputError as error:
+        findings.skip("the n-gram control", str(error))
+    findings.add(controlled_evidence(features, core, settings, advance))
+    findings.attempt(
+        "held-out scores by layer", controlled_curves, features, core, settings, advance
+    )
+    return findings

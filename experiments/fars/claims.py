@@ -41,6 +41,7 @@ def _learned(
     return Claim(name, text, quantity, f"trained/{measure}", checks)
 
 
+_BASELINE_MODELS = ("untrained/", "ngram/")
 # A claim about what FARS is like stands only if FARS does.
 _FARS_EXISTS = _baselines("fars_concept_rsa")
 _CONCEPT_MATTERS = Check("a donor of another concept", "strict_overlap", "strict_overlap_other")
@@ -147,12 +148,17 @@ CLAIMS = (
 
 
 def judge(evidence: Evidence, model: str, settings: Settings) -> Findings:
-    """A row for each claim with any evidence. A claim that lacks any check is "not tested"."""
+    """A row for each claim with any evidence. A claim that lacks a check of its own is "not
+    tested". One that lacks only a baseline model can be refuted, but not supported."""
     resampling = {"resamples": settings.resamples, "seed": settings.seed}
     claims, checks, literature = [], [], published(model)
     for claim in CLAIMS:
         paper = evidence.get(f"paper/{claim.name}")
-        testable = claim.measure in evidence and all(c.can_run(evidence) for c in claim.checks)
+        absent = [check for check in claim.checks if not check.can_run(evidence)]
+        testable = claim.measure in evidence and all(
+            check.measure in evidence and str(check.rival).startswith(_BASELINE_MODELS)
+            for check in absent
+        )
         if not (paper or testable):
             continue
         value, source = literature.get(claim.name, (np.nan, np.nan))
@@ -165,13 +171,17 @@ def judge(evidence: Evidence, model: str, settings: Settings) -> Findings:
             "paper": paper.estimate if paper else np.nan,
             "paper_null": paper.null if paper else np.nan,
         } | dict.fromkeys(("value", "low", "high", "null", "p"), np.nan)
-        results = [run_check(check, evidence, **resampling) for check in claim.checks if testable]
+        present = [check for check in claim.checks if testable and check not in absent]
+        results = [run_check(check, evidence, **resampling) for check in present]
         if results:
             interval = unit_interval(evidence[claim.measure].values, **resampling)
             row |= {"value": interval.estimate, "low": interval.low, "high": interval.high}
             row |= {"null": results[0].baseline, "p": max(result.p for result in results)}
-        failed = "; ".join(result.check.label for result in results if not result.passed)
-        claims.append(row | {"verdict": verdict(results), "not_shown_to_beat": failed})
+        failed = [result.check.label for result in results if not result.passed]
+        failed += [f"{check.label} (not run)" for check in absent if testable]
+        outcome = verdict(results)
+        outcome = "inconclusive" if absent and outcome == "supported" else outcome
+        claims.append(row | {"verdict": outcome, "not_shown_to_beat": "; ".join(failed)})
         checks += [
             {
                 "claim": claim.name,

@@ -1,5 +1,6 @@
 """The `llm-` commands: which stages each needs, and what it prints."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -10,18 +11,25 @@ from experiments.common.console import Outcome, note
 from experiments.common.runs import RUNS, RunFolder, open_run, slug
 from experiments.fars import compare, stored, views
 from experiments.fars.analysis import check_analysis_size
-from experiments.fars.settings import Settings, make_settings
+from experiments.fars.design import Design
+from experiments.fars.own_arrays import OwnArrays
+from experiments.fars.settings import Settings, load_design, make_settings
 from experiments.report import draw_report
+from llm_bridge.reader import read_stimuli
+from llm_bridge.stimuli import digest
 from stats.errors import InputError
 
 if TYPE_CHECKING:
     from experiments.fars.stages import ModelStages
+    from experiments.fars.subject import Subject
 
 
-def _stages(model: str, settings: Settings) -> "ModelStages":
-    from experiments.fars.stages import ModelStages  # loads PyTorch, which comparing does not need
+def _stages(
+    model: "str | Subject", settings: Settings, design: Design | None = None
+) -> "ModelStages":
+    from experiments.fars.stages import ModelStages  # loads PyTorch, which analysing does not need
 
-    return ModelStages(model, settings)
+    return ModelStages(model, settings, design)
 
 
 def _folder_name(model: str) -> str:
@@ -32,10 +40,13 @@ def _folder_name(model: str) -> str:
 def _extracted(
     model: str | None, out: Path | None, analysing: bool = False, **options: Any
 ) -> Iterator[tuple["ModelStages", RunFolder]]:
-    settings = make_settings(**options)
-    stages = _stages(model or settings.models[0], settings)
+    settings = make_settings(models=(model,) if model else None, **options)
+    design = load_design(settings)
     if analysing:
-        check_analysis_size(stages.design)
+        check_analysis_size(design)
+    stages = _stages(settings.models[0], settings, design)
+    if analysing:
+        check_analysis_size(design, stages.values_a_row)
     with open_run(out or RUNS / _folder_name(stages.subject.name), "model") as run:
         stages.extract(run)
         yield stages, run
@@ -50,8 +61,12 @@ def _report(run: RunFolder, settings: Settings) -> dict[str, Path]:
 
 
 def _verdicts(run: RunFolder, paths: dict[str, Path]) -> Outcome:
-    claims = run.table("claims").groupby("model", sort=False)
-    return Outcome({f"Claims: {model}": views.short_claims(rows) for model, rows in claims}, paths)
+    tables = run.tables()
+    claims = tables["claims"].groupby("model", sort=False) if "claims" in tables else []
+    shown = {f"Claims: {model}": views.short_claims(rows) for model, rows in claims}
+    if len(skipped := views.skipped(tables)):
+        shown["Skipped"] = skipped[["analysis", "reason"]].drop_duplicates()
+    return Outcome(shown, paths)
 
 
 def _analyse(stages: "ModelStages", run: RunFolder) -> None:
@@ -66,21 +81,56 @@ def extract_command(**options: Any) -> Outcome:
         return Outcome({"Stimuli": views.forms(run.table("stimuli"))}, paths)
 
 
-def analyze_command(**options: Any) -> Outcome:
+def _analyse_arrays(
+    activations: Path, untrained: Path | None, model: str | None, out: Path | None, **options: Any
+) -> Outcome:
+    settings = make_settings(**options)
+    if model or settings.suffix or settings.chat_template:
+        raise InputError("--activations takes the place of a model, and of its options.")
+    design = load_design(settings)
+    check_analysis_size(design)
+    arrays = OwnArrays(activations, untrained, design)
+    check_analysis_size(design, arrays.shape[1] * arrays.shape[2])
+    with open_run(out or RUNS / slug(arrays.name), "model") as run:
+        arrays.store(run, settings)
+        stored.ensure_analysis(run, settings)
+        return _verdicts(run, _report(run, settings))
+
+
+def analyze_command(
+    activations: Path | None = None, untrained: Path | None = None, **options: Any
+) -> Outcome:
+    if activations:
+        return _analyse_arrays(activations, untrained, **options)
+    if untrained:
+        raise InputError("--untrained goes with --activations. A model's control is made for you.")
     with _extracted(analysing=True, **options) as (stages, run):
         _analyse(stages, run)
         return _verdicts(run, _report(run, stages.settings))
 
 
 def patch_command(**options: Any) -> Outcome:
+    from experiments.fars.stages import stage_name
+
     with _extracted(**options) as (stages, run):
+        if not stages.settings.pairs:
+            raise InputError("Patching needs two forms, and the stimuli have only one.")
         stages.intervene(run, stages.targets)
         paths, tables = _report(run, stages.settings), {}
         for pair in stages.settings.pairs:
-            path = run.finished[f"patch-{slug(pair)}"]["details"]["path"]
-            title = f"Patching {pair} on the {path} path: means over layers, with 95% intervals"
-            tables[title] = views.short_patching(run.table("patch_summary"), pair)
+            if path := run.finished[stage_name("patch", pair)]["details"].get("path"):
+                title = f"Patching {pair} on the {path} path: means over layers, with 95% intervals"
+                tables[title] = views.short_patching(run.table("patch_summary"), pair)
         return Outcome(tables, paths)
+
+
+def run_study(stages: "ModelStages", folder: Path) -> Outcome:
+    note(f"Studying {stages.subject.name} in {folder}")
+    with open_run(folder, "model") as run:
+        stages.extract(run)
+        stages.intervene(run, stages.design.forms)
+        _analyse(stages, run)
+        return _verdicts(run, _report(run, stages.settings))
 
 
 def study_command(out: Path | None, **options: Any) -> Outcome:
@@ -91,18 +141,15 @@ def study_command(out: Path | None, **options: Any) -> Outcome:
         names = [slug(model) for model in models]
     folders = [out] if out and len(models) == 1 else [(out or RUNS) / name for name in names]
     # All are checked first: a misspelt fifth model should not surface after four studies.
-    prepared = [_stages(model, settings) for model in models]
-    check_analysis_size(prepared[0].design)
+    design = load_design(settings)
+    check_analysis_size(design)
+    prepared = [_stages(model, settings, design) for model in models]
+    check_analysis_size(design, max(stages.values_a_row for stages in prepared))
     if out and len(models) > 1:
         with open_run(out, "comparison"):
             pass
     for stages, folder in zip(prepared, folders, strict=True):
-        note(f"Studying {stages.subject.name} in {folder}")
-        with open_run(folder, "model") as run:
-            stages.extract(run)
-            stages.intervene(run, stages.design.forms)
-            _analyse(stages, run)
-            outcome = _verdicts(run, _report(run, settings))
+        outcome = run_study(stages, folder)
     return _compare(folders, out, settings) if len(models) > 1 else outcome
 
 
@@ -113,9 +160,15 @@ def _ensure_analysed(run: RunFolder, settings: Settings) -> None:
     if analysis and (not settings.controlled or analysis["settings"]["protocol"] == "controlled"):
         note(f"Reusing the analysis in {run.path}")
         return
-    own = {name: extraction["settings"][name] for name in ("instances", "dtype")}
-    stages = _stages(stored.model_name(run), replace(settings, seed=extraction["seed"], **own))
-    check_analysis_size(stages.design)
+    design, recorded = stored.design(run), extraction["settings"]
+    check_analysis_size(design, math.prod(extraction["details"]["shape"][1:]))
+    if "source" in recorded:  # there is no model to load by name
+        stored.ensure_analysis(run, settings)
+        return
+    own = {name: value for name, value in recorded.items() if name != "model"}
+    own["stimuli"] = None if "instances" in own else run.path / "tables/stimuli.csv"
+    settings = replace(settings, seed=extraction["seed"], **own)
+    stages = _stages(recorded["model"], settings, design)
     stages.extract(run)
     _analyse(stages, run)
 
@@ -131,6 +184,13 @@ def _compare(folders: Sequence[Path], out: Path | None, settings: Settings) -> O
         opened = [
             stack.enter_context(open_run(folder, "model", create=False)) for folder in folders
         ]
+        wanted = settings.stimuli and digest(read_stimuli(settings.stimuli))
+        for run in opened:
+            if (
+                wanted
+                and run.finished.get("extract", {}).get("inputs", {}).get("stimuli") != wanted
+            ):
+                raise InputError(f"{run.path} was not made from {settings.stimuli}.")
         for run in opened:
             _ensure_analysed(run, settings)
             _report(run, settings)

@@ -1,6 +1,7 @@
 """Align the subspaces of several analysed runs, and gather their tables in one folder."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from itertools import combinations
 
 import pandas as pd
@@ -23,7 +24,9 @@ from stats.errors import InputError
 def by_name(runs: Sequence[RunFolder]) -> dict[str, RunFolder]:
     """Each run under its model's name, with its folder's added if a model comes twice."""
     if len({run.finished["extract"]["inputs"]["stimuli"] for run in runs}) > 1:
-        raise InputError("The runs have different stimuli. Use one --seed and --instances for all.")
+        raise InputError(
+            "The runs have different stimuli. Give all one --stimuli, --seed and --instances."
+        )
     names = [stored.model_name(run) for run in runs]
     return {
         name if names.count(name) == 1 else f"{name} ({run.path})": run
@@ -33,42 +36,50 @@ def by_name(runs: Sequence[RunFolder]) -> dict[str, RunFolder]:
 
 def _side(run: RunFolder, design: Design, settings: Settings) -> Side:
     trained, views = stored.activations(run), {}
-    if settings.controlled and "untrained" in run.finished["analyze"]["needs"]:
+    analysis, (core, rows) = run.finished["analyze"], design.core
+    if "tables/rank_sweep.csv" not in analysis["outputs"]:
+        raise InputError(f"{run.path} has no concept subspace")
+    if settings.controlled and "tables/choices.csv" in analysis["outputs"]:
         table = run.table("choices")
-        for name, own in (
-            ("trained", trained),
-            ("untrained", stored.activations(run, "untrained")),
-        ):
-            choices = hidden_form_choices(table, design, name)
-            views[name] = dict(fars_views(own, design, choices, settings.k))
+        for name in [name for name in stored.ARRAYS if name in set(table["features"])]:
+            own = trained if name == "trained" else stored.activations(run, name)
+            choices = hidden_form_choices(table, core, name)
+            views[name] = dict(fars_views(own[rows], core, choices, settings.k))
     return Side(trained[:, best_layer(run.table("subspace"))].astype(float), views)
 
 
 def ensure_comparison(out: RunFolder, runs: Mapping[str, RunFolder], settings: Settings) -> None:
     def compute() -> None:
         design = stored.design(next(iter(runs.values())))
-        sides = {name: _side(run, design, settings) for name, run in runs.items()}
-        pairs, findings = list(combinations(sides, 2)), Findings()
+        side = cache(lambda name: _side(runs[name], design, settings))
+
+        def aligned(first: str, second: str) -> Findings:
+            found, pair = (
+                align(side(first), side(second), design, settings),
+                first + PAIR_SEPARATOR + second,
+            )
+            tables = {
+                name: own.assign(model=first, other_model=second)
+                for name, own in found.tables.items()
+            }
+            return Findings(
+                tables | {"alignment_evidence": evidence_table(found.evidence).assign(pair=pair)}
+            )
+
+        pairs, findings = list(combinations(runs, 2)), Findings()
         with progress("Model pairs", len(pairs)) as advance:
-            for first, second in pairs:
-                found = align(sides[first], sides[second], design, settings)
-                tables = {
-                    "alignment": found.tables["alignment"].assign(model=first, other_model=second),
-                    "alignment_evidence": evidence_table(found.evidence).assign(
-                        pair=first + PAIR_SEPARATOR + second
-                    ),
-                }
-                findings.add(Findings(tables))
+            for pair in pairs:
+                findings.attempt(f"the alignment of {PAIR_SEPARATOR.join(pair)}", aligned, *pair)
                 advance()
         for name, table in findings.tables.items():
-            out.write_table(name, table)
+            out.write_table("alignment_skipped" if name == "skipped" else name, table)
 
     stage = Stage(
         name="compare",
         settings=settings.pick("protocol", "k", "permutations", "refits", "resamples"),
         seed=settings.seed,
         inputs={name: run.finished["analyze"]["key"] for name, run in runs.items()},
-        outputs=["tables/alignment.csv", "tables/alignment_evidence.csv"],
+        outputs=[f"tables/alignment{kind}.csv" for kind in ("", "_evidence", "_skipped")],
     )
     out.ensure(stage, compute)
 
@@ -77,7 +88,7 @@ def gather_tables(out: RunFolder, runs: Mapping[str, RunFolder], settings: Setti
     findings = Findings()
     for name, run in runs.items():
         findings.add(Findings({key: own.assign(model=name) for key, own in run.tables().items()}))
-    evidence: pd.DataFrame = out.table("alignment_evidence")
+    evidence = out.tables().get("alignment_evidence", pd.DataFrame(columns=["pair"]))
     for pair, rows in evidence.groupby("pair", sort=False):
         findings.add(judge(read_evidence(rows), pair, settings))
     for name, table in findings.tables.items():

@@ -9,6 +9,7 @@ import pandas as pd
 from jaxtyping import Bool, Float, Int
 
 from llm_bridge.stimuli import Stimulus
+from llm_bridge.triform.problem import FORMS
 from stats.errors import InputError
 
 PARTS = 3
@@ -16,6 +17,10 @@ PARTS = 3
 Activations = Float[np.ndarray, "row layer width"]
 RowCodes = Int[np.ndarray, " row"]
 RowMask = Bool[np.ndarray, " row"]
+
+
+class DesignError(InputError):
+    """The stimuli cannot support an intervention, whatever the model."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +37,7 @@ class Design:
 
     @classmethod
     def of(cls, stimuli: Sequence[Stimulus]) -> "Design":
-        table = pd.DataFrame(stimuli)
+        table = pd.DataFrame(map(vars, stimuli))
         concept, concepts = pd.factorize(table["concept"])
         form, forms = pd.factorize(table["form"])
         instance = table.groupby("concept")["instance"].transform(lambda own: pd.factorize(own)[0])
@@ -53,11 +58,31 @@ class Design:
         """Equal for the rows of one concept in one part: the unit that a null permutes."""
         return self.concept * PARTS + self.part
 
+    @cached_property
+    def core(self) -> tuple["Design", RowMask]:
+        """The concepts with an instance in every part, on which the held-out analyses run."""
+        rows = np.isin(self.concept, self.concept[self.instance == PARTS - 1])
+        if rows.all() or not rows.any():
+            return self, rows
+        return Design.of([self.stimuli[row] for row in np.flatnonzero(rows).tolist()]), rows
+
     @property
     def why_no_controls(self) -> str | None:
-        if len(np.unique(self.block)) < PARTS * len(self.concepts):
-            return f"they need at least {PARTS} instances of each concept"
-        return None
+        core, rows = self.core
+        if not rows.any() or len(core.concepts) < 2:
+            return f"they need at least {PARTS} instances of each of two concepts"
+        return "they need two forms" if len(core.forms) < 2 else None
+
+    @property
+    def is_triform(self) -> bool:
+        """Whether the forms are those whose kinds, such as prose or symbols, are known."""
+        return set(self.forms) == set(FORMS)
+
+    def paired_rows(self, first: str, second: str) -> tuple[np.ndarray, np.ndarray]:
+        """The rows of the instances that have both forms, in matching order."""
+        rows = self.rows_of(first), self.rows_of(second)
+        _, left, right = np.intersect1d(self.item[rows[0]], self.item[rows[1]], return_indices=True)
+        return rows[0][left], rows[1][right]
 
     def rank(self, k: int) -> int:
         """`k`, or as many dimensions as the concepts' centroids can span."""
@@ -85,9 +110,15 @@ class Design:
         return rng.permutation(self.concept[first_rows])[self.item]
 
     def split_pair(self, pair: str) -> tuple[str, str]:
-        for source in self.forms:
-            if pair.startswith(f"{source}-") and pair[len(source) + 1 :] in self.forms:
-                return source, pair[len(source) + 1 :]
+        splits = [
+            (source, pair[len(source) + 1 :])
+            for source in self.forms
+            if pair.startswith(f"{source}-") and pair[len(source) + 1 :] in self.forms
+        ]
+        if len(splits) > 1:
+            raise InputError(f"The pair {pair!r} can be split in two ways. Rename a form.")
+        if splits:
+            return splits[0]
         raise InputError(
-            f"Unknown pair {pair!r}. Write SOURCE-TARGET with two of: {', '.join(self.forms)}."
+            f"Unknown pair {pair!r}. Write SOURCE-TARGET with two of: {', '.join(self.forms):.300}."
         )

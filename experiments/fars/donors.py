@@ -1,9 +1,14 @@
 """Which stimulus lends its activation to which, in a patch."""
 
+from dataclasses import dataclass
+
 import numpy as np
 from jaxtyping import Int
 
-from experiments.fars.design import PARTS, Design
+from experiments.fars.design import PARTS, Design, DesignError
+from experiments.fars.settings import Settings
+
+Rows = Int[np.ndarray, " target"]
 
 
 def _derangement(count: int, rng: np.random.Generator) -> Int[np.ndarray, " concept"]:
@@ -13,21 +18,62 @@ def _derangement(count: int, rng: np.random.Generator) -> Int[np.ndarray, " conc
 
 def donor_rows(
     design: Design, source: str, target: str, seed: int, *, donor: str, strict: bool
-) -> Int[np.ndarray, " target"]:
-    """For each row of the target form, the row of the source form that lends to it.
+) -> Rows:
+    """For each row of the target form, the row of the source form that lends to it, or -1.
 
-    A `same` donor has the target's concept, and an `other` donor does not; every concept lends
-    equally often. A donor has the target's instance number or, if `strict`, one in the next part.
+    A `same` donor has the target's concept, and an `other` donor does not; in a full design every
+    concept lends equally often. A donor has the target's instance number or, if `strict`, one in
+    the next part. Where that cell is missing, another of the same part stands in.
     """
-    instances = design.instance.max() + 1
+    instances, rng = design.instance.max() + 1, np.random.default_rng(seed)
     targets, sources = design.rows_of(target), design.rows_of(source)
     concept, instance = design.concept[targets], design.instance[targets]
     if donor == "other":
-        rng = np.random.default_rng(seed)
         others = np.stack([_derangement(len(design.concepts), rng) for _ in range(instances)])
         concept = others[instance, concept]
     if strict:
         instance = np.where(instance + 1 < instances, instance + 1, (instance + 1) % PARTS)
-    row_of = np.empty((len(design.concepts), instances), dtype=int)
+    row_of = np.full((len(design.concepts), instances + PARTS), -1)
     row_of[design.concept[sources], design.instance[sources]] = sources
-    return row_of[concept, instance]
+    rows = row_of[concept, instance]
+    if strict or donor == "other":  # the paper's donor is one very instance
+        for at in np.flatnonzero(rows < 0):
+            shared = design.concept[sources] == design.concept[targets[at]]
+            fits = (design.part[sources] == instance[at] % PARTS) & (shared == (donor == "same"))
+            rows[at] = rng.choice(sources[fits]) if fits.any() else -1
+    return rows
+
+
+@dataclass(frozen=True)
+class Donors:
+    """The targets that have a donor of every kind in use, so that all methods see the same ones."""
+
+    targets: Rows
+    lenders: dict[tuple[str, bool], Rows]
+    """By `same` or `other`, and by whether the donor is another instance."""
+
+    @property
+    def strict(self) -> bool:
+        return ("same", True) in self.lenders
+
+
+def find_donors(design: Design, pair: str, settings: Settings) -> Donors:
+    source, target = design.split_pair(pair)
+    kinds = [("same", False), ("other", False), ("same", True), ("other", True)]
+    # The strictest set of kinds that leaves two concepts to compare.
+    most = 1 if not settings.controlled else 2 if design.why_no_controls else 4
+    for count in (count for count in (4, 2, 1) if count <= most):
+        lenders = {
+            (donor, strict): donor_rows(
+                design, source, target, settings.seed, donor=donor, strict=strict
+            )
+            for donor, strict in kinds[:count]
+        }
+        served = np.min([*lenders.values()], axis=0) >= 0
+        targets = design.rows_of(target)[served]
+        if len(set(design.concept[targets])) >= 2:
+            return Donors(targets, {kind: rows[served] for kind, rows in lenders.items()})
+    raise DesignError(
+        f"The pair {pair} needs two concepts with an instance in both of its forms. "
+        "Give the forms of one instance the same instance label."
+    )

@@ -6,9 +6,8 @@ import numpy as np
 import pandas as pd
 from scipy.stats import t as student_t
 
-import stats
 from experiments.common.files import where
-from experiments.common.verdicts import Evidence, Measure, single
+from experiments.common.verdicts import Evidence, Measure, single, unit_interval
 from experiments.fars.findings import Findings
 from experiments.fars.settings import Settings
 from stats.inference import jackknife_values
@@ -27,14 +26,14 @@ def _with_totals(table: pd.DataFrame, *columns: str) -> pd.DataFrame:
 def _intervals(
     table: pd.DataFrame, keys: Sequence[str], metrics: Sequence[str], settings: Settings
 ) -> pd.DataFrame:
-    # Every concept has the same rows in a cell, so its mean can stand for them.
+    # Every concept weighs the same, whatever its number of rows.
     means = table.groupby([*keys, "concept"], sort=False)[list(metrics)].mean()
 
     def rows() -> Iterator[tuple]:
         for key, cell in means.groupby(level=list(keys), sort=False):
             for metric in metrics:
-                interval = stats.bootstrap_ci(
-                    cell[metric], range(len(cell)), resamples=settings.resamples, seed=settings.seed
+                interval = unit_interval(
+                    cell[metric], resamples=settings.resamples, seed=settings.seed
                 )
                 yield *key, metric, interval.estimate, interval.low, interval.high
 
@@ -47,11 +46,9 @@ def _by_concept(table: pd.DataFrame, metric: str, **equal: object) -> np.ndarray
 
 def _asymmetry(table: pd.DataFrame, method: str = "full", donor: str = "same") -> np.ndarray | None:
     """Overlap by concept for en-math and en-code, if both were run."""
-    pairs = [
-        _by_concept(table, "overlap", pair=pair, method=method, donor=donor)
-        for pair in ("en-math", "en-code")
-    ]
-    return np.stack(pairs) if all(map(len, pairs)) else None
+    rows, pairs = where(table, method=method, donor=donor), ["en-math", "en-code"]
+    means = rows.pivot_table("overlap", "concept", "pair", sort=False).reindex(columns=pairs)
+    return means.dropna().to_numpy().T if means.notna().all(axis=1).any() else None
 
 
 def _ratio(overlaps: np.ndarray | None) -> Measure | None:
@@ -132,7 +129,7 @@ def summarise_effects(tables: Mapping[str, pd.DataFrame], settings: Settings) ->
             )
             summary = _intervals(totals, keys, _PATCH_METRICS, settings).assign(ending=ending)
             findings.add(Findings({"patch_summary": summary}))
-    if "patching" in tables:
+    if "patching" in tables and (tables["patching"]["domain"] != "").all():
         paper = where(tables["patching"], donor="same")
         paper = _with_totals(paper[paper["method"].isin(["fars", "full"])], "layer")
         keys = ["pair", "layer", "method", "domain"]

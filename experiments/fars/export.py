@@ -1,4 +1,4 @@
-"""`llm-stimuli`: write TriForm to a file."""
+"""`llm-stimuli`: write TriForm to a file, or audit any stimulus table."""
 
 import csv
 import io
@@ -9,9 +9,33 @@ import pandas as pd
 
 from experiments.common.console import Outcome
 from experiments.common.files import atomic
-from llm_bridge.stimuli import Stimulus
+from experiments.fars.design import Design
+from llm_bridge.audit import audit
+from llm_bridge.reader import read_stimulus_file
+from llm_bridge.stimuli import Stimulus, digest
 from llm_bridge.triform import build_triform
 from stats.errors import InputError
+
+
+def audit_stimuli(path: Path, seed: int) -> Outcome:
+    file = read_stimulus_file(path, unique=False)
+    found, design = audit(file, seed), Design.of(file.stimuli)
+    shape = {
+        "stimuli": len(file.stimuli),
+        "concepts": len(design.concepts),
+        "instances": design.item.max() + 1,
+        "forms": len(design.forms),
+        "held-out controls": design.why_no_controls
+        or f"on {len(design.core[0].concepts)} concepts",
+        "hash": digest(file.stimuli)[:12],
+    }
+    tables = {
+        "Design": pd.DataFrame([shape]),
+        "Findings": found.findings,
+        "Endings by form": found.endings,
+        "The concept from character n-grams alone": found.spelling,
+    }
+    return Outcome({title: table for title, table in tables.items() if len(table)})
 
 
 def export_stimuli(out: Path, instances: int, seed: int) -> Outcome:

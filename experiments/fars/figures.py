@@ -55,7 +55,9 @@ def geometry(tables: Tables) -> Figure:
         )
         rsa.axhline(rows["null_high"].max(), **_NULL | {"color": series_style(index)["color"]})
     rsa.set(xlabel="Layer", ylabel="RSA (ρ)")
-    for features, rows in tables["neurons"].groupby("features", sort=False):
+    for features, rows in tables.get("neurons", pd.DataFrame(columns=["features"])).groupby(
+        "features", sort=False
+    ):
         style = (
             {"color": PURPLE, "marker": "v"}
             if features == "trained"
@@ -133,7 +135,9 @@ def tsne(tables: Tables) -> Figure:
         for index, (name, rows) in enumerate(groups):
             shape = "X" if label == "form" else MARKERS[index // len(COLOURS) % len(MARKERS)]
             colour = COLOURS[index % len(COLOURS)]
-            panel.scatter(rows["x"], rows["y"], s=14, lw=0, color=colour, marker=shape, label=name)
+            # Past this the styles repeat. A leading underscore would hide a label from the legend.
+            key = f" {name}" if len(groups) <= len(COLOURS) * len(MARKERS) else None
+            panel.scatter(rows["x"], rows["y"], s=14, lw=0, color=colour, marker=shape, label=key)
         panel.set(title=title, xlabel="t-SNE 1", ylabel="t-SNE 2", xticks=[], yticks=[])
     return shared_legend(figure, axes, columns=6)
 
@@ -177,7 +181,7 @@ def leave_out(tables: Tables) -> Figure:
                     "marker": MARKERS[index],
                     "elinewidth": 0.7,
                 }
-                panel.errorbar(counts + dodge, scores.mean(), scores.std(), **style)
+                panel.errorbar(scores.mean().index + dodge, scores.mean(), scores.std(), **style)
         panel.plot(counts, (metric == "probe") / counts, label="chance", **_NULL)
         panel.set(xlabel="Concepts left out, K", ylabel=name, xticks=counts)
     return shared_legend(figure, axes, columns=3)
@@ -212,7 +216,7 @@ def patching(tables: Tables) -> Figure:
 def _ratio_panel(axes: Axes, overall: pd.DataFrame) -> None:
     overlap = overall.pivot_table("value", "ending", ["donor", "pair"])
     for shift, (donor, style) in zip((-0.2, 0.2), _DONORS.items(), strict=True):
-        if donor in overlap:
+        if {(donor, "en-math"), (donor, "en-code")} <= set(overlap):
             ratio = overlap[donor, "en-math"] / overlap[donor, "en-code"].replace(0, np.nan)
             axes.bar(np.arange(len(ratio)) + shift, ratio, 0.38, **style)
     axes.axhline(1, color="black", lw=0.6)

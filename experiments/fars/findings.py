@@ -1,11 +1,15 @@
 """What an analysis returns: tables for the run folder, and evidence for the verdicts."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import pandas as pd
 
+from experiments.common.console import note
 from experiments.common.runs import RunFolder
 from experiments.common.verdicts import Evidence, evidence_table
+from stats.errors import InputError
 
 
 @dataclass
@@ -19,6 +23,20 @@ class Findings:
             earlier = [self.tables[name]] if name in self.tables else []
             self.tables[name] = pd.concat([*earlier, table], ignore_index=True)
         self.evidence |= other.evidence
+
+    def skip(self, analysis: str, reason: str) -> None:
+        row = {"analysis": analysis, "reason": reason.rstrip(".")}
+        note(f"  Skipped {analysis}: {row['reason']}.")
+        self.add(Findings({"skipped": pd.DataFrame([row])}))
+
+    def attempt(self, analysis: str, run: Callable[..., "Findings"], *arguments: Any) -> bool:
+        """Take in an analysis, or the reason why the design cannot support it."""
+        try:
+            self.add(run(*arguments))
+        except InputError as error:
+            self.skip(analysis, str(error))
+            return False
+        return True
 
     def write(
         self, run: RunFolder, model: str, evidence_name: str, *, derived: bool = False

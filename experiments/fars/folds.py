@@ -9,6 +9,7 @@ from jaxtyping import Bool, Float
 import stats
 from experiments.fars.design import PARTS, Activations, Design, RowMask
 from stats.checks import Matrix, group_means
+from stats.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,9 @@ class Fold:
 def folds(design: Design, *, hide_form: bool) -> Iterator[Fold]:
     for part in range(PARTS):
         for form in range(len(design.forms)) if hide_form else [None]:
-            yield Fold(part, form)
+            fold = Fold(part, form)
+            if fold.scored(design).any():
+                yield fold
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,8 @@ class Choice:
 
 def concept_coordinates(x: Matrix, design: Design, fitted: RowMask, k: int) -> Matrix:
     """Every row in the concept subspace of the `fitted` rows, which may have a rank below `k`."""
+    if not fitted.any():
+        raise InputError("a part of the instances has only one form")
     return stats.centroid_pca(x[fitted], design.concept[fitted]).project(x)[:, :k]
 
 
@@ -66,20 +71,31 @@ def _cosines_by_rank(rows: Matrix, centroids: Matrix) -> Float[np.ndarray, "row 
 
 
 def choose(activations: Activations, design: Design, fitted: RowMask) -> Choice:
-    """Choose by how well each form of the `fitted` rows finds the centroids of the other forms."""
+    """Choose by how well each form of the `fitted` rows finds the centroids of the other forms.
+
+    With no two forms to compare, the middle layer and every rank are taken unseen.
+    """
     concept = np.unique(design.concept[fitted], return_inverse=True)[1]
+    if not concept.any():
+        raise InputError("a part of the instances has fewer than two concepts in some forms")
     form, depth = design.form[fitted], activations.shape[1]
     subspace_scores, full_scores = np.zeros((depth, concept.max())), np.zeros(depth)
+    comparisons = []
+    for held in np.unique(form):
+        known, codes = np.unique(concept[form != held], return_inverse=True)
+        asked = (form == held) & np.isin(concept, known)
+        if len(known) > 1 and asked.any():
+            comparisons.append((asked, form != held, codes, concept[asked, None] == known))
+    if not comparisons:
+        return Choice(depth // 2, int(concept.max()), depth // 2)
     for layer in range(depth):
         x = activations[fitted, layer].astype(np.float64)
-        for held in np.unique(form):
-            queries, centroids = (
-                x[form == held],
-                group_means(x[form != held], concept[form != held]),
-            )
-            own = concept[form == held, None] == np.arange(len(centroids))
+        for asked, others, codes, own in comparisons:
+            queries, centroids = x[asked], group_means(x[others], codes)
             norms = np.outer(np.linalg.norm(queries, axis=1), np.linalg.norm(centroids, axis=1))
-            full_scores[layer] += _separation(queries @ centroids.T / norms, own)
+            full_scores[layer] += _separation(
+                queries @ centroids.T / np.maximum(norms, 1e-300), own
+            )
             subspace = stats.pca(centroids)
             scores = _separation(
                 _cosines_by_rank(*map(subspace.project, (queries, centroids))), own

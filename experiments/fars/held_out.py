@@ -19,6 +19,7 @@ from experiments.fars.settings import Settings
 from stats.checks import Matrix
 from stats.correlation import RSAResult, rsa_by_label
 from stats.distances import cosine_distances
+from stats.errors import InputError
 from stats.inference import p_value, shuffles
 from stats.probes import ridge_predict
 
@@ -77,8 +78,9 @@ def same_concept_sum(design: Design, sums: BlockSums, settings: Settings) -> Sco
     count = len(design.concepts)
     concept, part = np.divmod(np.arange(count * PARTS), PARTS)
     own = np.bincount(concept, (sums * (concept[:, None] == concept)).sum(axis=1))
-    labels = concept[shuffles(part, settings.permutations, np.random.default_rng(settings.seed))]
-    null = np.tensordot(labels[:, :, None] == labels[:, None, :], sums, axes=2)
+    orders = shuffles(part, settings.permutations, np.random.default_rng(settings.seed))
+    members = np.argsort(orders, axis=1).reshape(-1, count, PARTS)  # the blocks given each label
+    null = sums[members[..., :, None], members[..., None, :]].sum(axis=(1, 2, 3))
     return Score(count * own, null)
 
 
@@ -89,11 +91,17 @@ def probe(design: Design, views: Views, settings: Settings) -> Score:
         for source in np.unique(design.form[fold.fitted(design)]):
             train = fold.fitted(design) & (design.form == source)
             test = fold.scored(design) & (design.form != source)
+            if not test.any():
+                continue
             chosen = ridge_predict(
                 features[train], design.block[train], features[test], settings.alpha
             )
             np.add.at(votes, (design.block[test], chosen), 1)
-    return same_concept_sum(design, votes / votes.sum(), settings)
+    if not votes.any():
+        raise InputError("no instance can be scored in another form than the fit's")
+    # Every concept weighs the same, or always naming the largest would beat chance.
+    totals = np.repeat(votes.reshape(len(design.concepts), -1).sum(axis=1), PARTS)[:, None]
+    return same_concept_sum(design, votes / np.maximum(totals, 1) / len(design.concepts), settings)
 
 
 def score_views(design: Design, views: Views, settings: Settings) -> dict[str, Score]:

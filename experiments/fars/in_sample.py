@@ -12,6 +12,7 @@ from experiments.fars.findings import Findings
 from experiments.fars.settings import Settings
 from stats.checks import Matrix
 from stats.correlation import RSAResult
+from stats.errors import InputError
 
 
 def fars_coordinates(x: Matrix, concept: RowCodes, k: int) -> Matrix:
@@ -53,6 +54,8 @@ def _layer_rows(
 
 def paper_subspaces(activations: Activations, design: Design, settings: Settings) -> Findings:
     """Tables 1 and 4 at every layer. `null` is the same analysis under shuffled labels."""
+    if len(design.forms) < 2:
+        raise InputError("they need two forms")
     rng = np.random.default_rng(settings.seed)
     shuffled = [design.shuffled_concepts(rng) for _ in range(settings.refits * settings.controlled)]
     scores = pd.DataFrame(
@@ -107,6 +110,8 @@ def tsne_views(x: Matrix, design: Design, settings: Settings) -> Findings:
     if settings.controlled:
         shuffled = design.shuffled_concepts(np.random.default_rng(settings.seed))
         views["fars_shuffled"] = fars_coordinates(x, shuffled, settings.k), shuffled
+    if min(features.shape[1] for features, _ in views.values()) < 2:
+        raise InputError("the subspace has only one dimension")
     tables = []
     for space, (features, concept) in views.items():
         tsne = TSNE(metric="cosine", perplexity=min(30, len(x) / 4), random_state=settings.seed)

@@ -14,6 +14,17 @@ from experiments.fars.findings import Findings
 from experiments.fars.folds import choose, concept_coordinates, folds
 from experiments.fars.in_sample import label_rho, probe_accuracy
 from experiments.fars.settings import Settings
+from stats.errors import InputError
+
+_PAPER_CONCEPTS = 18
+
+
+def _counts(design: Design, settings: Settings) -> list[int]:
+    """The paper's numbers of concepts to leave out, scaled from its 18 to the design's."""
+    counts = {count * len(design.concepts) // _PAPER_CONCEPTS for count in settings.left_out}
+    if max(counts) < 2:
+        raise InputError("it needs at least four concepts")
+    return sorted(counts - {0, 1})
 
 
 def _splits(
@@ -26,8 +37,8 @@ def _splits(
 
 def paper_leave_out(x: np.ndarray, design: Design, settings: Settings) -> Findings:
     """Table 11, at the layer that was best for all the concepts."""
-    rows = []
-    for count in settings.left_out:
+    rows, counts = [], _counts(design, settings)
+    for count in counts:
         for split, left, is_left in _splits(design, count, settings):
             features = concept_coordinates(x, design, ~is_left, settings.k)[is_left]
             rho = label_rho(stats.rdm(features), left.concept)
@@ -38,7 +49,7 @@ def paper_leave_out(x: np.ndarray, design: Design, settings: Settings) -> Findin
                 labels | {"metric": "probe", "value": accuracy},
             ]
     table = pd.DataFrame(rows).assign(features="trained")
-    most = table[(table["left_out"] == max(settings.left_out)) & (table["metric"] == "concept_rsa")]
+    most = table[(table["left_out"] == counts[-1]) & (table["metric"] == "concept_rsa")]
     return Findings({"leave_out": table}, {"paper/left_out_rsa": single(most["value"].mean())})
 
 
@@ -46,9 +57,9 @@ def controlled_leave_out(
     activations: Activations, design: Design, settings: Settings, features: str
 ) -> Findings:
     """The layer is chosen on the fitted concepts, and only pairs across instances are scored."""
-    rows, by_concept = [], []
+    rows, by_concept, counts = [], [], _counts(design, settings)
     unpermuted, rng = replace(settings, permutations=0), np.random.default_rng(settings.seed)
-    for count in settings.left_out:
+    for count in counts:
         for split, left, is_left in _splits(design, count, settings):
             x = activations[:, choose(activations, design, ~is_left).layer].astype(np.float64)
             fars = concept_coordinates(x, design, ~is_left, settings.k)[is_left]
@@ -62,7 +73,7 @@ def controlled_leave_out(
                     labels | {"metric": metric, "value": own.values.mean(), "ceiling": own.ceiling}
                     for metric, own in scores.items()
                 ]
-                if count == max(settings.left_out):
+                if count == counts[-1]:
                     values = zip(left.concepts, scores["concept_rsa"].values, strict=True)
                     by_concept += [(space, concept, value) for concept, value in values]
     means = pd.DataFrame(by_concept, columns=["space", "concept", "value"])

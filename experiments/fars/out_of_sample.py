@@ -148,4 +148,8 @@ def rank_sweep(
         "narrow_rsa": narrow.measure(0.0),
         "most_of_widest_rsa": Measure(0.8 * wide.values),
     }
-    return Findings({"rank_sweep": pd.DataFrame(rows)}, evidence)
+    findings = Findings({"rank_sweep": pd.DataFrame(rows)}, evidence)
+    if widest <= settings.k:  # it would be compared with itself
+        findings.evidence.clear()
+        findings.skip("the verdict on rank", f"it needs more than {settings.k + 1} concepts")
+    return findings

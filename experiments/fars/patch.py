@@ -7,10 +7,12 @@ from functools import partial
 import numpy as np
 
 import stats
-from experiments.fars.design import PARTS, Activations, Design, RowMask
-from experiments.fars.donors import donor_rows
+from experiments.common.console import note
+from experiments.common.pieces import Keep, keep_nothing
+from experiments.fars.design import PARTS, Activations, Design, DesignError, RowMask
+from experiments.fars.donors import Donors, Rows, find_donors
 from experiments.fars.folds import Fold
-from experiments.fars.interventions import Edit, Measured, Rows, Runner, run_edits
+from experiments.fars.interventions import Edit, Measured, Runner, run_edits
 from experiments.fars.settings import Settings
 from stats.checks import Matrix
 from stats.subspace import Basis
@@ -33,6 +35,8 @@ class Method:
 
 
 def concept_basis(x: Matrix, design: Design, fitted: RowMask | slice, k: int) -> Basis:
+    if len(set(design.concept[fitted])) < 2:
+        raise DesignError("A concept subspace needs two concepts among the rows it is fitted on.")
     return stats.centroid_pca(x[fitted], design.concept[fitted]).basis[:k]
 
 
@@ -62,7 +66,7 @@ def _as_large_as(model: Rule, direction: Rule) -> Rule:
 
 
 def _methods(
-    x: Matrix, design: Design, target: str, layer: int, settings: Settings
+    x: Matrix, design: Design, donors: Donors, layer: int, settings: Settings
 ) -> list[Method]:
     fars = concept_basis(x, design, slice(None), settings.k)
     rng, k = np.random.default_rng([settings.seed, layer]), len(fars)
@@ -76,12 +80,12 @@ def _methods(
         Method("pca", _in_subspace(stats.pca(x).basis[:k])),
         *(Method("random", rule, draw) for draw, rule in enumerate(randoms)),
     ]
-    if not settings.controlled or design.why_no_controls:
+    if not donors.strict:
         return methods
-    by_part = partial(_by_part, design.part[design.rows_of(target)])
+    by_part, target = partial(_by_part, design.part[donors.targets]), design.form[donors.targets[0]]
     others = [design.part != part for part in range(PARTS)]
     # The target is in one part and its donor in the next, so the third is left to fit on.
-    thirds = [Fold((part + 2) % PARTS, design.forms.index(target)) for part in range(PARTS)]
+    thirds = [Fold((part + 2) % PARTS, target) for part in range(PARTS)]
     strict = by_part([concept_basis(x, design, fold.fitted(design), k) for fold in thirds])
     return [
         *methods,
@@ -98,27 +102,22 @@ def _patch(
     activations: Activations,
     design: Design,
     pair: str,
+    donors: Donors,
     methods: Mapping[int, Sequence[Method]],
-    settings: Settings,
+    keep: Keep,
 ) -> Measured:
-    source, target = design.split_pair(pair)
-    targets = design.rows_of(target)
-    lenders: dict[tuple[str, bool], Rows] = {}
-    edits = []
-    for layer, own in methods.items():
-        for method in own:
-            for donor in ("same", "other") if settings.controlled else ("same",):
-                rows = lenders.setdefault(
-                    (donor, method.strict),
-                    donor_rows(
-                        design, source, target, settings.seed, donor=donor, strict=method.strict
-                    ),
-                )
-                vectors = method.rule(activations[targets, layer], activations[rows, layer])
-                edits.append(
-                    Edit(layer, method.name, vectors.astype(np.float32), method.draw, donor, rows)
-                )
-    table, path = run_edits(runner, activations, design, targets, edits)
+    (source, target), targets = design.split_pair(pair), donors.targets
+    if unserved := len(design.rows_of(target)) - len(targets):
+        note(f"  Leaving out {unserved} of the {target} texts, which lack a donor in {source}")
+    edits = [
+        Edit(layer, method.name, vectors.astype(np.float32), method.draw, donor, rows)
+        for layer, own in methods.items()
+        for method in own
+        for (donor, strict), rows in donors.lenders.items()
+        if strict == method.strict
+        for vectors in [method.rule(activations[targets, layer], activations[rows, layer])]
+    ]
+    table, path = run_edits(runner, activations, design, targets, edits, keep)
     table = table.assign(pair=pair, source=source, target=target)
     return table[[*_LEADING, *table.columns.drop(_LEADING)]], path
 
@@ -130,13 +129,14 @@ def patch_pair(
     pair: str,
     layers: Sequence[int],
     settings: Settings,
+    keep: Keep = keep_nothing,
 ) -> Measured:
-    target = design.split_pair(pair)[1]
+    donors = find_donors(design, pair, settings)
     methods = {
-        layer: _methods(activations[:, layer].astype(np.float64), design, target, layer, settings)
+        layer: _methods(activations[:, layer].astype(np.float64), design, donors, layer, settings)
         for layer in layers
     }
-    return _patch(runner, activations, design, pair, methods, settings)
+    return _patch(runner, activations, design, pair, donors, methods, keep)
 
 
 def replace_whole(
@@ -146,9 +146,9 @@ def replace_whole(
     pair: str,
     layers: Sequence[int],
     settings: Settings,
+    keep: Keep = keep_nothing,
 ) -> Measured:
     """Full replacement alone, which needs the activations of only the pair's two forms."""
-    methods = [Method("full", _whole)]
-    if not design.why_no_controls:
-        methods.append(Method("full_strict", _whole, strict=True))
-    return _patch(runner, activations, design, pair, dict.fromkeys(layers, methods), settings)
+    donors = find_donors(design, pair, settings)
+    methods = [Method("full", _whole), Method("full_strict", _whole, strict=True)]
+    return _patch(runner, activations, design, pair, donors, dict.fromkeys(layers, methods), keep)

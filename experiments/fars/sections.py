@@ -11,8 +11,9 @@ from experiments.fars.effect_summary import ALL
 
 _HOW_TO_READ = (
     "The paper's protocol fits and scores on the same stimuli; the next column shows what it gives "
-    "with concept labels shuffled, or with a donor of another concept. A controlled value never "
-    "scores an instance that its subspace was fitted on. "
+    "with concept labels shuffled, or with a donor of another concept. Published values "
+    "are for the paper's own stimuli. A controlled value never scores an instance that its "
+    "subspace was fitted on. "
 )
 
 # The table that each figure needs, the function that draws it, its title and its caption.
@@ -80,6 +81,34 @@ _FIGURES = (
         "set to the mean of the text's own form. Bands are 95% intervals.",
     ),
 )
+_ANALYSIS_TABLES = (
+    (
+        "cka",
+        views.cka,
+        "Table 2: CKA",
+        "Each dimension at its best layer. In TriForm, prose is English.",
+    ),
+    (
+        "subspace",
+        views.subspaces,
+        "Table 4: FARS and the form subspace",
+        "Fitted and scored on the same stimuli. The best layer is that of highest concept RSA.",
+    ),
+    (
+        "held_out",
+        views.held_out,
+        "Tables 1 and 4, held out",
+        "Fitted on a third of the instances, with the layer and k chosen there too, and scored "
+        "on the rest. Intervals are 95%, over concepts.",
+    ),
+    ("rank_sweep", views.rank_sweep, "Table 9: concept RSA by rank", "At the best layer."),
+    (
+        "leave_out",
+        views.leave_out,
+        "Table 11: concepts left out",
+        "Means and standard deviations over splits. Among K concepts, chance is 1/K.",
+    ),
+)
 
 
 def _claims(tables: Tables) -> Iterator[Section]:
@@ -125,34 +154,13 @@ def _figures(tables: Tables) -> Iterator[Section]:
 
 
 def _analysis_tables(tables: Tables) -> Iterator[Section]:
-    yield Section(
-        "Table 1: the full space", "Each score at its best layer.", views.representation(tables)
-    )
-    yield Section(
-        "Table 2: CKA",
-        "Each dimension at its best layer. Prose is English.",
-        views.cka(tables["cka"]),
-    )
-    yield Section(
-        "Table 4: FARS and the form subspace",
-        "Fitted and scored on the same stimuli. The best layer is that of highest concept RSA.",
-        views.subspaces(tables["subspace"]),
-    )
-    if "held_out" in tables:
+    if {"rsa", "subspace", "neurons"} <= set(tables):
         yield Section(
-            "Tables 1 and 4, held out",
-            "Fitted on a third of the instances, with the layer and k chosen there too, and scored "
-            "on the rest. Intervals are 95%, over concepts.",
-            views.held_out(tables["held_out"]),
+            "Table 1: the full space", "Each score at its best layer.", views.representation(tables)
         )
-    yield Section(
-        "Table 9: concept RSA by rank", "At the best layer.", views.rank_sweep(tables["rank_sweep"])
-    )
-    yield Section(
-        "Table 11: concepts left out",
-        "Means and standard deviations over splits. Among K concepts, chance is 1/K.",
-        views.leave_out(tables["leave_out"]),
-    )
+    for name, view, title, text in _ANALYSIS_TABLES:
+        if name in tables:
+            yield Section(title, text, view(tables[name]))
 
 
 def _intervention_tables(tables: Tables) -> Iterator[Section]:
@@ -183,10 +191,12 @@ def _intervention_tables(tables: Tables) -> Iterator[Section]:
             "KL(clean ‖ ablated) in nats, and the length of the change.",
             views.ablations(tables["ablation_summary"]),
         )
+    if "patch_domains" not in tables:
+        return
     yield Section(
         "Table 12: overlap by domain",
-        "At the layer where a FARS patch keeps the most, and over all layers. A domain has only "
-        "three or four concepts, so its interval is rough.",
+        "At the layer where a FARS patch keeps the most, and over all layers. A domain has few "
+        "concepts, so its interval is rough.",
         views.domains(tables["patch_domains"]),
     )
 
@@ -194,11 +204,16 @@ def _intervention_tables(tables: Tables) -> Iterator[Section]:
 def sections(tables: Tables) -> Iterator[Section]:
     if "claims" in tables:
         yield from _claims(tables)
+    if len(skipped := views.skipped(tables)):
+        yield Section("Skipped", "What these stimuli or activations cannot support.", skipped)
     yield from _figures(tables)
-    if "subspace" in tables:
-        yield from _analysis_tables(tables)
+    yield from _analysis_tables(tables)
     if "patch_summary" in tables:
         yield from _intervention_tables(tables)
     if "stimuli" in tables:
         for model, rows in tables["stimuli"].groupby("model", sort=False):
             yield Section(f"Stimuli: {model}", "Lengths in this model's tokens.", views.forms(rows))
+            counts = rows.groupby("concept", sort=False).agg(
+                instances=("instance", "nunique"), stimuli=("text", "size")
+            )
+            yield Section(f"Concepts: {model}", "", counts.reset_index(), folded=True)

@@ -1,10 +1,16 @@
 """The settings of the language-model studies, and their presets."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
+from experiments.fars.design import Design
 from experiments.fars.published import MODELS
-from stats.errors import require_choice
+from llm_bridge.reader import read_stimuli
+from llm_bridge.triform import build_triform
+from stats.errors import InputError, require_choice
+
+PAPER_PAIRS = ("en-math", "en-zh", "en-code", "code-math")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,7 +18,7 @@ class Settings:
     """The defaults of the analysis are those of the paper's Table 14."""
 
     models: tuple[str, ...] = ("openai-community/gpt2",)
-    pairs: tuple[str, ...] = ("en-math", "en-zh", "en-code", "code-math")
+    pairs: tuple[str, ...] = PAPER_PAIRS
     instances: int = 3
     seed: int = 0
     protocol: str = "controlled"
@@ -31,6 +37,12 @@ class Settings:
     layers: str | None = None
     patch_layers: int = 8
     random_draws: int = 10
+    stimuli: Path | None = None
+    """A table to use in place of TriForm."""
+    bos: str = "tokenizer"
+    chat_template: bool = False
+    suffix: str = ""
+    device_map: str | None = None
 
     @property
     def controlled(self) -> bool:
@@ -49,8 +61,19 @@ _PRESETS = {
 }
 
 
-def make_settings(preset: str = "quick", **given: Any) -> Settings:
+def make_settings(preset: str = "quick", revision: str | None = None, **given: Any) -> Settings:
     """A preset, with each option that was given in place of its own."""
     require_choice("preset", preset, _PRESETS)
     changes = {name: value for name, value in given.items() if value not in (None, ())}
-    return replace(_PRESETS[preset], **changes)
+    if "stimuli" in changes and "instances" in changes:
+        raise InputError("--instances sizes TriForm, so it cannot go with --stimuli.")
+    settings = replace(_PRESETS[preset], **changes)
+    if revision and (len(settings.models) > 1 or "@" in settings.models[0]):
+        raise InputError("--revision is for one model. Otherwise, write each as NAME@REVISION.")
+    return replace(settings, models=(f"{settings.models[0]}@{revision}",)) if revision else settings
+
+
+def load_design(settings: Settings) -> Design:
+    if settings.stimuli:
+        return Design.of(read_stimuli(settings.stimuli))
+    return Design.of(build_triform(settings.instances, settings.seed))

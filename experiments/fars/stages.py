@@ -10,17 +10,19 @@ import pandas as pd
 
 from experiments.common.console import note
 from experiments.common.files import write_arrays
-from experiments.common.runs import RunFolder, Stage, slug
+from experiments.common.memory import require_memory
+from experiments.common.pieces import Keep
+from experiments.common.runs import RunFolder, Stage, unique_slug
 from experiments.fars import stored
 from experiments.fars.ablate import ablate_form
-from experiments.fars.design import Activations, Design
+from experiments.fars.design import Activations, Design, DesignError
+from experiments.fars.donors import find_donors
 from experiments.fars.geometry import surface_features
 from experiments.fars.interventions import Measured
 from experiments.fars.patch import SHARED_ENDING, patch_pair, replace_whole
-from experiments.fars.settings import Settings
-from experiments.fars.subject import Subject
+from experiments.fars.settings import PAPER_PAIRS, Settings, load_design
+from experiments.fars.subject import LoadedSubject, Subject
 from llm_bridge.stimuli import digest
-from llm_bridge.triform import build_triform
 from stats.errors import InputError
 
 
@@ -37,36 +39,63 @@ def choose_layers(text: str | None, depth: int, count: int) -> list[int]:
     return sorted({int(part) for part in parts})
 
 
-class ModelStages:
-    """Checks the model, pairs and layers when it is made, so before any folder is touched."""
+def choose_pairs(design: Design, settings: Settings) -> tuple[str, ...]:
+    """The pairs asked for. By default the paper's, or else the first form into a few others."""
+    if settings.pairs is not PAPER_PAIRS:
+        for pair in settings.pairs:
+            find_donors(design, pair, settings)
+        return settings.pairs
+    if {"en", "zh", "code", "math"} <= set(design.forms):
+        return PAPER_PAIRS
+    return tuple(f"{design.forms[0]}-{form}" for form in design.forms[1 : 1 + len(PAPER_PAIRS)])
 
-    def __init__(self, model: str, settings: Settings) -> None:
-        self.settings = settings
-        self.design = Design.of(build_triform(settings.instances, settings.seed))
+
+def stage_name(kind: str, label: str) -> str:
+    return f"{kind}-{unique_slug(label)}"
+
+
+class ModelStages:
+    """Checks the model, texts, pairs and layers when made, so before any folder is touched."""
+
+    def __init__(
+        self, model: str | Subject, settings: Settings, design: Design | None = None
+    ) -> None:
+        self.design = design or load_design(settings)
+        self.settings = settings = replace(settings, pairs=choose_pairs(self.design, settings))
         self.targets = [self.design.split_pair(pair)[1] for pair in settings.pairs]
-        self.subject = Subject(model, settings)
+        self.subject = Subject(model, settings) if isinstance(model, str) else model
         self.layers = choose_layers(settings.layers, self.subject.depth, settings.patch_layers)
         self._stage = partial(Stage, seed=settings.seed, device=str(self.subject.device))
         self._texts = [stimulus.text for stimulus in self.design.stimuli]
         self._ended: dict[str, Activations] = {}
+        self.values_a_row = self.subject.depth * self.subject.width
+        # Saving the activations takes two more copies of them.
+        needed = 3 * 4 * len(self._texts) * self.values_a_row
+        require_memory(needed, f"Extracting {len(self._texts)} stimuli", "Give fewer.")
+        self._prompts = self.subject.tokenize(self._texts)
 
     def extract(self, run: RunFolder) -> None:
         def compute() -> Mapping[str, Any]:
-            activations = self.subject.extract(self._texts)
+            activations = self.subject.extract(self._texts, keep=run.pieces("extract"))
             write_arrays(run.path / stored.ARRAYS["trained"], {"activations": activations})
-            prompts = self.subject.tokenize(self._texts)
-            table = pd.DataFrame(self.design.stimuli).join(surface_features(prompts))
+            table = pd.DataFrame(map(vars, self.design.stimuli)).join(
+                surface_features(self._prompts)
+            )
             run.write_table("stimuli", table.assign(model=self.subject.name))
-            bos = self.subject.load()[1].bos_token_id
+            bos = self.subject.tokenizer.bos_token_id
             return {
                 "shape": list(activations.shape),
-                "adds_bos": all(ids[0] == bos for ids in prompts),
+                "adds_bos": all(ids[0] == bos for ids in self._prompts),
             }
 
-        settings = {"model": self.subject.name, "dtype": self.subject.dtype, "bos": "tokenizer"}
+        settings = {"model": self.subject.name, "dtype": self.subject.dtype}
+        if isinstance(self.subject, LoadedSubject):
+            settings["source"] = "loaded"
+        given = self.settings.pick("bos", "chat_template", "suffix", "instances")
+        given["instances"] *= self.settings.stimuli is None
         stage = self._stage(
             name="extract",
-            settings=settings | self.settings.pick("instances"),
+            settings=settings | {name: value for name, value in given.items() if value},
             inputs={"model": self.subject.version, "stimuli": digest(self.design.stimuli)},
             outputs=[stored.ARRAYS["trained"], "tables/stimuli.csv"],
         )
@@ -75,7 +104,9 @@ class ModelStages:
 
     def extract_untrained(self, run: RunFolder) -> None:
         def compute() -> None:
-            activations = self.subject.extract(self._texts, trained=False)
+            activations = self.subject.extract(
+                self._texts, trained=False, keep=run.pieces("untrained")
+            )
             write_arrays(run.path / stored.ARRAYS["untrained"], {"activations": activations})
 
         if self.settings.controlled and not self.design.why_no_controls:
@@ -89,6 +120,10 @@ class ModelStages:
         """Patch each pair and ablate in each of `forms`. Every one is a stage of its own."""
         if self.settings.controlled and (reason := self.design.why_no_controls):
             note(f"Skipping the held-out controls: {reason}.")
+        variants = len(self.layers) * 2 * (8 + self.settings.random_draws)
+        largest = np.bincount(self.design.form).max()
+        needed = 4 * largest * variants * self.subject.width
+        require_memory(needed, f"Patching {largest} texts of one form", "Give fewer --layers.")
         # All of them hang on this stage, so that one table never mixes different settings.
         shared = self.settings.pick("k", "random_draws", "protocol", "resamples")
         plan = self._stage(
@@ -96,13 +131,13 @@ class ModelStages:
         )
         run.ensure(plan, lambda: None)
         activations = stored.activations(run)
-        jobs: list[tuple[str, Callable[[Activations, str], Measured], str]]
+        jobs: list[tuple[str, Callable[[Activations, str, Keep], Measured], str]]
         jobs = [("patch", self._patch, pair) for pair in self.settings.pairs]
         if self.settings.controlled:
             jobs += [("ending", self._patch_shared_ending, pair) for pair in self.settings.pairs]
         jobs += [("ablate", self._ablate, form) for form in forms]
         for kind, compute, label in dict.fromkeys(jobs):
-            name = f"{kind}-{slug(label)}"
+            name = stage_name(kind, label)
             stage = self._stage(
                 name=name, settings={}, needs=["plan"], outputs=[f"tables/parts/{name}.csv"]
             )
@@ -111,25 +146,29 @@ class ModelStages:
             )
 
     def _write_part(
-        self, run: RunFolder, name: str, compute: Callable[[], Measured]
+        self, run: RunFolder, name: str, compute: Callable[[Keep], Measured]
     ) -> Mapping[str, Any]:
-        table, path = compute()
+        try:
+            table, path = compute(run.pieces(name))
+        except DesignError as error:
+            note(f"  Skipped: {error}")
+            return {"skipped": str(error)}
         for rejected, reason in path.rejected.items():
             note(f"  Not on the {rejected} path: {reason}")
         run.write_table(f"parts/{name}", table.assign(model=self.subject.name))
         return {"path": path.name, "check_error": path.error, "rejected": path.rejected}
 
-    def _patch(self, activations: Activations, pair: str) -> Measured:
+    def _patch(self, activations: Activations, pair: str, keep: Keep) -> Measured:
         return patch_pair(
-            self.subject.patch, activations, self.design, pair, self.layers, self.settings
+            self.subject.patch, activations, self.design, pair, self.layers, self.settings, keep
         )
 
-    def _ablate(self, activations: Activations, form: str) -> Measured:
+    def _ablate(self, activations: Activations, form: str, keep: Keep) -> Measured:
         return ablate_form(
-            self.subject.patch, activations, self.design, form, self.layers, self.settings
+            self.subject.patch, activations, self.design, form, self.layers, self.settings, keep
         )
 
-    def _patch_shared_ending(self, activations: Activations, pair: str) -> Measured:
+    def _patch_shared_ending(self, activations: Activations, pair: str, keep: Keep) -> Measured:
         stimuli = [replace(row, text=row.text + SHARED_ENDING) for row in self.design.stimuli]
         design, ended = replace(self.design, stimuli=stimuli), np.full_like(activations, np.nan)
         for form in design.split_pair(pair):
@@ -137,4 +176,6 @@ class ModelStages:
             if form not in self._ended:
                 self._ended[form] = self.subject.extract([stimuli[row].text for row in rows])
             ended[rows] = self._ended[form]
-        return replace_whole(self.subject.patch, ended, design, pair, self.layers, self.settings)
+        return replace_whole(
+            self.subject.patch, ended, design, pair, self.layers, self.settings, keep
+        )

@@ -1,13 +1,14 @@
 """The stages that work from a run folder's saved activations, and need no model."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 import stats
 from experiments.common.console import note, progress
-from experiments.common.files import read_arrays, write_arrays
+from experiments.common.files import write_arrays
 from experiments.common.runs import RunFolder, Stage
 from experiments.common.verdicts import read_evidence
 from experiments.fars import analysis
@@ -21,6 +22,7 @@ from llm_bridge.stimuli import Stimulus
 ARRAYS = {"trained": "arrays/activations.safetensors", "untrained": "arrays/untrained.safetensors"}
 BASES = "arrays/bases.safetensors"
 
+_MAX_CENTROIDS = 1000
 _PARTS = {"patch": "patching", "ending": "patching_shared_ending", "ablate": "ablation"}
 
 
@@ -29,7 +31,7 @@ def model_name(run: RunFolder) -> str:
 
 
 def activations(run: RunFolder, features: str = "trained") -> Activations:
-    return read_arrays(run.path / ARRAYS[features])["activations"]
+    return run.arrays(ARRAYS[features])["activations"]
 
 
 def design(run: RunFolder) -> Design:
@@ -41,12 +43,13 @@ def ensure_bases(run: RunFolder, settings: Settings) -> None:
     def compute() -> None:
         layers, labels = activations(run).swapaxes(0, 1), design(run)
         arrays = {}
-        for name, codes, k in (
-            ("fars", labels.concept, labels.rank(settings.k)),
-            ("form", labels.form, len(labels.forms) - 1),
-        ):
-            fits = [stats.centroid_pca(x, codes, k) for x in layers]
-            arrays[f"{name}_basis"] = np.stack([fit.basis for fit in fits], dtype=np.float32)
+        for name, codes, k in (("fars", labels.concept, settings.k), ("form", labels.form, None)):
+            if not 2 <= codes.max() + 1 <= _MAX_CENTROIDS:
+                note(f"  Skipped the {name} basis: it needs from 2 to {_MAX_CENTROIDS} labels.")
+                continue
+            fits = [stats.centroid_pca(x, codes) for x in layers]
+            rank = min(len(fit.basis[:k]) for fit in fits)
+            arrays[f"{name}_basis"] = np.stack([fit.basis[:rank] for fit in fits], dtype=np.float32)
             arrays[f"{name}_mean"] = np.stack([fit.mean for fit in fits], dtype=np.float32)
         write_arrays(run.path / BASES, arrays)
 
@@ -59,32 +62,27 @@ def ensure_bases(run: RunFolder, settings: Settings) -> None:
 def ensure_analysis(run: RunFolder, settings: Settings) -> None:
     labels = design(run)
     held_out = settings.controlled and not labels.why_no_controls
+    models = ["trained", *["untrained"] * (held_out and "untrained" in run.finished)]
 
-    def compute() -> dict[str, str]:
-        features = {"trained": activations(run)}
-        if held_out:
-            features["untrained"] = activations(run, "untrained")
-            features["ngram"] = analysis.ngram_features([row.text for row in labels.stimuli])
-        surface = run.table("stimuli")[SURFACE_COLUMNS].to_numpy(float)
-        with progress("Analyses", analysis.PAPER_STEPS + 2 * len(features) * held_out) as advance:
+    def compute() -> None:
+        features, table = {name: activations(run, name) for name in models}, run.table("stimuli")
+        surface = table[SURFACE_COLUMNS].to_numpy(float) if "tokens" in table else None
+        with progress(
+            "Analyses", analysis.PAPER_STEPS + 2 * (len(models) + 1) * held_out
+        ) as advance:
             findings = analysis.paper_analysis(
                 features["trained"], labels, surface, settings, advance
             )
-            if held_out:
-                findings.add(analysis.controlled_evidence(features, labels, settings, advance))
-                findings.add(analysis.controlled_curves(features, labels, settings, advance))
+            if settings.controlled:
+                findings.add(analysis.controlled_analysis(features, labels, settings, advance))
         findings.write(run, model_name(run), "analysis_evidence")
-        if settings.controlled and not held_out:
-            note(f"Skipped the held-out controls: {labels.why_no_controls}.")
-            return {"controls_skipped": str(labels.why_no_controls)}
-        return {}
 
     names = ("protocol", "k", "alpha", "permutations", "refits", "resamples", "left_out", "splits")
     stage = Stage(
         name="analyze",
         settings=settings.pick(*names),
         seed=settings.seed,
-        needs=["extract", *["untrained"] * held_out],
+        needs=["extract", *models[1:]],
         outputs=[f"tables/{name}.csv" for name in analysis.TABLES],
     )
     run.ensure(stage, compute)
@@ -94,7 +92,10 @@ def derive_tables(run: RunFolder, settings: Settings) -> None:
     """Join the finished interventions into whole tables, and judge the claims on all evidence."""
     finished, model, tables = run.finished, model_name(run), {}
     for kind, name in _PARTS.items():
-        parts = [run.table(f"parts/{stage}") for stage in finished if stage.startswith(f"{kind}-")]
+        own = [record for stage, record in finished.items() if stage.startswith(f"{kind}-")]
+        parts = [
+            run.table(f"parts/{Path(file).stem}") for record in own for file in record["outputs"]
+        ]
         if parts:
             tables[name] = pd.concat(parts, ignore_index=True)
     # The stages' own settings, so that a later command with another preset changes no verdict.
@@ -102,7 +103,17 @@ def derive_tables(run: RunFolder, settings: Settings) -> None:
         resamples = max(stage["settings"]["resamples"] for stage in sources)
         settings = replace(settings, resamples=resamples, seed=sources[0]["seed"])
     findings = summarise_effects(tables, settings)
-    analysed = read_evidence(run.table("analysis_evidence")) if "analyze" in finished else {}
+    skipped = [
+        {"analysis": stage, "reason": record["details"]["skipped"]}
+        for stage, record in finished.items()
+        if "skipped" in record["details"]
+    ]
+    if skipped:
+        findings.tables["interventions_skipped"] = pd.DataFrame(skipped)
+    written = "tables/analysis_evidence.csv" in finished.get("analyze", {}).get("outputs", ())
+    analysed = read_evidence(run.table("analysis_evidence")) if written else {}
+    if finished.get("analyze", {}).get("settings", {}).get("protocol") == "paper":
+        analysed = {name: own for name, own in analysed.items() if name.startswith("paper/")}
     findings.add(judge(analysed | findings.evidence, model, settings))
     findings.tables |= tables
     findings.write(run, model, "intervention_evidence", derived=True)

@@ -35,12 +35,19 @@ def _by_model(table: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
 
 
 def forms(stimuli: pd.DataFrame) -> pd.DataFrame:
+    if "tokens" not in stimuli or stimuli["tokens"].isna().any():  # the activations were given
+        return stimuli.groupby("form", sort=False).size().reset_index(name="stimuli")
     tokens = stimuli.groupby("form", sort=False)["tokens"]
     return (
         tokens.agg(stimuli="size", median_tokens="median", most_tokens="max")
         .astype(int)
         .reset_index()
     )
+
+
+def skipped(tables: Tables) -> pd.DataFrame:
+    parts = [table for name, table in tables.items() if name.endswith("skipped")]
+    return pd.concat([pd.DataFrame(), *parts]).reindex(columns=["model", "analysis", "reason"])
 
 
 def short_claims(claims: pd.DataFrame) -> pd.DataFrame:
@@ -109,10 +116,10 @@ def cka(table: pd.DataFrame) -> pd.DataFrame:
         prefix = "cka" if estimator == "biased" else estimator
         values = {f"{prefix}_{key[-1]}": value for key, value in own.items()}
         ours.setdefault(model, {}).update(values, **{f"{prefix}_spread": own.max() - own.min()})
-    names = ("linguistic", "symbolic", "structural", "spread")
-    headings = {f"cka_{name}": name for name in names}
+    names = list(table["dimension"].unique())
+    headings = {f"cka_{name}": name for name in [*names, *["spread"] * (len(names) > 1)]}
     return _with_published(
-        ours, headings | {f"debiased_{name}": f"{name}, debiased" for name in names[:3]}
+        ours, headings | {f"debiased_{name}": f"{name}, debiased" for name in names}
     )
 
 
@@ -189,7 +196,9 @@ def pairs(summary: pd.DataFrame) -> pd.DataFrame:
         if "en-math" in overlap and overlap.get("en-code"):
             ours[model]["asymmetry"] = overlap["en-math"] / overlap["en-code"]
     headings = {pair: pair for pair in full["pair"] if pair != ALL}
-    return _with_published(ours, headings | {"asymmetry": "en-math ÷ en-code"})
+    if "en-math" in headings:
+        headings["asymmetry"] = "en-math ÷ en-code"
+    return _with_published(ours, headings)
 
 
 def endings(summary: pd.DataFrame) -> pd.DataFrame:

@@ -46,12 +46,23 @@ _SMALL: Values = {
     "position_init": 0.0,
 }
 _SHARP: Values = {"muon": 0.4, "length_scaling": True}
-# Where the task needs no position, training is made to discourage leaning on it.
-_BY_CONTENT: Values = {"position_gaps": 0.5, "position_decay": 1.0}
+# Sort and count need no positions, so gaps and decay discourage leaning on them. Fixed random
+# tokens stay unlike one another, so that two far apart are never taken for the same.
 _QUICK: dict[str, Values] = {
     "copy": {"dataset_size": 108_000, "heads": 2, "position_init": 0.3},
-    "sort": {"dataset_size": 288_000, "weight_decay": 0.1, **_BY_CONTENT},
-    "count": {"dataset_size": 180_000, "heads": 2, "fixed_tokens": True, **_BY_CONTENT},
+    "sort": {
+        "dataset_size": 288_000,
+        "weight_decay": 0.1,
+        "position_gaps": 0.5,
+        "position_decay": 1.0,
+    },
+    "count": {
+        "dataset_size": 108_000,
+        "heads": 2,
+        "fixed_tokens": True,
+        "position_gaps": 0.5,
+        "position_decay": 3.0,
+    },
     "dedup": {"dataset_size": 288_000, "depth": 3, "fixed_tokens": True, "stick_breaking": True},
     OWN_TASK: {"dataset_size": 180_000, "depth": 3, "position_init": 0.3},
 }

@@ -11,7 +11,7 @@ import pandas as pd
 from jaxtyping import PyTree
 
 from experiments.common.console import note, progress
-from experiments.common.files import read_arrays, write_arrays
+from experiments.common.files import write_arrays
 from experiments.common.page import Tables
 from experiments.common.runs import RunFolder, open_run
 from experiments.rasp.erase import erase_all
@@ -85,7 +85,7 @@ def _probe_stage(run: RunFolder, task: Task, settings: Settings) -> None:
 
 def _erase_stage(run: RunFolder, task: Task, settings: Settings) -> None:
     model = FrozenDecoder(settings, _trained_params(run, settings))
-    found = erase_all(task, settings, model, read_arrays(run.path / _BASES))
+    found = erase_all(task, settings, model, run.arrays(_BASES))
     _write(run, task, erasure=found.erasure, refit=found.refit, erasure_checks=found.checks)
 
 

@@ -6,12 +6,12 @@ from tokenizers import processors
 from llm_bridge import extract, patched_logits
 from llm_bridge.models import find_blocks, tokenize
 from llm_bridge.triform import build_triform
-from tests.tiny_models import tiny_model, tiny_tokenizer
+from tests.tiny_models import FAMILIES, tiny_model, tiny_tokenizer
 
 TEXTS = ["a", *(row.text for row in build_triform()[::13])]
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama", "qwen2", "mistral", "bloom", "mamba"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_a_batch_gives_what_each_text_gives_alone_at_the_blocks(family, tokenizer):
     model, seen = tiny_model(family), []
     activations = extract(model, tokenizer, TEXTS)

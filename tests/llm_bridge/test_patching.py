@@ -9,7 +9,7 @@ from llm_bridge import patching
 from llm_bridge.effects import measure_effects
 from llm_bridge.models import find_blocks
 from llm_bridge.triform import build_triform
-from tests.tiny_models import VOCAB, tiny_model
+from tests.tiny_models import VOCAB, tiny_model, tiny_multimodal
 
 
 @torch.no_grad()
@@ -52,7 +52,12 @@ def random_case(lengths, layers):
             for attention in ("sdpa", "eager")
         ),
         ("gemma2", {"attn_implementation": "eager"}, "shared_prefix"),
-        ("gpt_neox", {}, "shared_prefix"),
+        *(
+            (family, {}, "shared_prefix")
+            for family in ("gpt_neox", "qwen3", "gemma3_text", "phi3", "mixtral", "opt", "falcon")
+        ),
+        ("gemma3_text", {"sliding_window": 8}, "copied_cache"),
+        ("falcon", {"alibi": True}, "copied_cache"),
         ("mistral", {"sliding_window": 8}, "copied_cache"),
         ("gemma2", {"sliding_window": 8}, "copied_cache"),
         ("gpt_neo", {}, "copied_cache"),  # the prompts fit its window, but not with the variants
@@ -72,6 +77,12 @@ def test_more_variants_and_prompts_than_fit_in_one_call(changes):
     assert_matches_plain_hooks(
         tiny_model("mistral", **changes), *random_case([7, 5, 6], [1, 0] * 200)
     )
+
+
+def test_blocks_under_a_multimodal_wrapper_are_found():
+    model = tiny_multimodal()
+    assert find_blocks(model) is model.model.language_model.layers
+    assert assert_matches_plain_hooks(model, *random_case([9, 4], [0, 2])).name == "shared_prefix"
 
 
 def test_the_check_alone_catches_an_ignored_window(monkeypatch):

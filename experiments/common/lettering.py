@@ -1,0 +1,53 @@
+"""Make a figure's text drawable, whatever script and length users' labels have."""
+
+from functools import cache
+
+from matplotlib import font_manager
+from matplotlib.figure import Figure
+from matplotlib.text import Text
+
+_DEFAULT_FONT = "DejaVu Sans"
+LONGEST_LINE = 44
+
+
+@cache
+def _characters(font_file: str) -> frozenset[int]:
+    try:
+        return frozenset(font_manager.get_font(font_file).get_charmap())
+    except (OSError, RuntimeError):  # removed or broken since Matplotlib listed it
+        return frozenset()
+
+
+@cache
+def _font_with(character: str) -> str | None:
+    if character == "\n" or ord(character) in _characters(font_manager.findfont(_DEFAULT_FONT)):
+        return _DEFAULT_FONT
+    # Last Resort has a placeholder for every character, and colour fonts do not scale.
+    fonts = [
+        font
+        for font in font_manager.fontManager.ttflist
+        if (font.style, font.weight) == ("normal", 400)
+        and not any(word in font.name for word in ("Last Resort", "Color"))
+    ]
+    return next((font.name for font in fonts if ord(character) in _characters(font.fname)), None)
+
+
+def _shortened(line: str) -> str:
+    half = LONGEST_LINE // 2
+    return line if len(line) <= LONGEST_LINE else f"{line[: half - 1]}…{line[-half:]}"
+
+
+def make_drawable(figure: Figure) -> dict[Text, str]:
+    """Shorten long lines, and find installed fonts for rare characters.
+
+    A character that no font has is written as its escape. Returns what those texts said before.
+    """
+    escaped = {}
+    for text in figure.findobj(Text):
+        wording = "\n".join(map(_shortened, text.get_text().split("\n")))
+        fonts = {character: _font_with(character) for character in wording}
+        text.set_fontfamily(list(dict.fromkeys([_DEFAULT_FONT, *filter(None, fonts.values())])))
+        text.set_text("".join(own if fonts[own] else ascii(own)[1:-1] for own in wording))
+        if None in fonts.values():
+            escaped[text] = wording
+    return escaped

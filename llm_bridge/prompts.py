@@ -1,0 +1,60 @@
+"""Turn texts into token ids: a suffix, a chat template and one BOS policy. Nothing is cut."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from stats.errors import InputError, require_choice
+
+BOS_POLICIES = ("tokenizer", "always", "never")
+
+
+class TextError(InputError):
+    """One text cannot be run. A caller that knows where the text came from can say so."""
+
+    def __init__(self, index: int, problem: str) -> None:
+        super().__init__(f"Text {index} {problem}")
+        self.index, self.problem = index, problem
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptFormat:
+    bos: str = "tokenizer"
+    chat_template: bool = False
+    suffix: str = ""
+
+    def encode(self, tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
+        require_choice("BOS policy", self.bos, BOS_POLICIES)
+        texts, bos = [text + self.suffix for text in texts], tokenizer.bos_token_id
+        if self.bos == "always" and bos is None:
+            raise InputError("This tokenizer has no BOS token to add. Use the policy tokenizer.")
+        if self.chat_template:
+            if not tokenizer.chat_template:
+                raise InputError("This tokenizer has no chat template. Name a chat model.")
+            chats = [[{"role": "user", "content": text}] for text in texts]
+            texts = tokenizer.apply_chat_template(chats, tokenize=False, add_generation_prompt=True)
+        # A template writes its own special tokens.
+        encoded = tokenizer(texts, add_special_tokens=not self.chat_template, verbose=False)
+        prompts = []
+        for ids in encoded["input_ids"]:
+            start = next((at for at, token in enumerate(ids) if token != bos), len(ids))
+            wanted = self.bos == "always" or (self.bos == "tokenizer" and start > 0)
+            prompts.append([bos] * wanted + ids[start:])
+        return prompts
+
+
+PLAIN = PromptFormat()
+
+
+def require_runnable(prompts: Sequence[Sequence[int]], config: Any) -> None:
+    """`config` is the model's text configuration."""
+    limit = getattr(config, "max_position_embeddings", None)
+    for index, ids in enumerate(prompts):
+        if not ids:
+            raise TextError(index, "has no tokens: it is empty, or the tokenizer's files are.")
+        if limit and 0 < limit < len(ids):
+            raise TextError(index, f"has {len(ids)} tokens, and the model takes {limit}.")
+        if max(ids) >= config.vocab_size:
+            raise TextError(
+                index, f"has the token id {max(ids)}, which the model lacks. Use its own tokenizer."
+            )

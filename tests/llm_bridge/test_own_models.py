@@ -1,0 +1,144 @@
+"""Prompt formats, wrapped and spread-out models, and running out of memory."""
+
+import copy
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from tokenizers import processors
+
+import llm_bridge
+from experiments.common.files import read_arrays
+from experiments.fars.loaded import study_model
+from experiments.fars.settings import make_settings
+from experiments.fars.subject import LoadedSubject
+from llm_bridge import hub, models, patching
+from llm_bridge.prompts import PromptFormat
+from tests.llm_bridge.test_patching import assert_matches_plain_hooks, random_case
+from tests.own_stimuli import arithmetic, save
+from tests.tiny_models import tiny_model
+
+TEXTS = [row.text for row in arithmetic()[:8]]
+
+
+@pytest.mark.parametrize("adds", [False, True])
+@pytest.mark.parametrize("chat", [False, True])
+def test_bos_is_never_doubled_and_follows_the_policy(tokenizer, adds, chat):
+    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer.add_special_tokens({"bos_token": "<s>"})
+    bos = tokenizer.bos_token_id
+    tokenizer.chat_template = (
+        "<s>" * adds + "Q: {{ messages[0].content }}{{ ' A:' if add_generation_prompt }}"
+    )
+    body = tokenizer("Q: one! A:" if chat else "one!")["input_ids"]
+    if adds:
+        template = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", bos)])
+        tokenizer.backend_tokenizer.post_processor = template
+    for policy, count in (("tokenizer", adds), ("always", 1), ("never", 0)):
+        form = PromptFormat(bos=policy, chat_template=chat, suffix="!")
+        assert form.encode(tokenizer, ["one"]) == [[bos] * count + body]
+    assert PromptFormat().encode(tokenizer, ["<s>one"])[0].count(bos) == 1
+
+
+def test_a_tokenizer_saved_with_truncation_cuts_nothing(tokenizer):
+    short = copy.deepcopy(tokenizer)
+    short.backend_tokenizer.enable_truncation(3)
+    short.model_max_length = 3
+    assert PromptFormat().encode(short, TEXTS) == tokenizer(TEXTS)["input_ids"]
+
+
+def test_a_revision_reaches_the_hub_and_every_loader(model_folders, monkeypatch):
+    asked = []
+
+    def download(name, file, revision):
+        asked.append((name, revision))
+        return f"snapshots/abc123/{file}"
+
+    def from_folder(loader):
+        def load(pretrained_model_name_or_path, revision, **options):
+            asked.append((pretrained_model_name_or_path, revision))
+            return loader(model_folders[1], **options)
+
+        return type("Loader", (), {"from_pretrained": load})
+
+    monkeypatch.setattr(hub, "hf_hub_download", download)
+    for name in ("AutoConfig", "AutoTokenizer", "AutoModelForCausalLM"):
+        monkeypatch.setattr(models, name, from_folder(getattr(models, name).from_pretrained))
+    (name,) = make_settings(models=("owner/model",), revision="step1000").models
+    assert hub.model_version(name) == "abc123"
+    llm_bridge.load_model(name)
+    assert asked == [("owner/model", "step1000")] * 5
+
+
+def test_a_model_spread_over_devices_gives_the_same_results(model_folders, tokenizer, tmp_path):
+    folder = shutil.copytree(model_folders[1], tmp_path / "model")
+    places = dict.fromkeys(["model.embed_tokens", "model.layers.1"], "disk")
+    places |= dict.fromkeys(["model.layers.0", "model.layers.2", "model.norm", "lm_head"], "cpu")
+    spread, _ = llm_bridge.load_model(
+        folder, device="cpu", device_map=places | {"model.rotary_emb": "cpu"}
+    )
+    whole, _ = llm_bridge.load_model(folder, device="cpu")
+    assert spread.get_input_embeddings().weight.is_meta
+    both = [llm_bridge.extract(model, tokenizer, TEXTS) for model in (spread, whole)]
+    np.testing.assert_allclose(*both, atol=1e-5)
+    patch = (tokenizer, TEXTS[0], [0, 1], both[0][1, :2])
+    np.testing.assert_allclose(
+        *(llm_bridge.patched_logits(m, *patch) for m in (spread, whole)), atol=1e-4
+    )
+    untrained = models.build_untrained(
+        whole.config, seed=0, device="cpu", dtype="auto", device_map="auto"
+    )
+    assert llm_bridge.extract(untrained, tokenizer, TEXTS).shape == both[0].shape
+
+
+def test_a_peft_model_is_studied_with_its_adapter(tokenizer, tmp_path, monkeypatch):
+    from peft import LoraConfig, get_peft_model
+
+    config = LoraConfig(
+        r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False, task_type="CAUSAL_LM"
+    )
+    wrapped = get_peft_model(tiny_model("llama"), config).eval()
+    assert assert_matches_plain_hooks(wrapped, *random_case([9, 4], [0, 2])).name == "shared_prefix"
+
+    monkeypatch.setattr("experiments.fars.commands.draw_report", lambda run: None)
+    rows = arithmetic()[:36]
+    stimuli = save(tmp_path / "own.csv", rows)
+    options = {"stimuli": stimuli, "preset": "smoke", "pairs": ["Python-deutsch"], "layers": "1"}
+    outcome = study_model(wrapped, tokenizer, name="tuned", out=tmp_path / "run", **options)
+    assert "fars_rsa" in set(outcome.tables["Claims: tuned"]["claim"])
+    saved = read_arrays(Path(tmp_path, "run/arrays/activations.safetensors"))["activations"]
+
+    def version():
+        return LoadedSubject(wrapped, tokenizer, "tuned", make_settings()).version
+
+    before = version()
+    with wrapped.disable_adapter():
+        assert version() != before
+    texts = [row.text for row in rows]
+    np.testing.assert_allclose(
+        saved, llm_bridge.extract(wrapped.merge_and_unload(), tokenizer, texts), atol=1e-3
+    )
+    assert np.abs(saved - llm_bridge.extract(tiny_model("llama"), tokenizer, texts)).max() > 0.1
+
+
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError(), RuntimeError("DefaultCPUAllocator: can't allocate memory")]
+)
+def test_the_batch_is_halved_until_it_fits(tokenizer, error):
+    model, tried, room = tiny_model(), [], [2]
+    expected = llm_bridge.extract(model, tokenizer, TEXTS)
+
+    def limit(module, inputs):
+        tried.append(len(inputs[0]))
+        if tried[-1] > room[0]:
+            raise error
+
+    model.get_input_embeddings().register_forward_pre_hook(limit)
+    np.testing.assert_allclose(llm_bridge.extract(model, tokenizer, TEXTS), expected, atol=1e-4)
+    assert tried[:3] == [8, 4, 2]
+    assert assert_matches_plain_hooks(model, *random_case([9] * 5, [0, 2])).name == "shared_prefix"
+    room[0] = 0
+    with pytest.raises(ValueError, match="even on one text"):
+        list(patching.patch_prompts(model, [[1, 2]], np.array([0]), lambda _: np.ones((1, 32))))

@@ -1,0 +1,174 @@
+import csv
+import datetime
+import io
+import json
+
+import openpyxl
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from llm_bridge import cells, read_stimuli, reader
+from llm_bridge.audit import audit
+from llm_bridge.stimuli import Stimulus
+from stats import InputError
+from tests.own_stimuli import HEADER, arithmetic, save
+
+ROWS = [
+    ["NA", "01", "français", 'Il dit : « oui », puis "non"; 5 €.'],
+    ["NA", "01", "code", "  if x:\n\ty = 1, 2\n\nprint(y)"],
+    ["null", "1.50", "code", "=1+1 "],
+]
+EXPECTED = [Stimulus(*row) for row in ROWS]
+RECORDS = [dict(zip(HEADER, row, strict=True)) for row in ROWS]
+
+
+def delimited(rows=(HEADER, *ROWS), **dialect):
+    text = io.StringIO()
+    csv.writer(text, **{"lineterminator": "\n"} | dialect).writerows(rows)
+    return text.getvalue()
+
+
+def workbook(*sheets):
+    book, data = openpyxl.Workbook(), io.BytesIO()
+    for rows in sheets:
+        sheet = book.create_sheet()
+        for row in rows:
+            sheet.append(row)
+        for cell in (cell for row in sheet.rows for cell in row):
+            if cell.value == "=1+1 ":
+                cell.data_type = "s"
+            if cell.value == 1:
+                cell.number_format = "00"
+    book.save(data)
+    return data.getvalue()
+
+
+def read(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read_stimuli(tmp_path / name)
+
+
+MESSY = [
+    ["My stimuli; form and text, version 2"],
+    [],
+    ["", "Notes", " TEXT", "Form ", "Instance", "CONCEPT"],
+    *(["", "a, b", *row[::-1]] for row in ROWS[:2]),
+    [""] * 6,
+    ["", "", *ROWS[2][::-1]],
+    [],
+]
+SPELLINGS = {
+    "clean.csv": delimited(),
+    "bom.CSV": delimited().encode("utf-8-sig"),
+    "utf16.txt": delimited(delimiter="\t").replace("\n", "\r\n").encode("utf-16"),
+    "utf16-be-no-bom.csv": delimited().encode("utf-16-be"),
+    "windows.csv": delimited(delimiter=";").replace("\n", "\r\n").encode("cp1252"),
+    "old-mac.csv": delimited().replace("\n", "\r"),
+    "hint.csv": "sep=;\n" + delimited(delimiter=";", quoting=csv.QUOTE_ALL),
+    "tabs.tsv": delimited(delimiter="\t"),
+    "padded.csv": delimited(quoting=csv.QUOTE_ALL).replace('","', '", "'),
+    "messy.csv": delimited(MESSY),
+    "joined.csv": delimited([HEADER, *ROWS[:2], HEADER, ROWS[2]]).rstrip("\n"),
+    "indexed.csv": pd.DataFrame(RECORDS).to_csv(),
+    "records.json": json.dumps(RECORDS, indent=2).replace('"1.50"', "1.50").encode("utf-8-sig"),
+    "wrapped.json": json.dumps({"version": [1], "stimuli": RECORDS}).encode("utf-16"),
+    "columns.json": pd.DataFrame(RECORDS).rename(columns=str.title).to_json(),
+    "lists.json": json.dumps(pd.DataFrame(RECORDS).to_dict("list")),
+    "lines.jsonl": "\r\n\r\n".join(json.dumps(own | {"tags": [1]}) for own in RECORDS),
+    "book.xlsx": workbook([["Read me"]], MESSY),
+    "numbers.xlsx": workbook([HEADER, ["NA", 1, *ROWS[0][2:], "a note"], *ROWS[1:]]),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_every_spelling_gives_the_same_rows(name, tmp_path):
+    assert read(tmp_path, name, SPELLINGS[name]) == EXPECTED
+
+
+TEXTS = st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0\r"), min_size=1)
+
+
+@given(texts=st.lists(TEXTS.filter(str.strip), min_size=1), delimiter=st.sampled_from(",;\t"))
+def test_any_text_comes_back_as_written(texts, delimiter, tmp_path_factory):
+    rows = [["c", str(number), "f", text] for number, text in enumerate(texts)]
+    content = delimited([HEADER, *rows], delimiter=delimiter)
+    assert [own.text for own in read(tmp_path_factory.mktemp("text"), "a.csv", content)] == texts
+
+
+TOP = "concept,instance,form,text\n"
+FAULTS = {
+    "empty.csv": ("", "no header row"),
+    "header.csv": (TOP, "no texts"),
+    "missing.csv": ("concept,form,txt\na,b,c", "no column instance or text.*txt"),
+    "twice.csv": ("concept,instance,form,text,Text\n", "two columns are named text"),
+    "comma.csv": ("Title\n" + TOP + "a,1,en,one, two", "row 3 has 5 cells"),
+    "quote.csv": (TOP + 'a,1,en,x\na,2,en,"open\na,3,en,y', "row 3 has a stray or unclosed quote"),
+    "label.csv": (TOP + "a,1,en,x\n,2,en,y", "row 3, column concept is empty"),
+    "cell.csv": (TOP + "a,1,en,x\na ,1,en,y", "rows 2 and 3 have the same"),
+    "long.csv": (TOP + "a,1,en," + "x" * 200_000, "row 2, column text has 200,000 characters"),
+    "gbk.csv": ((TOP + "a,1,zh,三加四").encode("gbk"), "line 2 is not UTF-8"),
+    "binary.csv": (bytes(range(256)), "not UTF-8"),
+    "cut.json": (json.dumps(RECORDS)[:-9], "line 1, column"),
+    "deep.json": ("[" * 100_000, "nested too deeply"),
+    "scalar.json": ("7", "no header row"),
+    "rows.json": (json.dumps([HEADER]), "row 1 is not an object"),
+    "list.jsonl": (json.dumps(RECORDS[0] | {"text": ["a"]}), "row 1, column text holds a list"),
+    "half.json": (json.dumps([RECORDS[0] | {"text": "\ud83d"}]), "row 1, column text .* broken"),
+    "date.xlsx": (
+        workbook([HEADER, ["a", datetime.date(2020, 1, 2), "f", "x"]]),
+        "row 2, column instance is a date",
+    ),
+    "formula.xlsx": (
+        workbook([HEADER, ["=2+2", "1", "f", "x"]]),
+        "row 2, column concept is a formula",
+    ),
+    "sheets.xlsx": (workbook([HEADER], [HEADER]), "all hold stimuli"),
+    "text.xlsx": (TOP, "no xlsx workbook"),
+    "table.pkl": ("", r"\.csv"),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_what_is_unclear_is_named_by_row_and_column(name, tmp_path):
+    with pytest.raises(InputError, match=f"Cannot read .*{name}: .*{FAULTS[name][1]}"):
+        read(tmp_path, name, FAULTS[name][0])
+
+
+def test_the_limits_hold(tmp_path, monkeypatch):
+    many = TOP + "".join(f"a,{number},en,x\n" for number in range(20_000))
+    assert len(read(tmp_path, "many.csv", many)) == 20_000
+    monkeypatch.setattr(reader, "MAX_ROWS", 100)
+    with pytest.raises(InputError, match="more than 100 stimuli"):
+        read(tmp_path, "many.csv", many)
+    monkeypatch.setattr(cells, "MAX_BYTES", 20_000)
+    with pytest.raises(InputError, match="larger than"):
+        read(tmp_path, "many.csv", many)
+    with pytest.raises(InputError, match="unpacks to more"):
+        read(tmp_path, "packed.xlsx", workbook([HEADER, ["a", "1", "f", "x" * 30_000]]))
+
+
+def test_the_audit_finds_each_fault_and_none_in_a_clean_set(tmp_path):
+    rows = arithmetic()
+    clean = audit(reader.read_stimulus_file(save(tmp_path / "clean.csv", rows)))
+    assert clean.findings["count"].sum() == 0
+    assert clean.endings.set_index("form")["last character"]["s-expr"] == "')' 100%"
+    same_wording, new_form = clean.spelling["accuracy"]
+    assert same_wording > 0.6 > new_form
+
+    rows[1] = Stimulus(*rows[1].cell, "")
+    rows[2] = Stimulus(*rows[2].cell, "Their SUM is odd. ")
+    rows += [rows[0], Stimulus("Sum", "01", "Python", "summer")]
+    file = reader.read_stimulus_file(save(tmp_path / "faulty.csv", rows), unique=False)
+    assert {
+        name: (count, shown.split(";")[0]) for name, count, shown in audit(file).findings.values
+    } == {
+        "repeated cells": (1, "rows 2 and 122"),
+        "duplicate texts": (1, "rows 2 and 122"),
+        "rows without a text": (1, "row 3"),
+        "labels that differ only in case": (1, "concept sum / Sum"),
+        "texts that name their concept": (1, "row 4"),
+        "texts that end in white space": (1, "row 4"),
+        "missing cells": (4, "sum / 01 / Python"),
+    }
