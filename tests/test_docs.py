@@ -28,6 +28,7 @@ def test_every_documented_command_parses():
 def test_every_python_example_prints_what_it_says(page, study, model_folders, capsys):
     program = "\n".join(blocks(page, "python")).replace("layer = 6", "layer = 1")
     program = program.replace("runs/gpt2", str(study[0] / "tiny-gpt2"))
+    program = program.replace("docs/examples", str(ROOT / "docs/examples"))
     exec(program.replace("openai-community/gpt2", str(model_folders[0])), {})
     expected = re.findall(r"^print\(.*\)  # (.*)$", program, re.M)
     assert capsys.readouterr().out.splitlines() == expected != []

@@ -85,11 +85,11 @@ def _choose(sites: Mapping[int, Site], validation: Scorer) -> Choice | None:
         for method, rank in site.candidates():
             own = site.erasure(method, rank)
             groups[method, rank] = [own, *site.variance_matched(own, _CHOOSING_DRAWS, _CHOOSING)]
-            groups["random", rank] = site.uniform(rank, _CHOOSING_DRAWS, _CHOOSING)
+            groups[f"random {method}", rank] = site.random(method, rank, _CHOOSING_DRAWS, _CHOOSING)
         found = {key: own.mean(axis=1) for key, own in validation.weighted(layer, groups).items()}
         for method, rank in site.candidates():
             erased, *matched = found[method, rank]
-            controls = (matched, found["random", rank], found["intact", 0])
+            controls = (matched, found[f"random {method}", rank], found["intact", 0])
             margins[Choice(layer, method, rank)] = (
                 min(map(np.mean, controls)) - erased,
                 -erased,
@@ -103,7 +103,7 @@ def _use_checks(site: Site, choice: Choice, test: Scorer, seed: int) -> pd.DataF
     groups = {
         "erased": [erasure],
         "intact": [site.erasure(choice.method, 0)],
-        "random": site.uniform(choice.rank, RANDOM_DRAWS, _VERDICT),
+        "random": site.random(choice.method, choice.rank, RANDOM_DRAWS, _VERDICT),
         "variance_matched": site.variance_matched(erasure, VERDICT_DRAWS, _VERDICT),
     }
     values = test.weighted(choice.layer, groups)

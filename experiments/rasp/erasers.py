@@ -1,6 +1,7 @@
 """The erasures of one variable at one layer, and the random ones that they are held against."""
 
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 from jaxtyping import Float
@@ -39,6 +40,9 @@ class Site:
         # Few rows with the covariance of x, up to scale: matching variance needs no more.
         triangle = np.asarray(np.linalg.qr(x - self._mean, mode="r"))
         self._spread = np.vstack([triangle, -triangle])
+        self._shuffled = cache(
+            lambda *draw: leace(x, np.random.default_rng([seed, *draw]).permutation(labels))
+        )
         self._whole = {
             "probe": papers_projection(probe),
             "centred": self._mean_kept(probe),
@@ -73,11 +77,16 @@ class Site:
         bases = variance_matched_bases(self._spread, written, count, seed=rng, outside=outside)
         return [self._mean_kept(basis) for basis in bases]
 
-    def uniform(self, rank: int, count: int, stream: int) -> list[Erasure]:
-        return [
-            self._mean_kept(basis)
-            for basis in random_bases(rank, self.width, count, [self._seed, stream])
-        ]
+    def random(self, method: str, rank: int, count: int, stream: int) -> list[Erasure]:
+        """Erasures of the same kind and rank that know nothing of the variable.
+
+        LEACE projects obliquely, which can do far more harm than any orthogonal projection. So its
+        control is LEACE itself, under shuffled labels.
+        """
+        if method == "leace":
+            return [Erasure(self._shuffled(stream, draw).top(rank)) for draw in range(count)]
+        bases = random_bases(rank, self.width, count, [self._seed, stream])
+        return [self._mean_kept(basis) for basis in bases]
 
     def variance_removed(self, erasure: Erasure) -> float:
         """The variance of the change, as a share of the layer's."""

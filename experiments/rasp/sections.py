@@ -45,8 +45,9 @@ def _erasure_tables(tables: Tables) -> Iterator[Section]:
             "Erasure under the controls",
             "The erasure that the verdict rests on. Its layer, rank and method (the centred probe "
             "or LEACE) were chosen on validation sequences. It and its controls keep the mean, "
-            'and touch only the output positions. "As harmful" counts the subspaces of equal '
-            "variance that did at least as much damage.",
+            "and touch only the output positions. Random is a uniform subspace for the probe, and "
+            "LEACE under shuffled labels for LEACE. The column “as harmful” counts the subspaces "
+            "of equal variance that did at least as much damage.",
             views.controlled_erasure(tables["erasure_checks"]),
         )
 
