@@ -1,6 +1,7 @@
 """The `subspan` command. Options and messages only: each command imports its work when it runs."""
 
 import functools
+import io
 import logging
 import os
 import sys
@@ -303,6 +304,8 @@ def main() -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a label may not fit the console's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     logging.getLogger("absl").setLevel(logging.ERROR)
     try:
         subspan.main(prog_name="subspan", standalone_mode=False)

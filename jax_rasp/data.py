@@ -157,7 +157,8 @@ def training_batches(task: Task, settings: Settings, first_step: int = 0) -> Ite
             index, place = divmod(step, steps_per_chunk)
             if place == 0 or step == first_step:
                 chunk = upcoming.result()
-                upcoming = sampler.submit(_training_chunk, task, settings, index + 1, size)
+                if (index + 1) * steps_per_chunk < settings.steps:
+                    upcoming = sampler.submit(_training_chunk, task, settings, index + 1, size)
             rows = slice(place * settings.batch_size, (place + 1) * settings.batch_size)
             yield Batch(*(array[rows] for array in chunk))
 

@@ -49,6 +49,7 @@ class Block(nnx.Module):
         reading = nnx.initializers.normal(0.02)
         writing = nnx.initializers.normal(0.02 / (2 * settings.depth) ** 0.5)
         self.heads, self.length_scaling = settings.heads, settings.length_scaling
+        self.matching_head = settings.matching_head
         self.weigh = stick_breaking_weights if settings.stick_breaking else softmax_weights
         self.attention_norm = nnx.LayerNorm(width, rngs=rngs)
         self.qkv = nnx.Linear(width, 3 * width, kernel_init=reading, rngs=rngs)
@@ -63,6 +64,8 @@ class Block(nnx.Module):
         rows = x.reshape(batch * seq, width)
         qkv = self.qkv(self.attention_norm(rows)).reshape(batch, seq, 3, self.heads, -1)
         query, key, value = qkv.transpose(2, 0, 3, 1, 4)
+        if self.matching_head:  # so that like attends to like, also in pairs never trained on
+            key = key.at[:, 0].set(query[:, 0])
         if self.length_scaling:  # keeps attention as sharp among many keys as among few
             query *= jnp.log(jnp.arange(seq) + 2.0)[:, None]
         weights = self.weigh(query @ key.swapaxes(-1, -2) / query.shape[-1] ** 0.5)
@@ -71,12 +74,28 @@ class Block(nnx.Module):
         return rows.reshape(x.shape)
 
 
+def spread_out(vectors: Float[Array, "token width"]) -> Float[Array, "token width"]:
+    """Vectors of one length, pushed apart so that no two are nearly alike or opposite."""
+
+    def unit(rows: Array) -> Array:
+        return rows / jnp.linalg.norm(rows, axis=1, keepdims=True)
+
+    def push(_: int, rows: Array) -> Array:
+        force = (rows @ rows.T - jnp.eye(len(rows))) ** 5 @ rows
+        return unit(rows - 0.05 * force / (jnp.linalg.norm(force, axis=1).max() + 1e-30))
+
+    size = jnp.linalg.norm(vectors, axis=1).mean()
+    return size * jax.lax.fori_loop(0, 200, push, unit(vectors))
+
+
 class Decoder(nnx.Module):
     def __init__(self, settings: Settings, *, rngs: nnx.Rngs) -> None:
         normal, width = nnx.initializers.normal, settings.width
         self.tokens = nnx.Embed(
             settings.vocab_size, width, embedding_init=normal(settings.token_init), rngs=rngs
         )
+        if settings.spread_tokens:
+            self.tokens.embedding[...] = spread_out(self.tokens.embedding[...])
         self.positions = nnx.Embed(
             settings.positions, width, embedding_init=normal(settings.position_init), rngs=rngs
         )

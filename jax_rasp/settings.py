@@ -36,6 +36,8 @@ class Settings:
     position_decay: float = 0.0
     position_gaps: float = 0.0
     fixed_tokens: bool = False
+    spread_tokens: bool = False
+    matching_head: bool = False
     length_scaling: bool = False
     stick_breaking: bool = False
     probe_tokens: int = 6000

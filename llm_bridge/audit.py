@@ -78,6 +78,9 @@ def _findings(file: StimulusFile, table: pd.DataFrame) -> pd.DataFrame:
         "texts that name their concept": rows(
             list(map(_names_its_concept, table["concept"], table["text"]))
         ),
+        "texts with invisible characters": rows(
+            [not re.sub("[\n\t]", "", text).isprintable() for text in table["text"]]
+        ),
         "texts that end in white space": rows([text[-1].isspace() for text in table["text"]]),
     }
     counted = {name: (len(own), own) for name, own in listed.items()}

@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -6,7 +7,24 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
 
+# The models are tiny, so compiling takes far longer than running.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+
 ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compilation_cache(tmp_path_factory):
+    """Shared with the commands that tests start, so that each program is compiled once."""
+    import jax
+
+    folder = tmp_path_factory.getbasetemp() / "compiled"
+    options = {"compilation_cache_dir": str(folder), "persistent_cache_min_compile_time_secs": 0}
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in options.items():
+            patch.setenv(f"JAX_{name.upper()}", str(value))
+            jax.config.update(f"jax_{name}", value)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -48,6 +48,6 @@ def make_drawable(figure: Figure) -> dict[Text, str]:
         fonts = {character: _font_with(character) for character in wording}
         text.set_fontfamily(list(dict.fromkeys([_DEFAULT_FONT, *filter(None, fonts.values())])))
         text.set_text("".join(own if fonts[own] else ascii(own)[1:-1] for own in wording))
-        if None in fonts.values():
+        if None in fonts.values() and wording.replace("\n", "").isprintable():
             escaped[text] = wording
     return escaped

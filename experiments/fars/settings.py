@@ -4,9 +4,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from experiments.common.console import note
 from experiments.fars.design import Design
 from experiments.fars.published import MODELS
-from llm_bridge.reader import read_stimuli
+from llm_bridge.reader import read_stimulus_file
 from llm_bridge.triform import build_triform
 from stats.errors import InputError, require_choice
 
@@ -74,6 +75,9 @@ def make_settings(preset: str = "quick", revision: str | None = None, **given: A
 
 
 def load_design(settings: Settings) -> Design:
-    if settings.stimuli:
-        return Design.of(read_stimuli(settings.stimuli))
-    return Design.of(build_triform(settings.instances, settings.seed))
+    if not settings.stimuli:
+        return Design.of(build_triform(settings.instances, settings.seed))
+    file = read_stimulus_file(settings.stimuli)
+    if empty := file.without_text:
+        note(f"Leaving out {len(empty)} rows without a text, the first of them row {empty[0]}")
+    return Design.of(file.stimuli)

@@ -91,8 +91,10 @@ class ModelStages:
         settings = {"model": self.subject.name, "dtype": self.subject.dtype}
         if isinstance(self.subject, LoadedSubject):
             settings["source"] = "loaded"
-        given = self.settings.pick("bos", "chat_template", "suffix", "instances")
-        given["instances"] *= self.settings.stimuli is None
+        # Listed only when set, so that a folder which never recorded them stays reusable.
+        given = self.settings.pick("bos", "chat_template", "suffix")
+        if self.settings.stimuli is None:
+            given |= self.settings.pick("instances")
         stage = self._stage(
             name="extract",
             settings=settings | {name: value for name, value in given.items() if value},

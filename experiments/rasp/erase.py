@@ -19,6 +19,7 @@ from jax_rasp.frozen import Erasure, FrozenDecoder
 from jax_rasp.probe import Activations, fitted_rows
 from jax_rasp.settings import Settings
 from jax_rasp.tasks.task import Rows, Task, lengths_of
+from stats.errors import InputError
 from stats.inference import sign_flip_p
 from stats.subspace import Basis
 
@@ -73,6 +74,11 @@ def _scorers(task: Task, settings: Settings, model: FrozenDecoder) -> tuple[Scor
     count = settings.erase_samples
     parts = (slice(1, count + 1, 2), slice(0, 2 * count, 2))
     validation, test = (unseen_set(task, settings, dict.fromkeys(lengths, part)) for part in parts)
+    if min(len(validation), len(test)) < 2:
+        raise InputError(
+            f"{task.name} has too few unseen sequences to choose an erasure and test it. "
+            "Raise erase_samples, test_samples or test_length."
+        )
     return Scorer(model, validation), Scorer(model, test)
 
 

@@ -28,6 +28,8 @@ _SWITCHES = (
     "position_decay",
     "position_gaps",
     "fixed_tokens",
+    "spread_tokens",
+    "matching_head",
     "length_scaling",
     "stick_breaking",
 )
@@ -104,6 +106,14 @@ def make_plan(argument: str, preset: str = "quick", overrides: Mapping[str, str]
     for longest in (plan.settings.train_length, plan.settings.test_length):
         lengths_up_to(plan.task, plan.settings, longest)  # refuse before anything is trained
     return plan
+
+
+def was_trained_on(argument: str, stages: Mapping[str, Record]) -> bool:
+    """Whether a folder's finished stages hold a model of this task, as its file now stands."""
+    if "train" not in stages or stages["train"]["settings"]["task"] != task_name(argument):
+        return False
+    data_hash = read_task_file(Path(argument)).data_hash if _is_file(argument) else None
+    return stages["train"]["inputs"].get("task_data") == data_hash
 
 
 def recorded_settings(stages: Mapping[str, Record]) -> dict[str, str]:

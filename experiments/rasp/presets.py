@@ -56,13 +56,9 @@ _QUICK: dict[str, Values] = {
         "position_gaps": 0.5,
         "position_decay": 1.0,
     },
-    "count": {
-        "dataset_size": 108_000,
-        "heads": 2,
-        "fixed_tokens": True,
-        "position_gaps": 0.5,
-        "position_decay": 3.0,
-    },
+    "count": {"dataset_size": 108_000, "heads": 1, "weight_decay": 0.3}
+    | {"position_gaps": 0.5, "position_decay": 3.0}
+    | {"fixed_tokens": True, "spread_tokens": True, "matching_head": True},
     "dedup": {"dataset_size": 288_000, "depth": 3, "fixed_tokens": True, "stick_breaking": True},
     OWN_TASK: {"dataset_size": 180_000, "depth": 3, "position_init": 0.3},
 }

@@ -11,7 +11,7 @@ from experiments.common.console import Outcome, note
 from experiments.common.runs import MANIFEST, RUNS, RunFolder, open_run, slug
 from experiments.rasp import views
 from experiments.rasp.check import check_plan
-from experiments.rasp.plan import make_plan, recorded_settings, task_name
+from experiments.rasp.plan import make_plan, recorded_settings, task_name, was_trained_on
 from experiments.rasp.stages import run_stages
 from experiments.report import draw_report
 from jax_rasp.devices import choose_device
@@ -19,11 +19,11 @@ from jax_rasp.tasks import TASKS
 from stats.errors import InputError
 
 
-def _settings_in(folder: Path, name: str) -> dict[str, str]:
+def _settings_in(folder: Path, task: str) -> dict[str, str]:
     if not (folder / MANIFEST).exists():
         return {}
     with open_run(folder, "task") as run:
-        if run.finished.get("train", {}).get("settings", {}).get("task") != name:
+        if not was_trained_on(task, run.finished):
             return {}
         note(f"Using the settings of the model in {folder}")
         return recorded_settings(run.finished)
@@ -41,7 +41,7 @@ def analyse_command(
 ) -> Outcome:
     """Unless a preset or seed was given, this works on the model that the folder holds."""
     folder = out or RUNS / slug(task_name(task))
-    recorded = {} if model_given else _settings_in(folder, task_name(task))
+    recorded = {} if model_given else _settings_in(folder, task)
     if "steps" in overrides:
         recorded.pop("dataset_size", None)
     plan = make_plan(task, preset, {**recorded, **overrides})

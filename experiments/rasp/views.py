@@ -44,7 +44,7 @@ def _cell(values: pd.Series) -> Any:
         return values.iloc[0]
     if values.dtype.kind != "f":
         shown = [str(value) for value in values]
-        return shown[0] if len(set(shown)) == 1 else ", ".join(shown)
+        return shown[0] if len(set(shown)) == 1 else ", ".join(filter(None, shown))
     if values.isna().any():
         return values.mean()
     found = t_interval(values)

@@ -1,6 +1,7 @@
 """`rasp-study` from end to end, on the tutorial's file and outside the checkout."""
 
 import json
+import re
 import shlex
 import shutil
 from contextlib import chdir
@@ -13,6 +14,7 @@ from scipy.stats import sem
 
 from experiments.common.files import read_table, where
 from experiments.rasp import views
+from experiments.rasp.plan import was_trained_on
 from tests.command_line import succeed
 from tests.manual import TUTORIAL, TUTORIAL_FILE, blocks
 
@@ -59,12 +61,24 @@ def test_the_tutorial_runs_as_printed(tutorial):
 
 def test_probing_uses_the_model_that_is_there_and_a_new_program_keeps_it(copy):
     assert "Running" not in succeed("rasp-erase", "gaps.py").err
-    Path("gaps.py").write_text(TUTORIAL_FILE.replace('"item"', '"=<b>$x_{"'))
-    result = succeed("rasp-probe", "gaps.py")
+    Path("gaps.py").write_text(
+        TUTORIAL_FILE.replace('"item"', '"=<b>$x_{"').replace(
+            "where(item == EOS, full(x, EOS)", 'where(item == EOS, named("end", full(x, EOS))'
+        )
+    )
+    result = succeed("rasp-erase", "gaps.py")
+    assert re.search("end +trivial +constant", result.out)
     assert "Reusing train" in result.err and "Running probe" in result.err
     assert Path("runs/gaps/superseded/probe-1/tables/erasure.csv").exists()
     assert "=&lt;b&gt;$x_{" in Path("runs/gaps/report.html").read_text(encoding="utf-8")
     assert "'=<b>$x_{" in set(pd.read_csv("runs/gaps/tables/probes.csv")["variable"])
+
+
+def test_a_model_is_not_taken_for_that_of_a_file_whose_settings_changed(copy):
+    stages = json.loads(Path("runs/gaps/manifest.json").read_text())["stages"]
+    assert was_trained_on("gaps.py", stages)
+    Path("gaps.py").write_text(TUTORIAL_FILE + "SETTINGS = {'depth': 4}")
+    assert not was_trained_on("gaps.py", stages)
 
 
 def test_seeds_are_gathered_with_intervals(copy):

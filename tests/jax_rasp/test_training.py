@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy.spatial.distance import pdist
 from scipy.special import expit, log_softmax
 
 from experiments.rasp.presets import make_settings
@@ -13,7 +14,13 @@ from jax_rasp.frozen import Erasure, FrozenDecoder
 from jax_rasp.model import EMBEDDING, stick_breaking_weights
 from jax_rasp.optimizer import make_optimizer, orthogonalise
 from jax_rasp.tasks import TASKS
-from jax_rasp.train import decoder_builder, learning_rate_schedule, output_loss, train
+from jax_rasp.train import (
+    decoder_builder,
+    initial_snapshot,
+    learning_rate_schedule,
+    output_loss,
+    train,
+)
 from stats.erasure import Eraser
 
 TASK = TASKS["sort"]
@@ -135,6 +142,17 @@ def test_orthogonalising_keeps_the_singular_vectors_and_evens_out_their_values()
     np.testing.assert_allclose(inner - np.diag(np.diag(inner)), 0, atol=1e-4)
 
 
+def test_spread_tokens_are_equally_long_and_less_alike():
+    def tokens(spread):
+        settings = replace(SETTINGS, vocab_size=100, spread_tokens=spread)
+        return np.asarray(initial_snapshot(settings).params["tokens"]["embedding"])
+
+    plain, spread = tokens(False), tokens(True)
+    np.testing.assert_allclose(np.linalg.norm(spread, axis=1), 0.3 * 32**0.5, rtol=0.05)
+    nearest = [np.abs(1 - pdist(own, "cosine")).max() for own in (plain, spread)]
+    assert nearest[1] < 0.5 * nearest[0]
+
+
 def test_position_decay_and_fixed_tokens_touch_only_their_tables(snapshots):
     params = snapshots[0].params
 
@@ -156,7 +174,9 @@ def test_a_position_gap_falls_between_input_and_output():
     assert (batch.inputs[:, 1:][jumps] == SETTINGS.vocab_size - 1).all()
 
 
-@pytest.mark.parametrize("changes", [{}, {"stick_breaking": True, "length_scaling": True}])
+@pytest.mark.parametrize(
+    "changes", [{}, {"stick_breaking": True, "length_scaling": True, "matching_head": True}]
+)
 def test_no_position_has_a_gradient_from_a_later_one(snapshots, changes):
     model = decoder_builder(replace(SETTINGS, **changes))(jax.device_put(snapshots[-1].params))
     ids = jnp.arange(8)[None]

@@ -158,7 +158,7 @@ def test_the_audit_finds_each_fault_and_none_in_a_clean_set(tmp_path):
     assert same_wording > 0.6 > new_form
 
     rows[1] = Stimulus(*rows[1].cell, "")
-    rows[2] = Stimulus(*rows[2].cell, "Their SUM is odd. ")
+    rows[2] = Stimulus(*rows[2].cell, "Their SUM is\xa0odd. ")
     rows += [rows[0], Stimulus("Sum", "01", "Python", "summer")]
     file = reader.read_stimulus_file(save(tmp_path / "faulty.csv", rows), unique=False)
     assert {
@@ -169,6 +169,7 @@ def test_the_audit_finds_each_fault_and_none_in_a_clean_set(tmp_path):
         "rows without a text": (1, "row 3"),
         "labels that differ only in case": (1, "concept sum / Sum"),
         "texts that name their concept": (1, "row 4"),
+        "texts with invisible characters": (1, "row 4"),
         "texts that end in white space": (1, "row 4"),
         "missing cells": (4, "sum / 01 / Python"),
     }
