@@ -306,7 +306,7 @@ def main() -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):  # a label may not fit the console's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
-    logging.getLogger("absl").setLevel(logging.ERROR)
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
     try:
         subspan.main(prog_name="subspan", standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:

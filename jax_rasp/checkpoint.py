@@ -1,6 +1,7 @@
 """Orbax checkpoints of a training run."""
 
 import hashlib
+import tempfile
 from pathlib import Path
 
 import jax
@@ -30,18 +31,27 @@ def _manager(folder: Path) -> ocp.CheckpointManager:
     return ocp.CheckpointManager(folder.resolve(), options=options)
 
 
+def _require_room(folder: Path, snapshot: Snapshot) -> None:
+    """When a write fails inside Orbax, its threads print tracebacks. So try one first."""
+    size = 2**20 + sum(leaf.nbytes for leaf in jax.tree.leaves(vars(snapshot)))
+    with tempfile.TemporaryFile(dir=folder) as trial:
+        for _ in range(0, size, 2**20):
+            trial.write(bytes(2**20))
+
+
 def save(folder: Path, snapshot: Snapshot) -> None:
     """Write the snapshot atomically, and only then drop the one before."""
-    with _manager(folder) as manager:
-        try:
+    try:
+        with _manager(folder) as manager:
+            _require_room(folder, snapshot)
             saved = manager.save(snapshot.step, args=ocp.args.StandardSave(vars(snapshot)))
-        except Exception as error:  # TensorStore's failures, a full disk among them, are no OSError
-            cause = str(error).partition(" [")[0]
-            raise OSError(
-                f"Cannot write a checkpoint in {folder}. Is the disk full? {cause:.200}"
-            ) from error
-        if not saved:
-            raise FileExistsError(f"{folder} already holds step {manager.latest_step()}.")
+    except Exception as error:  # TensorStore's failures are no OSError
+        cause = str(error).splitlines()[0][:200] if str(error) else repr(error)
+        raise OSError(
+            f"Cannot write a checkpoint in {folder}. Is the disk full? {cause}"
+        ) from error
+    if not saved:
+        raise FileExistsError(f"{folder} already holds step {snapshot.step}, or a later one.")
     partial = folder / str(snapshot.step) / f"{_DIGEST}.partial"
     partial.write_text(_digest(partial.parent))
     partial.replace(partial.with_name(_DIGEST))

@@ -58,7 +58,7 @@ def test_rasp_run_prints_each_intermediate_under_the_tokens():
         ("rasp-train count --preset huge", "'quick', 'paper', 'smoke'"),
         ("rasp-train count --set colour=red", "depth, heads, width"),
         ("rasp-train count --set width=wide", "whole number"),
-        ("rasp-train count --set width=33", "multiple of heads"),
+        ("rasp-train sort --set width=33", "multiple of heads"),
         ("rasp-train count --set learning_rate=nan", "learning_rate"),
         ("rasp-train count --set test_length=300", "positions"),
         ("rasp-train copy --set vocab_size=20", "Raise vocab_size"),

@@ -41,7 +41,6 @@ def _learned(
     return Claim(name, text, quantity, f"trained/{measure}", checks)
 
 
-_BASELINE_MODELS = ("untrained/", "ngram/")
 # A claim about what FARS is like stands only if FARS does.
 _FARS_EXISTS = _baselines("fars_concept_rsa")
 _CONCEPT_MATTERS = Check("a donor of another concept", "strict_overlap", "strict_overlap_other")
@@ -148,17 +147,18 @@ CLAIMS = (
 
 
 def judge(evidence: Evidence, model: str, settings: Settings) -> Findings:
-    """A row for each claim with any evidence. A claim that lacks a check of its own is "not
-    tested". One that lacks only a baseline model can be refuted, but not supported."""
+    """A row for each claim with any evidence. A claim that lacks any check is "not tested", but if
+    the n-grams stand in for a missing untrained model, it can still be refuted."""
     resampling = {"resamples": settings.resamples, "seed": settings.seed}
     claims, checks, literature = [], [], published(model)
     for claim in CLAIMS:
         paper = evidence.get(f"paper/{claim.name}")
         absent = [check for check in claim.checks if not check.can_run(evidence)]
-        testable = claim.measure in evidence and all(
-            check.measure in evidence and str(check.rival).startswith(_BASELINE_MODELS)
-            for check in absent
-        )
+        rivals = [
+            [str(check.rival).partition("/")[0] for check in own] for own in (absent, claim.checks)
+        ]
+        excused = rivals[0] == ["untrained"] and "ngram" in rivals[1]
+        testable = claim.measure in evidence and (not absent or excused)
         if not (paper or testable):
             continue
         value, source = literature.get(claim.name, (np.nan, np.nan))

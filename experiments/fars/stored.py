@@ -112,8 +112,6 @@ def derive_tables(run: RunFolder, settings: Settings) -> None:
         findings.tables["interventions_skipped"] = pd.DataFrame(skipped)
     written = "tables/analysis_evidence.csv" in finished.get("analyze", {}).get("outputs", ())
     analysed = read_evidence(run.table("analysis_evidence")) if written else {}
-    if finished.get("analyze", {}).get("settings", {}).get("protocol") == "paper":
-        analysed = {name: own for name, own in analysed.items() if name.startswith("paper/")}
     findings.add(judge(analysed | findings.evidence, model, settings))
     findings.tables |= tables
     findings.write(run, model, "intervention_evidence", derived=True)

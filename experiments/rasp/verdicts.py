@@ -11,6 +11,7 @@ from stats.lookup import LOOKUPS, trivial_by
 
 _RESAMPLES = 2000
 _COMPETENT = 0.5
+_LEAST_LEFT = 0.1
 
 DECODABLE = (
     Check("beats the majority class", "trained", "majority"),
@@ -62,12 +63,20 @@ def _first_failure(checks: pd.DataFrame) -> str | None:
     return f"fails: {failed.iloc[0]}" if len(failed) else None
 
 
+def why_erasure_fails(checks: pd.DataFrame) -> str | None:
+    """Why one variable's erasure checks do not show that it is used."""
+    left = checks.set_index("measure")["value"]
+    if left["random"] < _LEAST_LEFT * left["intact"]:
+        return "use not tested: random erasure breaks the model too"
+    return _first_failure(checks)
+
+
 def _why_not_used(checks: pd.DataFrame | None, exact_match: float) -> str | None:
     if exact_match < _COMPETENT:
         return "use not tested: the model cannot do the task"
     if checks is None or checks.empty:
         return "use not tested: " + ("run rasp-erase" if checks is None else "nothing to erase")
-    return _first_failure(checks)
+    return why_erasure_fails(checks)
 
 
 def verdict_table(

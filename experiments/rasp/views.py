@@ -11,7 +11,7 @@ import pandas as pd
 
 from experiments.common.files import where
 from experiments.common.page import Tables
-from experiments.rasp.verdicts import near_width
+from experiments.rasp.verdicts import near_width, why_erasure_fails
 from stats.inference import t_interval
 from stats.lookup import LOOKUPS
 
@@ -173,7 +173,7 @@ def controlled_erasure(checks: pd.DataFrame) -> pd.DataFrame:
             "random": values["random"],
             "equal variance": values["variance_matched"],
             "as harmful": f"{matched['draws_as_harmful']}/{matched['draws']}",
-            "passed": "yes" if rows["passed"].all() else "no",
+            "passed": "no" if why_erasure_fails(rows) else "yes",
         }
 
     return _across_seeds(checks, summarise)

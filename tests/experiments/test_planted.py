@@ -86,3 +86,9 @@ def test_an_untrained_model_is_never_called_used():
 
 def test_no_verdict_on_use_when_the_model_cannot_do_the_task(found):
     assert verdicts(*found, exact_match=0.3)["a"] == "decodable"
+
+
+def test_no_verdict_on_use_when_random_erasure_breaks_the_model_too(found):
+    checks = found[1].checks
+    broken = checks.assign(value=checks["value"].where(checks["measure"] != "random", 0.05))
+    assert verdicts(found[0], replace(found[1], checks=broken), exact_match=1)["a"] == "decodable"
