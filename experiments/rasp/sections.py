@@ -63,7 +63,8 @@ def _erasure_figures(erasure: pd.DataFrame) -> Iterator[Section]:
         )
         yield Section(
             f"Erasure by rank: {task}",
-            "Only the strongest directions are erased. Exact match is the mean over lengths.",
+            "Only the strongest directions are erased. Exact match is the mean over lengths. Here "
+            "and above, a curve is also the mean over seeds, where there are several.",
             figure=(f"rank_sweep_{task}", partial(figures.rank_sweep, rows)),
         )
 
@@ -110,7 +111,7 @@ def sections(tables: Tables) -> Iterator[Section]:
     if "loss" in tables:
         yield Section(
             "Training loss",
-            "Averaged over neighbouring steps.",
+            "Averaged over neighbouring steps, with a line for each seed.",
             figure=("loss", partial(figures.loss, tables["loss"])),
         )
     if "probes" in tables:
