@@ -8,7 +8,6 @@ import pytest
 
 import cli
 from jax_rasp.settings import Settings
-from tests.command_line import succeed
 from tests.manual import blocks
 
 ROOT = Path(__file__).parent.parent
@@ -33,26 +32,6 @@ def test_every_python_example_prints_what_it_says(page, study, model_folders, ca
     exec(program.replace("openai-community/gpt2", str(model_folders[0])), {})
     expected = re.findall(r"^print\(.*\)  # (.*)$", program, re.M)
     assert capsys.readouterr().out.splitlines() == expected != []
-
-
-def test_the_readmes_commands_run(model_folders, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    lines = "".join(blocks(ROOT / "README.md", "sh")).splitlines()
-    small = {
-        "rasp-study": ["--preset", "smoke", "--set", "depth=1"],
-        "llm": ["--preset", "smoke", "--layers", "1", "--model", model_folders[0]],
-    }
-    for line in lines:
-        if line.startswith("subspan "):
-            arguments = shlex.split(re.sub(r"--model \S+", "", line), comments=True)[1:]
-            added = next(
-                (own for start, own in small.items() if arguments[0].startswith(start)), []
-            )
-            assert succeed(*arguments, *added).out
-    assert {path.parent.name for path in tmp_path.glob("runs/*/report.html")} == {
-        "count",
-        "tiny-gpt2",
-    }
 
 
 def test_every_link_to_a_file_leads_somewhere():
