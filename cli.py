@@ -30,17 +30,24 @@ def command(name: str, *options: Decorator) -> Callable[[Callable[..., "Outcome"
 
     def register(work: Callable[..., "Outcome"]) -> click.Command:
         @functools.wraps(work)
-        def run(as_json: bool, **arguments: Any) -> None:
+        def run(as_json: bool, distributed: bool = False, **arguments: Any) -> None:
             from experiments.common.console import show
             from stats.errors import InputError
 
             try:
-                outcome = work(**arguments)
+                if distributed:
+                    from experiments.rasp.hosts import on_every_host
+
+                    outcome = on_every_host(lambda: work(**arguments), arguments["device"])
+                else:
+                    outcome = work(**arguments)
             except (InputError, OSError) as error:
                 raise click.ClickException(str(error)) from error
             except MemoryError as error:
                 raise click.ClickException("Out of memory. Finished stages are kept.") from error
             show(outcome, as_json=as_json)
+            if outcome.status:
+                sys.exit(outcome.status)
 
         as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
         decorated: Callable[..., Any] = run
@@ -58,7 +65,7 @@ SEED = click.option(
     "--seed", type=click.IntRange(0, 2**31 - 1), default=0, help="Seeds every random choice."
 )
 PRESET = click.option("--preset", type=click.Choice(["quick", "paper", "smoke"]), default="quick")
-DEVICE = click.option("--device", default="auto", help="auto, cpu, or a device such as cuda:0.")
+DEVICE = click.option("--device", default="auto", help="auto, cpu, cuda, or one such as cuda:0.")
 DTYPE = click.option(
     "--dtype", type=click.Choice(["auto", "float32", "bfloat16", "float16"]), default="auto"
 )
@@ -116,7 +123,10 @@ CHANGES = click.option(
     metavar="NAME=VALUE",
     help="Repeatable. Overrides a setting, such as steps, depth, width or learning_rate.",
 )
-RASP = (OUT, PRESET, SEED, DEVICE, CHANGES)
+DISTRIBUTED = click.option(
+    "--distributed", is_flag=True, help="Join the hosts of a Slurm, MPI or TPU job. Run it on each."
+)
+RASP = (OUT, PRESET, SEED, DEVICE, DISTRIBUTED, CHANGES)
 
 
 def _given(option: str) -> bool:
@@ -298,10 +308,40 @@ def report(run: Path) -> "Outcome":
     return redraw(run)
 
 
+@command(
+    "bench",
+    click.option(
+        "--only",
+        multiple=True,
+        metavar="WORK",
+        help="Repeatable: patching, extraction, rsa, ridge, probes, training, labels, "
+        "paper_training or study.  [default: all; on a CPU, not the last two]",
+    ),
+    click.option("--repeats", type=click.IntRange(1, 100), default=3),
+    click.option("--out", type=PATH, help="The run folder.  [default: runs/bench]"),
+    click.option("--preset", type=click.Choice(["quick", "smoke"]), default="quick"),
+    click.option(
+        "--model",
+        help="To patch and extract from.  [default: GPT-2; on a GPU, with random weights]",
+    ),
+    *(DEVICE, SEED),
+)
+def bench(**options: Any) -> "Outcome":
+    """Time subspan beside other tools, and check that the answers agree.
+
+    The peers come from the bench extra. One that is not installed is left out.
+    """
+    from experiments.bench.command import bench_command
+
+    return bench_command(**options)
+
+
 def main() -> None:
     # The libraries' own bars and advice would bury a one-line error.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    # JAX would take three quarters of a GPU that PyTorch may need too.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):  # a label may not fit the console's encoding

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from experiments.bench import sections as bench
 from experiments.common.console import Outcome
 from experiments.common.page import write_page
 from experiments.common.runs import RunFolder, open_run
@@ -21,8 +22,9 @@ def draw_report(run: RunFolder) -> Path:
         if column in table and "claim" not in table
         for name in table[column].unique()
     ]
-    title = f"subspan: {', '.join(dict.fromkeys(subjects))}"
-    return write_page(run, title, [*fars.sections(tables), *rasp.sections(tables)])
+    title = f"subspan: {', '.join(dict.fromkeys(subjects or tables))}"
+    sections = [section for part in (bench, fars, rasp) for section in part.sections(tables)]
+    return write_page(run, title, sections)
 
 
 def redraw(path: Path) -> Outcome:

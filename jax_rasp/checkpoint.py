@@ -25,8 +25,14 @@ def _digest(step_folder: Path) -> str:
 
 
 def _manager(folder: Path) -> ocp.CheckpointManager:
+    folder.mkdir(parents=True, exist_ok=True)
     options = ocp.CheckpointManagerOptions(
-        max_to_keep=1, enable_async_checkpointing=False, cleanup_tmp_directories=True
+        max_to_keep=1,
+        enable_async_checkpointing=False,
+        cleanup_tmp_directories=True,
+        create=False,
+        # Every host has the whole snapshot, so the first writes it without waiting for the others.
+        multiprocessing_options=ocp.options.MultiprocessingOptions(active_processes={0}),
     )
     return ocp.CheckpointManager(folder.resolve(), options=options)
 

@@ -6,8 +6,9 @@ import numpy as np
 from jaxtyping import Int
 
 from jax_rasp.data import is_scored
-from jax_rasp.program import Program, trace
-from jax_rasp.tasks.task import Rows, lengths_of
+from jax_rasp.program import Program
+from jax_rasp.tasks.task import Rows
+from jax_rasp.tracing import trace_rows
 from stats.errors import InputError
 from stats.lookup import LOOKUPS, lookup
 
@@ -34,19 +35,8 @@ class OutputTokens:
 
 
 def label_outputs(program: Program, rows: Rows) -> OutputTokens:
-    """Run eagerly and without padding, so that a program may be any Python that is causal."""
-    scored = is_scored(rows)
-    traces = [
-        trace(program, row[:length]) for row, length in zip(rows, lengths_of(rows), strict=True)
-    ]
-    names = list(traces[0].intermediates)
-    if any(list(result.intermediates) != names for result in traces):
-        raise InputError("The program must name the same intermediates on every input.")
-    labels = {}
-    for name in names:
-        values = np.zeros_like(rows)
-        for row, result in zip(values, traces, strict=True):
-            row[: len(result.output)] = result.intermediates[name]
+    scored, labels = is_scored(rows), {}
+    for name, values in trace_rows(program, rows).intermediates.items():
         labels[name] = values[scored]
         if len(np.unique(labels[name])) > MAX_CLASSES:
             raise InputError(

@@ -14,6 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from jax_rasp.devices import place
+
 MEMORY = 8
 _ROUNDS_IN_FLIGHT = 5  # the host asks whether all have converged no more often than this
 
@@ -125,8 +127,8 @@ def minimise(
     `scales` guesses the diagonal of each inverse Hessian. A problem has converged when, twice
     running, the next step promises less than `tolerance` of its value.
     """
-    problems, diagonal = len(start), jnp.asarray(scales)
-    state = _initial_state(jnp.asarray(start))
+    problems, diagonal = len(start), place(scales)
+    state = _initial_state(place(start))
     active = np.ones(problems, dtype=bool)
     for round_ in range(1, max_rounds + 1):
         state = _advance(state, *objective(state.trial, active), diagonal, round_, tolerance)

@@ -1,6 +1,7 @@
 """A pre-norm decoder with learned positions, whose residual stream can be read and edited."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from jax_rasp.precision import FULL, Precision, fused_attention
 from jax_rasp.settings import Settings
 
 EMBEDDING = -1  # the layer number of the embedding; 0 is the first block's output
@@ -44,19 +46,21 @@ def softmax_weights(scores: Scores) -> Scores:
 
 
 class Block(nnx.Module):
-    def __init__(self, settings: Settings, *, rngs: nnx.Rngs) -> None:
+    def __init__(self, settings: Settings, *, rngs: nnx.Rngs, precision: Precision = FULL) -> None:
         width, hidden = settings.width, settings.mlp_ratio * settings.width
         reading = nnx.initializers.normal(0.02)
         writing = nnx.initializers.normal(0.02 / (2 * settings.depth) ** 0.5)
+        linear = partial(nnx.Linear, dtype=precision.dtype, rngs=rngs)
+        self.fused = precision.fused
         self.heads, self.length_scaling = settings.heads, settings.length_scaling
         self.matching_head = settings.matching_head
         self.weigh = stick_breaking_weights if settings.stick_breaking else softmax_weights
         self.attention_norm = nnx.LayerNorm(width, rngs=rngs)
-        self.qkv = nnx.Linear(width, 3 * width, kernel_init=reading, rngs=rngs)
-        self.attention_out = nnx.Linear(width, width, kernel_init=writing, rngs=rngs)
+        self.qkv = linear(width, 3 * width, kernel_init=reading)
+        self.attention_out = linear(width, width, kernel_init=writing)
         self.mlp_norm = nnx.LayerNorm(width, rngs=rngs)
-        self.mlp_in = nnx.Linear(width, hidden, kernel_init=reading, rngs=rngs)
-        self.mlp_out = nnx.Linear(hidden, width, kernel_init=writing, rngs=rngs)
+        self.mlp_in = linear(width, hidden, kernel_init=reading)
+        self.mlp_out = linear(hidden, width, kernel_init=writing)
 
     def __call__(self, x: Residual) -> Residual:
         batch, seq, width = x.shape
@@ -68,8 +72,12 @@ class Block(nnx.Module):
             key = key.at[:, 0].set(query[:, 0])
         if self.length_scaling:  # keeps attention as sharp among many keys as among few
             query *= jnp.log(jnp.arange(seq) + 2.0)[:, None]
-        weights = self.weigh(query @ key.swapaxes(-1, -2) / query.shape[-1] ** 0.5)
-        rows += self.attention_out((weights @ value).swapaxes(1, 2).reshape(rows.shape))
+        if self.fused:
+            mixed = fused_attention(query, key, value, self.fused)
+        else:
+            scores = jnp.matmul(query, key.swapaxes(-1, -2), preferred_element_type=jnp.float32)
+            mixed = self.weigh(scores / query.shape[-1] ** 0.5).astype(value.dtype) @ value
+        rows += self.attention_out(mixed.swapaxes(1, 2).reshape(rows.shape))
         rows += self.mlp_out(jax.nn.gelu(self.mlp_in(self.mlp_norm(rows))))
         return rows.reshape(x.shape)
 
@@ -89,7 +97,7 @@ def spread_out(vectors: Float[Array, "token width"]) -> Float[Array, "token widt
 
 
 class Decoder(nnx.Module):
-    def __init__(self, settings: Settings, *, rngs: nnx.Rngs) -> None:
+    def __init__(self, settings: Settings, *, rngs: nnx.Rngs, precision: Precision = FULL) -> None:
         normal, width = nnx.initializers.normal, settings.width
         self.tokens = nnx.Embed(
             settings.vocab_size, width, embedding_init=normal(settings.token_init), rngs=rngs
@@ -99,7 +107,9 @@ class Decoder(nnx.Module):
         self.positions = nnx.Embed(
             settings.positions, width, embedding_init=normal(settings.position_init), rngs=rngs
         )
-        self.blocks = nnx.List([Block(settings, rngs=rngs) for _ in range(settings.depth)])
+        self.blocks = nnx.List(
+            [Block(settings, rngs=rngs, precision=precision) for _ in range(settings.depth)]
+        )
         self.final_norm = nnx.LayerNorm(width, rngs=rngs)
         self.head = nnx.Linear(width, settings.vocab_size, kernel_init=normal(0.02), rngs=rngs)
 

@@ -11,8 +11,8 @@ from jaxtyping import Array, Float, PyTree
 from jax_rasp.settings import Settings
 
 # The quintic Newton-Schulz iteration of Keller Jordan's Muon optimizer.
-_COEFFICIENTS = (3.4445, -4.775, 2.0315)
-_ITERATIONS = 5
+NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
+NEWTON_SCHULZ_STEPS = 5
 
 
 def learning_rate_schedule(settings: Settings) -> optax.Schedule:
@@ -29,9 +29,9 @@ def orthogonalise(matrix: Float[Array, "inputs outputs"]) -> Float[Array, "input
     """The same singular vectors, with every singular value that is not tiny moved near 1."""
     if matrix.shape[0] > matrix.shape[1]:
         return orthogonalise(matrix.T).T
-    linear, cubic, quintic = _COEFFICIENTS
+    linear, cubic, quintic = NEWTON_SCHULZ
     matrix /= jnp.linalg.norm(matrix) + 1e-9
-    for _ in range(_ITERATIONS):
+    for _ in range(NEWTON_SCHULZ_STEPS):
         gram = matrix @ matrix.T
         matrix = linear * matrix + (cubic * gram + quintic * gram @ gram) @ matrix
     return matrix

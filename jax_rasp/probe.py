@@ -12,7 +12,8 @@ from jaxtyping import Array, Bool, Float, Int
 from numpy.typing import ArrayLike
 
 from jax_rasp import lbfgs
-from jax_rasp.devices import current_device, memory_to_use
+from jax_rasp.devices import active_devices, current_device, memory_to_use, place, spans_hosts
+from jax_rasp.hosts import from_first_host
 from stats.checks import Labels, encode
 from stats.errors import InputError
 from stats.subspace import Basis, fix_signs, numerical_rank, pca
@@ -110,9 +111,9 @@ def _axes(rows: Float[np.ndarray, "row width"], standardise: bool) -> _Axes:
 
 
 class _Block(NamedTuple):
-    features: Float[np.ndarray, "layer row k"]
-    codes: Int[np.ndarray, " row"]
-    shares: Float[np.ndarray, "seed row"]
+    features: Float[Array, "layer row k"]
+    codes: Int[Array, " row"]
+    shares: Float[Array, "seed row"]
 
 
 Totals = tuple[Float[Array, " problem"], Float[Array, "problem parameter"]]
@@ -146,14 +147,17 @@ def _add_block(
 def _blocks(
     x: Activations, axes: Sequence[_Axes], codes: np.ndarray, shares: np.ndarray, size: int
 ) -> Iterator[_Block]:
-    """Rows in the probes' coordinates, with a last column of ones for the bias."""
+    """Rows in the probes' coordinates, with a last column of ones for the bias.
+
+    Each device gets a part of a block's rows.
+    """
     for start in range(0, len(x), size):
         rows = np.minimum(np.arange(start, start + size), len(x) - 1)
         features = np.ones((len(axes), size, len(axes[0].variance) + 1), np.float32)
         for layer, (mean, matrix, _) in enumerate(axes):
             features[layer, :, :-1] = (x[rows, layer] - mean) @ matrix.T
         real = np.arange(start, start + size) < len(x)
-        yield _Block(features, codes[rows], shares[:, rows] * real)
+        yield _Block(place(features, 1), place(codes[rows], 0), place(shares[:, rows] * real, 1))
 
 
 def _fit_layers(
@@ -176,12 +180,12 @@ def _fit_layers(
         return np.broadcast_to(values, shape).astype(np.float32).reshape(-1, shape[3] * shape[4])
 
     penalties = strengths[:, None, None] * ~is_bias
-    on_device = jax.device_put(flat(penalties))
+    on_device, devices = place(flat(penalties)), len(active_devices())
     at_once = _LOGITS_ON_CPU if current_device().platform == "cpu" else _LOGITS_ELSEWHERE
-    count = -(-len(x) // max(256, at_once // np.prod(shape[:4])))
+    count = -(-len(x) // max(256, devices * at_once // np.prod(shape[:4])))
     shares = (fitted / fitted.sum(axis=1, keepdims=True)).astype(np.float32)
-    stream = partial(_blocks, x, axes, codes, shares, -(-len(x) // count))
-    kept = [jax.device_put(block) for block in stream()] if resident else None
+    stream = partial(_blocks, x, axes, codes, shares, devices * -(-len(x) // (count * devices)))
+    kept = list(stream()) if resident else None
 
     def objective(points: lbfgs.Points, active: np.ndarray) -> Totals:
         # Strong penalties converge many times sooner, and then cost nothing.
@@ -235,7 +239,7 @@ def probe_sweep(
     Each minimises mean cross-entropy + strength / 2 × |weights|² on standardised features. Without
     `standardise`, a layer's features share one scale, so that no direction is favoured. Each
     seed keeps another `validation` share of the `groups` (by default, of the rows) out of the fit.
-    Activations stay on JAX's default device if they fit in `memory` bytes, and stream if not.
+    Rows are shared among JAX's local devices, and stream if they pass `memory` bytes on each.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 2, 5))
     >>> sweep = probe_sweep(x, x[:, 1, 0] > 0)
@@ -253,13 +257,17 @@ def probe_sweep(
     rows, layers, width = x.shape
     memory, k = memory or memory_to_use(), min(rows, width) + 1
     probes = len(seeds) * len(strength) * (int(codes.max()) + 1)
-    layer_bytes = 4 * k * (rows + (2 * lbfgs.MEMORY + 8) * probes) + 8 * k * width
+    layer_bytes = (
+        4 * k * (rows // len(active_devices()) + (2 * lbfgs.MEMORY + 8) * probes) + 8 * k * width
+    )
     at_once, parts = max(1, memory // layer_bytes), []
     for first in range(0, layers, at_once):
         axes = [
             _axes(_layer(x, layer), standardise)
             for layer in range(first, min(first + at_once, layers))
         ]
+        if spans_hosts():  # rounding could otherwise turn an axis on one host alone
+            axes = from_first_host(axes)
         options = {"resident": layer_bytes <= memory, "max_iterations": max_iterations}
         parts.append(
             _fit_layers(x[:, first : first + at_once], axes, codes, fitted, strength, **options)

@@ -1,6 +1,6 @@
 """Run a RASP-L program: a plain function from a sequence to the next token at each position."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Int
 
-from jax_rasp.sequences import Seq, SeqLike, as_sequence, as_sequences
+from jax_rasp.sequences import Seq, SeqLike, as_sequence, as_sequences, namespace
 from stats.errors import InputError
 
 Program = Callable[[Seq], SeqLike]
@@ -19,7 +19,11 @@ EOS = -2
 BOS = -1
 NULL = -99  # a program's "nothing here": no token, position or rank
 
-_recording: ContextVar[dict[str, Seq] | None] = ContextVar("intermediates", default=None)
+Values = dict[str, Seq]
+Replaced = Mapping[str, tuple[Seq, Seq]]
+"""For some intermediates: where to replace them, and by what."""
+
+_recording: ContextVar[tuple[Values, Replaced] | None] = ContextVar("intermediates", default=None)
 
 
 @dataclass(frozen=True)
@@ -33,17 +37,20 @@ class Trace:
 def named(name: str, value: SeqLike) -> Seq:
     """Mark `value` as an intermediate, for `trace` to report, and return it."""
     value = as_sequence(value)
-    recorded = _recording.get()
-    if recorded is not None:
+    if running := _recording.get():
+        recorded, replaced = running
+        if name in replaced:
+            marked, other, value = as_sequences(*replaced[name], value)
+            value = namespace(value).where(marked, other, value)
         if name in recorded:
             raise InputError(f"The program names two intermediates {name!r}. Rename one.")
         recorded[name] = value
     return value
 
 
-def _record(program: Program, tokens: Seq) -> tuple[Seq, list[dict[str, Seq]]]:
-    recorded: dict[str, Seq] = {}
-    previous = _recording.set(recorded)
+def _record(program: Program, tokens: Seq, replaced: Replaced) -> tuple[Seq, list[Values]]:
+    recorded: Values = {}
+    previous = _recording.set((recorded, replaced))
     try:
         output = program(tokens)
     finally:
@@ -54,8 +61,14 @@ def _record(program: Program, tokens: Seq) -> tuple[Seq, list[dict[str, Seq]]]:
 
 
 @partial(jax.jit, static_argnums=0)
-def _record_batch(program: Program, tokens: Seq) -> tuple[Seq, list[dict[str, Seq]]]:
-    return jax.vmap(partial(_record, program))(tokens)
+def _record_batch(program: Program, tokens: Seq, replaced: Replaced) -> tuple[Seq, list[Values]]:
+    return jax.vmap(partial(_record, program))(tokens, replaced)
+
+
+def trace_replacing(program: Program, tokens: Seq, replaced: Replaced) -> Trace:
+    """As `trace`, but the program carries on from other values of some intermediates."""
+    output, recorded = (_record if tokens.ndim == 1 else _record_batch)(program, tokens, replaced)
+    return Trace(output, {name: value for entry in recorded for name, value in entry.items()})
 
 
 def trace(program: Program, tokens: SeqLike) -> Trace:
@@ -69,8 +82,7 @@ def trace(program: Program, tokens: SeqLike) -> Trace:
     tokens = as_sequence(tokens)
     if tokens.ndim > 2:
         raise InputError(f"Expected one sequence or a batch of them, got shape {tokens.shape}.")
-    output, recorded = (_record if tokens.ndim == 1 else _record_batch)(program, tokens)
-    return Trace(output, {name: value for entry in recorded for name, value in entry.items()})
+    return trace_replacing(program, tokens, {})
 
 
 def generate(

@@ -40,6 +40,7 @@ class Settings:
     matching_head: bool = False
     length_scaling: bool = False
     stick_breaking: bool = False
+    full_precision: bool = False
     probe_tokens: int = 6000
     probe_splits: int = 2
     erase_lengths: int = 12

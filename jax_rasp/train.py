@@ -1,9 +1,8 @@
 """Train a decoder on a task, with the loss on the output only."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +11,13 @@ import optax
 from flax import nnx
 from jaxtyping import Array, Float, PyTree
 
+from jax_rasp.compiling import options_for_width
 from jax_rasp.data import Batch, training_batches
+from jax_rasp.devices import active_devices, place
 from jax_rasp.model import Decoder
 from jax_rasp.optimizer import learning_rate_schedule as learning_rate_schedule
 from jax_rasp.optimizer import make_optimizer
+from jax_rasp.precision import FULL, Precision, training_precision
 from jax_rasp.settings import Settings
 from jax_rasp.tasks.task import Task
 from stats.errors import InputError
@@ -37,8 +39,8 @@ class Snapshot:
         return len(self.losses)
 
 
-def _decoder(settings: Settings) -> Decoder:
-    return Decoder(settings, rngs=nnx.Rngs(settings.seed))
+def _decoder(settings: Settings, precision: Precision = FULL) -> Decoder:
+    return Decoder(settings, rngs=nnx.Rngs(settings.seed), precision=precision)
 
 
 def initial_params(settings: Settings) -> PyTree:
@@ -56,12 +58,12 @@ def initial_snapshot(settings: Settings) -> Snapshot:
     return Snapshot(params, first, second, np.zeros(0, dtype=np.float32))
 
 
-def decoder_builder(settings: Settings) -> Callable[[PyTree], Decoder]:
+def decoder_builder(settings: Settings, precision: Precision = FULL) -> Callable[[PyTree], Decoder]:
     """A function from weights to a model, to call inside plain `jax.jit`.
 
     `nnx.jit` walks the module graph on every call, which costs more than a small model's step.
     """
-    graph = nnx.graphdef(nnx.eval_shape(lambda: _decoder(settings)))
+    graph = nnx.graphdef(nnx.eval_shape(lambda: _decoder(settings, precision)))
     return lambda params: nnx.merge(graph, _rekeyed(params, int))
 
 
@@ -71,18 +73,43 @@ def output_loss(model: Decoder, batch: Batch) -> Float[Array, ""]:
     return jnp.mean(losses, where=batch.scored)
 
 
-def _compile_step(
-    settings: Settings, optimizer: optax.GradientTransformation
-) -> Callable[..., Any]:
-    build = decoder_builder(settings)
+class Stepper:
+    """Weights and optimizer state on every active device, which each take a part of a batch."""
 
-    @partial(jax.jit, donate_argnums=(0, 1))
-    def step(params: PyTree, state: PyTree, batch: Batch) -> tuple[PyTree, PyTree, Array]:
-        loss, gradients = jax.value_and_grad(lambda p: output_loss(build(p), batch))(params)
-        updates, state = optimizer.update(gradients, state, params)
-        return optax.apply_updates(params, updates), state, loss
+    def __init__(self, settings: Settings, precision: Precision | None = None) -> None:
+        build = decoder_builder(settings, precision or training_precision(settings))
+        self._optimizer = optimizer = make_optimizer(settings)
 
-    return step
+        @partial(jax.jit, donate_argnums=(0, 1), compiler_options=options_for_width(settings.width))
+        def step(params: PyTree, state: PyTree, batch: Batch) -> tuple[PyTree, PyTree, Array]:
+            loss, gradients = jax.value_and_grad(lambda p: output_loss(build(p), batch))(params)
+            updates, state = optimizer.update(gradients, state, params)
+            return optax.apply_updates(params, updates), state, loss
+
+        self._step = step
+
+    def restart(self, snapshot: Snapshot) -> None:
+        state = optax.tree_utils.tree_set(
+            jax.eval_shape(self._optimizer.init, snapshot.params),
+            count=np.int32(snapshot.step),
+            mu=snapshot.first_moment,
+            nu=snapshot.second_moment,
+        )
+        # Copies, because a step donates its buffers and the caller still owns the snapshot's.
+        self._params, self._state = place(jax.tree.map(np.array, (snapshot.params, state)))
+
+    def step(self, batch: Batch) -> Float[Array, ""]:
+        """Queue one step, and return its loss without waiting for it."""
+        if filler := -len(batch.inputs) % len(active_devices()):  # unscored rows add no loss
+            batch = Batch(*(np.pad(array, ((0, filler), (0, 0))) for array in batch))
+        parts = place(batch, 0) if len(active_devices()) > 1 else batch
+        self._params, self._state, loss = self._step(self._params, self._state, parts)
+        return loss
+
+    def snapshot(self, losses: Sequence[float]) -> Snapshot:
+        moments = (optax.tree_utils.tree_get(self._state, name) for name in ("mu", "nu"))
+        weights, first, second = jax.tree.map(np.array, (self._params, *moments))
+        return Snapshot(weights, first, second, np.array(losses, dtype=np.float32))
 
 
 def train(
@@ -98,21 +125,12 @@ def train(
     `on_progress` is told how many steps have passed since its last call, and their mean loss.
     """
     snapshot = start or initial_snapshot(settings)
-    optimizer = make_optimizer(settings)
-    take_step = _compile_step(settings, optimizer)
-    state = optax.tree_utils.tree_set(
-        jax.eval_shape(optimizer.init, snapshot.params),
-        count=np.int32(snapshot.step),
-        mu=snapshot.first_moment,
-        nu=snapshot.second_moment,
-    )
-    # Copies, because the step donates its buffers and the caller still owns the snapshot's.
-    params, state = jax.tree.map(jnp.array, (snapshot.params, state))
+    stepper = Stepper(settings)
+    stepper.restart(snapshot)
     losses, pending = list(snapshot.losses), []
     batches = training_batches(task, settings, snapshot.step)
     for step, batch in enumerate(batches, start=snapshot.step + 1):
-        params, state, loss = take_step(params, state, batch)
-        pending.append(loss)
+        pending.append(stepper.step(batch))
         checkpoint_due = step % settings.checkpoint_every == 0 or step == settings.steps
         if checkpoint_due or len(pending) == _STEPS_IN_FLIGHT:
             recent, pending = jax.device_get(pending), []
@@ -121,8 +139,6 @@ def train(
             losses += recent
             on_progress(len(recent), float(np.mean(recent)))
         if checkpoint_due:
-            moments = (optax.tree_utils.tree_get(state, name) for name in ("mu", "nu"))
-            weights, first, second = jax.tree.map(np.array, (params, *moments))
-            snapshot = Snapshot(weights, first, second, np.array(losses, dtype=np.float32))
+            snapshot = stepper.snapshot(losses)
             on_checkpoint(snapshot)
     return snapshot

@@ -19,9 +19,10 @@ class Effects:
     """KL(reference ‖ variant), in nats."""
 
 
-def measure_effects(
+def effects_on_device(
     variants: Float[Tensor, "variant vocab"], references: Float[Tensor, "reference vocab"]
-) -> Effects:
+) -> tuple[Float[Tensor, "variant reference"], Float[Tensor, "variant reference"]]:
+    """The overlap and the KL, without waiting for the device."""
     top, reference_top = (logits.topk(TOP_TOKENS).indices for logits in (variants, references))
     shared = (top[:, None, :, None] == reference_top[None, :, None, :]).sum(dim=(2, 3))
     # Float64, since the KL of a random patch is small enough to drown in float32's rounding.
@@ -31,5 +32,10 @@ def measure_effects(
     cross_entropy = torch.cat(
         [-part.double().log_softmax(dim=-1) @ probabilities.T for part in variants.split(rows)]
     )
-    kl = (cross_entropy - entropy).clamp(min=0)
-    return Effects(shared.cpu().numpy() / TOP_TOKENS, kl.cpu().numpy())
+    return shared.double() / TOP_TOKENS, (cross_entropy - entropy).clamp(min=0)
+
+
+def measure_effects(
+    variants: Float[Tensor, "variant vocab"], references: Float[Tensor, "reference vocab"]
+) -> Effects:
+    return Effects(*(part.cpu().numpy() for part in effects_on_device(variants, references)))

@@ -58,11 +58,16 @@ def input_device(model: Model) -> torch.device:
     return embeddings.weight.device
 
 
+def to_device(values: Tensor, device: torch.device) -> Tensor:
+    """From pinned memory, a copy to a GPU does not wait for the work that is queued there."""
+    return (values.pin_memory() if device.type == "cuda" else values).to(device, non_blocking=True)
+
+
 def pad_right(prompts: Sequence[Sequence[int]], device: torch.device) -> Int[Tensor, "batch seq"]:
     """Pad with each prompt's own last token: no pad token is needed, and no position moves."""
     longest = max(map(len, prompts))
     rows = [[*ids, *[ids[-1]] * (longest - len(ids))] for ids in prompts]
-    return torch.tensor(rows, device=device)
+    return to_device(torch.tensor(rows), device)
 
 
 def rows_per_call(model: Model) -> int:

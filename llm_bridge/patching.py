@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,13 +10,14 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from llm_bridge.batches import in_batches, is_out_of_memory
-from llm_bridge.hooks import input_device, rows_per_call
+from llm_bridge.hooks import input_device, rows_per_call, to_device
 from llm_bridge.models import Model, Tokenizer, find_blocks, text_config, tokenize
 from llm_bridge.paths import Logits, Prompts, Vectors, copied_cache, plain_hooks, shared_prefix
 from llm_bridge.prompts import PromptFormat
 from stats.errors import InputError
 
 Path = Callable[[Model, Prompts, Sequence[int], Vectors], Logits]
+VectorsFor = Callable[[int], Float[np.ndarray, "variant width"]]
 
 _TOLERANCE = 1e-3
 _VARIANTS_PER_CALL = 384  # attention along the sequence axis is quadratic in these
@@ -87,36 +89,63 @@ def _choose_path(
     return plain_hooks, choice, _run(plain_hooks, model, prompts, layers, vectors)
 
 
+class _Reach(NamedTuple):
+    length: int
+    variants: int
+    layers: frozenset[int]
+
+    def covers(self, other: "_Reach") -> bool:
+        within = other.length <= self.length and other.variants <= self.variants
+        return within and other.layers <= self.layers
+
+
+class Patcher:
+    """Patches one unchanging model, and checks the fastest path again only for a call that has
+    longer prompts, more variants or other layers than one that passed."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._passed: dict[_Reach, PathChoice] = {}
+
+    def __call__(
+        self, prompts: Prompts, layers: Int[np.ndarray, " variant"], vectors_for: VectorsFor
+    ) -> Iterator[Patched]:
+        """Each prompt's float32 logits, longest prompt first. Only one batch is held at a time."""
+        model, depth = self._model, len(find_blocks(self._model))
+        if len(layers) == 0 or layers.min() < 0 or layers.max() >= depth:
+            raise InputError(f"Give each variant a layer from 0 to {depth - 1}.")
+        order = np.argsort(layers, kind="stable")
+        in_order = (np.diff(layers) >= 0).all()
+        restore = slice(None) if in_order else np.argsort(order).tolist()
+        ascending = layers[order].tolist()
+        reach = _Reach(max(map(len, prompts), default=0), len(layers), frozenset(ascending))
+        chosen: list[tuple[Path, PathChoice]]
+        chosen = [
+            (shared_prefix, own) for known, own in self._passed.items() if known.covers(reach)
+        ]
+
+        def work(batch: list[int]) -> Logits:
+            stacked = np.stack([vectors_for(prompt)[order] for prompt in batch], dtype=np.float32)
+            vectors = to_device(torch.from_numpy(stacked), input_device(model))
+            inputs = (model, [prompts[prompt] for prompt in batch], ascending, vectors)
+            if chosen:
+                return _run(chosen[0][0], *inputs).float()
+            path, choice, logits = _choose_path(*inputs)
+            chosen.append((path, choice))
+            if path is shared_prefix:
+                self._passed[reach] = choice
+            return logits.float()
+
+        sizes = [len(ids) + len(layers) for ids in prompts]
+        for batch, logits in in_batches(sizes, rows_per_call(model), work):
+            for prompt, own in zip(batch, logits, strict=True):
+                yield Patched(prompt, own[0], own[1:][restore], chosen[0][1])
+
+
 def patch_prompts(
-    model: Model,
-    prompts: Prompts,
-    layers: Int[np.ndarray, " variant"],
-    vectors_for: Callable[[int], Float[np.ndarray, "variant width"]],
+    model: Model, prompts: Prompts, layers: Int[np.ndarray, " variant"], vectors_for: VectorsFor
 ) -> Iterator[Patched]:
-    """Each prompt's float32 logits, longest prompt first. Only one batch is held at a time."""
-    depth = len(find_blocks(model))
-    if len(layers) == 0 or layers.min() < 0 or layers.max() >= depth:
-        raise InputError(f"Give each variant a layer from 0 to {depth - 1}.")
-    order = np.argsort(layers, kind="stable")
-    in_order = (np.diff(layers) >= 0).all()
-    restore = slice(None) if in_order else np.argsort(order).tolist()
-    ascending = layers[order].tolist()
-    chosen: list[tuple[Path, PathChoice]] = []
-
-    def work(batch: list[int]) -> Logits:
-        stacked = np.stack([vectors_for(prompt)[order] for prompt in batch], dtype=np.float32)
-        vectors = torch.from_numpy(stacked).to(input_device(model))
-        inputs = (model, [prompts[prompt] for prompt in batch], ascending, vectors)
-        if chosen:
-            return _run(chosen[0][0], *inputs).float()
-        path, choice, logits = _choose_path(*inputs)
-        chosen.append((path, choice))
-        return logits.float()
-
-    sizes = [len(ids) + len(layers) for ids in prompts]
-    for batch, logits in in_batches(sizes, rows_per_call(model), work):
-        for prompt, own in zip(batch, logits, strict=True):
-            yield Patched(prompt, own[0], own[1:][restore], chosen[0][1])
+    return Patcher(model)(prompts, layers, vectors_for)
 
 
 def patched_logits(

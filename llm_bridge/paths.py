@@ -14,7 +14,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from llm_bridge.hooks import Hidden, OutputEdit, hooked, input_device, pad_right
+from llm_bridge.hooks import Hidden, OutputEdit, hooked, input_device, pad_right, to_device
+from llm_bridge.kernels import faster_kernels
 from llm_bridge.models import Model
 
 Prompts = Sequence[Sequence[int]]
@@ -113,7 +114,7 @@ def shared_prefix(
     total = clean_end + len(layers)
     ids = torch.cat([padded, padded[:, -1:].expand(-1, len(layers))], dim=1)
     slots = torch.arange(total, device=device)
-    prefix_lengths = torch.tensor([len(prompt) - 1 for prompt in prompts], device=device)
+    prefix_lengths = to_device(torch.tensor([len(prompt) - 1 for prompt in prompts]), device)
     positions = torch.minimum(slots, prefix_lengths[:, None])
     visible = (slots < positions[:, :, None]) | (slots == slots[:, None])
     # Additive, since eager attention would add a boolean mask to its scores as zeros and ones.
@@ -133,7 +134,7 @@ def shared_prefix(
         return torch.cat([hidden, joining.to(hidden)], dim=1)
 
     keep = len(layers) + 1
-    with hooked(model, join, before=shorten):
+    with hooked(model, join, before=shorten), faster_kernels(model):
         output = _forward(
             model, keep, input_ids=ids, attention_mask=mask, position_ids=positions, use_cache=False
         )

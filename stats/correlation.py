@@ -5,6 +5,7 @@ scores every layer against a batch of permuted models.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,13 +13,13 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 from scipy.spatial.distance import squareform
-from scipy.stats import rankdata
 
 from stats.checks import Labels, encode, finite
 from stats.errors import InputError
 from stats.inference import p_value, shuffles
 
 _BATCH_ENTRIES = 2**20  # permutations are scored in batches of about this many pairs
+_CACHED_ENTRIES = 2**17
 
 Square = Float[np.ndarray, "row row"]
 
@@ -70,7 +71,11 @@ def unit_ranks(values: Float[np.ndarray, " pair"], name: str) -> Float[np.ndarra
     lowest = values == values.min()
     if (lowest | (values == values.max())).all():  # two values need no sorting
         return _unit(~lowest)
-    return _unit(rankdata(values))
+    order = values.argsort()  # ties are averaged, so the slower stable sort is not needed
+    starts = np.flatnonzero(np.diff(values[order], prepend=-np.inf))
+    counts, ranks = np.diff(starts, append=len(values)), np.empty(len(values))
+    ranks[order] = np.repeat(starts + counts / 2, counts)
+    return _unit(ranks)
 
 
 def _unit(ranks: np.ndarray) -> Float[np.ndarray, " pair"]:
@@ -110,6 +115,27 @@ def _level_scores(counts: Float[np.ndarray, "draw level"]) -> Float[np.ndarray, 
     return ranks / np.where(norms > 0, norms, np.inf)
 
 
+def _null_of_all_pairs(
+    rank_sums: Float[np.ndarray, "layer cell"],
+    scores: Square,
+    orders: Int[np.ndarray, "draw unit"],
+) -> Float[np.ndarray, "draw layer"]:
+    """One product for each unit's pairs with the later ones, over many draws at once."""
+    units, lowest, highest = len(scores), scores.min(), scores.max()
+    label = (scores == lowest).argmax(axis=1).astype(np.min_scalar_type(units))
+    # The ranks sum to zero, so a label model needs only to know which pairs share a label.
+    by_label = np.array_equal(scores, np.where(label[:, None] == label, lowest, highest))
+    null, step = np.zeros((len(orders), len(rank_sums))), max(64, _CACHED_ENTRIES // units)
+    for first in range(0, len(orders), step):
+        draws, start = slice(first, first + step), 0
+        moved = label[orders[draws]] if by_label else orders[draws]
+        for unit in range(units - 1):
+            own, later = moved[:, unit, None], moved[:, unit + 1 :]
+            model = (later == own).astype(float) if by_label else scores.take(own * units + later)
+            null[draws] += model @ rank_sums[:, start : (start := start + later.shape[1])].T
+    return null * (lowest - highest) if by_label else null
+
+
 def _null(
     rank_sums: Float[np.ndarray, "layer cell"],
     weights: Float[np.ndarray, " cell"],
@@ -120,18 +146,18 @@ def _null(
     """Rho under each order of the units. A cell is a pair of units, as a flat index."""
     values, levels = np.unique(between, return_inverse=True)
     levels = levels.reshape(between.shape)
-    # If every pair of units counts equally, a permutation only moves the model's ranks about.
-    ranks_fixed = len(cells) == math.comb(len(between), 2) and np.ptp(weights) == 0
-    ranks_fixed &= bool((cells % (len(between) + 1)).all())
 
     def score(moved: Int[np.ndarray, " cell"]) -> Float[np.ndarray, " level"]:
         return _level_scores(np.bincount(moved, weights, minlength=len(values))[None])[0]
 
-    table = score(levels.take(cells))[levels] if ranks_fixed else levels
+    # If every pair of units counts equally, a permutation only moves the model's ranks about.
+    all_pairs = len(cells) == math.comb(len(between), 2) and (cells % (len(between) + 1)).all()
+    if all_pairs and np.ptp(weights) == 0:
+        return _null_of_all_pairs(rank_sums, score(levels.take(cells))[levels], orders)
 
     def permuted(order: Int[np.ndarray, " unit"]) -> Float[np.ndarray, " cell"]:
-        moved = table.take(order, axis=0).take(order, axis=1).take(cells)
-        return moved if ranks_fixed else score(moved)[moved]
+        moved = levels.take(order, axis=0).take(order, axis=1).take(cells)
+        return score(moved)[moved]
 
     null = np.empty((len(orders), len(rank_sums)))
     step = max(1, _BATCH_ENTRIES // len(cells))
@@ -170,37 +196,55 @@ def rsa(
     >>> round(result.rho, 3), round(result.ceiling, 3)
     (0.828, 0.828)
     """
+    options: dict[str, Any] = {"blocks": blocks, "strata": strata, "mask": mask, "seed": seed}
+    return rsa_of_models(rdm, [model], permutations=permutations, **options)[0]
+
+
+def rsa_of_models(
+    rdm: ArrayLike,
+    models: Sequence[ArrayLike],
+    *,
+    permutations: int = 1000,
+    blocks: Labels | None = None,
+    strata: Labels | None = None,
+    mask: ArrayLike | None = None,
+    seed: int = 0,
+) -> list[RSAResult]:
+    """`rsa` against each of several models of one size, with `rdm` ranked only once."""
     if permutations < 0:
         raise InputError(f"permutations cannot be {permutations}.")
-    model = np.triu(_as_square(model, "model"), k=1)
-    model = model + model.T
-    rows = len(model)
+    uppers = [np.triu(_as_square(model, "model"), k=1) for model in models]
+    rows = len(uppers[0])
     layers, stacked = _layers(np.asarray(rdm), rows)
     used = _used_pairs(mask, rows)
-    model_ranks = unit_ranks(model[used], "model")
+    each_model = [unit_ranks(upper[used], "model") for upper in uppers]
     ranks = np.stack(
         [unit_ranks(layer[used], f"Layer {at} of rdm") for at, layer in enumerate(layers)]
     )
-    rho = (ranks @ model_ranks).clip(-1, 1)
-    ceiling = float(np.sort(model_ranks) @ _unit(np.arange(len(model_ranks))))
-
-    null = np.empty((0, len(layers)))
-    if permutations:
-        units, between, orders = _permuted_units(
-            model,
-            np.arange(rows) if blocks is None else encode(blocks, rows, "blocks"),
-            np.zeros(rows, dtype=int) if strata is None else encode(strata, rows, "strata"),
-            permutations,
-            np.random.default_rng(seed),
-        )
-        low, high = np.sort(units[np.stack(used.nonzero())], axis=0)
-        cells, cell_of_pair = np.unique(low * len(between) + high, return_inverse=True)
-        rank_sums = np.stack([np.bincount(cell_of_pair, layer) for layer in ranks])
-        null = _null(rank_sums, np.bincount(cell_of_pair).astype(float), cells, between, orders)
-    p, p_max = p_value(rho, null), p_value(rho, null.max(axis=1, keepdims=True))
-    if stacked:
-        return RSAResult(rho, p, p_max, ceiling, null)
-    return RSAResult(float(rho[0]), float(p[0]), float(p_max[0]), ceiling, null[:, 0])
+    results = []
+    for upper, model_ranks in zip(uppers, each_model, strict=True):
+        rho = (ranks @ model_ranks).clip(-1, 1)
+        ceiling = float(np.sort(model_ranks) @ _unit(np.arange(len(model_ranks))))
+        null = np.empty((0, len(layers)))
+        if permutations:
+            units, between, orders = _permuted_units(
+                upper + upper.T,
+                np.arange(rows) if blocks is None else encode(blocks, rows, "blocks"),
+                np.zeros(rows, dtype=int) if strata is None else encode(strata, rows, "strata"),
+                permutations,
+                np.random.default_rng(seed),
+            )
+            low, high = np.sort(units[np.stack(used.nonzero())], axis=0)
+            cells, cell_of_pair = np.unique(low * len(between) + high, return_inverse=True)
+            rank_sums = np.stack([np.bincount(cell_of_pair, layer) for layer in ranks])
+            weights = np.bincount(cell_of_pair).astype(float)
+            null = _null(rank_sums, weights, cells, between, orders)
+        p, p_max = p_value(rho, null), p_value(rho, null.max(axis=1, keepdims=True))
+        if stacked:
+            results.append(RSAResult(rho, p, p_max, ceiling, null))
+        else:
+            results.append(RSAResult(rho.item(), p.item(), p_max.item(), ceiling, null[:, 0]))
+    return results
 
 
 def rsa_by_label(

@@ -1,5 +1,7 @@
 """Ridge classifiers, and how well they transfer from one form to another."""
 
+from typing import NamedTuple
+
 import numpy as np
 from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
@@ -8,30 +10,43 @@ from stats.checks import Labels, Matrix, as_matrix, encode
 from stats.errors import InputError
 
 
-def ridge_predict(
-    train: Matrix, codes: Int[np.ndarray, " row"], test: Matrix, alpha: float = 0.1
-) -> Int[np.ndarray, " test_row"]:
-    """Classify `test` by ridge regression onto one-hot labels, standardised on `train`.
+class _Ridge(NamedTuple):
+    classes: Int[np.ndarray, " label"]
+    weights: Float[np.ndarray, "label width"]
+    biases: Float[np.ndarray, " label"]
 
-    When features outnumber rows, the system is solved in the dual, which is then the smaller.
-    """
+
+def _fit_ridge(features: Matrix, codes: Int[np.ndarray, " row"], alpha: float) -> _Ridge:
+    """Overwrites `features`: passes over them cost more than the solve. When features outnumber
+    rows, the system is solved in the dual, which is then the smaller."""
     if not alpha > 0:
         raise InputError(f"alpha must be above 0, not {alpha}.")
-    mean = train.mean(axis=0)
-    scale = np.where(np.ptp(train, axis=0) > 0, train.std(axis=0), np.inf)
-    features = (train - mean) / scale
+    (rows, width), origin = features.shape, features[0].copy()
+    features -= origin  # leaves a constant feature at exactly zero, which its mean would not
+    mean = features.mean(axis=0)
+    features -= mean
+    variance = np.einsum("rw,rw->w", features, features) / rows
+    scale = np.where(variance > 0, variance, np.inf) ** -0.5
+    features *= scale
     classes = np.unique(codes)
     targets = (codes[:, None] == classes).astype(np.float64)
     prior = targets.mean(axis=0)
-    rows, width = features.shape
     if width > rows:
         kernel = features @ features.T + alpha * np.eye(rows)
-        weights = features.T @ np.linalg.solve(kernel, targets - prior)
+        weights = np.linalg.solve(kernel, targets - prior).T @ features
     else:
         scatter = features.T @ features + alpha * np.eye(width)
-        weights = np.linalg.solve(scatter, features.T @ (targets - prior))
-    weights /= scale[:, None]
-    return classes[((test - mean) @ weights + prior).argmax(axis=1)]
+        weights = np.linalg.solve(scatter, features.T @ (targets - prior)).T
+    weights *= scale
+    return _Ridge(classes, weights, prior - weights @ (origin + mean))
+
+
+def ridge_predict(
+    train: Matrix, codes: Int[np.ndarray, " row"], test: Matrix, alpha: float = 0.1
+) -> Int[np.ndarray, " test_row"]:
+    """Classify `test` by ridge regression onto one-hot labels, standardised on `train`."""
+    fit = _fit_ridge(train.astype(np.float64), codes, alpha)
+    return fit.classes[(test @ fit.weights.T + fit.biases).argmax(axis=1)]
 
 
 def cross_form_probe(
@@ -51,9 +66,13 @@ def cross_form_probe(
     if count < 2 or codes.max() < 1:
         raise InputError("A cross-form probe needs at least two forms and two labels.")
     accuracy = np.empty((count, count))
-    for source in range(count):
-        fitted = form_codes == source
-        right = ridge_predict(x[fitted], codes[fitted], x, alpha) == codes
+    fits = [
+        _fit_ridge(x[own], codes[own], alpha) for own in np.arange(count)[:, None] == form_codes
+    ]
+    scores, start = np.vstack([fit.weights for fit in fits]) @ x.T, 0  # one product for all
+    for source, fit in enumerate(fits):
+        own = scores[start : (start := start + len(fit.classes))] + fit.biases[:, None]
+        right = fit.classes[own.argmax(axis=0)] == codes
         accuracy[source] = np.bincount(form_codes, right) / np.bincount(form_codes)
     np.fill_diagonal(accuracy, np.nan)
     return accuracy

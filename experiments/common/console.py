@@ -17,6 +17,8 @@ class Outcome:
 
     tables: dict[str, pd.DataFrame]
     paths: dict[str, Path] = field(default_factory=dict)
+    status: int = 0
+    """The exit status: 1 when some of the work failed."""
 
 
 def _stderr() -> Console:

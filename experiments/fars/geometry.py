@@ -17,7 +17,7 @@ from experiments.fars.findings import Findings
 from experiments.fars.settings import Settings
 from llm_bridge.triform.problem import NATURAL_FORMS
 from stats.checks import Matrix
-from stats.correlation import RSAResult
+from stats.correlation import RSAResult, rsa_of_models
 from stats.errors import InputError
 from stats.inference import jackknife_values, p_value
 from stats.similarity import gram_alignment
@@ -69,10 +69,9 @@ def model_rsa(
     step = max(1, _RDM_ENTRIES // rows**2)
     for first in range(0, depth, step):  # one seed, so every group meets the same permutations
         rdms = stats.rdm(activations[:, first : first + step])
-        for name, model in models.items():
-            results[name].append(
-                stats.rsa(rdms, model, permutations=settings.permutations, seed=settings.seed)
-            )
+        found = rsa_of_models(rdms, [*models.values()], **settings.pick("permutations", "seed"))
+        for name, result in zip(models, found, strict=True):
+            results[name].append(result)
     tables = []
     for name, parts in results.items():
         rho, null = np.hstack([own.rho for own in parts]), np.hstack([own.null for own in parts])

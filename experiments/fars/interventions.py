@@ -14,7 +14,7 @@ from experiments.common.console import progress
 from experiments.common.pieces import Keep, Piece, keep_nothing
 from experiments.fars.design import Activations, Design
 from experiments.fars.donors import Rows
-from llm_bridge.effects import measure_effects
+from llm_bridge.effects import effects_on_device
 from llm_bridge.patching import Patched, PathChoice
 
 Measured = tuple[pd.DataFrame, PathChoice]
@@ -56,25 +56,25 @@ def _measure(
         donors = (activations[rows[chosen[prompt]], last] for rows in lenders.values())
         return np.vstack([*(edit.vectors[chosen[prompt]] for edit in edits), *donors])
 
-    found = {}
-    for result in runner(
-        [design.stimuli[row].text for row in targets[chosen]], layers, vectors_for
-    ):
+    def change_norm(prompt: int) -> Float[np.ndarray, " edit"]:
+        clean = activations[targets[chosen[prompt]], layers[:count]]
+        return np.linalg.norm(vectors_for(prompt)[:count] - clean, axis=1)
+
+    texts, found = [design.stimuli[row].text for row in targets[chosen]], {}
+    for result in runner(texts, layers, vectors_for):
         references = torch.cat([result.clean[None], result.variants[count:]])
-        effects = measure_effects(result.variants[:count], references)
-        clean = activations[targets[chosen[result.prompt]], layers[:count]]
-        own = found[result.prompt] = {
-            "overlap": effects.overlap[:, 0],
-            "kl": effects.kl[:, 0],
-            "change_norm": np.linalg.norm(vectors_for(result.prompt)[:count] - clean, axis=1),
-        }
-        if lenders:
-            unpatched = measure_effects(result.clean[None], references)
-            own["unpatched_overlap"] = unpatched.overlap[0, reference]
-            own["donor_shift"] = (
-                unpatched.kl[0, reference] - effects.kl[np.arange(count), reference]
-            )
-    piece = {name: np.stack([found[at][name] for at in range(len(chosen))]) for name in own}
+        # The clean output comes last, as a variant that changes nothing.
+        parts = (
+            effects_on_device(own, references) for own in (result.variants[:count], references[:1])
+        )
+        found[result.prompt] = torch.cat([torch.stack(part) for part in parts], dim=1)
+    prompts = range(len(chosen))
+    overlap, kl = torch.stack([found[at] for at in prompts], dim=1).cpu().numpy()
+    piece = {"overlap": overlap[:, :count, 0], "kl": kl[:, :count, 0]}
+    piece["change_norm"] = np.stack([change_norm(at) for at in prompts])
+    if lenders:
+        piece["unpatched_overlap"] = overlap[:, count, reference]
+        piece["donor_shift"] = kl[:, count, reference] - kl[:, np.arange(count), reference]
     return piece | {_PATH: np.frombuffer(json.dumps(asdict(result.path)).encode(), np.uint8)}
 
 

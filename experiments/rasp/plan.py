@@ -32,6 +32,7 @@ _SWITCHES = (
     "matching_head",
     "length_scaling",
     "stick_breaking",
+    "full_precision",
 )
 _NEEDS = {"train": [], "evaluate": ["train"], "probe": ["train"], "erase": ["probe"]}
 
@@ -42,6 +43,8 @@ class Plan:
     settings: Settings
     hashes: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     """For a task file: the hashes that each stage depends on."""
+    argument: str = ""
+    """The task's name or file, from which another host makes the same plan."""
 
     def with_seed(self, seed: int) -> "Plan":
         return replace(self, settings=replace(self.settings, seed=seed))
@@ -105,7 +108,7 @@ def make_plan(argument: str, preset: str = "quick", overrides: Mapping[str, str]
         plan = Plan(TASKS[name], make_settings(name, preset, overrides))
     for longest in (plan.settings.train_length, plan.settings.test_length):
         lengths_up_to(plan.task, plan.settings, longest)  # refuse before anything is trained
-    return plan
+    return replace(plan, argument=argument)
 
 
 def was_trained_on(argument: str, stages: Mapping[str, Record]) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool
+from jaxtyping import Bool, PyTree
 
 from experiments.common.console import note, progress
 from experiments.common.verdicts import Measure
@@ -20,12 +20,14 @@ from jax_rasp.model import EMBEDDING
 from jax_rasp.probe import Activations, ProbeSweep, probe_sweep
 from jax_rasp.settings import Settings
 from jax_rasp.tasks.task import Rows, Task, lengths_of
+from jax_rasp.train import initial_snapshot
 from stats.errors import InputError
 from stats.lookup import LOOKUPS, balanced_accuracy
 from stats.subspace import Basis
 
+STRENGTHS = (1e-2, 1e-3, 1e-5)
 # The residual stream has no special axes, and scaling them apart would tilt the subspace found.
-fit_probes = partial(probe_sweep, strengths=(1e-2, 1e-3, 1e-5), standardise=False)
+fit_probes = partial(probe_sweep, strengths=STRENGTHS, standardise=False)
 _LONGER_LENGTHS = 8
 _LONGER_SAMPLES = 16
 
@@ -171,3 +173,8 @@ def probe_all(
     if unconverged := int(table["converged"].eq(False).sum()):
         note(f"  Probes did not converge in {unconverged} rows of probes.csv. See `converged`.")
     return Probed(table, pd.concat(checks), bases)
+
+
+def probe_decoder(task: Task, settings: Settings, params: PyTree) -> Probed:
+    weights = (params, initial_snapshot(settings).params)
+    return probe_all(task, settings, *(FrozenDecoder(settings, own) for own in weights))

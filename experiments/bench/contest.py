@@ -1,0 +1,128 @@
+"""Time our way of doing some work beside other ways, and check that the answers agree."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from experiments.common.console import note
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    small: bool
+    """Tiny work, to try the command: its times mean nothing."""
+    repeats: int
+    device: str
+    seed: int
+    model: str | None
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.device.startswith("cpu")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One way to do the work. `run` returns its answer on the host, so no work is left queued."""
+
+    run: Callable[[], Any]
+    warm_up: Callable[[], object] | None = None
+    """Stands in for the first call, where the whole work is slow and nothing is compiled."""
+    share: float = 1.0
+    """Of the work that `run` does. Its time is scaled up, and its answer is a prefix of ours."""
+
+
+@dataclass(frozen=True)
+class Peer:
+    name: str
+    prepare: Callable[[], Entry]
+    """Raises ModuleNotFoundError where the peer is not installed."""
+    target: float = np.nan
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contest:
+    size: str
+    ours: Entry
+    peers: Sequence[Peer] = ()
+    tolerance: float = 0.0
+    """On the largest absolute difference between two answers."""
+    flops: float = np.nan
+    """In the matrix products that our way needs."""
+    rate: Callable[[], float] = lambda: np.nan
+    """Measures the operations a second of a large product, in the same library and dtype."""
+    least_share: float = np.nan
+    most_seconds: float = np.nan
+
+
+def timed(work: Callable[[], Any]) -> tuple[float, Any]:
+    start = time.perf_counter()
+    answer = work()
+    return time.perf_counter() - start, answer
+
+
+def product_rate(multiply: Callable[[], object], size: int) -> float:
+    """The best of several products of two square matrices. `multiply` waits for its result."""
+    return 2 * size**3 / min(timed(multiply)[0] for _ in range(10))
+
+
+def _spread(prefix: str, first: float, seconds: Sequence[float]) -> Row:
+    values = {"seconds": np.median(seconds), "low": min(seconds), "high": max(seconds)}
+    return {f"{prefix}_{name}": value for name, value in (values | {"first": first}).items()}
+
+
+def _verdict(row: Row, contest: Contest) -> str:
+    if not row.get("difference", 0) <= contest.tolerance:
+        return "answers differ"
+    margins = np.array(
+        [
+            row.get("ratio", np.nan) / row.get("target_ratio", np.nan),
+            row["rate_share"] / contest.least_share,
+            contest.most_seconds / row["our_seconds"],
+        ]
+    )
+    return "no target" if np.isnan(margins).all() else ("missed" if (margins < 1).any() else "met")
+
+
+def run_contest(contest: Contest, repeats: int) -> Iterator[Row]:
+    """A row for each peer. All take turns in each repeat, so a slow spell falls on them alike."""
+    entries, absent = {"subspan": contest.ours}, {}
+    for peer in contest.peers:
+        try:
+            entries[peer.name] = peer.prepare()
+        except ModuleNotFoundError as error:
+            absent[peer.name] = f"{error.name} is not installed"
+    first = {name: timed(entry.warm_up or entry.run)[0] for name, entry in entries.items()}
+    seconds: dict[str, list[float]] = {name: [] for name in entries}
+    answers, rates = {}, []
+    for _ in range(repeats):
+        rates.append(contest.rate())
+        for name, entry in entries.items():
+            taken, answers[name] = timed(entry.run)
+            seconds[name].append(taken / entry.share)
+        note("  " + ", ".join(f"{name} {own[-1]:.3g} s" for name, own in seconds.items()))
+    ours = {"size": contest.size} | _spread("our", first["subspan"], seconds["subspan"])
+    rate = np.max(rates)
+    ours |= {"gflops": rate / 1e9, "rate_share": contest.flops / ours["our_seconds"] / rate}
+    if not contest.peers:
+        limits = {"least_share": contest.least_share, "most_seconds": contest.most_seconds}
+        yield ours | limits | {"result": _verdict(ours, contest)}
+    for peer in contest.peers:
+        row = {"peer": peer.name, "target_ratio": peer.target} | ours
+        if peer.name in absent:
+            yield row | {"result": absent[peer.name]}
+            continue
+        theirs = np.asarray(answers[peer.name], dtype=float)
+        row |= _spread("peer", first[peer.name], seconds[peer.name])
+        row |= {
+            "peer_share": entries[peer.name].share,
+            "ratio": row["peer_seconds"] / row["our_seconds"],
+            "difference": np.abs(theirs - answers["subspan"][: len(theirs)]).max(),
+            "tolerance": contest.tolerance,
+        }
+        yield row | {"result": _verdict(row, contest)}

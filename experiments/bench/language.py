@@ -1,0 +1,130 @@
+"""The contests on language models: patching, extraction, and a whole study."""
+
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from experiments.bench import hook_peers
+from experiments.bench.contest import Contest, Entry, Peer, Setup
+from experiments.bench.subjects import gpt2, random_model, torch_rate
+from experiments.fars.commands import run_study
+from experiments.fars.settings import make_settings
+from experiments.fars.stages import ModelStages, choose_layers
+from experiments.fars.subject import LoadedSubject
+from llm_bridge.extraction import extract_prompts
+from llm_bridge.hooks import input_device, rows_per_call
+from llm_bridge.models import Model, find_blocks, text_config, tokenize
+from llm_bridge.patching import Patcher
+from llm_bridge.triform import build_triform
+
+_PROMPT_TOKENS = 37
+
+
+def _block_flops(module: torch.nn.Module) -> int:
+    """For one token: two operations for each weight of a matrix, and none for attention."""
+    return 2 * sum(weights.numel() for weights in module.parameters() if weights.ndim > 1)
+
+
+def _tolerance(model: Model, values: np.ndarray) -> float:
+    return max(1e-3, 16 * torch.finfo(model.dtype).eps * float(np.abs(values).max()))
+
+
+def patching(setup: Setup) -> Contest:
+    model, tokenizer = gpt2(setup)
+    count, each = (2, 2) if setup.small else (2, 16) if setup.on_cpu else (16, 16)
+    every = tokenize(model, tokenizer, [row.text for row in build_triform()])
+    prompts = sorted(every, key=lambda ids: abs(len(ids) - _PROMPT_TOKENS))[:count]
+    depth = len(find_blocks(model))
+    layers = np.repeat(choose_layers(None, depth, 8), each)
+    clean = extract_prompts(model, prompts)[:, layers]
+    noise = np.random.default_rng(setup.seed).normal(size=clean.shape)
+    vectors = (clean + 0.3 * noise * clean.std(axis=-1, keepdims=True)).astype(np.float32)
+    on_device = torch.from_numpy(vectors).to(input_device(model), model.dtype)
+    patcher = Patcher(model)  # its first call checks it against plain hooks
+
+    def ours() -> list[np.ndarray]:
+        found = {own.prompt: own.variants for own in patcher(prompts, layers, vectors.__getitem__)}
+        return [found[prompt].cpu().numpy() for prompt in range(count)]
+
+    def peer(make: Callable[[], hook_peers.Forward], size: int) -> Entry:
+        run = partial(hook_peers.patch_in_batches, make(), size=size)
+        return Entry(
+            partial(run, prompts, layers, on_device),
+            warm_up=partial(run, prompts[:1], layers[:size], on_device[:1]),
+        )
+
+    # On a CPU, batches of more rows than ours spill out of the cache, and run slower.
+    batch = min(len(layers), 32 if setup.on_cpu else 4 * rows_per_call(model))
+    config, block = text_config(model), _block_flops(find_blocks(model)[0])
+    passes = depth * sum(map(len, prompts)) + count * (depth - 1 - layers).sum()
+    head = 2 * config.hidden_size * config.vocab_size * count * (len(layers) + 1)
+    return Contest(
+        size=f"{count} prompts of {np.mean([*map(len, prompts)]):.0f} tokens, "
+        f"{len(set(layers))} layers × {each} variants",
+        ours=Entry(ours),
+        peers=[
+            Peer("nnsight", partial(peer, partial(hook_peers.nnsight_forward, model), batch), 20),
+            Peer(
+                "TransformerLens",
+                partial(peer, partial(hook_peers.lens_forward, model, tokenizer), batch),
+                20,
+            ),
+            Peer(
+                "a forward a variant", partial(peer, lambda: hook_peers.hooks_forward(model), 1), 60
+            ),
+        ],
+        tolerance=_tolerance(
+            model,
+            hook_peers.patch_in_batches(
+                hook_peers.hooks_forward(model), prompts[:1], layers[:1], on_device[:1], 1
+            ),
+        ),
+        flops=block * passes + head,
+        rate=partial(torch_rate, model, setup),
+    )
+
+
+def extraction(setup: Setup) -> Contest:
+    model, tokenizer = gpt2(setup)
+    texts = [row.text for row in build_triform()][:: 27 if setup.small else 1]
+    prompts, blocks = tokenize(model, tokenizer, texts), find_blocks(model)
+
+    def entry(extract: Callable[[list[list[int]]], np.ndarray]) -> Entry:
+        return Entry(partial(extract, prompts), warm_up=partial(extract, prompts[:12]))
+
+    tokens = sum(map(len, prompts))
+    spared = _block_flops(getattr(blocks[-1], "mlp", torch.nn.Identity())) * (tokens - len(texts))
+    return Contest(
+        size=f"{len(texts)} stimuli, {tokens:,} tokens",
+        ours=entry(partial(extract_prompts, model)),
+        peers=[
+            Peer("a forward a text", lambda: entry(partial(hook_peers.extract_by_hooks, model)), 3),
+            Peer("nnsight", lambda: entry(hook_peers.nnsight_extractor(model)), 1),
+        ],
+        tolerance=_tolerance(model, extract_prompts(model, prompts[:4])),
+        flops=_block_flops(blocks) * tokens - spared,
+        rate=partial(torch_rate, model, setup),
+    )
+
+
+def study(setup: Setup) -> Contest:
+    """`llm-study` from an empty folder to the report, with its untrained control."""
+    model, tokenizer = random_model("llama", setup)
+    small = {"preset": "smoke", "pairs": ("en-math",), "layers": "1", "protocol": "paper"}
+    settings = make_settings(seed=setup.seed, **(small if setup.small else {}))  # type: ignore[arg-type]
+    subject = LoadedSubject(model, tokenizer, "random-llama", settings)
+
+    def ours() -> np.ndarray:
+        with tempfile.TemporaryDirectory() as folder:
+            run_study(ModelStages(subject, settings), Path(folder))
+        return np.empty(0)
+
+    return Contest(
+        size=f"a Llama of {model.num_parameters():,} random weights, in {subject.dtype}",
+        ours=Entry(ours, warm_up=lambda: subject.extract(["1 + 1"])),
+        most_seconds=60,
+    )

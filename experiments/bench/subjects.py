@@ -1,0 +1,54 @@
+"""The language models that are benchmarked. Those with random weights need no download."""
+
+from functools import cache
+
+import torch
+from tokenizers import Tokenizer, decoders, pre_tokenizers, trainers
+from tokenizers.models import BPE
+from transformers import AutoConfig, PreTrainedTokenizerFast
+
+from experiments.bench.contest import Setup, product_rate
+from experiments.fars.settings import Settings
+from llm_bridge import models
+from llm_bridge.hooks import input_device
+from llm_bridge.triform import build_triform
+
+_VOCAB = 600
+_TINY = {"vocab_size": _VOCAB, "hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4}
+
+Loaded = tuple[models.Model, models.Tokenizer]
+
+
+def triform_tokenizer() -> models.Tokenizer:
+    """Byte pairs learned from TriForm, whose texts it cuts into about as many tokens as GPT-2's."""
+    core = Tokenizer(BPE())
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=_VOCAB, initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False
+    )
+    core.train_from_iterator([row.text for row in build_triform()], trainer)
+    return PreTrainedTokenizerFast(tokenizer_object=core)
+
+
+def random_model(family: str, setup: Setup) -> Loaded:
+    """The family's default shape is GPT-2 small, or Llama 7B."""
+    tiny = _TINY | {"intermediate_size": 48, "bos_token_id": 0, "eos_token_id": 0}
+    config = AutoConfig.for_model(family, **(tiny if setup.small else {}))
+    model = models.build_untrained(config, seed=setup.seed, device=setup.device, dtype="auto")
+    return model, triform_tokenizer()
+
+
+@cache
+def gpt2(setup: Setup) -> Loaded:
+    """The real one on a CPU, unless another model was named."""
+    if not setup.model and (setup.small or not setup.on_cpu):
+        return random_model("gpt2", setup)
+    return models.load_model(setup.model or Settings().models[0], device=setup.device)
+
+
+def torch_rate(model: models.Model, setup: Setup) -> float:
+    size = 128 if setup.small else 2048 if setup.on_cpu else 8192
+    square = torch.randn(size, size, dtype=model.dtype, device=input_device(model))
+    out = torch.empty_like(square)
+    return product_rate(lambda: torch.mm(square, square, out=out)[0, 0].item(), size)
