@@ -5,7 +5,7 @@ import io
 import logging
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -306,6 +306,29 @@ def report(run: Path) -> "Outcome":
     from experiments.report import redraw
 
     return redraw(run)
+
+
+def _check_arguments(arguments: Sequence[str]) -> None:
+    name, *rest = arguments
+    try:
+        subspan.commands[name].make_context(name, rest)
+    except click.UsageError as error:
+        raise click.ClickException(f"In the sweep's {name}: {error.format_message()}") from error
+
+
+@command(
+    "sweep",
+    click.argument("file", type=PATH),
+    click.option("--out", type=PATH, help="The sweep's folder.  [default: runs/<file's name>]"),
+)
+def sweep(file: Path, out: Path | None) -> "Outcome":
+    """Run a TOML grid of tasks, seeds or models, here or on Slurm.
+
+    Finished runs are skipped, and a failed one does not stop the others. Needs the cluster extra.
+    """
+    from experiments.sweep.command import sweep_command
+
+    return sweep_command(file, out, _check_arguments)
 
 
 @command(

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from experiments.bench import sections as bench
 from experiments.common.console import Outcome
-from experiments.common.page import write_page
+from experiments.common.page import Section, write_page
 from experiments.common.runs import RunFolder, open_run
 from experiments.fars import sections as fars
 from experiments.rasp import sections as rasp
@@ -24,6 +24,9 @@ def draw_report(run: RunFolder) -> Path:
     ]
     title = f"subspan: {', '.join(dict.fromkeys(subjects or tables))}"
     sections = [section for part in (bench, fars, rasp) for section in part.sections(tables)]
+    if "runs" in tables:
+        text = "The sweep's jobs. The sections below gather those that are done."
+        sections.insert(0, Section("Runs", text, tables["runs"]))
     return write_page(run, title, sections)
 
 

@@ -29,6 +29,17 @@ def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator
             module.forward = earlier
 
 
+def _gelu(x: Float[Tensor, "*row hidden"]) -> Float[Tensor, "*row hidden"]:
+    """GPT-2's GELU, which transformers spells in eight passes. A CPU's sigmoid is far faster than
+    its tanh, and (1 + tanh u) / 2 is sigmoid(2u)."""
+    if not x.is_cpu or x.dtype != torch.float32:
+        return nn.functional.gelu(x, approximate="tanh")
+    slope = (8 / np.pi) ** 0.5
+    return (
+        torch.addcmul(torch.tensor(slope), x, x, value=0.044715 * slope).mul_(x).sigmoid_().mul_(x)
+    )
+
+
 def _head_in_parts(head: nn.Linear, x: Float[Tensor, "*row width"]) -> Float[Tensor, "*row vocab"]:
     """MKL runs one product over a whole vocabulary at half its usual rate."""
     rows = x.reshape(-1, x.shape[-1])
@@ -50,10 +61,8 @@ def faster_kernels(model: Model) -> Iterator[None]:
         for module in model.modules():
             if "forward" in vars(module):
                 continue
-            if type(module) is NewGELUActivation:  # eight passes over the array, for one
-                undo.enter_context(
-                    replaced_forward(module, partial(nn.functional.gelu, approximate="tanh"))
-                )
+            if type(module) is NewGELUActivation:
+                undo.enter_context(replaced_forward(module, _gelu))
             elif module is head and type(head) is nn.Linear and head.weight.is_cpu:
                 undo.enter_context(replaced_forward(head, partial(_head_in_parts, head)))
         yield

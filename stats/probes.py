@@ -69,7 +69,7 @@ def cross_form_probe(
     fits = [
         _fit_ridge(x[own], codes[own], alpha) for own in np.arange(count)[:, None] == form_codes
     ]
-    scores, start = np.vstack([fit.weights for fit in fits]) @ x.T, 0  # one product for all
+    scores, start = (x @ np.vstack([fit.weights for fit in fits]).T).T, 0  # one product for all
     for source, fit in enumerate(fits):
         own = scores[start : (start := start + len(fit.classes))] + fit.biases[:, None]
         right = fit.classes[own.argmax(axis=0)] == codes

@@ -11,12 +11,13 @@ import torch
 from experiments.bench import hook_peers
 from experiments.bench.contest import Contest, Entry, Peer, Setup
 from experiments.bench.subjects import gpt2, random_model, torch_rate
+from experiments.common.language_model import choose_layers
 from experiments.fars.commands import run_study
 from experiments.fars.settings import make_settings
-from experiments.fars.stages import ModelStages, choose_layers
+from experiments.fars.stages import ModelStages
 from experiments.fars.subject import LoadedSubject
 from llm_bridge.extraction import extract_prompts
-from llm_bridge.hooks import input_device, rows_per_call
+from llm_bridge.hooks import input_device
 from llm_bridge.models import Model, find_blocks, text_config, tokenize
 from llm_bridge.patching import Patcher
 from llm_bridge.triform import build_triform
@@ -57,8 +58,8 @@ def patching(setup: Setup) -> Contest:
             warm_up=partial(run, prompts[:1], layers[:size], on_device[:1]),
         )
 
-    # On a CPU, batches of more rows than ours spill out of the cache, and run slower.
-    batch = min(len(layers), 32 if setup.on_cpu else 4 * rows_per_call(model))
+    # On a CPU, 32 copies of a prompt already fill the matrix units.
+    batch = min(len(layers), 32 if setup.on_cpu else len(layers))
     config, block = text_config(model), _block_flops(find_blocks(model)[0])
     passes = depth * sum(map(len, prompts)) + count * (depth - 1 - layers).sum()
     head = 2 * config.hidden_size * config.vocab_size * count * (len(layers) + 1)

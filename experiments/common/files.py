@@ -17,7 +17,7 @@ from stats.errors import InputError
 _TEXT_COLUMNS = (
     *("model", "other_model", "concept", "instance", "form", "domain", "text", "unit"),
     *("donor_concept", "donor_instance", "hidden_form", "source", "target", "pair"),
-    *("task", "variable"),
+    *("task", "variable", "run", "reason"),
 )
 _FORMULA_START = r"^(?=[=+\-@\t\r'])"
 

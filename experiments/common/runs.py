@@ -109,6 +109,11 @@ class RunFolder:
         stages = self._manifest["stages"]
         return {name: record for name, record in stages.items() if record["state"] == "done"}
 
+    def is_whole(self) -> bool:
+        """Whether every stage is finished, and no file is missing."""
+        present = all((self.path / name).exists() for name in _listed_files(self._manifest))
+        return present and self.finished == self._manifest["stages"]
+
     def table(self, name: str) -> pd.DataFrame:
         """A table may have been edited, but not cut short."""
         relative = f"tables/{name}.csv"
@@ -161,11 +166,12 @@ class RunFolder:
         self._save()
 
     def ensure_derived(
-        self, make: Callable[[], object], others: Sequence["RunFolder"] = ()
+        self, make: Callable[[], object], others: Sequence["RunFolder"] = (), also: str = ""
     ) -> Path:
-        """Make the derived files afresh, unless they are whole and no stage here or in `others`
-        has changed since. Returns the report's path."""
+        """Make the derived files afresh, unless they are whole and neither `also` nor a stage
+        here or in `others` has changed since. Returns the report's path."""
         sources = [record["key"] for run in (self, *others) for record in run.finished.values()]
+        sources += [hashlib.sha256(also.encode()).hexdigest()] if also else []
         files = [self.path / name for name in self._manifest["derived"]]
         whole = self.path / REPORT in files and all(file.exists() for file in files)
         if not whole or self._manifest.get("derived_from") != sources:

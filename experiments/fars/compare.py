@@ -7,6 +7,7 @@ from itertools import combinations
 import pandas as pd
 
 from experiments.common.console import progress
+from experiments.common.gather import gather
 from experiments.common.runs import RunFolder, Stage
 from experiments.common.verdicts import evidence_table, read_evidence
 from experiments.fars import stored
@@ -85,11 +86,7 @@ def ensure_comparison(out: RunFolder, runs: Mapping[str, RunFolder], settings: S
 
 
 def gather_tables(out: RunFolder, runs: Mapping[str, RunFolder], settings: Settings) -> None:
-    findings = Findings()
-    for name, run in runs.items():
-        findings.add(Findings({key: own.assign(model=name) for key, own in run.tables().items()}))
     evidence = out.tables().get("alignment_evidence", pd.DataFrame(columns=["pair"]))
-    for pair, rows in evidence.groupby("pair", sort=False):
-        findings.add(judge(read_evidence(rows), pair, settings))
-    for name, table in findings.tables.items():
-        out.write_table(name, table, derived=True)
+    pairs = evidence.groupby("pair", sort=False)
+    judged = [judge(read_evidence(rows), pair, settings).tables for pair, rows in pairs]
+    gather(out, [(run, {"model": name}) for name, run in runs.items()], judged)

@@ -10,6 +10,7 @@ import pandas as pd
 
 from experiments.common.console import note
 from experiments.common.files import write_arrays
+from experiments.common.language_model import choose_layers
 from experiments.common.memory import require_memory
 from experiments.common.pieces import Keep
 from experiments.common.runs import RunFolder, Stage, unique_slug
@@ -23,20 +24,6 @@ from experiments.fars.patch import SHARED_ENDING, patch_pair, replace_whole
 from experiments.fars.settings import PAPER_PAIRS, Settings, load_design
 from experiments.fars.subject import LoadedSubject, Subject
 from llm_bridge.stimuli import digest
-from stats.errors import InputError
-
-
-def choose_layers(text: str | None, depth: int, count: int) -> list[int]:
-    if text is None:
-        return np.unique(np.linspace(0, depth - 1, count).round().astype(int)).tolist()
-    if text.strip() == "all":
-        return list(range(depth))
-    parts = [part.strip() for part in text.split(",")]
-    if not all(part.isdecimal() and int(part) < depth for part in parts):
-        raise InputError(
-            f"--layers takes all, or a comma list from 0 to {depth - 1}, not {text!r}."
-        )
-    return sorted({int(part) for part in parts})
 
 
 def choose_pairs(design: Design, settings: Settings) -> tuple[str, ...]:

@@ -5,9 +5,8 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-import pandas as pd
-
 from experiments.common.console import Outcome, note
+from experiments.common.gather import gather
 from experiments.common.runs import MANIFEST, RUNS, RunFolder, open_run, slug
 from experiments.rasp import views
 from experiments.rasp.check import check_plan
@@ -51,12 +50,7 @@ def analyse_command(
 
 
 def _gather(combined: RunFolder, runs: Sequence[RunFolder]) -> None:
-    parts: dict[str, list[pd.DataFrame]] = {}
-    for run in runs:
-        for name, table in run.tables().items():
-            parts.setdefault(name, []).append(table.assign(seed=run.finished["train"]["seed"]))
-    for name, tables in parts.items():
-        combined.write_table(name, pd.concat(tables), derived=True)
+    gather(combined, [(run, {"seed": run.finished["train"]["seed"]}) for run in runs])
     draw_report(combined)
 
 

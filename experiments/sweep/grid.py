@@ -1,0 +1,126 @@
+"""Read a sweep's TOML file. docs/scale.md describes it."""
+
+import codecs
+import math
+import tomllib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from experiments.common.runs import unique_slug
+from stats.errors import InputError, require_choice
+
+MAX_BYTES = 2**20
+MAX_JOBS = 1000
+COMMANDS = (
+    *("rasp-train", "rasp-probe", "rasp-erase", "rasp-interchange", "rasp-study"),
+    *("llm-extract", "llm-analyze", "llm-patch", "llm-study"),
+)
+_KEYS = {
+    "command": str,
+    "launcher": str,
+    "parallel": int,
+    "grid": dict,
+    "options": dict,
+    "slurm": dict,
+}
+_KINDS = {str: "a text in quotes", int: "a whole number", dict: "a table, under a [heading]"}
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    point: Mapping[str, Any]
+    """Its value on each axis of the grid."""
+    arguments: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Sweep:
+    folder: Path
+    """Of the file. Jobs run there, so paths are relative to it."""
+    jobs: list[Job]
+    on_slurm: bool
+    parallel: int
+    slurm: Mapping[str, Any]
+
+
+def _read(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise InputError(f"The sweep file {path} does not exist.")
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError(f"{path} is larger than 1 MB, the limit for a sweep file.")
+    content = path.read_bytes()
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = content.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = content.decode("cp1252", errors="replace")
+    try:
+        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a"))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML: {error}.") from error
+
+
+def _flat(table: Mapping[str, Any]) -> Iterator[tuple[str, list[Any]]]:
+    """Each option with its values. A setting is named `set.NAME`."""
+    for key, given in table.items():
+        is_settings = key == "set" and isinstance(given, dict)
+        named = {f"set.{k}": v for k, v in given.items()} if is_settings else {key: given}
+        for name, own in named.items():
+            values = own if isinstance(own, list) else [own]
+            if not values or not all(isinstance(value, str | int | float) for value in values):
+                raise InputError(
+                    f"{name} takes a text, a number, true or false, or a list of them."
+                )
+            if name in ("out", "json", "help", "seeds"):
+                raise InputError(f"A sweep cannot set {name}. Its runs go under its own --out.")
+            yield name, values
+
+
+def _words(name: str, value: Any) -> list[str]:
+    if name.startswith("set."):
+        return [f"--set={name.removeprefix('set.')}={value}"]
+    option = f"--{name.replace('_', '-')}"
+    return [option] * value if isinstance(value, bool) else [f"{option}={value}"]
+
+
+def _job(command: str, point: Mapping[str, Any], fixed: Mapping[str, list[Any]]) -> Job:
+    given = {**fixed, **{name: [value] for name, value in point.items()}}
+    tasks = [str(task) for task in given.pop("task", [])]
+    options = [word for name, own in given.items() for value in own for word in _words(name, value)]
+    parts = (
+        str(value) if name in ("task", "model") else f"{name.removeprefix('set.')}-{value}"
+        for name, value in sorted(point.items(), key=lambda item: (item[0] != "task", item[0]))
+    )
+    return Job(unique_slug("-".join(parts)), point, (command, *options, "--", *tasks))
+
+
+def read_sweep(path: Path) -> Sweep:
+    file = _read(path)
+    for key, value in file.items():
+        require_choice(f"key in {path}", key, _KEYS)
+        if type(value) is not _KEYS[key]:
+            raise InputError(f"{key} in {path} must be {_KINDS[_KEYS[key]]}.")
+    axes, fixed = (dict(_flat(file.get(key, {}))) for key in ("grid", "options"))
+    if not axes:
+        raise InputError(f'{path} needs a [grid] with a line such as task = ["copy", "sort"].')
+    if both := sorted(set(axes) & set(fixed)):
+        raise InputError(f"{both[0]} is under both [grid] and [options] in {path}. Keep one.")
+    if (count := math.prod(map(len, axes.values()))) > MAX_JOBS:
+        raise InputError(f"{path} has {count:,} jobs, and the limit is {MAX_JOBS:,}.")
+    command = file.get("command", "rasp-study" if "task" in axes | fixed else "llm-study")
+    require_choice("command for a sweep", command, COMMANDS)
+    launcher = file.get("launcher", "local")
+    require_choice("launcher", launcher, ("local", "slurm"))
+    parallel = file.get("parallel", MAX_JOBS if launcher == "slurm" else 1)
+    if parallel < 1:
+        raise InputError(f"parallel in {path} must be at least 1.")
+    jobs = [
+        _job(command, dict(zip(axes, own, strict=True)), fixed) for own in product(*axes.values())
+    ]
+    if len({job.name for job in jobs}) < len(jobs):
+        raise InputError(f"A value comes twice on one line of [grid] in {path}.")
+    return Sweep(path.resolve().parent, jobs, launcher == "slurm", parallel, file.get("slurm", {}))
