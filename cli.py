@@ -35,6 +35,8 @@ def command(name: str, *options: Decorator) -> Callable[[Callable[..., "Outcome"
             from stats.errors import InputError
 
             try:
+                if distributed and arguments.get("model"):
+                    raise click.UsageError("--model runs on one host. Leave out --distributed.")
                 if distributed:
                     from experiments.rasp.hosts import on_every_host
 
@@ -99,14 +101,15 @@ LAYERS = click.option(
     help="The layers to patch and ablate: a comma list, or all. 0 is the first block's output.  "
     "[default: 8, evenly spaced]",
 )
+DEVICE_MAP = click.option(
+    "--device-map",
+    type=click.Choice(["auto", "balanced", "balanced_low_0", "sequential"]),
+    help="Spreads the model over the GPUs and the CPU. Needs the large extra.",
+)
 LLM = (
     *(STIMULI, OUT, PRESET, SEED, INSTANCES, DEVICE, DTYPE),
     click.option("--revision", help="The model's branch, tag or commit on the hub."),
-    click.option(
-        "--device-map",
-        type=click.Choice(["auto", "balanced", "balanced_low_0", "sequential"]),
-        help="Spreads the model over the GPUs and the CPU. Needs the large extra.",
-    ),
+    DEVICE_MAP,
     click.option(
         "--bos",
         type=click.Choice(["tokenizer", "always", "never"]),
@@ -127,6 +130,19 @@ DISTRIBUTED = click.option(
     "--distributed", is_flag=True, help="Join the hosts of a Slurm, MPI or TPU job. Run it on each."
 )
 RASP = (OUT, PRESET, SEED, DEVICE, DISTRIBUTED, CHANGES)
+PRETRAINED = (
+    click.option(
+        "--model", help="Study this pretrained model: a hub name, NAME@REVISION, or a folder."
+    ),
+    click.option(
+        "--layers", help="With --model: a comma list, or all.  [default: 3, evenly spaced]"
+    ),
+    click.option(
+        "--shots", type=click.IntRange(0, 100), default=8, help="With --model: worked examples."
+    ),
+    *(DTYPE, DEVICE_MAP),
+)
+_PRETRAINED_OPTIONS = ("model", "layers", "shots", "dtype", "device_map")
 
 
 def _given(option: str) -> bool:
@@ -178,13 +194,20 @@ def rasp_train(task: str, seed: int, changes: tuple[str, ...], **options: Any) -
 def _analyse(
     last: str, task: str, seed: int, changes: tuple[str, ...], **options: Any
 ) -> "Outcome":
+    overrides, model_given = _overrides(seed, changes), _given("preset") or _given("seed")
+    own = {name: options.pop(name) for name in _PRETRAINED_OPTIONS if name in options}
+    if own.get("model"):
+        from experiments.rasp.pretrained import pretrained_command
+
+        return pretrained_command(task, last, overrides=overrides, **own, **options)
+    if stray := [name for name in own if _given(name)]:
+        raise click.UsageError(f"--{stray[0].replace('_', '-')} goes with --model NAME.")
     from experiments.rasp.study import analyse_command
 
-    overrides, model_given = _overrides(seed, changes), _given("preset") or _given("seed")
     return analyse_command(task, last, overrides=overrides, model_given=model_given, **options)
 
 
-@command("rasp-probe", TASK, *RASP)
+@command("rasp-probe", TASK, *RASP, *PRETRAINED)
 def rasp_probe(**options: Any) -> "Outcome":
     """Probe every layer for each of the program's intermediates.
 
@@ -194,7 +217,7 @@ def rasp_probe(**options: Any) -> "Outcome":
     return _analyse("probe", **options)
 
 
-@command("rasp-erase", TASK, *RASP)
+@command("rasp-erase", TASK, *RASP, *PRETRAINED)
 def rasp_erase(**options: Any) -> "Outcome":
     """Erase each intermediate, and score exact match beside random erasures.
 
@@ -202,6 +225,16 @@ def rasp_erase(**options: Any) -> "Outcome":
     already in the run folder is used as it was trained.
     """
     return _analyse("erase", **options)
+
+
+@command("rasp-interchange", TASK, *RASP)
+def rasp_interchange(**options: Any) -> "Outcome":
+    """Swap each intermediate between two inputs, and see if the model does as the program does.
+
+    TASK is copy, sort, count, dedup or a .py file. Without --preset or --seed, a model that is
+    already in the run folder is used as it was trained.
+    """
+    return _analyse("interchange", **options)
 
 
 @command(
@@ -215,7 +248,7 @@ def rasp_erase(**options: Any) -> "Outcome":
 def rasp_study(
     tasks: tuple[str, ...], seed: int, changes: tuple[str, ...], **options: Any
 ) -> "Outcome":
-    """Check, train, probe and erase, with a verdict on each intermediate.
+    """Check, train, probe, erase and swap, with a verdict on each intermediate.
 
     Each TASK is copy, sort, count, dedup or a .py file; by default, those four. Several tasks or
     seeds each get a run folder (under --out, if given), and one report gathers them.

@@ -39,10 +39,6 @@ def token_ids(tokens: Rows, vocab_size: int) -> Rows:
     return tokens % vocab_size
 
 
-def pad(rows: Rows, length: int) -> Rows:
-    return np.pad(rows, ((0, 0), (0, length - rows.shape[1])), constant_values=EOS)
-
-
 def is_scored(rows: Rows) -> Bool[np.ndarray, "batch seq"]:
     """The output positions: those whose next token is part of the output, or its EOS."""
     return ((rows == BOS).cumsum(axis=1) == 2) & ((rows == EOS).cumsum(axis=1) == 1)

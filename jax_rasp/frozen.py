@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,19 @@ class Erasure(NamedTuple):
     eraser: Eraser
     everywhere: bool = False
     """Whether it applies to the prompt too, or only to the output positions."""
+
+
+class Frozen(Protocol):
+    """What probing and erasure need of a model. `FrozenDecoder` documents the methods."""
+
+    layers: Sequence[int]
+    """The blocks under study."""
+
+    def activations(self, rows: Rows) -> Float[np.ndarray, "token layer width"]: ...
+
+    def matches(
+        self, rows: Rows, layer: int, erasures: Sequence[Erasure]
+    ) -> Bool[np.ndarray, "erasure batch"]: ...
 
 
 class _Affine(NamedTuple):
@@ -59,6 +72,7 @@ def _compiled(settings: Settings) -> tuple[Callable[..., Any], Callable[..., Any
 class FrozenDecoder:
     def __init__(self, settings: Settings, params: PyTree) -> None:
         self._settings, self._params = settings, jax.device_put(params)
+        self.layers: Sequence[int] = range(settings.depth)
         self._stream, self._finish = _compiled(settings)
 
     def activations(self, rows: Rows) -> Float[np.ndarray, "token layer width"]:

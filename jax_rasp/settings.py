@@ -45,6 +45,8 @@ class Settings:
     probe_splits: int = 2
     erase_lengths: int = 12
     erase_samples: int = 32
+    interchange_pairs: int = 2048
+    interchange_steps: int = 400
 
     def __post_init__(self) -> None:
         for field in fields(self):

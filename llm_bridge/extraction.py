@@ -19,7 +19,7 @@ from stats.errors import InputError
 _TEXTS_ON_DEVICE = 512  # the host waits for the device no more often than this
 
 
-class _LastBlockReached(Exception):
+class LastBlockReached(Exception):
     """Ends the forward pass before the final norm and the head."""
 
 
@@ -50,11 +50,11 @@ def _extract_batch(
     def capture(layer: int, hidden: Hidden) -> Hidden:
         captured.append(last(hidden).to(ids.device, torch.float32))
         if layer == len(blocks) - 1:
-            raise _LastBlockReached
+            raise LastBlockReached
         return hidden
 
     with ExitStack() as stack:
-        for context in (hooked(model, capture), faster_kernels(model), suppress(_LastBlockReached)):
+        for context in (hooked(model, capture), faster_kernels(model), suppress(LastBlockReached)):
             stack.enter_context(context)
         if isinstance(mlp := getattr(blocks[-1], "mlp", None), nn.Module):
             stack.enter_context(replaced_forward(mlp, _at_last_tokens(mlp, last)))

@@ -150,14 +150,6 @@ def build_untrained(
     return model
 
 
-def load_untrained(
-    name: str, *, seed: int, device: str = "auto", dtype: str = "auto"
-) -> tuple[Model, Tokenizer]:
-    """The same shape and tokenizer as `name`, with freshly initialised weights."""
-    model = build_untrained(load_config(name), seed=seed, device=device, dtype=dtype)
-    return model, load_tokenizer(name)
-
-
 def text_config(model: Model) -> Any:
     return model.config.get_text_config(decoder=True)
 

@@ -49,11 +49,16 @@ def _run(path: Path, model: Model, prompts: Prompts, layers: list[int], vectors:
     return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
 
 
-def _exceeds_window(model: Model, length: int) -> bool:
+def exceeds_window(model: Model, length: int) -> bool:
     config = text_config(model)
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
     window = getattr(config, "sliding_window", None) if "sliding_attention" in kinds else None
     return window is not None and 0 < window < length
+
+
+def logit_tolerance(model: Model, truth: Float[Tensor, "*row vocab"]) -> float:
+    """How far a fast path may lie from plain hooks."""
+    return max(_TOLERANCE, 4 * torch.finfo(model.dtype).eps * truth.abs().max().item())
 
 
 def _choose_path(
@@ -66,11 +71,10 @@ def _choose_path(
     truth = plain_hooks(model, prompts[:1], list(last_of_layer), vectors[:1, rows])[0].float()
     if not truth.isfinite().all():
         raise InputError(f"The logits are not finite in {model.dtype}. Use the dtype float32.")
-    rounding = 4 * torch.finfo(model.dtype).eps * truth.abs().max().item()
     rejected = {}
     for path in (shared_prefix, copied_cache):
         # Half precision's rounding could hide a window from the comparison.
-        if path is shared_prefix and _exceeds_window(model, len(prompts[0])):
+        if path is shared_prefix and exceeds_window(model, len(prompts[0])):
             rejected[path.__name__] = "a prompt is longer than the model's attention window"
             continue
         try:
@@ -82,7 +86,7 @@ def _choose_path(
                 raise
             rejected[path.__name__] = f"{type(failure).__name__}: {failure}".splitlines()[0]
             continue
-        if error <= max(_TOLERANCE, rounding):
+        if error <= logit_tolerance(model, truth):
             return path, PathChoice(path.__name__, error, rejected), logits
         rejected[path.__name__] = f"logits differ from plain hooks by {error:.2g}"
     choice = PathChoice(plain_hooks.__name__, 0.0, rejected)

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from llm_bridge.hooks import Hidden, OutputEdit, hooked, input_device, pad_right, to_device
@@ -26,14 +26,14 @@ _CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")  # by family and
 _CACHED_ROWS_PER_CALL = 64  # each row holds a copy of the prefix's cache
 
 
-def _accepted(model: Model) -> Any:
+def accepted_inputs(model: Model) -> Any:
     unwrapped = model.get_base_model() if hasattr(model, "get_base_model") else model
     return inspect.signature(unwrapped.forward).parameters
 
 
 def _forward(model: Model, keep: int, **inputs: Any) -> Any:
     """A forward pass that runs the head on only the last `keep` positions, where it can."""
-    if "logits_to_keep" in _accepted(model):
+    if "logits_to_keep" in accepted_inputs(model):
         inputs["logits_to_keep"] = keep
     return model(**inputs)
 
@@ -67,7 +67,7 @@ def plain_hooks(model: Model, prompts: Prompts, layers: Sequence[int], vectors: 
 
 def copied_cache(model: Model, prompts: Prompts, layers: Sequence[int], vectors: Vectors) -> Logits:
     """Run the prefix once, then the last token of each variant along the batch axis."""
-    argument = next((name for name in _CACHE_ARGUMENTS if name in _accepted(model)), "cache")
+    argument = next((name for name in _CACHE_ARGUMENTS if name in accepted_inputs(model)), "cache")
     row_layers = [-1, *layers]  # row 0 is the clean one: no block has that number
     results = []
     for prompt, own in zip(prompts, vectors, strict=True):
@@ -100,6 +100,14 @@ def _first_rows(value: Any, total: int, kept: int) -> Any:
     return value
 
 
+def additive_mask(
+    model: Model, visible: Bool[Tensor, "batch query key"]
+) -> Float[Tensor, "batch 1 query key"]:
+    """Eager attention would add a boolean mask to its scores as zeros and ones."""
+    mask = torch.zeros(visible.shape, dtype=model.dtype, device=visible.device)
+    return mask.masked_fill(~visible, torch.finfo(model.dtype).min)[:, None]
+
+
 def shared_prefix(
     model: Model, prompts: Prompts, layers: Sequence[int], vectors: Vectors
 ) -> Logits:
@@ -117,9 +125,7 @@ def shared_prefix(
     prefix_lengths = to_device(torch.tensor([len(prompt) - 1 for prompt in prompts]), device)
     positions = torch.minimum(slots, prefix_lengths[:, None])
     visible = (slots < positions[:, :, None]) | (slots == slots[:, None])
-    # Additive, since eager attention would add a boolean mask to its scores as zeros and ones.
-    mask = torch.zeros(visible.shape, dtype=model.dtype, device=device)
-    mask = mask.masked_fill(~visible, torch.finfo(model.dtype).min)[:, None]
+    mask = additive_mask(model, visible)
 
     def joined_below(layer: int) -> int:
         return sum(own < layer for own in layers)

@@ -1,10 +1,13 @@
 """Ridge classifiers, and how well they transfer from one form to another."""
 
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
+from threadpoolctl import ThreadpoolController
 
 from stats.checks import Labels, Matrix, as_matrix, encode
 from stats.errors import InputError
@@ -49,18 +52,7 @@ def ridge_predict(
     return fit.classes[(test @ fit.weights.T + fit.biases).argmax(axis=1)]
 
 
-def cross_form_probe(
-    x: ArrayLike, labels: Labels, forms: Labels, *, alpha: float = 0.1
-) -> Float[np.ndarray, "source target"]:
-    """Accuracy on each target form of a ridge classifier fitted on each source form.
-
-    Forms are in sorted order. The diagonal would be training accuracy, and is NaN.
-
-    >>> x = [[1, 0], [0, 1], [2, 0], [0, 2]]
-    >>> cross_form_probe(x, ["a", "b", "a", "b"], ["en", "en", "fr", "fr"]).tolist()
-    [[nan, 1.0], [1.0, nan]]
-    """
-    x = as_matrix(x)
+def _transfer(x: Matrix, labels: Labels, forms: Labels, alpha: float) -> Matrix:
     codes, form_codes = encode(labels, len(x)), encode(forms, len(x), "forms")
     count = form_codes.max() + 1
     if count < 2 or codes.max() < 1:
@@ -76,3 +68,33 @@ def cross_form_probe(
         accuracy[source] = np.bincount(form_codes, right) / np.bincount(form_codes)
     np.fill_diagonal(accuracy, np.nan)
     return accuracy
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
+
+
+def cross_form_probe(
+    x: ArrayLike, labels: Labels, forms: Labels, *, alpha: float = 0.1
+) -> Float[np.ndarray, "*layer source target"]:
+    """Accuracy on each target form of a ridge classifier fitted on each source form.
+
+    Forms are in sorted order. The diagonal would be training accuracy, and is NaN.
+    `[row, layer, width]` gives one matrix a layer, and shares the layers among the cores.
+
+    >>> x = [[1, 0], [0, 1], [2, 0], [0, 2]]
+    >>> cross_form_probe(x, ["a", "b", "a", "b"], ["en", "en", "fr", "fr"]).tolist()
+    [[nan, 1.0], [1.0, nan]]
+    """
+    if np.ndim(x) != 3 or np.size(x) == 0:
+        return _transfer(as_matrix(x), labels, forms, alpha)
+    layers, blas = np.asarray(x).swapaxes(0, 1), _blas()
+
+    def one(at: int) -> Matrix:
+        return _transfer(as_matrix(layers[at], f"layer {at} of x"), labels, forms, alpha)
+
+    # A layer's products are too small for several threads, so each thread takes whole layers.
+    threads = max([1, *(library["num_threads"] for library in blas.info())])
+    with blas.limit(limits=1), ThreadPoolExecutor(threads) as pool:
+        return np.stack(list(pool.map(one, range(len(layers)))))

@@ -1,37 +1,123 @@
-"""The commands and programs in the manual are real."""
+"""Every command and Python example in the manual is run, at a small size.
+
+Tiny models stand in a hub cache of our own under the names that the manual uses. The tutorial runs
+in test_rasp_study.py, and the two commands of scale.md in test_sweep.py and test_layouts.py.
+"""
 
 import re
-import shlex
+import shutil
+from contextlib import chdir
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
+from huggingface_hub import constants
 
 import cli
+from experiments.common import page as report_page
 from jax_rasp.settings import Settings
-from tests.manual import blocks
+from tests.command_line import succeed
+from tests.manual import DOCS, PAGES, ROOT, SCALE, TUTORIAL, blocks, commands
+from tests.tiny_models import save_tiny, tiny_tokenizer
 
-ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+_COMMIT = "0" * 40
+_DEMO = re.findall(r"^\t\$\(BIN\)/(subspan .*)$", (ROOT / "Makefile").read_text(), re.M)
 
 
-def test_every_documented_command_parses():
-    lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
-    commands = [
-        shlex.split(line, comments=True)[1:] for line in lines if line.startswith("subspan ")
-    ]
-    for name, *arguments in commands:
-        cli.subspan.commands[name].make_context(name, arguments)
-    assert {name for name, *_ in commands} == set(cli.subspan.commands)
+def lines_of(page):
+    found = []
+    for words in commands(page):
+        if words == ["make", "demo"]:
+            found += [tuple(line.split()) for line in _DEMO]
+        elif words != ["make", "test"]:  # which is this
+            found.append(tuple(words))
+    return found
+
+
+# A dictionary keeps the order, and a later line may need the run folder of an earlier one.
+LINES = list(
+    {line: 0 for page in PAGES if page not in (TUTORIAL, SCALE) for line in lines_of(page)}
+)
+
+
+def smaller(name, *arguments):
+    """The same command on less work. Of two values for one option, the later holds."""
+    takes = {flag for option in cli.subspan.commands[name].params for flag in option.opts}
+    small = {"--preset": "smoke", "--layers": "1", "--repeats": "1"}
+    if name.startswith("llm"):
+        small |= {"--protocol": "paper"} | (
+            {} if "--stimuli" in arguments else {"--pair": "en-math"}
+        )
+    elif name.startswith("rasp") and "--model" not in arguments:
+        small = {"--preset": "smoke", "--set": "depth=1", "--seeds": "1"}
+    added = [f"{flag}={value}" for flag, value in small.items() if flag in takes]
+    return [name, *(re.sub(r"^steps=\d+", "steps=2", word) for word in arguments), *added]
+
+
+@pytest.fixture(scope="module")
+def workspace(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("manual")
+    tuned = save_tiny(folder / "checkpoints" / "tuned", num_hidden_layers=2)
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = "{{ messages[0].content }} Answer:"
+    tokenizer.save_pretrained(tuned)
+    names = {line[at + 1] for line in LINES for at, word in enumerate(line) if word == "--model"}
+    for name in {"openai-community/gpt2", *names} - {"./checkpoints/tuned"}:
+        cached = folder / "hub" / f"models--{name.replace('/', '--')}"
+        shutil.copytree(tuned, cached / "snapshots" / _COMMIT)
+        (cached / "refs").mkdir()
+        for revision in ("main", "step1000"):
+            (cached / "refs" / revision).write_text(_COMMIT)
+    shutil.copytree(DOCS / "examples", folder / "docs" / "examples")
+    shutil.copy(DOCS / "examples" / "arithmetic.csv", folder / "stimuli.csv")
+    for seed, name in enumerate(("tuned.npy", "random.npy")):
+        np.save(folder / name, np.random.default_rng(seed).normal(size=(120, 2, 16)))
+    return folder
+
+
+@pytest.fixture
+def in_workspace(workspace, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(workspace / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    # Other tests draw the figures, which takes longer than these studies.
+    monkeypatch.setattr(report_page, "_save_figure", lambda run, name, draw: "")
+    with chdir(workspace):
+        yield
+
+
+@pytest.mark.parametrize("line", LINES, ids=" ".join)
+def test_every_command_runs(line, in_workspace):
+    assert line[0] == "subspan"
+    printed = succeed(*smaller(*line[1:])).out
+    assert printed
+    assert all(Path(path).is_file() for path in re.findall(r"^Report: (.*)$", printed, re.M))
+    if line[1] == "bench":
+        table = pd.read_csv("runs/bench/tables/bench.csv").dropna(subset="difference")
+        assert table["work"].nunique() == 7
+        assert (table["difference"] <= table["tolerance"]).all()
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
-def test_every_python_example_prints_what_it_says(page, study, model_folders, capsys):
+def test_every_python_example_prints_what_it_says(page, in_workspace, capsys):
     program = "\n".join(blocks(page, "python")).replace("layer = 6", "layer = 1")
-    program = program.replace("runs/gpt2", str(study[0] / "tiny-gpt2"))
-    program = program.replace("docs/examples", str(ROOT / "docs/examples"))
-    exec(program.replace("openai-community/gpt2", str(model_folders[0])), {})
+    if "runs/gpt2" in program:
+        succeed("llm-extract")
+    exec(program.replace('preset="quick"', 'preset="smoke", protocol="paper"'), {})
     expected = re.findall(r"^print\(.*\)  # (.*)$", program, re.M)
     assert capsys.readouterr().out.splitlines() == expected != []
+
+
+def test_no_command_or_example_escapes_these_tests():
+    assert {line[1] for line in LINES} | {"sweep"} == set(cli.subspan.commands)
+    assert [words[0] for words in commands(SCALE)] == ["srun", "subspan"]
+    fences = {
+        (page, kind)
+        for page in PAGES
+        for kind in re.findall(r"^```(\w+)", page.read_text("utf-8"), re.M)
+    }
+    others = {fence for fence in fences if fence[1] not in ("sh", "python", "text")}
+    assert others == {(TUTORIAL, "py"), (SCALE, "toml")}
 
 
 def test_every_link_to_a_file_leads_somewhere():

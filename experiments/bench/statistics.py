@@ -74,8 +74,7 @@ def ridge(setup: Setup) -> Contest:
     layers, forms = range(x.shape[1]), len(design.forms)
 
     def ours() -> np.ndarray:
-        found = [stats.cross_form_probe(x[:, at], design.concept, design.form) for at in layers]
-        return np.nan_to_num(found)
+        return np.nan_to_num(stats.cross_form_probe(x, design.concept, design.form))
 
     def loop() -> np.ndarray:
         """One fit for each layer and source form, scored on all other forms at once."""

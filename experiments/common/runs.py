@@ -2,14 +2,12 @@
 
 import hashlib
 import json
-import platform
 import re
 import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -19,23 +17,22 @@ from filelock import FileLock, Timeout
 
 from experiments.common.console import note
 from experiments.common.files import file_hash, read_arrays, read_table, write_table, write_text
+from experiments.common.manifest import (
+    CONTENTS,
+    FORMAT_VERSION,
+    MANIFEST,
+    REPORT,
+    Record,
+    library_versions,
+    listed_files,
+    read_manifest,
+)
 from experiments.common.pieces import Keep, keep_in
 from stats.errors import InputError
 
-FORMAT_VERSION = 1
-MANIFEST = "manifest.json"
-REPORT = "report.html"
 RUNS = Path("runs")  # holds the run folders that --out does not place
 
-_CONTENTS = ("tables", "arrays", "checkpoints", "figures", REPORT)
 _PIECES = ".pieces"
-_RECORD_FIELDS = {"key", "state", "settings", "seed", "inputs", "needs"}
-_LIBRARIES = (
-    *("subspan", "numpy", "scipy", "scikit-learn"),
-    *("jax", "flax", "optax", "orbax-checkpoint", "torch", "transformers"),
-)
-
-Record = dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,42 +60,6 @@ def unique_slug(name: str) -> str:
     return f"{slug(name)[:40]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
 
 
-def _versions() -> dict[str, str]:
-    versions = {"python": platform.python_version()}
-    for name in _LIBRARIES:
-        found = next(iter(metadata.distributions(name=name)), None)
-        versions[name] = found.version if found else "not installed"
-    return versions
-
-
-def _read_manifest(path: Path) -> Record:
-    try:
-        manifest = json.loads(path.read_text(encoding="utf-8"))
-        if manifest["format_version"] > FORMAT_VERSION:
-            raise InputError(
-                f"{path} has format {manifest['format_version']}, and this version reads up to "
-                f"{FORMAT_VERSION}. Upgrade subspan."
-            )
-        whole = all(set(stage) >= _RECORD_FIELDS for stage in manifest["stages"].values())
-        # Listed files get moved, so none may lie outside the folder.
-        if whole and all(_is_content(Path(name)) for name in _listed_files(manifest)):
-            return manifest
-    except InputError:
-        raise
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        pass
-    raise InputError(f"{path} is damaged, or not a subspan manifest. Choose another --out.")
-
-
-def _listed_files(manifest: Record) -> list[str]:
-    owned = [name for stage in manifest["stages"].values() for name in stage["outputs"]]
-    return [*owned, *manifest["derived"]]
-
-
-def _is_content(relative: Path) -> bool:
-    return relative.parts[0] in _CONTENTS and ".." not in relative.parts
-
-
 class RunFolder:
     def __init__(self, path: Path, manifest: Record) -> None:
         self.path = path
@@ -111,7 +72,7 @@ class RunFolder:
 
     def is_whole(self) -> bool:
         """Whether every stage is finished, and no file is missing."""
-        present = all((self.path / name).exists() for name in _listed_files(self._manifest))
+        present = all((self.path / name).exists() for name in listed_files(self._manifest))
         return present and self.finished == self._manifest["stages"]
 
     def table(self, name: str) -> pd.DataFrame:
@@ -209,7 +170,7 @@ class RunFolder:
             "key": key,
             "state": "started",
             "device": stage.device,
-            "versions": _versions(),
+            "versions": library_versions(),
             "outputs": dict.fromkeys(stage.outputs),
         }
         self._save()
@@ -260,7 +221,7 @@ class RunFolder:
         if "moving_to" not in self._manifest:
             return
         archive = self.path / "superseded" / slug(self._manifest.pop("moving_to"))
-        for file in _listed_files(_read_manifest(archive / MANIFEST)):
+        for file in listed_files(read_manifest(archive / MANIFEST)):
             if (self.path / file).exists():
                 (archive / file).parent.mkdir(parents=True, exist_ok=True)
                 (self.path / file).rename(archive / file)
@@ -292,7 +253,7 @@ def open_run(path: Path, kind: str | None = None, *, create: bool = True) -> Ite
         raise InputError(f"{path} is not a run folder: it has no {MANIFEST}.")
     if path.is_file():
         raise InputError(f"{path} is a file. Name a folder for --out.")
-    if is_new and (taken := [name for name in _CONTENTS if (path / name).exists()]):
+    if is_new and (taken := [name for name in CONTENTS if (path / name).exists()]):
         raise InputError(f"{path} is no run folder, but holds {taken[0]}. Choose another --out.")
     path.mkdir(parents=True, exist_ok=True)
     try:
@@ -305,7 +266,7 @@ def open_run(path: Path, kind: str | None = None, *, create: bool = True) -> Ite
         manifest: Record
         manifest = {"format_version": FORMAT_VERSION, "kind": kind, "stages": {}, "derived": []}
         if (path / MANIFEST).exists():
-            manifest = _read_manifest(path / MANIFEST)
+            manifest = read_manifest(path / MANIFEST)
         if kind not in (None, manifest.get("kind")):
             raise InputError(
                 f"{path} holds a run of the kind {manifest.get('kind')!r}, and this command needs "

@@ -44,6 +44,12 @@ def single(value: float, null: float = np.nan) -> Measure:
     return Measure(np.array([value]), null)
 
 
+def by_unit(values: Float[np.ndarray, " token"], units: np.ndarray) -> Measure:
+    """Each unit's total, scaled so that the mean over units is the mean over tokens."""
+    totals = np.bincount(np.unique(units, return_inverse=True)[1], weights=values)
+    return Measure(totals * len(totals) / len(values))
+
+
 def evidence_table(evidence: Mapping[str, Measure]) -> pd.DataFrame:
     return pd.DataFrame(
         {"measure": name, "unit": unit, "value": value, "null": measure.null, "p": measure.p}

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float
 from sklearn.manifold import TSNE
 
 import stats
@@ -23,14 +24,19 @@ def label_rho(rdm: Matrix, labels: RowCodes) -> RSAResult:
     return stats.rsa(rdm, stats.label_rdm(labels), permutations=0)
 
 
-def probe_accuracy(x: Matrix, concept: RowCodes, form: RowCodes, settings: Settings) -> float:
-    return float(np.nanmean(stats.cross_form_probe(x, concept, form, alpha=settings.alpha)))
+def probe_accuracy(
+    x: Matrix | Activations, concept: RowCodes, form: RowCodes, settings: Settings
+) -> Float[np.ndarray, "*layer"]:
+    return np.nanmean(stats.cross_form_probe(x, concept, form, alpha=settings.alpha), axis=(-2, -1))
 
 
 def _layer_rows(
-    x: Matrix, design: Design, shuffled: list[RowCodes], settings: Settings
+    x: Matrix, design: Design, shuffled: list[RowCodes], probed: np.ndarray, settings: Settings
 ) -> list[dict]:
-    """Each space's scores at one layer, under the true labels (draw 0) and each shuffle."""
+    """Each space's scores at one layer, under the true labels (draw 0) and each shuffle.
+
+    `probed` has the full space's probe accuracy for each draw.
+    """
     fixed = {"full": x, "form": stats.centroid_pca(x, design.form).project(x)}
     rdms = {space: stats.rdm(features) for space, features in fixed.items()}
     rows = []
@@ -44,7 +50,12 @@ def _layer_rows(
             if not draw:
                 results["form_rsa"] = label_rho(rdms[space], design.form)
             scores = {name: (result.rho, result.ceiling) for name, result in results.items()}
-            scores["probe"] = probe_accuracy(features, concept, design.form, settings), np.nan
+            accuracy = (
+                probed[draw]
+                if space == "full"
+                else probe_accuracy(features, concept, design.form, settings)
+            )
+            scores["probe"] = float(accuracy), np.nan
             rows += [
                 {"space": space, "metric": metric, "draw": draw, "value": value, "ceiling": ceiling}
                 for metric, (value, ceiling) in scores.items()
@@ -58,10 +69,14 @@ def paper_subspaces(activations: Activations, design: Design, settings: Settings
         raise InputError("they need two forms")
     rng = np.random.default_rng(settings.seed)
     shuffled = [design.shuffled_concepts(rng) for _ in range(settings.refits * settings.controlled)]
+    labellings = [design.concept, *shuffled]
+    probed = np.stack(
+        [probe_accuracy(activations, own, design.form, settings) for own in labellings]
+    )
     scores = pd.DataFrame(
         {"layer": layer, **row}
         for layer, x in enumerate(activations.swapaxes(0, 1))
-        for row in _layer_rows(x.astype(np.float64), design, shuffled, settings)
+        for row in _layer_rows(x.astype(np.float64), design, shuffled, probed[:, layer], settings)
     )
     keys, refits = ["layer", "space", "metric"], scores[scores["draw"] > 0]
     floors = refits.groupby(keys)["value"].mean().rename("null").reset_index()

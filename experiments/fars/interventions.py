@@ -14,7 +14,7 @@ from experiments.common.console import progress
 from experiments.common.pieces import Keep, Piece, keep_nothing
 from experiments.fars.design import Activations, Design
 from experiments.fars.donors import Rows
-from llm_bridge.effects import effects_on_device
+from llm_bridge.effects import measure_effects
 from llm_bridge.patching import Patched, PathChoice
 
 Measured = tuple[pd.DataFrame, PathChoice]
@@ -65,7 +65,7 @@ def _measure(
         references = torch.cat([result.clean[None], result.variants[count:]])
         # The clean output comes last, as a variant that changes nothing.
         parts = (
-            effects_on_device(own, references) for own in (result.variants[:count], references[:1])
+            measure_effects(own, references) for own in (result.variants[:count], references[:1])
         )
         found[result.prompt] = torch.cat([torch.stack(part) for part in parts], dim=1)
     prompts = range(len(chosen))

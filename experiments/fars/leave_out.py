@@ -42,7 +42,7 @@ def paper_leave_out(x: np.ndarray, design: Design, settings: Settings) -> Findin
         for split, left, is_left in _splits(design, count, settings):
             features = concept_coordinates(x, design, ~is_left, settings.k)[is_left]
             rho = label_rho(stats.rdm(features), left.concept)
-            accuracy = probe_accuracy(features, left.concept, left.form, settings)
+            accuracy = float(probe_accuracy(features, left.concept, left.form, settings))
             labels = {"left_out": count, "split": split, "protocol": "paper", "space": "fars"}
             rows += [
                 labels | {"metric": "concept_rsa", "value": rho.rho, "ceiling": rho.ceiling},

@@ -10,12 +10,12 @@ from jaxtyping import Bool, Float
 
 from experiments.common.console import progress
 from experiments.common.verdicts import Measure
-from experiments.rasp.erasers import Site, papers_projection, random_bases, swept_ranks
+from experiments.rasp.erasers import Site, papers_projection, random_bases
 from experiments.rasp.probe import ProbeData, basis_key, fit_details, fit_probes, probe_data, scores
 from experiments.rasp.verdicts import USED, check_table
 from jax_rasp.check import spread
 from jax_rasp.data import lengths_up_to, unseen_set
-from jax_rasp.frozen import Erasure, FrozenDecoder
+from jax_rasp.frozen import Erasure, Frozen
 from jax_rasp.probe import Activations, fitted_rows
 from jax_rasp.settings import Settings
 from jax_rasp.tasks.task import Rows, Task, lengths_of
@@ -42,7 +42,7 @@ class Choice(NamedTuple):
 class Scorer:
     """Exact match on fixed sequences. Every length weighs the same."""
 
-    def __init__(self, model: FrozenDecoder, rows: Rows) -> None:
+    def __init__(self, model: Frozen, rows: Rows) -> None:
         self._model, self._rows = model, rows
         self.lengths, self._codes, self._sizes = np.unique(
             lengths_of(rows), return_inverse=True, return_counts=True
@@ -68,7 +68,7 @@ class Scorer:
                 yield {"length": length, "exact_match": share, "n": size, "draw": draw}
 
 
-def _scorers(task: Task, settings: Settings, model: FrozenDecoder) -> tuple[Scorer, Scorer]:
+def _scorers(task: Task, settings: Settings, model: Frozen) -> tuple[Scorer, Scorer]:
     """Over validation and over test sequences, which are different ones."""
     lengths = spread(lengths_up_to(task, settings, settings.test_length), settings.erase_lengths)
     count = settings.erase_samples
@@ -140,7 +140,7 @@ def _layer_rows(
         groups[_SHARED, "intact", 0] = [site.erasure("probe", 0)]
         listed.append((name, (_SHARED, "intact", 0), True))
         for method in ("probe", "centred", "leace"):
-            for rank in swept_ranks(site.rank(method)):
+            for rank in site.ranks(method):
                 own = {(name, method, rank): [site.erasure(method, rank)]}
                 whole = rank == site.rank(method)
                 if method == "probe":
@@ -166,11 +166,12 @@ def _refit_rows(
     erasures: Mapping[Choice, Erasure],
     data: ProbeData,
     streams: tuple[Activations, Activations],
+    column: Mapping[int, int],
     seed: int,
 ) -> Iterator[dict[str, Any]]:
     """A new probe on what each erasure leaves."""
     fit, test = (
-        np.stack([own.eraser.erase(x[:, at.layer + 1]) for at, own in erasures.items()], axis=1)
+        np.stack([own.eraser.erase(x[:, column[at.layer]]) for at, own in erasures.items()], axis=1)
         for x in streams
     )
     # Scaling would blow up the rounding error that stands where a feature was.
@@ -191,15 +192,20 @@ class Erased:
 
 
 def erase_all(
-    task: Task, settings: Settings, model: FrozenDecoder, bases: Mapping[str, Basis]
+    task: Task, settings: Settings, model: Frozen, bases: Mapping[str, Basis], rank_step: int = 2
 ) -> Erased:
-    data, layers, seed = probe_data(task, settings), range(settings.depth), settings.seed
+    data, layers, seed = probe_data(task, settings), model.layers, settings.seed
     streams, (validation, test) = data.activations(model), _scorers(task, settings, model)
     fitted = fitted_rows(data.fitted.sequence, seed)  # those of the first split's probe
+    column = {layer: index for index, layer in enumerate(layers, start=1)}  # after the embedding
     sites = {
         name: {
             layer: Site(
-                streams[0][fitted, layer + 1], labels[fitted], bases[basis_key(name, layer)], seed
+                streams[0][fitted, column[layer]],
+                labels[fitted],
+                bases[basis_key(name, layer)],
+                seed,
+                rank_step,
             )
             for layer in layers
         }
@@ -226,7 +232,8 @@ def erase_all(
                 )
                 refitted.append(choice)
             erasures = {at: own[at.layer].erasure(at.method, at.rank) for at in refitted}
-            refits += _refit_rows(name, erasures, data, streams, seed)
+            refits += _refit_rows(name, erasures, data, streams, column, seed)
             advance()
-    erasure = pd.DataFrame(rows).assign(width=settings.width, train_length=settings.train_length)
+    width = streams[0].shape[-1]
+    erasure = pd.DataFrame(rows).assign(width=width, train_length=settings.train_length)
     return Erased(erasure, pd.DataFrame(refits), pd.concat(checks) if checks else pd.DataFrame())

@@ -15,9 +15,9 @@ from stats.subspace import Basis, random_basis, variance_matched_bases
 CONTROLLED = ("centred", "leace")
 
 
-def swept_ranks(whole: int) -> list[int]:
-    """The powers of two below a subspace's rank, and that rank."""
-    return sorted({whole, *(2**power for power in range(whole.bit_length()))} - {0})
+def swept_ranks(whole: int, step: int = 2) -> list[int]:
+    """The powers of `step` below a subspace's rank, and that rank."""
+    return sorted({min(step**power, whole) for power in range(whole.bit_length() + 1)} - {0})
 
 
 def papers_projection(basis: Basis) -> Erasure:
@@ -33,9 +33,14 @@ class Site:
     """One variable at one layer, from the activations that its probe was fitted on."""
 
     def __init__(
-        self, x: Float[np.ndarray, "row width"], labels: np.ndarray, probe: Basis, seed: int
+        self,
+        x: Float[np.ndarray, "row width"],
+        labels: np.ndarray,
+        probe: Basis,
+        seed: int,
+        rank_step: int = 2,
     ) -> None:
-        self.width, self._seed = x.shape[1], seed
+        self.width, self._seed, self._rank_step = x.shape[1], seed, rank_step
         self._mean = x.mean(axis=0, dtype=np.float64)
         # Few rows with the covariance of x, up to scale: matching variance needs no more.
         triangle = np.asarray(np.linalg.qr(x - self._mean, mode="r"))
@@ -55,13 +60,16 @@ class Site:
     def rank(self, method: str) -> int:
         return self._whole[method].eraser.rank
 
+    def ranks(self, method: str) -> list[int]:
+        return swept_ranks(self.rank(method), self._rank_step)
+
     def erasure(self, method: str, rank: int) -> Erasure:
         whole = self._whole[method]
         return whole._replace(eraser=whole.eraser.top(rank))
 
     def candidates(self) -> list[tuple[str, int]]:
         """The erasures that could tell use from damage: those that leave enough of the layer."""
-        ranks = [(method, rank) for method in CONTROLLED for rank in swept_ranks(self.rank(method))]
+        ranks = [(method, rank) for method in CONTROLLED for rank in self.ranks(method)]
         return [(method, rank) for method, rank in ranks if not near_width(rank, self.width)]
 
     def variance_matched(self, erasure: Erasure, count: int, stream: int) -> list[Erasure]:

@@ -32,10 +32,24 @@ _METHODS: dict[str, Style] = {
     "leace": {"color": plotting.GREEN, "marker": "D", "ls": ":", "label": "LEACE"},
 }
 
+_SWAPS: dict[str, Style] = {
+    "random": _METHODS["random"] | {"label": "random"},
+    "untrained": {"color": plotting.PURPLE, "marker": "v", "label": "learned, untrained model"},
+    "wrong_source": {
+        "color": plotting.ORANGE,
+        "marker": "^",
+        "ls": "--",
+        "label": "learned, wrong source",
+    },
+    "probe": _METHODS["probe"] | {"label": "probe"},
+    "learned": {"color": plotting.GREEN, "marker": "D", "label": "learned"},
+}
+
 
 def _mark_training_length(axes: Axes, rows: pd.DataFrame) -> None:
     longest = rows["train_length"].max()
-    axes.axvline(longest, color=plotting.GREY, ls="--", lw=0.8, label="longest in training")
+    label = "longest in the probes' fit" if "model" in rows else "longest in training"
+    axes.axvline(longest, color=plotting.GREY, ls="--", lw=0.8, label=label)
 
 
 def _grid(count: int) -> tuple[Figure, list[Axes]]:
@@ -129,6 +143,12 @@ def erasure_by_length(erasure: pd.DataFrame) -> Figure:
     return shared_legend(figure, grid, columns=3)
 
 
+def _rank_axis(axes: Axes, highest: int) -> None:
+    axes.set_xscale("log", base=2)
+    ticks = [2**power for power in range(0, int(highest).bit_length(), 1 if highest < 256 else 2)]
+    axes.set_xticks(ticks, map(str, ticks))
+
+
 def rank_sweep(erasure: pd.DataFrame) -> Figure:
     figure, grid, sites = _sites(erasure)
     for axes, rows in sites:
@@ -139,8 +159,27 @@ def rank_sweep(erasure: pd.DataFrame) -> Figure:
         axes.axvspan(
             near, 1.2 * width, color=plotting.GREY, alpha=0.15, lw=0, label="tells nothing"
         )
-        axes.set_xscale("log", base=2)
-        ticks = [2**power for power in range(int(width).bit_length())]
-        axes.set_xticks(ticks, map(str, ticks))
+        _rank_axis(axes, width)
         axes.set(xlabel="Rank erased", xlim=(0.8, 1.2 * width))
+    return shared_legend(figure, grid, columns=3)
+
+
+def interchange(table: pd.DataFrame) -> Figure:
+    figure, grid, sites = _sites(table)
+    for axes, rows in sites:
+        if rows.empty:
+            continue
+        means = (
+            rows.groupby(["condition", "rank"])[["accuracy", "longer_accuracy"]]
+            .mean()
+            .reset_index()
+        )
+        whole, learned = (where(means, condition=name) for name in ("whole", "learned"))
+        axes.axhline(whole["accuracy"].mean(), color="black", lw=1, label="whole layer")
+        for condition, style in _SWAPS.items():
+            curve(axes, where(means, condition=condition), "rank", "accuracy", **style)
+        longer = {"ls": ":", "mfc": "white", "label": "learned, longer sequences"}
+        curve(axes, learned, "rank", "longer_accuracy", **_SWAPS["learned"] | longer)
+        _rank_axis(axes, learned["rank"].max())
+        axes.set(xlabel="Rank swapped", ylabel="Agreement with the program")
     return shared_legend(figure, grid, columns=3)

@@ -19,6 +19,7 @@ _STAGE_SETTINGS = {
     "evaluate": ("test_length", "test_samples"),
     "probe": ("test_length", "test_samples", "probe_tokens", "probe_splits"),
     "erase": ("erase_lengths", "erase_samples"),
+    "interchange": ("interchange_pairs", "interchange_steps"),
 }
 # One changes no result, and the other is recorded apart.
 _NOT_TRAINING = {"checkpoint_every", "seed"}.union(*_STAGE_SETTINGS.values())
@@ -34,7 +35,13 @@ _SWITCHES = (
     "stick_breaking",
     "full_precision",
 )
-_NEEDS = {"train": [], "evaluate": ["train"], "probe": ["train"], "erase": ["probe"]}
+_NEEDS = {
+    "train": [],
+    "evaluate": ["train"],
+    "probe": ["train"],
+    "erase": ["probe"],
+    "interchange": ["probe"],
+}
 
 
 @dataclass(frozen=True)

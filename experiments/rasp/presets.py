@@ -71,7 +71,25 @@ _SMOKE: Values = {
     "probe_tokens": 200,
     "erase_lengths": 3,
     "erase_samples": 4,
+    "interchange_pairs": 64,
+    "interchange_steps": 5,
 }
+
+PRETRAINED_SETTINGS = (
+    *("seed", "vocab_size", "holdout", "train_length", "test_length", "test_samples"),
+    *("probe_tokens", "probe_splits", "erase_lengths", "erase_samples"),
+)
+
+
+def pretrained_sizes(task: str, preset: str) -> dict[str, str]:
+    """A pretrained model costs a thousand times as much a token, so `quick` gives it fewer."""
+    sizes = {}
+    if preset == "quick":
+        sizes = {"test_samples": 32, "probe_tokens": 2000, "probe_splits": 1}
+        sizes |= {"erase_lengths": 3, "erase_samples": 16}
+    if task in _RANGES:  # a task file keeps its own lengths and tokens
+        sizes |= {"vocab_size": 102, "train_length": 20, "test_length": 28}
+    return {name: str(size) for name, size in sizes.items()}
 
 
 def _preset_values(task: str, preset: str) -> Values:

@@ -10,11 +10,11 @@ import pandas as pd
 from jaxtyping import Bool, PyTree
 
 from experiments.common.console import note, progress
-from experiments.common.verdicts import Measure
+from experiments.common.verdicts import Measure, by_unit
 from experiments.rasp.verdicts import DECODABLE, check_table
 from jax_rasp.check import spread
 from jax_rasp.data import fitting_rows, lengths_up_to, unseen_set
-from jax_rasp.frozen import FrozenDecoder
+from jax_rasp.frozen import Frozen, FrozenDecoder
 from jax_rasp.labels import OutputTokens, baseline_guesses, label_outputs
 from jax_rasp.model import EMBEDDING
 from jax_rasp.probe import Activations, ProbeSweep, probe_sweep
@@ -52,7 +52,7 @@ class ProbeData:
     def fitted(self) -> OutputTokens:
         return self.fit.tokens.take(self.picked)
 
-    def activations(self, model: FrozenDecoder) -> tuple[Activations, Activations]:
+    def activations(self, model: Frozen) -> tuple[Activations, Activations]:
         return model.activations(self.fit.rows)[self.picked], model.activations(self.test.rows)
 
 
@@ -101,10 +101,7 @@ def fit_details(sweep: ProbeSweep, layer: int) -> dict[str, Any]:
 
 
 def _by_sequence(right: Bool[np.ndarray, "split token"], data: ProbeData) -> Measure:
-    """Each sequence's right tokens, scaled so that their mean is the accuracy over tokens."""
-    sequences = data.test.tokens.sequence[data.in_range]
-    totals = np.bincount(sequences, weights=right[:, data.in_range].mean(axis=0))
-    return Measure(totals * len(totals) / len(sequences))
+    return by_unit(right[:, data.in_range].mean(axis=0), data.test.tokens.sequence[data.in_range])
 
 
 @dataclass(frozen=True)
@@ -134,10 +131,8 @@ def _sweeps(
         yield condition, sweep, sweep.predict(test) == data.test.tokens.labels[name]
 
 
-def probe_all(
-    task: Task, settings: Settings, trained: FrozenDecoder, untrained: FrozenDecoder
-) -> Probed:
-    data, layers = probe_data(task, settings), range(EMBEDDING, settings.depth)
+def probe_all(task: Task, settings: Settings, trained: Frozen, untrained: Frozen) -> Probed:
+    data, layers = probe_data(task, settings), [EMBEDDING, *trained.layers]
     streams = {"trained": data.activations(trained), "untrained": data.activations(untrained)}
     rows, checks, bases = [], [], {}
     with progress("Probe sweeps", 3 * len(data.fit.tokens.labels)) as advance:

@@ -33,7 +33,7 @@ def _erasure_tables(tables: Tables) -> Iterator[Section]:
             "the width on, any erasure breaks the model, so the paper's test tells nothing there.",
             ours,
         )
-        if len(theirs := views.published(ours)):
+        if "model" not in tables["erasure"] and len(theirs := views.published(ours)):
             yield Section(
                 "The paper's own Table 1",
                 'From Melamed and Huang, "Identifying latent algorithms in Transformers via '
@@ -69,6 +69,48 @@ def _erasure_figures(erasure: pd.DataFrame) -> Iterator[Section]:
         )
 
 
+def _interchange(tables: Tables) -> Iterator[Section]:
+    if "interchange" in tables:
+        yield Section(
+            "Interchange",
+            "One subspace of one layer takes its values from another input, at every position that "
+            "both inputs have. The score is how often the model then writes what the program "
+            "writes with that intermediate swapped, over the tokens where that output changes. "
+            "Kept is the share of the other tokens that stay right. The layer and rank were chosen "
+            "on validation sequences, and the score is on unseen ones.",
+            views.interchange(tables["interchange"]),
+        )
+        for task, rows in tables["interchange"].groupby("task", sort=False):
+            yield Section(
+                f"Interchange by rank: {task}",
+                "A wrong source shows what the learned swap scores by damage alone. The whole "
+                "layer makes the model write the source's own output.",
+                figure=(f"interchange_{task}", partial(figures.interchange, rows)),
+            )
+    yield Section(
+        "The pairs of the interchange",
+        "How many pairs of inputs changed the program's output, and were used.",
+        tables["interchange_pairs"],
+        folded=True,
+    )
+
+
+def _pretrained(tables: Tables) -> Iterator[Section]:
+    yield Section(
+        "Can the model do the task?",
+        "The model is pretrained, and meets the task as text after some worked examples. Here, "
+        "“training lengths” are those of the examples and of the probes' fit. Below an exact match "
+        "of 0.5 there, the model gets no verdict on use.",
+        views.ability(tables["exact_match"]),
+    )
+    yield Section(
+        "The prompt",
+        "Its last two lines change with each sequence.",
+        tables["prompt"].filter(["task", "text"]),
+        folded=True,
+    )
+
+
 def _details(tables: Tables) -> Iterator[Section]:
     if "refit" in tables:
         yield Section(
@@ -78,9 +120,8 @@ def _details(tables: Tables) -> Iterator[Section]:
             views.refit(tables["refit"], tables["probes"]),
             folded=True,
         )
-    checks = pd.concat(
-        tables[name] for name in ("probe_checks", "erasure_checks") if name in tables
-    )
+    kinds = ("probe_checks", "erasure_checks", "interchange_checks")
+    checks = pd.concat(tables[name] for name in kinds if name in tables)
     shown = ("task", "variable", "seed", "check", "value", "baseline", "low", "high", "p", "passed")
     yield Section(
         "Every check",
@@ -91,6 +132,8 @@ def _details(tables: Tables) -> Iterator[Section]:
 
 
 def sections(tables: Tables) -> Iterator[Section]:
+    if "prompt" in tables:
+        yield from _pretrained(tables)
     if "verdicts" in tables:
         seeds = " Brackets below are 95% intervals across seeds." * ("seed" in tables["verdicts"])
         yield Section("Verdicts", RULE + seeds, views.verdicts(tables["verdicts"]))
@@ -108,6 +151,8 @@ def sections(tables: Tables) -> Iterator[Section]:
     if "erasure" in tables:
         yield from _erasure_tables(tables)
         yield from _erasure_figures(tables["erasure"])
+    if "interchange_pairs" in tables:
+        yield from _interchange(tables)
     if "loss" in tables:
         yield Section(
             "Training loss",

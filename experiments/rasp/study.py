@@ -1,4 +1,4 @@
-"""`rasp-probe`, `rasp-erase` and `rasp-study`: which folders they fill, and what they print."""
+"""The commands that analyse a decoder: which folders they fill, and what they print."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -45,8 +45,9 @@ def analyse_command(
         recorded.pop("dataset_size", None)
     plan = make_plan(task, preset, {**recorded, **overrides})
     check_plan(plan, for_probing=True)
-    tables, report = run_stages(plan, folder, device, last)
-    return Outcome(views.headlines(tables, erasure=last == "erase"), {"report": report})
+    tables, report = run_stages(plan, folder, device, last, erase=last == "erase")
+    shown = views.headlines(tables, erasure=last == "erase", swaps=last == "interchange")
+    return Outcome(shown, {"report": report})
 
 
 def _gather(combined: RunFolder, runs: Sequence[RunFolder]) -> None:
@@ -83,11 +84,11 @@ def study_command(
             pass
     for folder, plan in plans.items():
         note(f"Studying {plan.task.name} in {folder}")
-        tables, report = run_stages(plan, folder, device, "erase")
+        tables, report = run_stages(plan, folder, device, "interchange")
     if several:
         with ExitStack() as stack:
             runs = [stack.enter_context(open_run(folder, "task")) for folder in plans]
             combined = stack.enter_context(open_run(gathered, "tasks"))
             report = combined.ensure_derived(partial(_gather, combined, runs), runs)
             tables = combined.tables()
-    return Outcome(views.headlines(tables, erasure=True), {"report": report})
+    return Outcome(views.headlines(tables, erasure=True, swaps=True), {"report": report})

@@ -10,7 +10,8 @@ from experiments.common.verdicts import Check, Evidence, run_check
 from stats.lookup import LOOKUPS, trivial_by
 
 _RESAMPLES = 2000
-_COMPETENT = 0.5
+COMPETENT = 0.5
+_FOLLOWS = 0.9
 _LEAST_LEFT = 0.1
 
 DECODABLE = (
@@ -24,13 +25,22 @@ USED = (
     Check("hurts more than random subspaces", "random", "erased"),
     Check("hurts more than equal variance", "variance_matched", "erased"),
 )
+FOLLOWED = (
+    Check("beats random subspaces", "learned", "random"),
+    Check("beats the search on an untrained model", "learned", "untrained"),
+    Check("beats a wrong source", "learned", "wrong_source"),
+)
+ONLY_OUTPUT = "only the output"
 RULE = (
     "Trivial: a lookup from the token, the output step or the next token predicts it. Decodable: "
     "a probe beats the majority class, the best lookup, shuffled labels and an untrained model. "
     "Used: erasing it lowers exact match, by more than random subspaces of the same rank do on "
     "average, and by more than those that also remove as much variance. Layer, method and rank "
     "are chosen on validation sequences. Each check needs p ≤ 0.05 and a 95% interval above zero "
-    "on other, unseen sequences."
+    "on other, unseen sequences. Interchange: swapping a learned subspace gives the program's "
+    "counterfactual output more often than random subspaces, the same search on an untrained "
+    "model, and a wrong source do. The model follows the program if at least 90% of the tokens "
+    "that should change do so, and 90% of the others stay."
 )
 
 
@@ -72,7 +82,7 @@ def why_erasure_fails(checks: pd.DataFrame) -> str | None:
 
 
 def _why_not_used(checks: pd.DataFrame | None, exact_match: float) -> str | None:
-    if exact_match < _COMPETENT:
+    if exact_match < COMPETENT:
         return "use not tested: the model cannot do the task"
     if checks is None or checks.empty:
         return "use not tested: " + ("run rasp-erase" if checks is None else "nothing to erase")
@@ -102,3 +112,28 @@ def verdict_table(
             verdict, reason = "decodable" if unused else "decodable and used", unused or ""
         rows.append({"variable": name, "verdict": verdict, "reason": reason})
     return pd.DataFrame(rows)
+
+
+def _interchange_verdict(note: str, checks: pd.DataFrame, exact_match: float) -> tuple[str, str]:
+    if note == ONLY_OUTPUT:
+        return note, "a swap says nothing of the steps before it"
+    if note or exact_match < COMPETENT:
+        return "not tested", note or "the model cannot do the task"
+    if failure := _first_failure(checks):
+        return "does not follow", failure
+    accuracy, kept = checks[["value", "kept"]].iloc[0]
+    if accuracy < _FOLLOWS or kept < _FOLLOWS:
+        return "follows in part", f"below {_FOLLOWS:.0%}"
+    return "follows the program", ""
+
+
+def interchange_verdicts(
+    pairs: pd.DataFrame, checks: pd.DataFrame | None, exact_match: float
+) -> pd.DataFrame:
+    """One row for each variable. `checks` is None when no variable had pairs to score."""
+    checks = pd.DataFrame(columns=["variable"]) if checks is None else checks
+    rows = [
+        (name, *_interchange_verdict(note, where(checks, variable=name), exact_match))
+        for name, note in zip(pairs["variable"], pairs["note"].fillna(""), strict=True)
+    ]
+    return pd.DataFrame(rows, columns=["variable", "interchange", "interchange_reason"])

@@ -11,7 +11,7 @@ import pandas as pd
 
 from experiments.common.files import where
 from experiments.common.page import Tables
-from experiments.rasp.verdicts import near_width, why_erasure_fails
+from experiments.rasp.verdicts import COMPETENT, near_width, why_erasure_fails
 from stats.inference import t_interval
 from stats.lookup import LOOKUPS
 
@@ -103,8 +103,9 @@ def verdicts(table: pd.DataFrame) -> pd.DataFrame:
             return counts.index[0]
         return "; ".join(f"{value} ({count} of {len(values)})" for value, count in counts.items())
 
-    groups = table.fillna({"reason": ""}).groupby(["task", "variable"], sort=False)
-    return groups[["verdict", "reason"]].agg(tally).reset_index()
+    said = list(table.filter(["verdict", "reason", "interchange", "interchange_reason"]))
+    groups = table.fillna(dict.fromkeys(said, "")).groupby(["task", "variable"], sort=False)
+    return groups[said].agg(tally).reset_index()
 
 
 def probes(table: pd.DataFrame) -> pd.DataFrame:
@@ -187,13 +188,53 @@ def refit(table: pd.DataFrame, probed: pd.DataFrame) -> pd.DataFrame:
     return table.merge(known)[shown].rename(columns={"trained": "before", "accuracy": "refitted"})
 
 
-def headlines(tables: Tables, *, erasure: bool) -> dict[str, pd.DataFrame]:
-    shown = {"Probe accuracy on unseen sequences": probes(tables["probes"])}
+def interchange(table: pd.DataFrame) -> pd.DataFrame:
+    """At the layer and rank that were chosen on validation sequences."""
+
+    def summarise(rows: pd.DataFrame) -> Row:
+        chosen = where(rows, chosen=True).set_index("condition")
+        learned = chosen.loc["learned"]
+        layer = where(rows, layer=learned["layer"])
+        # The probe may have fewer directions than the learned subspace.
+        within = layer[(layer["rank"] <= learned["rank"]) | (layer["condition"] == "whole")]
+        others = within.sort_values("rank").groupby("condition")["accuracy"].last()
+        return {
+            "layer": int(learned["layer"]),
+            "rank": int(learned["rank"]),
+            "learned": learned["accuracy"],
+            "kept": learned["kept"],
+            "longer": learned["longer_accuracy"],
+            "probe": others.get("probe", np.nan),
+            "random": others["random"],
+            "whole layer": others["whole"],
+            "untrained": chosen.loc["untrained", "accuracy"],
+            "wrong source": others["wrong_source"],
+        }
+
+    return _across_seeds(table, summarise)
+
+
+def ability(scores: pd.DataFrame) -> pd.DataFrame:
+    """Whether a pretrained model can do the task, at the lengths that probes are fitted on."""
+    short = scores.query("length <= train_length")
+    groups = short.groupby(["task", "model"], sort=False)
+    table = groups.agg(exact_match=("exact_match", "mean"), n=("n", "sum")).reset_index()
+    answers = np.where(table["exact_match"] < COMPETENT, "no, so no verdict on use", "yes")
+    return table.assign(**{"can do it": answers})
+
+
+def headlines(tables: Tables, *, erasure: bool, swaps: bool = False) -> dict[str, pd.DataFrame]:
+    shown = {}
+    if "model" in tables["exact_match"]:
+        shown["Can the model do the task?"] = ability(tables["exact_match"])
+    shown["Probe accuracy on unseen sequences"] = probes(tables["probes"])
     if erasure:
         shown["Exact match after erasure: the paper's protocol"] = table_1(tables["erasure"])
         if "erasure_checks" in tables:
             shown["Exact match after erasure: controlled"] = controlled_erasure(
                 tables["erasure_checks"]
             )
+    if swaps and "interchange" in tables:
+        shown["Agreement with the program after a swap"] = interchange(tables["interchange"])
     shown["Verdicts"] = verdicts(tables["verdicts"])
     return {title: table for title, table in shown.items() if len(table)}

@@ -5,12 +5,5 @@ from types import MappingProxyType
 from jax_rasp.tasks.count import COUNT
 from jax_rasp.tasks.dedup import DEDUP
 from jax_rasp.tasks.distinct import COPY, SORT
-from jax_rasp.tasks.task import Task
-from stats.errors import require_choice
 
 TASKS = MappingProxyType({task.name: task for task in (COPY, SORT, COUNT, DEDUP)})
-
-
-def find_task(name: str) -> Task:
-    require_choice("task", name, TASKS)
-    return TASKS[name]

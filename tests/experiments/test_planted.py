@@ -13,8 +13,10 @@ from experiments.rasp.probe import basis_key, probe_all
 from experiments.rasp.verdicts import verdict_table
 from jax_rasp.frozen import FrozenDecoder
 from jax_rasp.train import initial_snapshot
-from tests import planted
-from tests.planted import SETTINGS, TASK
+from tests.planted import Planted
+
+planted = Planted(values=4, width=48)
+SETTINGS, TASK = planted.settings, planted.task()
 
 
 def untrained(seed):
@@ -33,7 +35,7 @@ def verdicts(probed, erased, exact_match):
 
 @pytest.fixture(scope="module")
 def found():
-    return study(FrozenDecoder(SETTINGS, planted.planted_params()))
+    return study(FrozenDecoder(SETTINGS, planted.params()))
 
 
 def test_a_variable_that_is_read_is_used_and_one_that_is_not_is_only_decodable(found):
@@ -51,7 +53,7 @@ def test_a_variable_that_is_read_is_used_and_one_that_is_not_is_only_decodable(f
 
 @pytest.mark.parametrize("name", "abc")
 def test_the_probe_finds_the_planted_directions_and_no_earlier(found, name):
-    truth = planted.planted_basis(getattr(planted, name.upper()))
+    truth = planted.basis(name)
     basis = found[0].bases[basis_key(name, 0)]
     assert len(basis) == len(truth)
     assert np.cos(subspace_angles(basis.T, truth.T)).min() > 0.97

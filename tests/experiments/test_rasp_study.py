@@ -55,6 +55,11 @@ def test_the_tutorial_runs_as_printed(tutorial):
     assert set(tables["erasure"]["method"]) == {
         *("intact", "probe", "random", "centred", "variance_matched", "leace")
     }
+    assert list(tables["interchange"])[:5] == ["variable", "layer", "rank", "condition", "accuracy"]
+    assert set(tables["interchange"]["condition"]) == {
+        *("learned", "probe", "random", "whole", "untrained", "wrong_source")
+    }
+    assert set(tables["verdicts"]["interchange_reason"]) == {"the model cannot do the task"}
     assert tables["verdicts"]["variable"].tolist() == ["lowest", "item"]
     assert "decodable and used" not in set(tables["verdicts"]["verdict"])
 

@@ -11,18 +11,11 @@ import submitit  # noqa: F401 (importing it closes logging streams, which must n
 from experiments.sweep import launch
 from experiments.sweep.grid import read_sweep
 from tests.command_line import subspan, succeed
-from tests.manual import TUTORIAL_FILE
+from tests.manual import SCALE, TUTORIAL_FILE, blocks, commands
 
-GRID = """
-command = "rasp-train"
-
-[grid]
-task = ["gaps.py", "sort"]  # the first is ours: é
-
-[options]
-preset = "smoke"
-set.depth = 1
-"""
+(GRID,) = blocks(SCALE, "toml")
+GRID = GRID.replace('"sort", "count"]', '"gaps.py", "sort"]  # é').replace("[0, 1]", "[0]")
+GRID = GRID.replace("quick", "smoke").replace("depth = 2", "depth = 1")
 
 
 @pytest.fixture(autouse=True)
@@ -45,24 +38,27 @@ def test_a_failed_job_stops_no_other_and_is_the_only_one_run_again():
     assert first.status == 1
     assert runs_of(first) == {"gaps": ("failed", "now"), "sort": ("done", "now")}
     assert "ZeroDivisionError" in Path("runs/grid/report.html").read_text(encoding="utf-8")
-    log = Path("runs/grid/jobs/sort.log")
+    log = Path("runs/grid/jobs/sort-seed-0.log")
     written = log.stat().st_mtime_ns
 
     Path("plans/gaps.py").write_text(TUTORIAL_FILE)
-    second = succeed("sweep", "plans/grid.toml", "--json")
+    _, name, file = commands(SCALE)[1]
+    second = succeed(name, f"plans/{file}", "--json")
     assert runs_of(second) == {"gaps": ("done", "now"), "sort": ("done", "earlier")}
     assert log.stat().st_mtime_ns == written
     combined = pd.read_csv("runs/grid/tables/exact_match.csv")
-    own = pd.read_csv("runs/grid/runs/sort/tables/exact_match.csv")
+    own = pd.read_csv("runs/grid/runs/sort-seed-0/tables/exact_match.csv")
     assert combined["run"].nunique() == 2
-    assert combined.query("run == 'sort'")["n"].tolist() == own["n"].tolist()
+    assert combined.query("run == 'sort-seed-0'")["n"].tolist() == own["n"].tolist()
     assert "ZeroDivisionError" not in Path("runs/grid/report.html").read_text(encoding="utf-8")
 
 
 def test_the_slurm_script_has_the_settings_and_runs_the_job(tmp_path, monkeypatch):
     # Stand-ins for Slurm: sbatch keeps the script and runs it here.
     programs = {
-        "sbatch": 'cp "$1" submitted.sh; SLURM_JOB_ID=7 bash "$1" >&2; echo Submitted batch job 7',
+        "sbatch": 'cp "$1" submitted.sh; echo Submitted batch job 7\n'
+        "(sleep 1; SLURM_JOB_ID=7 bash submitted.sh; touch ended) > job.log 2>&1 &",
+        "sacct": "echo 'JobID|State|NodeList'; [ -e ended ] && echo '7|COMPLETED|here'; true",
         "srun": f'while [ "$1" != {shlex.quote(sys.executable)} ]; do shift; done; exec "$@"',
     }
     for name, body in programs.items():

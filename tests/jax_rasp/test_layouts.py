@@ -22,8 +22,8 @@ from jax_rasp.precision import Precision
 from jax_rasp.train import Stepper, initial_snapshot, train
 from tests.command_line import subspan, succeed
 from tests.jax_rasp.layout_job import CHANGES, PLAN, sweep, train_saving
+from tests.manual import ROOT, SCALE, commands
 
-ROOT = Path(__file__).parent.parent.parent
 OPTIONS = [
     "sort",
     "--preset=smoke",
@@ -67,14 +67,14 @@ def test_two_processes_match_one_and_exchange_checkpoints(one, tmp_path, monkeyp
         free.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{free.getsockname()[1]}"
     shared = os.environ | {"JAX_COORDINATOR_ADDRESS": address, "JAX_NUM_PROCESSES": "2"}
+    _, _, _, _, *documented = commands(SCALE)[0]  # this test stands in for srun
     hosts = [
         subprocess.Popen(
             [
                 sys.executable,
                 ROOT / "cli.py",
-                "rasp-probe",
-                *OPTIONS,
-                "--distributed",
+                *documented,
+                *OPTIONS[1:],
                 f"--out={out}",
             ],
             env=shared | {"JAX_PROCESS_ID": str(number), "JAX_PLATFORMS": "cpu"},

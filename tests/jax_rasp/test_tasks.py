@@ -4,6 +4,7 @@ import pytest
 from experiments.rasp.presets import make_settings
 from jax_rasp import data, rasp
 from jax_rasp.tasks import TASKS
+from jax_rasp.tasks import task as tasks
 from jax_rasp.tasks.task import EOS, distinct_items, prompt
 
 each_task = pytest.mark.parametrize("task", TASKS.values(), ids=TASKS)
@@ -23,7 +24,7 @@ def inputs_of(row):
 @each_task
 def test_each_program_solves_a_thousand_inputs_up_to_the_longest_length(task):
     rows, settings = sample_of_every_length(task, 1000)
-    padded = np.vstack([data.pad(np.array([row]), settings.test_length) for row in rows])
+    padded = tasks.padded(rows, settings.test_length)
     outputs = np.asarray(rasp.trace(task.program, padded).output)
     for row, output in zip(rows, outputs, strict=True):
         start, answer = prompt(inputs_of(row)), [*task.answer(inputs_of(row)), EOS]
@@ -88,7 +89,7 @@ def test_a_tenth_of_the_distinct_count_sequences_is_held_out():
 
 
 def test_only_the_output_and_its_eos_are_scored():
-    batch = data.as_batch(data.pad(np.array([[*prompt([5, 3]), 3, 5, EOS]]), 12), 10)
+    batch = data.as_batch(tasks.padded([[*prompt([5, 3]), 3, 5, EOS]], 12), 10)
     assert batch.targets[batch.scored].tolist() == [3, 5, 8]
     assert batch.inputs[batch.scored].tolist() == [9, 3, 5]
 

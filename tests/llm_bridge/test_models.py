@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import BertConfig, BertForMaskedLM, T5Config
 
 from llm_bridge import hub, load_model
-from llm_bridge.models import load_untrained
+from llm_bridge.models import build_untrained, load_config
 from tests.tiny_models import tiny_model
 
 
@@ -27,7 +27,10 @@ def test_half_precision_weights_load_as_float32_on_the_cpu(folder):
 def test_the_untrained_model_is_seeded_and_of_the_same_shape(folder):
     trained = load_model(folder, device="cpu")[0].lm_head.weight
     first, again, other = (
-        load_untrained(str(folder), seed=seed, device="cpu")[0].lm_head.weight for seed in (5, 5, 6)
+        build_untrained(
+            load_config(str(folder)), seed=seed, device="cpu", dtype="auto"
+        ).lm_head.weight
+        for seed in (5, 5, 6)
     )
     assert first.shape == trained.shape
     assert [torch.equal(first, own) for own in (again, other, trained)] == [True, False, False]

@@ -156,8 +156,8 @@ def test_overlap_and_kl_match_sets_and_scipy():
         + rng.normal(size=(40, 50)).astype(np.float32)
         * np.logspace(-3, 0, 40, dtype=np.float32)[:, None]
     )
-    effects = measure_effects(torch.tensor(variants), torch.tensor(references))
+    overlaps, kls = measure_effects(torch.tensor(variants), torch.tensor(references))
     for i, j in np.ndindex(40, 2):
         p, q = references[j].astype(float), variants[i].astype(float)
-        assert effects.overlap[i, j] == len(set(p.argsort()[-10:]) & set(q.argsort()[-10:])) / 10
-        assert effects.kl[i, j] == pytest.approx(entropy(softmax(p), softmax(q)), rel=1e-4)
+        assert overlaps.numpy()[i, j] == len(set(p.argsort()[-10:]) & set(q.argsort()[-10:])) / 10
+        assert kls.numpy()[i, j] == pytest.approx(entropy(softmax(p), softmax(q)), rel=1e-4)

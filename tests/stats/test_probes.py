@@ -40,3 +40,13 @@ def test_the_percentile_is_pooled_over_layers():
     entropy = np.random.default_rng(0).random((5, 100))
     entropy[2] += 1
     assert stats.agnostic_neurons(entropy).mean(axis=1).tolist() == [0, 0, 0.5, 0, 0]
+
+
+def test_a_stack_of_layers_gives_each_layers_own_accuracies():
+    rng, rows = np.random.default_rng(0), np.arange(36)
+    x = rng.normal(size=(36, 5, 40)).astype(np.float32)
+    each = [stats.cross_form_probe(x[:, layer], rows % 4, rows % 3) for layer in range(5)]
+    np.testing.assert_array_equal(stats.cross_form_probe(x, rows % 4, rows % 3), each)
+    x[7, 3, 2] = np.nan
+    with pytest.raises(stats.InputError, match="layer 3 of x is not finite at row 7"):
+        stats.cross_form_probe(x, rows % 4, rows % 3)

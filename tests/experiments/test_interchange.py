@@ -1,0 +1,125 @@
+"""Interchange on a model whose program is known, and against plain loops."""
+
+from dataclasses import replace
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from experiments.common.files import where
+from experiments.rasp import views
+from experiments.rasp.interchange import interchange_all
+from experiments.rasp.plan import make_plan
+from experiments.rasp.verdicts import interchange_verdicts
+from jax_rasp import rasp
+from jax_rasp.alignment import Interchanges
+from jax_rasp.data import fitting_rows, token_ids
+from jax_rasp.pairs import draw_pairs, is_only_the_output
+from jax_rasp.tasks.task import EOS, lengths_of
+from jax_rasp.tracing import trace_rows
+from jax_rasp.train import decoder_builder, initial_snapshot
+from stats import random_basis
+from tests.planted import Planted
+
+# With many values, a swap that only scrambles the output is seldom right by chance.
+planted = Planted(values=15, width=116)
+
+
+def rival_programs(x):
+    """The model computes a + b. This also gets there through a + c, which the model never forms."""
+    a, b, c = (rasp.index_select(x, rasp.full(x, at)) for at in (1, 2, 3))
+    rasp.named("unread", c)
+    mixed = rasp.named("a_plus_c", (rasp.named("a", a) + c) % planted.values)
+    return rasp.where(x == rasp.BOS, (mixed - c + b) % planted.values, rasp.full(x, EOS))
+
+
+@pytest.fixture(scope="module")
+def found():
+    sizes = {
+        "train_length": 10,
+        "test_length": 11,
+        "interchange_pairs": 1024,
+        "interchange_steps": 100,
+    }
+    settings = replace(planted.settings, **sizes)
+    probes = {f"{name}/{at}": planted.basis("a") for name in ("a", "a_plus_c") for at in (0, 1)}
+    return interchange_all(planted.task(rival_programs), settings, planted.params(), probes)
+
+
+def test_the_true_variable_is_followed_and_a_rival_stays_near_the_random_baseline(found):
+    table = views.interchange(found.scores.assign(task="planted")).set_index("variable")
+    assert table.loc["a", ["learned", "kept", "longer", "probe"]].min() >= 0.99
+    assert table.loc["a", ["layer", "rank"]].tolist() == [0, 16]
+    assert table.loc["a", ["random", "whole layer", "untrained", "wrong source"]].max() < 0.15
+    best = where(found.scores, variable="a_plus_c").groupby("condition")["accuracy"].max()
+    assert best["learned"] < best["random"] + 0.1
+    overlap = np.linalg.svd(planted.basis("a") @ found.bases["a/0/16"].T, compute_uv=False)
+    assert overlap.mean() > 0.9
+
+
+def test_verdicts(found):
+    def verdicts(exact_match):
+        table = interchange_verdicts(found.pairs, found.checks, exact_match)
+        return {
+            row.variable: (row.interchange, row.interchange_reason) for row in table.itertuples()
+        }
+
+    assert verdicts(1)["a"] == ("follows the program", "")
+    assert verdicts(1)["a_plus_c"][0] == "does not follow"
+    assert verdicts(1)["unread"] == ("not tested", "no pair can change the output")
+    assert verdicts(0.2)["a"] == ("not tested", "the model cannot do the task")
+
+
+def pairs_of(task, name, **options):
+    plan = make_plan(task, "smoke")
+    rows, rng = fitting_rows(plan.task, plan.settings), np.random.default_rng(0)
+    return (
+        plan,
+        rows,
+        draw_pairs(plan.task.program, name, rows, plan.settings.items, 150, rng, **options),
+    )
+
+
+def test_the_expected_output_of_count_is_that_with_the_sources_end():
+    _, rows, pairs = pairs_of("count", "count_end_num")
+    lengths, early_ends = lengths_of(rows), 0
+    for base, source, wrong, _, expected, changed, _ in zip(*pairs, strict=True):
+        reach = min(lengths[[base, source]]) - 1
+        assert lengths[wrong] > reach
+        tokens = rows[base, 5:reach]
+        written = [EOS if token == rows[source, 2] else token + 1 for token in tokens]
+        assert expected[5:reach].tolist() == written
+        moved = [
+            at for at, token in enumerate(written, 5) if token not in (rows[base, at + 1], 218)
+        ]
+        assert np.flatnonzero(changed).tolist() == moved != []
+        early_ends += EOS in expected[changed]
+    assert early_ends > 0.1 * len(pairs.base) > 10
+
+
+def test_an_intermediate_that_is_only_the_output_is_told_from_one_that_is_not():
+    for task, name, only in (("sort", "sort", True), ("count", "count_is_end", False)):
+        plan = make_plan(task, "smoke")
+        rows = fitting_rows(plan.task, plan.settings)
+        assert is_only_the_output(trace_rows(plan.task.program, rows), name, rows) == only
+
+
+def test_a_swap_equals_an_edit_of_one_whole_forward_pass():
+    assert len(pairs_of("dedup", "dedup_target_rank")[2].base) == 0
+    plan, rows, pairs = pairs_of("dedup", "dedup_target_rank", aligned=False)
+    settings, basis = plan.settings, random_basis(5, plan.settings.width)
+    params, ids = (
+        initial_snapshot(settings).params,
+        jnp.asarray(token_ids(rows, settings.vocab_size)),
+    )
+    model = decoder_builder(settings)(params)
+    source = model(ids[pairs.source]).layers[0]
+
+    def edit(layer, x):
+        return x + pairs.swapped[..., None] * ((source - x) @ basis.T @ basis) * (layer == 0)
+
+    written = np.asarray(model(ids[pairs.base], edit=edit).logits.argmax(axis=-1))
+    swaps = Interchanges(settings, params, 0, rows, pairs._replace(expected=written))
+    same, unswapped = swaps.agreement([basis, basis[:0]]).mean(axis=(1, 2))
+    assert same > 0.999
+    assert unswapped < 0.9

@@ -1,0 +1,50 @@
+import json
+
+import pandas as pd
+import pytest
+
+from tests.command_line import subspan, succeed
+
+
+def test_a_model_that_cannot_do_the_task_gets_tables_but_no_verdict_on_use(model_folders, tmp_path):
+    options = [
+        "copy",
+        "--model",
+        model_folders[1],
+        "--preset=smoke",
+        "--layers=1",
+        "--out",
+        tmp_path,
+    ]
+    options += ["--set=train_length=10", "--set=test_length=12", "--set=vocab_size=14", "--shots=2"]
+    result = succeed("rasp-erase", *options, "--json")
+    assert "cannot do copy" in result.err
+    (ability,) = json.loads(result.out)["tables"]["Can the model do the task?"]
+    assert ability["can do it"] == "no, so no verdict on use"
+    probes, erasure = (
+        pd.read_csv(tmp_path / f"tables/{name}.csv") for name in ("probes", "erasure")
+    )
+    assert set(probes["layer"]) == {-1, 1}
+    assert {"trained", "untrained", "shuffled", "majority"} < set(probes["condition"])
+    assert {"probe", "leace", "random", "variance_matched"} < set(erasure["method"])
+    assert "used" not in pd.read_csv(tmp_path / "tables/verdicts.csv")["verdict"].item()
+    assert "no verdict on use" in (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "Running" not in succeed("rasp-probe", *options).err
+    assert "Moved the earlier prompt" in succeed("rasp-probe", *options, "--shots=1").err
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--layers 1", "goes with --model"),
+        ("--model MODEL --layers 3", "from 0 to 2"),
+        ("--model MODEL --set depth=3", "probe_tokens"),
+        ("--model MODEL --distributed", "one host"),
+        ("--model ./nowhere", "nowhere"),
+    ],
+)
+def test_a_mistake_writes_nothing(options, cause, model_folders, tmp_path):
+    words = [model_folders[0] if word == "MODEL" else word for word in options.split()]
+    result = subspan("rasp-probe", "copy", *words, "--out", tmp_path / "run")
+    assert (result.status, cause in result.err) == (2, True)
+    assert not (tmp_path / "run").exists()

@@ -1,0 +1,36 @@
+import numpy as np
+import pytest
+import torch
+
+from llm_bridge import kernels, patching
+from tests.tiny_models import tiny_model
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@torch.no_grad()
+def test_the_faster_kernels_give_the_models_own_logits_and_then_leave(bias, monkeypatch):
+    monkeypatch.setattr(kernels, "_WORDS_AT_ONCE", 256)
+    model, ids = tiny_model(), torch.arange(80).view(2, 40)
+    if bias:
+        model.lm_head.bias = torch.nn.Parameter(torch.randn(600))
+    with kernels.faster_kernels(model):
+        replaced = sum("forward" in vars(module) for module in model.modules())
+        found = model(ids).logits
+    assert replaced == 4  # three activations and the head
+    assert not any("forward" in vars(module) for module in model.modules())
+    np.testing.assert_allclose(found, model(ids).logits, atol=1e-4)
+
+
+def test_a_patcher_checks_again_only_past_what_it_has_checked(monkeypatch):
+    checks, choose = [], patching._choose_path
+    monkeypatch.setattr(patching, "_choose_path", lambda *given: checks.append(1) or choose(*given))
+    patcher = patching.Patcher(tiny_model())
+    for length, layers, total in (
+        (9, [0, 1], 1),
+        (5, [1], 1),
+        (12, [1], 2),
+        (5, [2], 3),
+        (5, [0] * 3, 4),
+    ):
+        list(patcher([[1] * length], np.array(layers), lambda _, n=layers: np.ones((len(n), 32))))
+        assert len(checks) == total
