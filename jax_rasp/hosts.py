@@ -43,9 +43,12 @@ def from_first_host(arrays: PyTree) -> PyTree:
     """The first host's values, bit for bit. The others pass arrays of the same shapes and types."""
     leaves, tree = jax.tree.flatten(arrays)
     raw = broadcast_one_to_all([np.frombuffer(leaf.tobytes(), np.uint8) for leaf in leaves])
-    return tree.unflatten(
-        own.astype(np.uint8).view(leaf.dtype).reshape(leaf.shape)
-        for own, leaf in zip(raw, leaves, strict=True)
+    return jax.tree.unflatten(
+        tree,
+        [
+            own.astype(np.uint8).view(leaf.dtype).reshape(leaf.shape)
+            for own, leaf in zip(raw, leaves, strict=True)
+        ],
     )
 
 

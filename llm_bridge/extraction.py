@@ -23,53 +23,66 @@ class LastBlockReached(Exception):
     """Ends the forward pass before the final norm and the head."""
 
 
-def _at_last_tokens(mlp: nn.Module, last: Callable[[Hidden], Tensor]) -> Callable[..., Any]:
-    """The MLP of each row's last token, given at every position. The last block needs no more."""
+class _NotFinite(Exception):
+    """Its argument is the first such layer."""
+
+
+def _at_last_tokens(mlp: nn.Module, rows: Tensor, ends: Tensor) -> Callable[..., Any]:
+    """The last block needs its MLP only at the last tokens. The other positions get NaN, which
+    shows in the result if the block reads them after all."""
     whole = mlp.forward
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and not kwargs and args[0].ndim == 3:
-            output = whole(last(args[0])[:, None])
-            if isinstance(output, Tensor) and output.ndim == 3:
-                return output.expand(-1, args[0].shape[1], -1).clone()
+            last = rows.to(args[0].device), ends.to(args[0].device)
+            output = whole(args[0][last][:, None])
+            if isinstance(output, Tensor) and output.shape == args[0][:, :1].shape:
+                return output.new_full(args[0].shape, torch.nan).index_put_(last, output[:, 0])
         return whole(*args, **kwargs)
 
     return forward
 
 
 def _extract_batch(
-    model: Model, prompts: Sequence[Sequence[int]]
+    model: Model, prompts: Sequence[Sequence[int]], shortcut: bool
 ) -> Float[Tensor, "text layer width"]:
     ids, blocks = pad_right(prompts, input_device(model)), find_blocks(model)
     ends = to_device(torch.tensor([len(prompt) - 1 for prompt in prompts]), ids.device)
     rows, captured = torch.arange(len(prompts), device=ids.device), []
 
-    def last(hidden: Hidden) -> Float[Tensor, "batch width"]:
-        return hidden[rows.to(hidden.device), ends.to(hidden.device)]
-
     def capture(layer: int, hidden: Hidden) -> Hidden:
-        captured.append(last(hidden).to(ids.device, torch.float32))
+        last = hidden[rows.to(hidden.device), ends.to(hidden.device)]
+        captured.append(last.to(ids.device, torch.float32))
         if layer == len(blocks) - 1:
             raise LastBlockReached
         return hidden
 
-    with ExitStack() as stack:
-        for context in (hooked(model, capture), faster_kernels(model), suppress(LastBlockReached)):
-            stack.enter_context(context)
-        if isinstance(mlp := getattr(blocks[-1], "mlp", None), nn.Module):
-            stack.enter_context(replaced_forward(mlp, _at_last_tokens(mlp, last)))
-        # No token sees the padding after it, and without a mask attention takes its fused kernel.
-        model(input_ids=ids, use_cache=False)
+    # Causal attention never sees the padding, and without a mask it takes its fused kernel.
+    causal = {own.is_causal for own in blocks.modules() if hasattr(own, "is_causal")} == {True}
+    mask = (
+        None if causal else (torch.arange(ids.shape[1], device=ids.device) <= ends[:, None]).long()
+    )
+    mlp = getattr(blocks[-1], "mlp", None)
+    with hooked(model, capture), faster_kernels(model), ExitStack() as stack:
+        if (
+            shortcut
+            and isinstance(mlp, nn.Module)
+            and not any(isinstance(own, nn.Conv1d) for own in mlp.modules())
+        ):
+            stack.enter_context(replaced_forward(mlp, _at_last_tokens(mlp, rows, ends)))
+        with suppress(LastBlockReached):
+            model(input_ids=ids, attention_mask=mask, use_cache=False)
     return torch.stack(captured, dim=1)
 
 
-def extract_prompts(
+def _extract_all(
     model: Model,
     prompts: Sequence[Sequence[int]],
-    on_progress: Callable[[int], None] = lambda count: None,
+    on_progress: Callable[[int], None],
+    shortcut: bool,
 ) -> Float[np.ndarray, "text layer width"]:
     def work(rows: list[int]) -> Float[Tensor, "text layer width"]:
-        return _extract_batch(model, [prompts[row] for row in rows])
+        return _extract_batch(model, [prompts[row] for row in rows], shortcut)
 
     activations, done = np.empty(0, dtype=np.float32), 0
     waiting: dict[int, Tensor] = {}
@@ -78,24 +91,29 @@ def extract_prompts(
             activations = np.empty((len(prompts), *batch.shape[1:]), dtype=np.float32)
         waiting.update(zip(rows, batch, strict=True))
         done += len(rows)
-        if len(waiting) >= _TEXTS_ON_DEVICE or done == len(prompts):
-            activations[list(waiting)] = _checked(model, torch.stack([*waiting.values()]))
+        if batch.is_cpu or len(waiting) >= _TEXTS_ON_DEVICE or done == len(prompts):
+            found = activations[list(waiting)] = torch.stack([*waiting.values()]).cpu().numpy()
+            if not (finite := np.isfinite(found).all(axis=(0, 2))).all():
+                raise _NotFinite(finite.argmin())
+            on_progress(len(waiting))
             waiting.clear()
-        on_progress(len(rows))
     return activations
 
 
-def _checked(
-    model: Model, found: Float[Tensor, "text layer width"]
+def extract_prompts(
+    model: Model,
+    prompts: Sequence[Sequence[int]],
+    on_progress: Callable[[int], None] = lambda count: None,
 ) -> Float[np.ndarray, "text layer width"]:
-    activations = found.cpu().numpy()
-    finite = np.isfinite(activations).all(axis=(0, 2))
-    if not finite.all():
+    with suppress(_NotFinite):
+        return _extract_all(model, prompts, on_progress, shortcut=True)
+    try:
+        return _extract_all(model, prompts, on_progress, shortcut=False)
+    except _NotFinite as layer:
         raise InputError(
-            f"Layer {finite.argmin()} gives values that are not finite in {model.dtype}. "
+            f"Layer {layer} gives values that are not finite in {model.dtype}. "
             "Half precision can overflow: use the dtype bfloat16 or float32."
-        )
-    return activations
+        ) from None
 
 
 def extract(

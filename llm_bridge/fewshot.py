@@ -103,7 +103,8 @@ def _logits(
     model: Model, layout: _Layout, layer: int, edits: Sequence[Edit]
 ) -> Iterator[Float[Tensor, "token vocab"]]:
     """Of the answering tokens, under each edit of the output of `layer`."""
-    blocks, outputs = find_blocks(model), []
+    blocks = find_blocks(model)
+    outputs: list[Any] = []
     picked = layout.packed and "logits_to_keep" in accepted_inputs(model)
     inputs = layout.inputs | ({"logits_to_keep": layout.answering} if picked else {})
     for edit in edits:

@@ -1,10 +1,9 @@
 """Small random language models, and a tokenizer that needs no download."""
 
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from llm_bridge.triform import build_triform
+from experiments.bench.subjects import triform_tokenizer as tiny_tokenizer
 
 VOCAB = 600
 _SHAPE = {"vocab_size": VOCAB, "hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4}
@@ -51,17 +50,6 @@ def tiny_multimodal():
     )
     torch.manual_seed(0)
     return AutoModelForCausalLM.from_config(config).eval()
-
-
-def tiny_tokenizer():
-    core = Tokenizer(models.BPE())
-    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    core.decoder = decoders.ByteLevel()
-    trainer = trainers.BpeTrainer(
-        vocab_size=VOCAB, initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False
-    )
-    core.train_from_iterator([row.text for row in build_triform()], trainer)
-    return PreTrainedTokenizerFast(tokenizer_object=core)
 
 
 def save_tiny(folder, family="gpt2", **changes):

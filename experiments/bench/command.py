@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 import pandas as pd
+import torch
 
 from experiments.bench.contest import Setup, run_contest
 from experiments.bench.sections import summary
@@ -36,14 +37,15 @@ _CONTESTS = _EVERYWHERE | {"paper_training": "decoders", "study": "language"}
 _DISTRIBUTIONS = {"TransformerLens": "transformer-lens", "a SciPy loop": "scipy"}
 
 
-def _hardware(device: jax.Device) -> str:
+def _hardware(device: str) -> str:
     name = platform.processor() or platform.machine()
     with suppress(OSError, IndexError):
         name = (
             Path("/proc/cpuinfo").read_text().split("model name")[1].splitlines()[0].strip("\t: ")
         )
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return f"{name}, {cores} cores" + f", {device.device_kind}" * (device.platform != "cpu")
+    gpus = [torch.cuda.get_device_name(device)] if device.startswith("cuda") else []
+    return ", ".join([name, f"{cores} cores", *gpus])
 
 
 def _version(peer: str | None) -> str | None:
@@ -61,7 +63,7 @@ def bench_command(
     names = only or list(_EVERYWHERE if setup.on_cpu else _CONTESTS)
     in_jax = any(_CONTESTS[name] == "decoders" for name in names)
     place = choose_device(setup.device if in_jax else "cpu")
-    hardware = _hardware(place) if in_jax or setup.on_cpu else f"{_hardware(place)}, {setup.device}"
+    hardware = _hardware(setup.device)
 
     # Importing scikit-bio would switch JAX to float64.
     with open_run(out or RUNS / "bench", "bench") as run, using([place]), jax.enable_x64(False):
@@ -74,6 +76,8 @@ def bench_command(
                 rows += [{"work": name} | row for row in run_contest(contest(setup), setup.repeats)]
                 gc.collect()
             table = pd.DataFrame(row | {"version": _version(row.get("peer"))} for row in rows)
+            if setup.small:
+                table["result"] = table["result"].replace(["met", "missed"], "too small to judge")
             run.write_table("bench", table.assign(hardware=hardware, repeats=setup.repeats))
 
         # A measurement is never reused: the time makes each one a new stage.

@@ -92,12 +92,15 @@ def _verdict(row: Row, contest: Contest) -> str:
 def run_contest(contest: Contest, repeats: int) -> Iterator[Row]:
     """A row for each peer. All take turns in each repeat, so a slow spell falls on them alike."""
     entries, absent = {"subspan": contest.ours}, {}
+    first = {"subspan": timed(contest.ours.warm_up or contest.ours.run)[0]}
     for peer in contest.peers:
         try:
-            entries[peer.name] = peer.prepare()
+            entry = peer.prepare()
+            first[peer.name], entries[peer.name] = timed(entry.warm_up or entry.run)[0], entry
         except ModuleNotFoundError as error:
             absent[peer.name] = f"{error.name} is not installed"
-    first = {name: timed(entry.warm_up or entry.run)[0] for name, entry in entries.items()}
+        except Exception as error:  # such as a missing compiler. The other rows still count.
+            absent[peer.name] = f"failed: {error!r:.100}"
     seconds: dict[str, list[float]] = {name: [] for name in entries}
     answers, rates = {}, []
     for _ in range(repeats):
@@ -106,14 +109,14 @@ def run_contest(contest: Contest, repeats: int) -> Iterator[Row]:
             taken, answers[name] = timed(entry.run)
             seconds[name].append(taken / entry.share)
         note("  " + ", ".join(f"{name} {own[-1]:.3g} s" for name, own in seconds.items()))
-    ours = {"size": contest.size} | _spread("our", first["subspan"], seconds["subspan"])
+    ours: Row = {"size": contest.size} | _spread("our", first["subspan"], seconds["subspan"])
     rate = np.max(rates)
     ours |= {"gflops": rate / 1e9, "rate_share": contest.flops / ours["our_seconds"] / rate}
     if not contest.peers:
         limits = {"least_share": contest.least_share, "most_seconds": contest.most_seconds}
         yield ours | limits | {"result": _verdict(ours, contest)}
     for peer in contest.peers:
-        row = {"peer": peer.name, "target_ratio": peer.target} | ours
+        row: Row = {"peer": peer.name, "target_ratio": peer.target} | ours
         if peer.name in absent:
             yield row | {"result": absent[peer.name]}
             continue

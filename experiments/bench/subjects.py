@@ -8,6 +8,7 @@ from tokenizers.models import BPE
 from transformers import AutoConfig, PreTrainedTokenizerFast
 
 from experiments.bench.contest import Setup, product_rate
+from experiments.common.memory import require_memory
 from experiments.fars.settings import Settings
 from llm_bridge import models
 from llm_bridge.hooks import input_device
@@ -20,7 +21,7 @@ Loaded = tuple[models.Model, models.Tokenizer]
 
 
 def triform_tokenizer() -> models.Tokenizer:
-    """Byte pairs learned from TriForm, whose texts it cuts into about as many tokens as GPT-2's."""
+    """Byte pairs learned from TriForm."""
     core = Tokenizer(BPE())
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = decoders.ByteLevel()
@@ -35,6 +36,8 @@ def random_model(family: str, setup: Setup) -> Loaded:
     """The family's default shape is GPT-2 small, or Llama 7B."""
     tiny = _TINY | {"intermediate_size": 48, "bos_token_id": 0, "eos_token_id": 0}
     config = AutoConfig.for_model(family, **(tiny if setup.small else {}))
+    if setup.on_cpu:
+        require_memory(4 * models.count_parameters(config), f"A random {family}", "Use a GPU.")
     model = models.build_untrained(config, seed=setup.seed, device=setup.device, dtype="auto")
     return model, triform_tokenizer()
 

@@ -100,6 +100,12 @@ class CheckResult:
     def refutes(self) -> bool:
         return not self.passed and self.margin.high < self.check.smallest
 
+    @property
+    def columns(self) -> dict[str, float]:
+        """As both studies' tables of checks have them."""
+        margin = {"margin": self.margin.estimate, "low": self.margin.low, "high": self.margin.high}
+        return {"baseline": self.baseline, **margin, "p": self.p}
+
 
 def run_check(check: Check, evidence: Evidence, *, resamples: int, seed: int) -> CheckResult:
     measure = evidence[check.measure]

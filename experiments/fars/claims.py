@@ -186,11 +186,7 @@ def judge(evidence: Evidence, model: str, settings: Settings) -> Findings:
             {
                 "claim": claim.name,
                 "against": result.check.label,
-                "baseline": result.baseline,
-                "margin": result.margin.estimate,
-                "low": result.margin.low,
-                "high": result.margin.high,
-                "p": result.p,
+                **result.columns,
                 "smallest": result.check.smallest,
                 "passed": result.passed,
             }

@@ -1,6 +1,7 @@
 """A pretrained model that meets a task as text, after some worked examples."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
@@ -26,7 +27,8 @@ def render(row: np.ndarray) -> tuple[str, list[int]]:
 
 def worked_examples(task: Task, settings: Settings, shots: int) -> str:
     """None of them is held out, so none is ever scored."""
-    rows = np.random.default_rng(settings.seed).permutation(fitting_rows(task, settings))
+    drawn = fitting_rows(task, replace(settings, probe_tokens=500))  # whatever the probes' size
+    rows = np.random.default_rng(settings.seed).permutation(drawn)
     return "".join(f"{render(row)[0]}\n" for row in rows[:shots])
 
 

@@ -34,12 +34,12 @@ _METHODS: dict[str, Style] = {
 
 _SWAPS: dict[str, Style] = {
     "random": _METHODS["random"] | {"label": "random"},
-    "untrained": {"color": plotting.PURPLE, "marker": "v", "label": "learned, untrained model"},
+    "untrained": {"color": plotting.PURPLE, "marker": "v", "label": "untrained model"},
     "wrong_source": {
         "color": plotting.ORANGE,
         "marker": "^",
         "ls": "--",
-        "label": "learned, wrong source",
+        "label": "wrong source",
     },
     "probe": _METHODS["probe"] | {"label": "probe"},
     "learned": {"color": plotting.GREEN, "marker": "D", "label": "learned"},
@@ -178,7 +178,7 @@ def interchange(table: pd.DataFrame) -> Figure:
         axes.axhline(whole["accuracy"].mean(), color="black", lw=1, label="whole layer")
         for condition, style in _SWAPS.items():
             curve(axes, where(means, condition=condition), "rank", "accuracy", **style)
-        longer = {"ls": ":", "mfc": "white", "label": "learned, longer sequences"}
+        longer = {"ls": ":", "mfc": "white", "label": "learned, longer"}
         curve(axes, learned, "rank", "longer_accuracy", **_SWAPS["learned"] | longer)
         _rank_axis(axes, learned["rank"].max())
         axes.set(xlabel="Rank swapped", ylabel="Agreement with the program")

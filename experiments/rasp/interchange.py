@@ -75,7 +75,8 @@ def _layer_swaps(
     settings: Settings, weights: Mapping[str, PyTree], layer: int, sets: Sets, probe: Basis
 ) -> tuple[dict[Swap, dict[str, Right]], dict[int, Basis]]:
     """Where each swap agrees with the program in each set, and the trained model's subspaces."""
-    width, found = settings.width, {}
+    width = settings.width
+    found: dict[Swap, dict[str, Right]] = {}
     ranks = swept_ranks(max(1, min(width // 2, _HIGHEST_RANK)))
 
     def score(
@@ -167,7 +168,8 @@ def interchange_all(
     sequences, layers = _sequences(task, settings), range(settings.depth)
     weights = {"learned": params, "untrained": initial_snapshot(settings).params}
     traced = trace_rows(task.program, sequences["fit"])
-    scores, pairs, checks, bases = [], [], [], {}
+    scores, pairs, checks = [], [], []
+    bases: dict[str, Basis] = {}
     with progress("Searching", len(layers) * len(traced.intermediates)) as advance:
         for name in traced.intermediates:
             # A variable that follows from the output step is the same in all aligned pairs.

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -101,9 +102,19 @@ def pretrained_command(
         data = {name: getattr(settings, name) for name in ("train_length", "vocab_size", "holdout")}
         prompt = Stage(
             name="prompt",
-            settings={"task": plan.task.name, "model": model, "dtype": subject.dtype, **data},
+            settings={
+                "task": plan.task.name,
+                "model": model,
+                "dtype": subject.dtype,
+                "shots": shots,
+                **data,
+            },
             seed=settings.seed,
-            inputs={"model": subject.version, "examples": examples, **plan.hashes.get("train", {})},
+            inputs={
+                "model": subject.version,
+                "examples": sha256(examples.encode()).hexdigest(),
+                **plan.hashes.get("train", {}),
+            },
             outputs=OUTPUTS["prompt"],
         )
         run.ensure(prompt, show_prompt)

@@ -57,11 +57,7 @@ def check_table(checks: Sequence[Check], evidence: Evidence, seed: int) -> pd.Da
             "measure": result.check.measure,
             "rival": result.check.rival,
             "value": evidence[result.check.measure].estimate,
-            "baseline": result.baseline,
-            "margin": result.margin.estimate,
-            "low": result.margin.low,
-            "high": result.margin.high,
-            "p": result.p,
+            **result.columns,
             "passed": result.passed,
         }
         for result in results

@@ -1,6 +1,6 @@
 """Read a sweep's TOML file. docs/scale.md describes it."""
 
-import codecs
+import json
 import math
 import tomllib
 from collections.abc import Iterator, Mapping
@@ -53,11 +53,7 @@ def _read(path: Path) -> dict[str, Any]:
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is larger than 1 MB, the limit for a sweep file.")
     content = path.read_bytes()
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = content.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")
+    text = content.decode(json.detect_encoding(content), errors="replace")
     try:
         return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a"))
     except (tomllib.TOMLDecodeError, RecursionError) as error:

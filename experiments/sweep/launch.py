@@ -80,7 +80,8 @@ def run_all(executor: Any, launches: Mapping[str, Launch], parallel: int) -> Ite
     """Yields each job's name as it ends, whether it succeeded or not."""
     from submitit.core.utils import FailedJobError
 
-    waiting, running = list(launches), {}
+    waiting = list(launches)
+    running: dict[str, Any] = {}
     try:
         while waiting or running:
             while waiting and len(running) < parallel:

@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from llm_bridge import kernels, patching
+from llm_bridge.extraction import extract_prompts
 from tests.tiny_models import tiny_model
 
 
@@ -34,3 +35,16 @@ def test_a_patcher_checks_again_only_past_what_it_has_checked(monkeypatch):
     ):
         list(patcher([[1] * length], np.array(layers), lambda _, n=layers: np.ones((len(n), 32))))
         assert len(checks) == total
+
+
+@torch.no_grad()
+def test_a_last_block_that_mixes_tokens_after_its_mlp_is_run_whole():
+    model, prompts = tiny_model(), [[1, 2, 3], [4, 5]]
+    last, seen = model.transformer.h[-1], []
+    last.mlp.register_forward_hook(lambda _, __, output: output.cumsum(dim=1))
+    found = extract_prompts(model, prompts)
+    last.register_forward_hook(
+        lambda _, __, out: seen.append(out[0] if type(out) is tuple else out)
+    )
+    model(torch.tensor(prompts[1:]))
+    np.testing.assert_allclose(found[1, -1], seen[0][0, -1], atol=1e-4)
