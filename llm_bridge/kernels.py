@@ -10,6 +10,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
+from transformers.pytorch_utils import Conv1D
 
 from llm_bridge.models import Model
 
@@ -40,6 +41,34 @@ def _gelu(x: Float[Tensor, "*row hidden"]) -> Float[Tensor, "*row hidden"]:
     )
 
 
+def prefers_onednn() -> bool:
+    """PyTorch's float32 products go to MKL, which leaves AVX-512 unused on AMD's processors."""
+    return (
+        torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and torch.backends.mkldnn.is_available()
+        and bool(torch.backends.mkldnn.enabled)
+        and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    )
+
+
+def onednn_linear(
+    x: Float[Tensor, "*row inputs"], weight: Float[Tensor, "outputs inputs"], bias: Tensor | None
+) -> Float[Tensor, "*row outputs"]:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def _by_onednn(layer: Any, x: Float[Tensor, "*row inputs"]) -> Float[Tensor, "*row outputs"]:
+    if x.dtype != torch.float32 or x.ndim < 2 or x.numel() == 0:
+        return type(layer).forward(layer, x)
+    return onednn_linear(x, layer.weight.T if type(layer) is Conv1D else layer.weight, layer.bias)
+
+
+def _is_plain_on_cpu(module: nn.Module) -> bool:
+    """Quantised weights are of a subclass, which has its own products."""
+    weight = module.weight if type(module) in (nn.Linear, Conv1D) else None
+    return type(weight) is nn.Parameter and weight.is_cpu and weight.dtype == torch.float32
+
+
 def _head_in_parts(head: nn.Linear, x: Float[Tensor, "*row width"]) -> Float[Tensor, "*row vocab"]:
     """MKL runs one product over a whole vocabulary at half its usual rate."""
     rows = x.reshape(-1, x.shape[-1])
@@ -56,13 +85,15 @@ def _head_in_parts(head: nn.Linear, x: Float[Tensor, "*row width"]) -> Float[Ten
 @contextmanager
 def faster_kernels(model: Model) -> Iterator[None]:
     """For use without gradients. A module that is subclassed or already wrapped is left alone."""
-    head = model.get_output_embeddings()
+    head, onednn = model.get_output_embeddings(), prefers_onednn()
     with ExitStack() as undo:
         for module in model.modules():
             if "forward" in vars(module):
                 continue
             if type(module) is NewGELUActivation:
                 undo.enter_context(replaced_forward(module, _gelu))
-            elif module is head and type(head) is nn.Linear and head.weight.is_cpu:
+            elif onednn and _is_plain_on_cpu(module):
+                undo.enter_context(replaced_forward(module, partial(_by_onednn, module)))
+            elif module is head and type(head) is nn.Linear and _is_plain_on_cpu(head):
                 undo.enter_context(replaced_forward(head, partial(_head_in_parts, head)))
         yield

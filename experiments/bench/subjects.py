@@ -12,6 +12,7 @@ from experiments.common.memory import require_memory
 from experiments.fars.settings import Settings
 from llm_bridge import models
 from llm_bridge.hooks import input_device
+from llm_bridge.kernels import onednn_linear, prefers_onednn
 from llm_bridge.triform import build_triform
 
 _VOCAB = 600
@@ -51,7 +52,11 @@ def gpt2(setup: Setup) -> Loaded:
 
 
 def torch_rate(model: models.Model, setup: Setup) -> float:
+    """That of the fastest library at hand, whichever one the model's own layers call."""
     size = 128 if setup.small else 2048 if setup.on_cpu else 8192
     square = torch.randn(size, size, dtype=model.dtype, device=input_device(model))
     out = torch.empty_like(square)
-    return product_rate(lambda: torch.mm(square, square, out=out)[0, 0].item(), size)
+    rate = product_rate(lambda: torch.mm(square, square, out=out)[0, 0].item(), size)
+    if setup.on_cpu and prefers_onednn():
+        rate = max(rate, product_rate(lambda: onednn_linear(square, square, None), size))
+    return rate

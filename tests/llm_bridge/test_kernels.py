@@ -8,16 +8,26 @@ from tests.tiny_models import tiny_model
 
 
 @pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize(
+    ("family", "onednn", "count"),
+    # GPT-2's three blocks have an activation and four products each. Llama's have seven products.
+    [("gpt2", False, 4), ("gpt2", True, 16), ("llama", True, 22)],
+)
 @torch.no_grad()
-def test_the_faster_kernels_give_the_models_own_logits_and_then_leave(bias, monkeypatch):
+def test_the_faster_kernels_give_the_models_own_logits_and_then_leave(
+    bias, family, onednn, count, monkeypatch
+):
+    if onednn and not torch.backends.mkldnn.is_available():
+        pytest.skip("this PyTorch has no oneDNN")
+    monkeypatch.setattr(kernels, "prefers_onednn", lambda: onednn)
     monkeypatch.setattr(kernels, "_WORDS_AT_ONCE", 256)
-    model, ids = tiny_model(), torch.arange(80).view(2, 40)
+    model, ids = tiny_model(family), torch.arange(80).view(2, 40)
     if bias:
         model.lm_head.bias = torch.nn.Parameter(torch.randn(600))
     with kernels.faster_kernels(model):
         replaced = sum("forward" in vars(module) for module in model.modules())
         found = model(ids).logits
-    assert replaced == 4  # three activations and the head
+    assert replaced == count
     assert not any("forward" in vars(module) for module in model.modules())
     np.testing.assert_allclose(found, model(ids).logits, atol=1e-4)
 

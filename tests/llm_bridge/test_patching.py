@@ -86,7 +86,7 @@ def test_blocks_under_a_multimodal_wrapper_are_found():
 
 
 def test_the_check_alone_catches_an_ignored_window(monkeypatch):
-    monkeypatch.setattr(patching, "_exceeds_window", lambda model, length: False)
+    monkeypatch.setattr(patching, "exceeds_window", lambda model, length: False)
     choice = assert_matches_plain_hooks(
         tiny_model("mistral", sliding_window=8), *random_case([5, 20], [0, 1])
     )
