@@ -50,7 +50,7 @@ def file_hash(path: Path) -> str:
 
 def _replace_in_text(table: pd.DataFrame, pattern: str, replacement: str) -> pd.DataFrame:
     columns = [name for name in _TEXT_COLUMNS if name in table]
-    text = table[columns].fillna("").astype(str)
+    text = table[columns].astype(object).fillna("").astype(str)
     return table.assign(
         **{name: text[name].str.replace(pattern, replacement, regex=True) for name in columns}
     )

@@ -130,6 +130,8 @@ def interchange_verdicts(
     checks = pd.DataFrame(columns=["variable"]) if checks is None else checks
     rows = [
         (name, *_interchange_verdict(note, where(checks, variable=name), exact_match))
-        for name, note in zip(pairs["variable"], pairs["note"].astype(object).fillna(""), strict=True)
+        for name, note in zip(
+            pairs["variable"], pairs["note"].astype(object).fillna(""), strict=True
+        )
     ]
     return pd.DataFrame(rows, columns=["variable", "interchange", "interchange_reason"])

@@ -104,7 +104,8 @@ def verdicts(table: pd.DataFrame) -> pd.DataFrame:
         return "; ".join(f"{value} ({count} of {len(values)})" for value, count in counts.items())
 
     said = list(table.filter(["verdict", "reason", "interchange", "interchange_reason"]))
-    groups = table.fillna(dict.fromkeys(said, "")).groupby(["task", "variable"], sort=False)
+    text = table.astype(dict.fromkeys(said, object)).fillna(dict.fromkeys(said, ""))
+    groups = text.groupby(["task", "variable"], sort=False)
     return groups[said].agg(tally).reset_index()
 
 
