@@ -1,5 +1,6 @@
 """Ridge classifiers, and how well they transfer from one form to another."""
 
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import NamedTuple
@@ -19,17 +20,21 @@ class _Ridge(NamedTuple):
     biases: Float[np.ndarray, " label"]
 
 
-def _fit_ridge(features: Matrix, codes: Int[np.ndarray, " row"], alpha: float) -> _Ridge:
-    """Overwrites `features`: passes over them cost more than the solve. When features outnumber
-    rows, the system is solved in the dual, which is then the smaller."""
+def _fit_ridge(
+    x: np.ndarray, codes: Int[np.ndarray, " row"], alpha: float, scratch: Matrix
+) -> _Ridge:
+    """Passes over the features cost more than the solve, so they are made in place in `scratch`.
+    When features outnumber rows, the system is solved in the dual, which is then the smaller."""
     if not alpha > 0:
         raise InputError(f"alpha must be above 0, not {alpha}.")
-    (rows, width), origin = features.shape, features[0].copy()
+    (rows, width), features = x.shape, scratch[: len(x)]
+    features[:] = x
+    origin = features[0].copy()
     features -= origin  # leaves a constant feature at exactly zero, which its mean would not
-    mean = features.mean(axis=0)
+    mean = np.full(rows, 1 / rows) @ features
     features -= mean
     variance = np.einsum("rw,rw->w", features, features) / rows
-    scale = np.where(variance > 0, variance, np.inf) ** -0.5
+    scale = 1 / np.sqrt(np.where(variance > 0, variance, np.inf))
     features *= scale
     classes = np.unique(codes)
     targets = (codes[:, None] == classes).astype(np.float64)
@@ -44,28 +49,59 @@ def _fit_ridge(features: Matrix, codes: Int[np.ndarray, " row"], alpha: float) -
     return _Ridge(classes, weights, prior - weights @ (origin + mean))
 
 
+def _predict(fit: _Ridge, x: np.ndarray) -> Int[np.ndarray, " row"]:
+    return fit.classes[(x @ fit.weights.T + fit.biases).argmax(axis=1)]
+
+
 def ridge_predict(
     train: Matrix, codes: Int[np.ndarray, " row"], test: Matrix, alpha: float = 0.1
 ) -> Int[np.ndarray, " test_row"]:
     """Classify `test` by ridge regression onto one-hot labels, standardised on `train`."""
-    fit = _fit_ridge(train.astype(np.float64), codes, alpha)
-    return fit.classes[(test @ fit.weights.T + fit.biases).argmax(axis=1)]
+    return _predict(_fit_ridge(train, codes, alpha, np.empty(train.shape)), test)
 
 
-def _transfer(x: Matrix, labels: Labels, forms: Labels, alpha: float) -> Matrix:
+def _predict_all(
+    fits: Sequence[_Ridge], x: np.ndarray, norms: Float[np.ndarray, " row"]
+) -> Iterator[Int[np.ndarray, " row"]]:
+    """As `_predict` for each fit, from one product in the precision of `x`. A row whose two best
+    scores are closer than rounding could have moved them is scored again in float64."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        every = np.concatenate([fit.weights for fit in fits], dtype=x.dtype) @ x.T
+    every[~np.isfinite(every)] = np.nan  # which is unsure
+    ends = np.cumsum([len(fit.classes) for fit in fits])[:-1]
+    # Twice the worst error of a dot product, for vectors of norm one.
+    rounding = (x.shape[1] + 2) * np.finfo(x.dtype).eps
+    for fit, products in zip(fits, np.split(every, ends), strict=True):
+        scores = products + fit.biases[:, None]
+        guesses = fit.classes[scores.argmax(axis=0)]
+        slack = rounding * np.einsum("lw,lw->l", fit.weights, fit.weights).max() ** 0.5 * norms
+        unsure = (scores >= scores.max(axis=0) - slack).sum(axis=0) != 1
+        guesses[unsure] = _predict(fit, x[unsure])
+        yield guesses
+
+
+def _with_norms(x: ArrayLike, name: str) -> tuple[np.ndarray, Float[np.ndarray, " row"]]:
+    """Float32 stays as it is, if its size leaves products far from the ends of its range."""
+    if isinstance(x, np.ndarray) and x.dtype == np.float32 and x.ndim == 2 and x.size:
+        norms = np.sqrt(np.einsum("rw,rw->r", x, x))
+        if ((norms > 1e-9) & (norms < 1e9)).all():
+            return x, norms
+    x = as_matrix(x, name)
+    return x, np.sqrt(np.einsum("rw,rw->r", x, x))
+
+
+def _transfer(x: ArrayLike, name: str, labels: Labels, forms: Labels, alpha: float) -> Matrix:
+    x, norms = _with_norms(x, name)
     codes, form_codes = encode(labels, len(x)), encode(forms, len(x), "forms")
-    count = form_codes.max() + 1
-    if count < 2 or codes.max() < 1:
+    sizes = np.bincount(form_codes)
+    if len(sizes) < 2 or codes.max() < 1:
         raise InputError("A cross-form probe needs at least two forms and two labels.")
-    accuracy = np.empty((count, count))
-    fits = [
-        _fit_ridge(x[own], codes[own], alpha) for own in np.arange(count)[:, None] == form_codes
-    ]
-    scores, start = (x @ np.vstack([fit.weights for fit in fits]).T).T, 0  # one product for all
-    for source, fit in enumerate(fits):
-        own = scores[start : (start := start + len(fit.classes))] + fit.biases[:, None]
-        right = fit.classes[own.argmax(axis=0)] == codes
-        accuracy[source] = np.bincount(form_codes, right) / np.bincount(form_codes)
+    scratch = np.empty((sizes.max(), x.shape[1]))
+    members = np.arange(len(sizes))[:, None] == form_codes
+    fits = [_fit_ridge(x[own], codes[own], alpha, scratch) for own in members]
+    accuracy = (
+        (np.stack([*_predict_all(fits, x, norms)]) == codes).astype(float) @ members.T / sizes
+    )
     np.fill_diagonal(accuracy, np.nan)
     return accuracy
 
@@ -88,11 +124,11 @@ def cross_form_probe(
     [[nan, 1.0], [1.0, nan]]
     """
     if np.ndim(x) != 3 or np.size(x) == 0:
-        return _transfer(as_matrix(x), labels, forms, alpha)
+        return _transfer(x, "x", labels, forms, alpha)
     layers, blas = np.asarray(x).swapaxes(0, 1), _blas()
 
     def one(at: int) -> Matrix:
-        return _transfer(as_matrix(layers[at], f"layer {at} of x"), labels, forms, alpha)
+        return _transfer(layers[at], f"layer {at} of x", labels, forms, alpha)
 
     # A layer's products are too small for several threads, so each thread takes whole layers.
     threads = max([1, *(library["num_threads"] for library in blas.info())])

@@ -50,3 +50,17 @@ def test_a_stack_of_layers_gives_each_layers_own_accuracies():
     x[7, 3, 2] = np.nan
     with pytest.raises(stats.InputError, match="layer 3 of x is not finite at row 7"):
         stats.cross_form_probe(x, rows % 4, rows % 3)
+
+
+@pytest.mark.parametrize(
+    ("offset", "scales"),
+    [(0, 1), (4e6, 1), (0, 1e30), (0, 1e-30), (0, np.r_[1e-43, np.ones(199)])],
+    ids=["plain", "rounding decides", "huge", "tiny", "a weight overflows"],
+)
+def test_float32_gives_the_accuracies_of_float64(offset, scales):
+    rng, rows = np.random.default_rng(0), np.arange(120)
+    x = (rng.normal(size=(120, 200)) * scales + offset).astype(np.float32)
+    single, double = (
+        stats.cross_form_probe(own, rows % 5, rows % 3) for own in (x, x.astype(np.float64))
+    )
+    np.testing.assert_array_equal(single, double)
