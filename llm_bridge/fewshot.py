@@ -1,9 +1,11 @@
 """Read and erase activations in many short queries that follow one prefix of worked examples.
 
-The fast path lays the queries end to end after one copy of the prefix, each seeing only the prefix
-and itself, and runs the layers below an erasure once. It is checked against whole prompts first.
+The fast path runs the prefix once, and lays the queries end to end after its cache, each seeing
+only the prefix and itself. It runs the layers below an erasure once, and is checked against whole
+prompts first.
 """
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -22,7 +24,7 @@ from llm_bridge.kernels import faster_kernels, replaced_forward
 from llm_bridge.models import Model, find_blocks, text_config
 from llm_bridge.offsets import Query
 from llm_bridge.patching import exceeds_window, logit_tolerance
-from llm_bridge.paths import accepted_inputs, additive_mask
+from llm_bridge.paths import accepted_inputs, additive_mask, run_prefix
 from llm_bridge.prompts import require_runnable
 from stats.erasure import Eraser
 from stats.errors import InputError
@@ -39,26 +41,37 @@ class _Layout(NamedTuple):
     answering: Places
     """The tokens that each predict one of `answers`."""
     answers: Int[Tensor, " token"]
-    packed: bool
+    cached: dict[str, Any] | None
+    """The prefix's cache, if the queries are packed. Otherwise each row is a whole prompt."""
+
+    @property
+    def packed(self) -> bool:
+        return self.cached is not None
 
 
-def _lay_out(model: Model, prefix: list[int], queries: Sequence[Query], packed: bool) -> _Layout:
+def _cache_of(model: Model, prefix: list[int]) -> dict[str, Any]:
+    return run_prefix(model, torch.tensor([prefix], device=input_device(model))) if prefix else {}
+
+
+def _run(model: Model, layout: _Layout, **more: Tensor) -> Any:
+    """A pass adds to the cache that it is given, so it gets a copy."""
+    cache = copy.deepcopy(layout.cached or {})
+    return model(**layout.inputs, **more, **cache, use_cache=bool(cache))
+
+
+def _lay_out(
+    model: Model, prefix: list[int], queries: Sequence[Query], cached: dict[str, Any] | None
+) -> _Layout:
     tensor = partial(torch.tensor, device=input_device(model))
     fed = [query.ids[:-1] for query in queries]
-    if packed:
-        parts = [prefix, *fed]
-        starts = np.cumsum([len(part) for part in parts])[:-1].tolist()
-        owner = tensor([number for number, part in enumerate(parts) for _ in part])
-        positions = [
-            *range(len(prefix)),
-            *(len(prefix) + at for own in fed for at in range(len(own))),
-        ]
+    if cached is not None:
+        starts = np.cumsum([0, *map(len, fed)])[:-1].tolist()
+        owner = tensor([number for number, own in enumerate([prefix, *fed]) for _ in own])
+        visible = ((owner == 0) | (owner == owner[:, None])).tril()[None, len(prefix) :]
         inputs = {
-            "input_ids": tensor([[token for part in parts for token in part]]),
-            "position_ids": tensor([positions]),
-            "attention_mask": additive_mask(
-                model, ((owner == 0) | (owner == owner[:, None])).tril()[None]
-            ),
+            "input_ids": tensor([[token for own in fed for token in own]]),
+            "position_ids": tensor([[len(prefix) + at for own in fed for at in range(len(own))]]),
+            "attention_mask": additive_mask(model, visible),
         }
     else:
         ids = pad_right([prefix + own for own in fed], input_device(model))
@@ -76,7 +89,7 @@ def _lay_out(model: Model, prefix: list[int], queries: Sequence[Query], packed: 
         places(lambda query: query.marks),
         places(lambda query: range(query.marks[0], len(query.ids) - 1)),
         tensor([token for query in queries for token in query.ids[query.marks[0] + 1 :]]),
-        packed,
+        cached,
     )
 
 
@@ -106,7 +119,7 @@ def _logits(
     blocks = find_blocks(model)
     outputs: list[Any] = []
     picked = layout.packed and "logits_to_keep" in accepted_inputs(model)
-    inputs = layout.inputs | ({"logits_to_keep": layout.answering} if picked else {})
+    keep = {"logits_to_keep": layout.answering} if picked else {}
     for edit in edits:
         with ExitStack() as stack:
             if outputs:
@@ -118,7 +131,7 @@ def _logits(
                 )
             stack.enter_context(hooked(model, _erasing(layer, edit, layout)))
             stack.enter_context(faster_kernels(model))
-            logits = model(**inputs, use_cache=False).logits.flatten(0, 1)
+            logits = _run(model, layout, **keep).logits.flatten(0, 1)
         yield logits if picked else logits[layout.answering.to(logits.device)]
 
 
@@ -147,7 +160,7 @@ def _read(
         return hidden
 
     with hooked(model, after, before), faster_kernels(model), suppress(LastBlockReached):
-        model(**layout.inputs, use_cache=False)
+        _run(model, layout)
     return torch.stack(found, dim=1)
 
 
@@ -173,11 +186,12 @@ class FewShot:
         if exceeds_window(model, len(prefix) + len(queries[-1].ids)):
             return False
         layer, edit = len(find_blocks(model)) // 2, nothing_erased(text_config(model).hidden_size)
-        (truth,) = _logits(model, _lay_out(model, prefix, queries[-1:], False), layer, [edit])
+        (truth,) = _logits(model, _lay_out(model, prefix, queries[-1:], None), layer, [edit])
         if not truth.isfinite().all():
             raise InputError(f"The logits are not finite in {model.dtype}. Use the dtype float32.")
         try:
-            _, found = _logits(model, _lay_out(model, prefix, queries, True), layer, [edit, edit])
+            layout = _lay_out(model, prefix, queries, _cache_of(model, prefix))
+            _, found = _logits(model, layout, layer, [edit, edit])
         except Exception as failure:  # a family can refuse these inputs with any exception
             if is_out_of_memory(failure):
                 raise
@@ -194,17 +208,16 @@ class FewShot:
             cause = str(error).replace("Text 0", "A prompt")
             raise InputError(f"{cause} Lower the shots or test_length.") from error
         # Attention over a pack is quadratic in its length, and some models cap that length.
-        budget = min(rows_per_call(model) * 3 // 4, 2048)
+        budget = min(rows_per_call(model) // 2, 2048)
         if self._check.passed and len(prefix) + len(longest.ids) > self._check.length:
             self._check.length = len(prefix) + len(longest.ids)
             others = list(queries[: max(1, budget // len(longest.ids) - 1)])
             self._check.passed = self._packing_agrees(prefix, [*others, longest])
         sizes = [len(query.ids) + (0 if self._check.passed else len(prefix)) for query in queries]
+        cached = _cache_of(model, prefix) if self._check.passed else None
 
         def run(numbers: list[int]) -> Tensor:
-            return work(
-                _lay_out(model, prefix, [queries[at] for at in numbers], self._check.passed)
-            )
+            return work(_lay_out(model, prefix, [queries[at] for at in numbers], cached))
 
         return in_batches(sizes, budget, run)
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from llm_bridge.hooks import Hidden, OutputEdit, hooked, input_device, pad_right, to_device
@@ -36,6 +36,14 @@ def _forward(model: Model, keep: int, **inputs: Any) -> Any:
     if "logits_to_keep" in accepted_inputs(model):
         inputs["logits_to_keep"] = keep
     return model(**inputs)
+
+
+def run_prefix(model: Model, ids: Int[Tensor, "1 seq"]) -> dict[str, Any]:
+    """The cache of `ids`, under the name of the argument that takes it."""
+    argument = next((name for name in _CACHE_ARGUMENTS if name in accepted_inputs(model)), "cache")
+    with hooked(model, lambda _, hidden: hidden):
+        output = _forward(model, 1, input_ids=ids, use_cache=True)
+    return {argument: next(output[name] for name in _CACHE_ARGUMENTS if name in output)}
 
 
 def _replace_last(layers: Sequence[int], vectors: Float[Tensor, "batch width"]) -> OutputEdit:
@@ -67,7 +75,6 @@ def plain_hooks(model: Model, prompts: Prompts, layers: Sequence[int], vectors: 
 
 def copied_cache(model: Model, prompts: Prompts, layers: Sequence[int], vectors: Vectors) -> Logits:
     """Run the prefix once, then the last token of each variant along the batch axis."""
-    argument = next((name for name in _CACHE_ARGUMENTS if name in accepted_inputs(model)), "cache")
     row_layers = [-1, *layers]  # row 0 is the clean one: no block has that number
     results = []
     for prompt, own in zip(prompts, vectors, strict=True):
@@ -75,13 +82,12 @@ def copied_cache(model: Model, prompts: Prompts, layers: Sequence[int], vectors:
             results.append(plain_hooks(model, [prompt], layers, own[None])[0])
             continue
         ids = torch.tensor([prompt], device=input_device(model))
-        with hooked(model, _replace_last([], own)):
-            prefix = _forward(model, 1, input_ids=ids[:, :-1], use_cache=True)
+        ((argument, prefix),) = run_prefix(model, ids[:, :-1]).items()
         row_vectors = torch.cat([own[:1], own])
         for start in range(0, len(row_layers), _CACHED_ROWS_PER_CALL):
             rows = slice(start, start + _CACHED_ROWS_PER_CALL)
             last = ids[:, -1:].repeat(len(row_layers[rows]), 1)
-            cache = copy.deepcopy(next(prefix[name] for name in _CACHE_ARGUMENTS if name in prefix))
+            cache = copy.deepcopy(prefix)
             cache.reorder_cache(torch.zeros_like(last[:, 0]))
             with hooked(model, _replace_last(row_layers[rows], row_vectors[rows])):
                 output = _forward(model, 1, input_ids=last, use_cache=True, **{argument: cache})

@@ -91,3 +91,10 @@ def test_a_prompt_past_the_context_is_refused(aligned):
     runner = FewShot(tiny_model(n_positions=30), PackingCheck())
     with pytest.raises(InputError, match="Lower the shots"):
         runner.activations(*aligned[1:], [0])
+
+
+def test_queries_are_packed_without_any_examples_too(aligned):
+    queries, model, checks = aligned[2], tiny_model("llama"), (PackingCheck(), PackingCheck(False))
+    packed, whole = (FewShot(model, check).activations([], queries, [1]) for check in checks)
+    assert checks[0].passed
+    np.testing.assert_allclose(packed, whole, atol=1e-4)
