@@ -131,11 +131,11 @@ def _use_checks(site: Site, choice: Choice, test: Scorer, seed: int) -> pd.DataF
 
 
 def _layer_rows(
-    layer: int, sites: Mapping[str, Site], test: Scorer, settings: Settings
+    layer: int, sites: Mapping[str, Site], test: Scorer, seed: int, cut_draws: int
 ) -> Iterator[dict[str, Any]]:
     """Every variable's rows of erasure.csv for one layer. They share the random subspaces."""
     groups: dict[tuple[str, str, int], list[Erasure]] = {}  # by owner, method and rank
-    listed = []
+    listed, whole_ranks = [], {site.rank("probe") for site in sites.values()}
     for name, site in sites.items():
         groups[_SHARED, "intact", 0] = [site.erasure("probe", 0)]
         listed.append((name, (_SHARED, "intact", 0), True))
@@ -144,7 +144,8 @@ def _layer_rows(
                 own = {(name, method, rank): [site.erasure(method, rank)]}
                 whole = rank == site.rank(method)
                 if method == "probe":
-                    bases = random_bases(rank, site.width, RANDOM_DRAWS, [settings.seed, layer])
+                    draws = RANDOM_DRAWS if rank in whole_ranks else cut_draws
+                    bases = random_bases(rank, site.width, draws, [seed, layer])
                     own[_SHARED, "random", rank] = [papers_projection(basis) for basis in bases]
                 if method == "centred" and whole:
                     matched = site.variance_matched(
@@ -192,8 +193,14 @@ class Erased:
 
 
 def erase_all(
-    task: Task, settings: Settings, model: Frozen, bases: Mapping[str, Basis], rank_step: int = 2
+    task: Task,
+    settings: Settings,
+    model: Frozen,
+    bases: Mapping[str, Basis],
+    rank_step: int = 2,
+    cut_draws: int = RANDOM_DRAWS,
 ) -> Erased:
+    """Subspaces are also cut to the powers of `rank_step`, each beside `cut_draws` random ones."""
     data, layers, seed = probe_data(task, settings), model.layers, settings.seed
     streams, (validation, test) = data.activations(model), _scorers(task, settings, model)
     fitted = fitted_rows(data.fitted.sequence, seed)  # those of the first split's probe
@@ -217,7 +224,7 @@ def erase_all(
     with progress("Erasing", len(layers) + len(sites)) as advance:
         for layer in layers:
             rows += _layer_rows(
-                layer, {name: own[layer] for name, own in sites.items()}, test, settings
+                layer, {name: own[layer] for name, own in sites.items()}, test, seed, cut_draws
             )
             advance()
         for name, own in sites.items():

@@ -30,7 +30,8 @@ from jax_rasp.frozen import Erasure
 from llm_bridge.fewshot import nothing_erased
 from stats.errors import InputError, require_choice
 
-_RANK_STEP = 4  # each erasure costs a pass of the model, so fewer ranks are swept
+# Each erasure costs a pass of the model, so the sweep over ranks is thinner.
+_SWEEP = {"rank_step": 4, "cut_draws": 3}
 
 
 def _scores(plan: Plan, model: PromptedModel, width: int) -> Iterator[LengthScore]:
@@ -96,7 +97,7 @@ def pretrained_command(
 
         def erase() -> None:
             results.write_erasure(
-                erase_all(plan.task, settings, trained, run.arrays(BASES), _RANK_STEP)
+                erase_all(plan.task, settings, trained, run.arrays(BASES), **_SWEEP)
             )
 
         data = {name: getattr(settings, name) for name in ("train_length", "vocab_size", "holdout")}

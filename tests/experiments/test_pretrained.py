@@ -27,6 +27,8 @@ def test_a_model_that_cannot_do_the_task_gets_tables_but_no_verdict_on_use(model
     assert set(probes["layer"]) == {-1, 1}
     assert {"trained", "untrained", "shuffled", "majority"} < set(probes["condition"])
     assert {"probe", "leace", "random", "variance_matched"} < set(erasure["method"])
+    draws = erasure.query("method == 'random'").groupby("whole")["draw"].nunique()
+    assert draws.to_dict() == {False: 3, True: 10}
     assert "used" not in pd.read_csv(tmp_path / "tables/verdicts.csv")["verdict"].item()
     assert "no verdict on use" in (tmp_path / "report.html").read_text(encoding="utf-8")
     assert "Running" not in succeed("rasp-probe", *options).err
