@@ -181,5 +181,5 @@ def interchange(table: pd.DataFrame) -> Figure:
         longer = {"ls": ":", "mfc": "white", "label": "learned, longer"}
         curve(axes, learned, "rank", "longer_accuracy", **_SWAPS["learned"] | longer)
         _rank_axis(axes, learned["rank"].max())
-        axes.set(xlabel="Rank swapped", ylabel="Agreement with the program")
+        axes.set(xlabel="Rank swapped", ylabel="Agreement")
     return shared_legend(figure, grid, columns=3)
