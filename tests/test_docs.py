@@ -94,7 +94,7 @@ def test_every_command_runs(line, in_workspace):
     assert all(Path(path).is_file() for path in re.findall(r"^Report: (.*)$", printed, re.M))
     if line[1] == "bench":
         table = pd.read_csv("runs/bench/tables/bench.csv").dropna(subset="difference")
-        assert table["work"].nunique() == 7
+        assert table["work"].nunique() == (line.count("--only") or 7)
         assert (table["difference"] <= table["tolerance"]).all()
 
 
