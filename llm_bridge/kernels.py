@@ -1,8 +1,10 @@
 """Faster ways to compute the same values, put in place of a model's own while it runs."""
 
+import platform
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -41,10 +43,20 @@ def _gelu(x: Float[Tensor, "*row hidden"]) -> Float[Tensor, "*row hidden"]:
     )
 
 
+@cache
+def _describe_processor() -> str:
+    try:
+        return Path("/proc/cpuinfo").read_text(errors="replace")
+    except OSError:
+        return platform.processor()
+
+
 def prefers_onednn() -> bool:
-    """PyTorch's float32 products go to MKL, which leaves AVX-512 unused on AMD's processors."""
+    """PyTorch's float32 products go to MKL, which leaves AVX-512 unused on AMD's processors. On
+    Intel's, MKL is the faster."""
     return (
         torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and "AuthenticAMD" in _describe_processor()
         and torch.backends.mkldnn.is_available()
         and bool(torch.backends.mkldnn.enabled)
         and hasattr(torch.ops.mkldnn, "_linear_pointwise")

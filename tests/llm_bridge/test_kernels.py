@@ -32,6 +32,22 @@ def test_the_faster_kernels_give_the_models_own_logits_and_then_leave(
     np.testing.assert_allclose(found, model(ids).logits, atol=1e-4)
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")
+@pytest.mark.parametrize(
+    ("processor", "vectors", "expected"),
+    [
+        ("vendor_id\t: AuthenticAMD", "AVX512", True),
+        ("AMD64 Family 25 Model 97 Stepping 2, AuthenticAMD", "AVX512", True),
+        ("vendor_id\t: AuthenticAMD", "AVX2", False),
+        ("vendor_id\t: GenuineIntel", "AVX512", False),
+    ],
+)
+def test_onednn_is_only_for_amd_with_avx512(processor, vectors, expected, monkeypatch):
+    monkeypatch.setattr(kernels, "_describe_processor", lambda: processor)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: vectors)
+    assert kernels.prefers_onednn() is expected
+
+
 def test_a_patcher_checks_again_only_past_what_it_has_checked(monkeypatch):
     checks, choose = [], patching._choose_path
     monkeypatch.setattr(patching, "_choose_path", lambda *given: checks.append(1) or choose(*given))
