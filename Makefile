@@ -1,18 +1,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test install
+.PHONY: demo test lint pytest install
 
 demo: install
 	$(BIN)/subspan rasp-train count
 	$(BIN)/subspan llm-patch --pair en-math
 	@echo "Results: runs/count/report.html and runs/gpt2/report.html"
 
+# Side by side, since mypy uses one core and takes a minute without its cache.
 test: install
+	@$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+pytest: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 install: .venv/.installed

@@ -27,6 +27,12 @@ def compilation_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture
+def without_figures(monkeypatch):
+    """For tests of other things: drawing takes longer than a tiny study does."""
+    monkeypatch.setattr("experiments.common.page._save_figure", lambda run, name, draw: "")
+
+
 @pytest.fixture(scope="session")
 def reference():
     """Outside data with published values. It is not ours to ship."""

@@ -15,7 +15,6 @@ import pytest
 from huggingface_hub import constants
 
 import cli
-from experiments.common import page as report_page
 from jax_rasp.settings import Settings
 from tests.command_line import succeed
 from tests.manual import DOCS, PAGES, ROOT, SCALE, TUTORIAL, blocks, commands
@@ -51,6 +50,8 @@ def smaller(name, *arguments):
         )
     elif name.startswith("rasp") and "--model" not in arguments:
         small = {"--preset": "smoke", "--set": "depth=1", "--seeds": "1"}
+    elif name.startswith("rasp"):
+        small |= {"--shots": "2", "--set": "vocab_size=24"}
     added = [f"{flag}={value}" for flag, value in small.items() if flag in takes]
     return [name, *(re.sub(r"^steps=\d+", "steps=2", word) for word in arguments), *added]
 
@@ -77,11 +78,9 @@ def workspace(tmp_path_factory):
 
 
 @pytest.fixture
-def in_workspace(workspace, monkeypatch):
+def in_workspace(workspace, monkeypatch, without_figures):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(workspace / "hub"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    # Other tests draw the figures, which takes longer than these studies.
-    monkeypatch.setattr(report_page, "_save_figure", lambda run, name, draw: "")
     with chdir(workspace):
         yield
 

@@ -58,7 +58,7 @@ def full_disk(largest_file):
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
-def test_killed_training_ends_with_the_weights_of_an_unbroken_run():
+def test_killed_training_ends_with_the_weights_of_an_unbroken_run(without_figures):
     succeed(*TRAIN, "--out", "whole")
     for seed in range(2):
         kill_at_a_random_moment([*TRAIN, "--out", "broken"], "broken/checkpoints/*", seed)
