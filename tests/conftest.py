@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -9,6 +10,9 @@ settings.load_profile("seeded")
 
 # The models are tiny, so compiling takes far longer than running.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+
+# With both frameworks imported, collecting at the usual rate takes a tenth of the time.
+gc.set_threshold(200_000, 20, 50)
 
 ROOT = Path(__file__).parent.parent
 
