@@ -78,3 +78,5 @@ def pytest_collection_modifyitems(items):
     for item in items:
         group = "study" if "study" in item.fixturenames else item.path.stem
         item.add_marker(pytest.mark.xdist_group(group))
+    # The longest group goes first, so that both processes end on short ones.
+    items.sort(key=lambda item: item.path.stem != "test_docs")

@@ -51,8 +51,11 @@ def smaller(name, *arguments):
     elif name.startswith("rasp") and "--model" not in arguments:
         small = {"--preset": "smoke", "--set": "depth=1", "--seeds": "1"}
     elif name.startswith("rasp"):
-        small |= {"--shots": "2", "--set": "vocab_size=24"}
+        small |= {"--shots": "2"}
     added = [f"{flag}={value}" for flag, value in small.items() if flag in takes]
+    if name.startswith("rasp") and "--set" in takes:
+        # Equal shapes let the tasks share compiled programs.
+        added += ["--set=vocab_size=24", "--set=train_length=12", "--set=test_length=16"]
     return [name, *(re.sub(r"^steps=\d+", "steps=2", word) for word in arguments), *added]
 
 
