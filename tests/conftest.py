@@ -11,7 +11,7 @@ settings.load_profile("seeded")
 # The models are tiny, so compiling takes far longer than running.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 
-# With both frameworks imported, collecting at the usual rate takes a tenth of the time.
+# With both frameworks imported, collecting at the usual rate takes up to a tenth of the time.
 gc.set_threshold(200_000, 20, 50)
 
 ROOT = Path(__file__).parent.parent

@@ -43,19 +43,17 @@ LINES = list(
 def smaller(name, *arguments):
     """The same command on less work. Of two values for one option, the later holds."""
     takes = {flag for option in cli.subspan.commands[name].params for flag in option.opts}
-    small = {"--preset": "smoke", "--layers": "1", "--repeats": "1"}
+    small = ["--preset=smoke", "--layers=1", "--repeats=1"]
     if name.startswith("llm"):
-        small |= {"--protocol": "paper"} | (
-            {} if "--stimuli" in arguments else {"--pair": "en-math"}
-        )
-    elif name.startswith("rasp") and "--model" not in arguments:
-        small = {"--preset": "smoke", "--set": "depth=1", "--seeds": "1"}
+        small += ["--protocol=paper"] + ([] if "--stimuli" in arguments else ["--pair=en-math"])
     elif name.startswith("rasp"):
-        small |= {"--shots": "2"}
-    added = [f"{flag}={value}" for flag, value in small.items() if flag in takes]
-    if name.startswith("rasp") and "--set" in takes:
+        if "--model" in arguments:
+            small += ["--shots=2"]
+        else:
+            small = ["--preset=smoke", "--set=depth=1", "--seeds=1"]
         # Equal shapes let the tasks share compiled programs.
-        added += ["--set=vocab_size=24", "--set=train_length=12", "--set=test_length=16"]
+        small += ["--set=vocab_size=24", "--set=train_length=12", "--set=test_length=16"]
+    added = [option for option in small if option.partition("=")[0] in takes]
     return [name, *(re.sub(r"^steps=\d+", "steps=2", word) for word in arguments), *added]
 
 

@@ -95,10 +95,10 @@ def test_killed_extraction_resumes_part_way_to_the_same_values(model_folders, mo
     assert not Path("broken/.pieces").exists()
 
 
+@pytest.mark.usefixtures("without_figures")
 def test_interrupted_patching_resumes_part_way_to_the_same_table(model_folders, monkeypatch):
     command = ["llm-patch", "--model", model_folders[0], "--pair", "en-fr", "--preset", "smoke"]
     command += ["--protocol", "paper", "--layers", "1"]
-    monkeypatch.setattr("experiments.fars.commands.draw_report", lambda run: None)
     succeed(*command, "--out", "whole")
     written, write = [], pieces.write_arrays
 

@@ -93,7 +93,8 @@ def test_a_model_spread_over_devices_gives_the_same_results(model_folders, token
     assert llm_bridge.extract(untrained, tokenizer, TEXTS).shape == both[0].shape
 
 
-def test_a_peft_model_is_studied_with_its_adapter(tokenizer, tmp_path, monkeypatch):
+@pytest.mark.usefixtures("without_figures")
+def test_a_peft_model_is_studied_with_its_adapter(tokenizer, tmp_path):
     from peft import LoraConfig, get_peft_model
 
     config = LoraConfig(
@@ -102,7 +103,6 @@ def test_a_peft_model_is_studied_with_its_adapter(tokenizer, tmp_path, monkeypat
     wrapped = get_peft_model(tiny_model("llama"), config).eval()
     assert assert_matches_plain_hooks(wrapped, *random_case([9, 4], [0, 2])).name == "shared_prefix"
 
-    monkeypatch.setattr("experiments.fars.commands.draw_report", lambda run: None)
     rows = arithmetic()[:36]
     stimuli = save(tmp_path / "own.csv", rows)
     options = {"stimuli": stimuli, "preset": "smoke", "pairs": ["Python-deutsch"], "layers": "1"}
