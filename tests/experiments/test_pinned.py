@@ -1,0 +1,26 @@
+"""Stage keys decide what a user's folder reuses, and tables are what other programs read."""
+
+import json
+
+import pytest
+
+from tests import pinned
+
+# Rounding decides where a probe's fit stops, so another processor can turn a few close calls.
+TOLERANCES = {"rasp": 0.02, "pretrained": 0.02, "fars": 1e-4}
+CLOSE_CALLS = {("probes", "chosen")}
+
+
+@pytest.mark.usefixtures("without_figures")
+@pytest.mark.parametrize("name", pinned.RUNS)
+def test_the_keys_and_tables_of_a_small_run_stay_as_they_are(name, tmp_path):
+    expected = json.loads(pinned.FIXTURE.read_text())[name]
+    found = pinned.summarise(pinned.run(name, tmp_path))
+    assert found["keys"] == expected["keys"]
+    assert found["shapes"] == expected["shapes"]
+    for table, columns in expected["columns"].items():
+        for column, summary in columns.items():
+            if not isinstance(summary, str):
+                summary = pytest.approx(summary, rel=TOLERANCES[name], abs=TOLERANCES[name])
+            if (table, column) not in CLOSE_CALLS:
+                assert found["columns"][table][column] == summary, f"{table}.csv, {column}"
