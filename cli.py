@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 if TYPE_CHECKING:
-    from experiments.common.console import Outcome
+    from experiments.pages.console import Outcome
 
 VERSION = "0.1.0"
 
@@ -31,7 +31,7 @@ def command(name: str, *options: Decorator) -> Callable[[Callable[..., "Outcome"
     def register(work: Callable[..., "Outcome"]) -> click.Command:
         @functools.wraps(work)
         def run(as_json: bool, distributed: bool = False, **arguments: Any) -> None:
-            from experiments.common.console import show
+            from experiments.pages.console import show
             from stats.errors import InputError
 
             try:
@@ -163,7 +163,7 @@ def rasp_run(task: str, tokens: tuple[int, ...]) -> "Outcome":
     TASK is copy, sort, count, dedup or a .py file. Each TOKEN is an input item: a whole number
     from 0.
     """
-    from experiments.rasp.run import run_program
+    from experiments.rasp.show_program import run_program
 
     return run_program(task, tokens)
 
@@ -265,7 +265,7 @@ def rasp_study(
 )
 def llm_stimuli(out: Path, stimuli: Path | None, instances: int | None, seed: int) -> "Outcome":
     """Export TriForm, or audit the table that --stimuli names."""
-    from experiments.fars.export import audit_stimuli, export_stimuli
+    from experiments.fars.stimuli_command import audit_stimuli, export_stimuli
 
     if stimuli is None:
         return export_stimuli(out, 3 if instances is None else instances, seed)

@@ -1,35 +1,25 @@
-"""Draw a run folder's figures and report from its tables alone."""
+"""`report`: draw any run folder again, whichever study filled it."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
-from experiments.bench import sections as bench
-from experiments.common.console import Outcome
-from experiments.common.page import Section, write_page
-from experiments.common.runs import RunFolder, open_run
-from experiments.fars import sections as fars
-from experiments.rasp import sections as rasp
-from stats.errors import InputError
+from experiments.fars.report import sections as fars
+from experiments.pages import timings
+from experiments.pages.console import Outcome
+from experiments.pages.page import Section, Tables
+from experiments.pages.report import draw_report
+from experiments.rasp.report import sections as rasp
+from experiments.run_folder.folder import open_run
 
 
-def draw_report(run: RunFolder) -> Path:
-    tables = run.tables()
-    if not tables:
-        raise InputError(f"{run.path} has no finished stage. Run its command again first.")
-    subjects = [
-        name
-        for table in tables.values()
-        for column in ("task", "model")
-        if column in table and "claim" not in table
-        for name in table[column].unique()
-    ]
-    title = f"subspan: {', '.join(dict.fromkeys(subjects or tables))}"
-    sections = [section for part in (bench, fars, rasp) for section in part.sections(tables)]
+def sections_of_any_study(tables: Tables) -> Iterator[Section]:
     if "runs" in tables:
         text = "The sweep's jobs. The sections below gather those that are done."
-        sections.insert(0, Section("Runs", text, tables["runs"]))
-    return write_page(run, title, sections)
+        yield Section("Runs", text, tables["runs"])
+    for study in (timings, fars, rasp):
+        yield from study.sections(tables)
 
 
 def redraw(path: Path) -> Outcome:
     with open_run(path, create=False) as run:
-        return Outcome({}, {"report": draw_report(run)})
+        return Outcome({}, {"report": draw_report(run, sections_of_any_study)})

@@ -11,9 +11,15 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 from numpy.typing import ArrayLike
 
-from jax_rasp import lbfgs
-from jax_rasp.devices import active_devices, current_device, memory_to_use, place, spans_hosts
-from jax_rasp.hosts import from_first_host
+from jax_rasp.runtime import lbfgs
+from jax_rasp.runtime.devices import (
+    active_devices,
+    current_device,
+    memory_to_use,
+    place,
+    spans_hosts,
+)
+from jax_rasp.runtime.hosts import from_first_host
 from stats.checks import Labels, encode
 from stats.errors import InputError
 from stats.subspace import Basis, fix_signs, numerical_rank, pca

@@ -4,7 +4,7 @@
 `BOS` and `EOS` frame a task's sequences, and `NULL` is a default that equals no token.
 """
 
-from jax_rasp.core import (
+from jax_rasp.language.core import (
     aggr,
     aggr_max,
     aggr_mean,
@@ -21,7 +21,7 @@ from jax_rasp.core import (
     seq_map,
     tok_map,
 )
-from jax_rasp.library import (
+from jax_rasp.language.library import (
     argmax,
     argmin,
     binary_mode,
@@ -42,7 +42,7 @@ from jax_rasp.library import (
     shift_right,
     where,
 )
-from jax_rasp.program import BOS, EOS, NULL, generate, named, trace
+from jax_rasp.language.program import BOS, EOS, NULL, generate, named, trace
 
 __all__ = [
     "BOS",

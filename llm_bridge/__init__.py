@@ -8,18 +8,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from llm_bridge.extraction import extract
-    from llm_bridge.models import load_model
-    from llm_bridge.patching import patched_logits
-    from llm_bridge.reader import read_stimuli
+    from llm_bridge.forward.extraction import extract
+    from llm_bridge.forward.patching import patched_logits
+    from llm_bridge.loading.models import load_model
+    from llm_bridge.stimuli.reader import read_stimuli
 
 __all__ = ["extract", "load_model", "patched_logits", "read_stimuli"]
 
 _HOMES = {
-    "extract": "extraction",
-    "load_model": "models",
-    "patched_logits": "patching",
-    "read_stimuli": "reader",
+    "extract": "forward.extraction",
+    "load_model": "loading.models",
+    "patched_logits": "forward.patching",
+    "read_stimuli": "stimuli.reader",
 }
 
 

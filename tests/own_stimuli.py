@@ -5,7 +5,7 @@ import operator
 
 import numpy as np
 
-from llm_bridge.stimuli import Stimulus
+from llm_bridge.stimuli.stimulus import Stimulus
 
 HEADER = ["concept", "instance", "form", "text"]
 FORMS = ["plain words", "Python", "deutsch", "s-expr"]

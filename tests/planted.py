@@ -9,9 +9,9 @@ import jax
 import numpy as np
 
 from experiments.rasp.presets import make_settings
+from jax_rasp.decoder.train import initial_params
 from jax_rasp.rasp import BOS, EOS, full, index_select, named, where
 from jax_rasp.tasks.custom import Recipe, make_task
-from jax_rasp.train import initial_params
 
 
 class Planted:

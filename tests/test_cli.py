@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from jax_rasp import checkpoint
+from jax_rasp.decoder import checkpoint
 from llm_bridge.triform import build_triform
 from tests.command_line import subspan, succeed
 

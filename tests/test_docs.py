@@ -15,7 +15,7 @@ import pytest
 from huggingface_hub import constants
 
 import cli
-from jax_rasp.settings import Settings
+from jax_rasp.decoder.settings import Settings
 from tests.command_line import succeed
 from tests.manual import DOCS, PAGES, ROOT, SCALE, TUTORIAL, blocks, commands
 from tests.tiny_models import save_tiny, tiny_tokenizer

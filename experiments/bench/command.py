@@ -15,12 +15,12 @@ import pandas as pd
 import torch
 
 from experiments.bench.contest import Setup, run_contest
-from experiments.bench.sections import summary
-from experiments.common.console import Outcome, note
-from experiments.common.runs import RUNS, Stage, open_run
-from experiments.report import draw_report
-from jax_rasp.devices import choose_device, using
-from llm_bridge import models
+from experiments.pages.console import Outcome, note
+from experiments.pages.report import draw_report
+from experiments.pages.timings import sections, summary
+from experiments.run_folder.folder import RUNS, Stage, open_run
+from jax_rasp.runtime.devices import choose_device, using
+from llm_bridge.loading import models
 from stats.errors import require_choice
 
 # Each contest's module. One is imported only when it runs.
@@ -87,7 +87,7 @@ def bench_command(
             name="bench", settings=settings, seed=setup.seed, outputs=outputs, device=setup.device
         )
         run.ensure(stage, compute)
-        report, table = run.ensure_derived(lambda: draw_report(run)), run.table("bench")
+        report, table = run.ensure_derived(lambda: draw_report(run, sections)), run.table("bench")
     title = f"Median seconds [least, most] on {hardware}"
     status = int(table["result"].eq("answers differ").any())
     return Outcome({title: summary(table)}, {"report": report}, status)

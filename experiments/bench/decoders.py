@@ -13,16 +13,16 @@ from sklearn.linear_model import LogisticRegression
 from experiments.bench.contest import Contest, Entry, Peer, Setup, product_rate
 from experiments.rasp.plan import Plan, make_plan
 from experiments.rasp.probe import STRENGTHS, fit_probes, probe_data
-from jax_rasp.data import is_scored, training_batches
-from jax_rasp.frozen import FrozenDecoder
-from jax_rasp.optimizer import NEWTON_SCHULZ_STEPS
-from jax_rasp.precision import training_precision
+from jax_rasp.decoder.frozen import FrozenDecoder
+from jax_rasp.decoder.optimizer import NEWTON_SCHULZ_STEPS
+from jax_rasp.decoder.precision import training_precision
+from jax_rasp.decoder.settings import Settings
+from jax_rasp.decoder.train import Stepper, initial_snapshot, train
+from jax_rasp.language.program import trace
 from jax_rasp.probe import fitted_rows
-from jax_rasp.program import trace
-from jax_rasp.settings import Settings
+from jax_rasp.tasks.data import is_scored, training_batches
 from jax_rasp.tasks.task import lengths_of, padded
-from jax_rasp.tracing import trace_rows
-from jax_rasp.train import Stepper, initial_snapshot, train
+from jax_rasp.tasks.tracing import trace_rows
 
 _TINY = {"width": "16", "depth": "1", "batch_size": "8", "probe_tokens": "100", "test_length": "32"}
 

@@ -14,10 +14,10 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from llm_bridge.batches import in_batches
-from llm_bridge.hooks import input_device, pad_right, rows_per_call
-from llm_bridge.models import Model, Tokenizer, find_blocks
-from llm_bridge.paths import Prompts
+from llm_bridge.forward.batches import in_batches
+from llm_bridge.forward.hooks import input_device, pad_right, rows_per_call
+from llm_bridge.forward.paths import Prompts
+from llm_bridge.loading.models import Model, Tokenizer, find_blocks
 
 Ids = Int[Tensor, "batch seq"]
 Forward = Callable[[Ids, dict[int, tuple[slice, Tensor]]], Float[Tensor, "batch vocab"]]

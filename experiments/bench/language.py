@@ -11,15 +11,15 @@ import torch
 from experiments.bench import hook_peers
 from experiments.bench.contest import Contest, Entry, Peer, Setup
 from experiments.bench.subjects import gpt2, random_model, torch_rate
-from experiments.common.language_model import choose_layers
 from experiments.fars.commands import run_study
+from experiments.fars.model_stages import ModelStages
 from experiments.fars.settings import make_settings
-from experiments.fars.stages import ModelStages
 from experiments.fars.subject import LoadedSubject
-from llm_bridge.extraction import extract_prompts
-from llm_bridge.hooks import input_device
-from llm_bridge.models import Model, find_blocks, text_config, tokenize
-from llm_bridge.patching import Patcher
+from experiments.resources.language_model import choose_layers
+from llm_bridge.forward.extraction import extract_prompts
+from llm_bridge.forward.hooks import input_device
+from llm_bridge.forward.patching import Patcher
+from llm_bridge.loading.models import Model, find_blocks, text_config, tokenize
 from llm_bridge.triform import build_triform
 
 _PROMPT_TOKENS = 37

@@ -8,11 +8,11 @@ from tokenizers.models import BPE
 from transformers import AutoConfig, PreTrainedTokenizerFast
 
 from experiments.bench.contest import Setup, product_rate
-from experiments.common.memory import require_memory
 from experiments.fars.settings import Settings
-from llm_bridge import models
-from llm_bridge.hooks import input_device
-from llm_bridge.kernels import onednn_linear, prefers_onednn
+from experiments.resources.memory import require_memory
+from llm_bridge.forward.hooks import input_device
+from llm_bridge.forward.kernels import onednn_linear, prefers_onednn
+from llm_bridge.loading import models
 from llm_bridge.triform import build_triform
 
 _VOCAB = 600

@@ -13,9 +13,9 @@ from jaxtyping import Float, PyTree
 from torch import Tensor
 from torch.nn import functional
 
-from jax_rasp.data import Batch
-from jax_rasp.optimizer import NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS, learning_rate_schedule
-from jax_rasp.settings import Settings
+from jax_rasp.decoder.optimizer import NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS, learning_rate_schedule
+from jax_rasp.decoder.settings import Settings
+from jax_rasp.tasks.data import Batch
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from experiments.common.verdicts import Check, Evidence, run_check, unit_interval, verdict
-from experiments.fars.findings import Findings
 from experiments.fars.published import published
 from experiments.fars.settings import Settings
+from experiments.method.checks import Check, Evidence, run_check, unit_interval, verdict
+from experiments.method.findings import Findings
 
 
 @dataclass(frozen=True)

@@ -7,27 +7,31 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from experiments.common.console import Outcome, note
-from experiments.common.runs import RUNS, RunFolder, open_run, slug
-from experiments.fars import compare, stored, views
-from experiments.fars.analysis import check_analysis_size
+from experiments.fars import array_stages, compare
 from experiments.fars.design import Design
-from experiments.fars.own_arrays import OwnArrays
+from experiments.fars.geometry.analysis import check_analysis_size
+from experiments.fars.report import views
+from experiments.fars.report.sections import sections
 from experiments.fars.settings import Settings, load_design, make_settings
-from experiments.report import draw_report
-from llm_bridge.reader import read_stimuli
-from llm_bridge.stimuli import digest
+from experiments.fars.user_arrays import OwnArrays
+from experiments.pages.console import Outcome, note
+from experiments.pages.report import draw_report
+from experiments.run_folder.folder import RUNS, RunFolder, open_run, slug
+from llm_bridge.stimuli.reader import read_stimuli
+from llm_bridge.stimuli.stimulus import digest
 from stats.errors import InputError
 
 if TYPE_CHECKING:
-    from experiments.fars.stages import ModelStages
+    from experiments.fars.model_stages import ModelStages
     from experiments.fars.subject import Subject
 
 
 def _stages(
     model: "str | Subject", settings: Settings, design: Design | None = None
 ) -> "ModelStages":
-    from experiments.fars.stages import ModelStages  # loads PyTorch, which analysing does not need
+    from experiments.fars.model_stages import (
+        ModelStages,  # loads PyTorch, which analysing does not need
+    )
 
     return ModelStages(model, settings, design)
 
@@ -54,8 +58,8 @@ def _extracted(
 
 def _report(run: RunFolder, settings: Settings) -> dict[str, Path]:
     def make() -> None:
-        stored.derive_tables(run, settings)
-        draw_report(run)
+        array_stages.derive_tables(run, settings)
+        draw_report(run, sections)
 
     return {"report": run.ensure_derived(make)}
 
@@ -72,12 +76,14 @@ def _verdicts(run: RunFolder, paths: dict[str, Path]) -> Outcome:
 def _analyse(stages: "ModelStages", run: RunFolder) -> None:
     stages.extract_untrained(run)
     stages.subject.release()
-    stored.ensure_analysis(run, stages.settings)
+    array_stages.ensure_analysis(run, stages.settings)
 
 
 def extract_command(**options: Any) -> Outcome:
     with _extracted(**options) as (stages, run):
-        paths = {"activations": run.path / stored.ARRAYS["trained"]} | _report(run, stages.settings)
+        paths = {"activations": run.path / array_stages.ARRAYS["trained"]} | _report(
+            run, stages.settings
+        )
         return Outcome({"Stimuli": views.forms(run.table("stimuli"))}, paths)
 
 
@@ -93,7 +99,7 @@ def _analyse_arrays(
     check_analysis_size(design, arrays.shape[1] * arrays.shape[2])
     with open_run(out or RUNS / slug(arrays.name), "model") as run:
         arrays.store(run, settings)
-        stored.ensure_analysis(run, settings)
+        array_stages.ensure_analysis(run, settings)
         return _verdicts(run, _report(run, settings))
 
 
@@ -110,7 +116,7 @@ def analyze_command(
 
 
 def patch_command(**options: Any) -> Outcome:
-    from experiments.fars.stages import stage_name
+    from experiments.fars.model_stages import stage_name
 
     with _extracted(**options) as (stages, run):
         if not stages.settings.pairs:
@@ -160,10 +166,10 @@ def _ensure_analysed(run: RunFolder, settings: Settings) -> None:
     if analysis and (not settings.controlled or analysis["settings"]["protocol"] == "controlled"):
         note(f"Reusing the analysis in {run.path}")
         return
-    design, recorded = stored.design(run), extraction["settings"]
+    design, recorded = array_stages.design(run), extraction["settings"]
     check_analysis_size(design, math.prod(extraction["details"]["shape"][1:]))
     if "source" in recorded:  # there is no model to load by name
-        stored.ensure_analysis(run, settings)
+        array_stages.ensure_analysis(run, settings)
         return
     own = {name: value for name, value in recorded.items() if name != "model"}
     own["stimuli"] = None if "instances" in own else run.path / "tables/stimuli.csv"
@@ -199,7 +205,7 @@ def _compare(folders: Sequence[Path], out: Path | None, settings: Settings) -> O
 
         def make() -> None:
             compare.gather_tables(combined, runs, settings)
-            draw_report(combined)
+            draw_report(combined, sections)
 
         return _verdicts(combined, {"report": combined.ensure_derived(make, opened)})
 

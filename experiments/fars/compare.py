@@ -6,19 +6,19 @@ from itertools import combinations
 
 import pandas as pd
 
-from experiments.common.console import progress
-from experiments.common.gather import gather
-from experiments.common.runs import RunFolder, Stage
-from experiments.common.verdicts import evidence_table, read_evidence
-from experiments.fars import stored
-from experiments.fars.alignment import Side, align
+from experiments.fars import array_stages
 from experiments.fars.claims import judge
 from experiments.fars.design import Design
-from experiments.fars.findings import Findings
-from experiments.fars.in_sample import best_layer
-from experiments.fars.out_of_sample import fars_views, hidden_form_choices
+from experiments.fars.geometry.alignment import Side, align
+from experiments.fars.geometry.controlled_subspaces import fars_views, hidden_form_choices
+from experiments.fars.geometry.paper_subspaces import best_layer
 from experiments.fars.published import PAIR_SEPARATOR
 from experiments.fars.settings import Settings
+from experiments.method.checks import evidence_table, read_evidence
+from experiments.method.findings import Findings
+from experiments.pages.console import progress
+from experiments.run_folder.folder import RunFolder, Stage
+from experiments.run_folder.gather import gather
 from stats.errors import InputError
 
 
@@ -28,7 +28,7 @@ def by_name(runs: Sequence[RunFolder]) -> dict[str, RunFolder]:
         raise InputError(
             "The runs have different stimuli. Give all one --stimuli, --seed and --instances."
         )
-    names = [stored.model_name(run) for run in runs]
+    names = [array_stages.model_name(run) for run in runs]
     return {
         name if names.count(name) == 1 else f"{name} ({run.path})": run
         for name, run in zip(names, runs, strict=True)
@@ -36,14 +36,14 @@ def by_name(runs: Sequence[RunFolder]) -> dict[str, RunFolder]:
 
 
 def _side(run: RunFolder, design: Design, settings: Settings) -> Side:
-    trained, views = stored.activations(run), {}
+    trained, views = array_stages.activations(run), {}
     analysis, (core, rows) = run.finished["analyze"], design.core
     if "tables/rank_sweep.csv" not in analysis["outputs"]:
         raise InputError(f"{run.path} has no concept subspace")
     if settings.controlled and "tables/choices.csv" in analysis["outputs"]:
         table = run.table("choices")
-        for name in [name for name in stored.ARRAYS if name in set(table["features"])]:
-            own = trained if name == "trained" else stored.activations(run, name)
+        for name in [name for name in array_stages.ARRAYS if name in set(table["features"])]:
+            own = trained if name == "trained" else array_stages.activations(run, name)
             choices = hidden_form_choices(table, core, name)
             views[name] = dict(fars_views(own[rows], core, choices, settings.k))
     return Side(trained[:, best_layer(run.table("subspace"))].astype(float), views)
@@ -51,7 +51,7 @@ def _side(run: RunFolder, design: Design, settings: Settings) -> Side:
 
 def ensure_comparison(out: RunFolder, runs: Mapping[str, RunFolder], settings: Settings) -> None:
     def compute() -> None:
-        design = stored.design(next(iter(runs.values())))
+        design = array_stages.design(next(iter(runs.values())))
         side = cache(lambda name: _side(runs[name], design, settings))
 
         def aligned(first: str, second: str) -> Findings:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 
-from llm_bridge.stimuli import Stimulus
+from llm_bridge.stimuli.stimulus import Stimulus
 from llm_bridge.triform.problem import FORMS
 from stats.errors import InputError
 

@@ -4,14 +4,14 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from experiments.common.console import Outcome
-from experiments.common.runs import RUNS, slug
-from experiments.fars.analysis import check_analysis_size
 from experiments.fars.commands import run_study
+from experiments.fars.geometry.analysis import check_analysis_size
+from experiments.fars.model_stages import ModelStages
 from experiments.fars.settings import make_settings
-from experiments.fars.stages import ModelStages
 from experiments.fars.subject import LoadedSubject
-from llm_bridge.models import Model, Tokenizer
+from experiments.pages.console import Outcome
+from experiments.run_folder.folder import RUNS, slug
+from llm_bridge.loading.models import Model, Tokenizer
 
 __all__ = ["study_model"]
 

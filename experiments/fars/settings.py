@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from experiments.common.console import note
 from experiments.fars.design import Design
 from experiments.fars.published import MODELS
-from llm_bridge.reader import read_stimulus_file
+from experiments.pages.console import note
+from llm_bridge.stimuli.reader import read_stimulus_file
 from llm_bridge.triform import build_triform
 from stats.errors import InputError, require_choice
 

@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from jaxtyping import Float, Int
 
-from experiments.common.console import progress
-from experiments.common.language_model import LanguageModel, Loading
-from experiments.common.pieces import Keep, keep_nothing
 from experiments.fars.design import Activations
 from experiments.fars.settings import Settings
-from llm_bridge import models
-from llm_bridge.extraction import extract_prompts
-from llm_bridge.hooks import input_device
-from llm_bridge.patching import Patched, Patcher
-from llm_bridge.prompts import PromptFormat, TextError, require_runnable
+from experiments.pages.console import progress
+from experiments.resources.language_model import LanguageModel, Loading
+from experiments.run_folder.pieces import Keep, keep_nothing
+from llm_bridge.forward.extraction import extract_prompts
+from llm_bridge.forward.hooks import input_device
+from llm_bridge.forward.patching import Patched, Patcher
+from llm_bridge.loading import models
+from llm_bridge.loading.prompts import PromptFormat, TextError, require_runnable
 from stats.errors import InputError
 
 _TEXTS_A_PIECE = 128

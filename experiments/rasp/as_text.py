@@ -7,13 +7,13 @@ from itertools import accumulate
 import numpy as np
 from jaxtyping import Bool, Float
 
-from experiments.common.language_model import LanguageModel
-from jax_rasp.data import fitting_rows
-from jax_rasp.frozen import Erasure
-from jax_rasp.settings import Settings
+from experiments.resources.language_model import LanguageModel
+from jax_rasp.decoder.frozen import Erasure
+from jax_rasp.decoder.settings import Settings
+from jax_rasp.tasks.data import fitting_rows
 from jax_rasp.tasks.task import EOS, Rows, Task
-from llm_bridge.fewshot import FewShot, PackingCheck
-from llm_bridge.offsets import Query, align_queries
+from llm_bridge.forward.fewshot import FewShot, PackingCheck
+from llm_bridge.loading.offsets import Query, align_queries
 
 
 def render(row: np.ndarray) -> tuple[str, list[int]]:

@@ -3,11 +3,11 @@
 import numpy as np
 import pandas as pd
 
-from experiments.common.console import Outcome
+from experiments.pages.console import Outcome
 from experiments.rasp.plan import Plan
-from jax_rasp.check import check_program
-from jax_rasp.data import lengths_up_to
-from jax_rasp.labels import baseline_guesses, label_outputs
+from jax_rasp.tasks.check import check_program
+from jax_rasp.tasks.data import lengths_up_to
+from jax_rasp.tasks.labels import baseline_guesses, label_outputs
 from jax_rasp.tasks.task import lengths_of
 from stats.errors import InputError
 from stats.lookup import trivial_by

@@ -8,16 +8,16 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 
-from experiments.common.console import progress
-from experiments.common.verdicts import Measure
+from experiments.method.checks import Measure
+from experiments.pages.console import progress
 from experiments.rasp.erasers import Site, papers_projection, random_bases
 from experiments.rasp.probe import ProbeData, basis_key, fit_details, fit_probes, probe_data, scores
 from experiments.rasp.verdicts import USED, check_table
-from jax_rasp.check import spread
-from jax_rasp.data import lengths_up_to, unseen_set
-from jax_rasp.frozen import Erasure, Frozen
+from jax_rasp.decoder.frozen import Erasure, Frozen
+from jax_rasp.decoder.settings import Settings
 from jax_rasp.probe import Activations, fitted_rows
-from jax_rasp.settings import Settings
+from jax_rasp.tasks.check import spread
+from jax_rasp.tasks.data import lengths_up_to, unseen_set
 from jax_rasp.tasks.task import Rows, Task, lengths_of
 from stats.errors import InputError
 from stats.inference import sign_flip_p

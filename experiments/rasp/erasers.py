@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float
 
 from experiments.rasp.verdicts import near_width
-from jax_rasp.frozen import Erasure
+from jax_rasp.decoder.frozen import Erasure
 from stats.erasure import Eraser, leace
 from stats.subspace import Basis, random_basis, variance_matched_bases
 

@@ -10,13 +10,13 @@ from dataclasses import asdict, replace
 
 import numpy as np
 
-from experiments.common.console import Outcome
+from experiments.pages.console import Outcome
 from experiments.rasp.plan import Plan, make_plan
 from experiments.rasp.probe import probe_decoder
-from jax_rasp import hosts
-from jax_rasp.compiling import keep_compiled
-from jax_rasp.devices import choose_devices, spans_hosts, using
-from jax_rasp.train import Snapshot, initial_snapshot, train
+from jax_rasp.decoder.train import Snapshot, initial_snapshot, train
+from jax_rasp.runtime import hosts
+from jax_rasp.runtime.compiling import keep_compiled
+from jax_rasp.runtime.devices import choose_devices, spans_hosts, using
 from stats.errors import InputError
 
 _DONE = "null"

@@ -8,18 +8,18 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, PyTree
 
-from experiments.common.console import note, progress
-from experiments.common.verdicts import Measure, by_unit
+from experiments.method.checks import Measure, by_unit
+from experiments.pages.console import note, progress
 from experiments.rasp.erasers import random_bases, swept_ranks
 from experiments.rasp.probe import basis_key, probe_data
 from experiments.rasp.verdicts import FOLLOWED, ONLY_OUTPUT, check_table
-from jax_rasp.alignment import Interchanges
-from jax_rasp.pairs import Pairs, draw_pairs, is_only_the_output
+from jax_rasp.decoder.alignment import Interchanges
+from jax_rasp.decoder.settings import Settings
+from jax_rasp.decoder.train import initial_snapshot
 from jax_rasp.probe import fitted_rows
-from jax_rasp.settings import Settings
+from jax_rasp.tasks.pairs import Pairs, draw_pairs, is_only_the_output
 from jax_rasp.tasks.task import Rows, Task, lengths_of
-from jax_rasp.tracing import trace_rows
-from jax_rasp.train import initial_snapshot
+from jax_rasp.tasks.tracing import trace_rows
 from stats.subspace import Basis
 
 RANDOM_DRAWS = 5

@@ -5,13 +5,13 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from experiments.common.runs import Record, Stage
 from experiments.rasp.presets import OWN_TASK, make_settings
 from experiments.rasp.task_file import TaskFile, read_task_file
-from jax_rasp.data import lengths_up_to
-from jax_rasp.settings import Settings
+from experiments.run_folder.folder import Record, Stage
+from jax_rasp.decoder.settings import Settings
 from jax_rasp.tasks import TASKS
 from jax_rasp.tasks.custom import make_task
+from jax_rasp.tasks.data import lengths_up_to
 from jax_rasp.tasks.task import Task
 from stats.errors import InputError
 

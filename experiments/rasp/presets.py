@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
-from jax_rasp.settings import Settings
+from jax_rasp.decoder.settings import Settings
 from stats.errors import InputError, require_choice
 
 Values = dict[str, Any]

@@ -10,24 +10,24 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from experiments.common.console import Outcome, note
-from experiments.common.language_model import LanguageModel, Loading, choose_layers
-from experiments.common.runs import RUNS, Stage, open_run, slug
-from experiments.rasp import views
+from experiments.pages.console import Outcome, note
 from experiments.rasp.as_text import PromptedModel, render, worked_examples
 from experiments.rasp.check import check_plan
 from experiments.rasp.erase import erase_all
 from experiments.rasp.plan import Plan, make_plan
 from experiments.rasp.presets import PRETRAINED_SETTINGS, pretrained_sizes
 from experiments.rasp.probe import probe_all
+from experiments.rasp.report import views
 from experiments.rasp.results import BASES, OUTPUTS, Results
 from experiments.rasp.verdicts import COMPETENT
-from jax_rasp.compiling import keep_compiled
-from jax_rasp.data import fitting_rows, lengths_up_to, unseen_rows
-from jax_rasp.devices import choose_devices, using
-from jax_rasp.evaluate import LengthScore
-from jax_rasp.frozen import Erasure
-from llm_bridge.fewshot import nothing_erased
+from experiments.resources.language_model import LanguageModel, Loading, choose_layers
+from experiments.run_folder.folder import RUNS, Stage, open_run, slug
+from jax_rasp.decoder.evaluate import LengthScore
+from jax_rasp.decoder.frozen import Erasure
+from jax_rasp.runtime.compiling import keep_compiled
+from jax_rasp.runtime.devices import choose_devices, using
+from jax_rasp.tasks.data import fitting_rows, lengths_up_to, unseen_rows
+from llm_bridge.forward.fewshot import nothing_erased
 from stats.errors import InputError, require_choice
 
 # Each erasure costs a pass of the model, so the sweep over ranks is thinner.

@@ -9,18 +9,18 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, PyTree
 
-from experiments.common.console import note, progress
-from experiments.common.verdicts import Measure, by_unit
+from experiments.method.checks import Measure, by_unit
+from experiments.pages.console import note, progress
 from experiments.rasp.verdicts import DECODABLE, check_table
-from jax_rasp.check import spread
-from jax_rasp.data import fitting_rows, lengths_up_to, unseen_set
-from jax_rasp.frozen import Frozen, FrozenDecoder
-from jax_rasp.labels import OutputTokens, baseline_guesses, label_outputs
-from jax_rasp.model import EMBEDDING
+from jax_rasp.decoder.frozen import Frozen, FrozenDecoder
+from jax_rasp.decoder.model import EMBEDDING
+from jax_rasp.decoder.settings import Settings
+from jax_rasp.decoder.train import initial_snapshot
 from jax_rasp.probe import Activations, ProbeSweep, probe_sweep
-from jax_rasp.settings import Settings
+from jax_rasp.tasks.check import spread
+from jax_rasp.tasks.data import fitting_rows, lengths_up_to, unseen_set
+from jax_rasp.tasks.labels import OutputTokens, baseline_guesses, label_outputs
 from jax_rasp.tasks.task import Rows, Task, lengths_of
-from jax_rasp.train import initial_snapshot
 from stats.errors import InputError
 from stats.lookup import LOOKUPS, balanced_accuracy
 from stats.subspace import Basis

@@ -6,18 +6,19 @@ from pathlib import Path
 
 import pandas as pd
 
-from experiments.common.console import progress
-from experiments.common.files import write_arrays
-from experiments.common.page import Tables
-from experiments.common.runs import RunFolder
+from experiments.pages.console import progress
+from experiments.pages.page import Tables
+from experiments.pages.report import draw_report
 from experiments.rasp.erase import Erased
 from experiments.rasp.interchange import Interchanged
 from experiments.rasp.plan import Plan
 from experiments.rasp.probe import Probed
+from experiments.rasp.report.sections import sections
 from experiments.rasp.verdicts import interchange_verdicts, verdict_table
-from experiments.report import draw_report
-from jax_rasp.data import lengths_up_to
-from jax_rasp.evaluate import LengthScore
+from experiments.run_folder.files import write_arrays
+from experiments.run_folder.folder import RunFolder
+from jax_rasp.decoder.evaluate import LengthScore
+from jax_rasp.tasks.data import lengths_up_to
 
 BASES = "arrays/probes.safetensors"
 _LEARNED = "arrays/interchange.safetensors"
@@ -86,7 +87,7 @@ class Results:
                 swaps = tables["interchange_pairs"], tables.get("interchange_checks")
                 verdicts = verdicts.merge(interchange_verdicts(*swaps, ability))
             self.write(verdicts=verdicts, derived=True)
-        draw_report(self.run)
+        draw_report(self.run, sections)
 
     def report(self) -> tuple[Tables, Path]:
         path = self.run.ensure_derived(self._judge_and_draw)

@@ -9,23 +9,23 @@ import jax
 import numpy as np
 import pandas as pd
 
-from experiments.common.console import note, progress
-from experiments.common.page import Tables
-from experiments.common.runs import RunFolder, open_run
+from experiments.pages.console import note, progress
+from experiments.pages.page import Tables
 from experiments.rasp.erase import erase_all
 from experiments.rasp.hosts import with_others
 from experiments.rasp.interchange import interchange_all
 from experiments.rasp.plan import Plan
 from experiments.rasp.probe import probe_decoder
 from experiments.rasp.results import BASES, OUTPUTS, Results
-from jax_rasp import checkpoint
-from jax_rasp.compiling import keep_compiled
-from jax_rasp.devices import active_devices, choose_devices, using
-from jax_rasp.evaluate import exact_match_by_length
-from jax_rasp.frozen import FrozenDecoder
-from jax_rasp.precision import training_precision
-from jax_rasp.settings import Settings
-from jax_rasp.train import Snapshot, initial_snapshot, train
+from experiments.run_folder.folder import RunFolder, open_run
+from jax_rasp.decoder import checkpoint
+from jax_rasp.decoder.evaluate import exact_match_by_length
+from jax_rasp.decoder.frozen import FrozenDecoder
+from jax_rasp.decoder.precision import training_precision
+from jax_rasp.decoder.settings import Settings
+from jax_rasp.decoder.train import Snapshot, initial_snapshot, train
+from jax_rasp.runtime.compiling import keep_compiled
+from jax_rasp.runtime.devices import active_devices, choose_devices, using
 from stats.errors import InputError
 
 

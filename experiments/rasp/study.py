@@ -5,15 +5,16 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from experiments.common.console import Outcome, note
-from experiments.common.gather import gather
-from experiments.common.runs import MANIFEST, RUNS, RunFolder, open_run, slug
-from experiments.rasp import views
+from experiments.pages.console import Outcome, note
+from experiments.pages.report import draw_report
 from experiments.rasp.check import check_plan
 from experiments.rasp.plan import make_plan, recorded_settings, task_name, was_trained_on
+from experiments.rasp.report import views
+from experiments.rasp.report.sections import sections
 from experiments.rasp.stages import run_stages
-from experiments.report import draw_report
-from jax_rasp.devices import choose_device
+from experiments.run_folder.folder import MANIFEST, RUNS, RunFolder, open_run, slug
+from experiments.run_folder.gather import gather
+from jax_rasp.runtime.devices import choose_device
 from jax_rasp.tasks import TASKS
 from stats.errors import InputError
 
@@ -52,7 +53,7 @@ def analyse_command(
 
 def _gather(combined: RunFolder, runs: Sequence[RunFolder]) -> None:
     gather(combined, [(run, {"seed": run.finished["train"]["seed"]}) for run in runs])
-    draw_report(combined)
+    draw_report(combined, sections)
 
 
 def study_command(

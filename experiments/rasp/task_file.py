@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_rasp.program import BOS, EOS, NULL
+from jax_rasp.language.program import BOS, EOS, NULL
 from jax_rasp.tasks.custom import MAX_ITEMS, MAX_SIZE, Recipe
 from stats.errors import InputError
 

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from experiments.common.console import Outcome
-from experiments.common.runs import RUNS, slug
-from experiments.rasp import views
+from experiments.pages.console import Outcome
 from experiments.rasp.plan import make_plan
+from experiments.rasp.report import views
 from experiments.rasp.stages import run_stages
+from experiments.run_folder.folder import RUNS, slug
 
 
 def train_task(

@@ -5,8 +5,8 @@ from typing import Any
 
 import pandas as pd
 
-from experiments.common.files import where
-from experiments.common.verdicts import Check, Evidence, run_check
+from experiments.method.checks import Check, Evidence, run_check
+from experiments.run_folder.files import where
 from stats.lookup import LOOKUPS, trivial_by
 
 _RESAMPLES = 2000

@@ -9,11 +9,12 @@ from typing import Any
 
 import pandas as pd
 
-from experiments.common.console import Outcome, note
-from experiments.common.files import file_hash
-from experiments.common.gather import gather
-from experiments.common.runs import RUNS, RunFolder, open_run, slug
-from experiments.report import draw_report
+from experiments.pages.console import Outcome, note
+from experiments.pages.report import draw_report
+from experiments.report import sections_of_any_study
+from experiments.run_folder.files import file_hash
+from experiments.run_folder.folder import RUNS, RunFolder, open_run, slug
+from experiments.run_folder.gather import gather
 from experiments.sweep.grid import Job, Sweep, read_sweep
 from experiments.sweep.launch import Launch, make_executor, run_all
 from stats.errors import InputError
@@ -118,7 +119,7 @@ def sweep_command(file: Path, out: Path | None, check: Callable[[Sequence[str]],
             gather(
                 combined, [(run, _labels(job, run)) for job, run in zip(done, runs, strict=True)]
             )
-            draw_report(combined)
+            draw_report(combined, sections_of_any_study)
 
         report = combined.ensure_derived(make, runs, also=table.to_csv())
     shown = table.assign(ran=["now" if name in pending else "earlier" for name in launches])

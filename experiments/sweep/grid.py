@@ -9,7 +9,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from experiments.common.runs import unique_slug
+from experiments.run_folder.folder import unique_slug
 from stats.errors import InputError, require_choice
 
 MAX_BYTES = 2**20

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_rasp.program import Program
+from jax_rasp.language.program import Program
 from jax_rasp.tasks.task import BOS, EOS, Rows, Task, padded, prompt
 from stats.errors import InputError
 

@@ -7,8 +7,8 @@ import numpy as np
 from jaxtyping import Int
 from numpy.typing import ArrayLike
 
-from jax_rasp.program import BOS, EOS, Program
-from jax_rasp.program import NULL as NULL
+from jax_rasp.language.program import BOS, EOS, Program
+from jax_rasp.language.program import NULL as NULL
 
 MARKERS = 4  # in each sequence
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from random import Random
 
-from llm_bridge.stimuli import Stimulus
+from llm_bridge.stimuli.stimulus import Stimulus
 from llm_bridge.triform import arithmetic, causal, logic, relational, spatial
 from llm_bridge.triform.problem import Problem
 from stats.errors import InputError

@@ -11,15 +11,15 @@ import pandas as pd
 import torch
 
 import stats
-from experiments.common.verdicts import Measure
-from experiments.fars import alignment, analysis, geometry, out_of_sample
-from experiments.fars.ablate import ablate_form
+from experiments.fars.causal.ablate import ablate_form
+from experiments.fars.causal.patch import patch_pair, replace_whole
+from experiments.fars.causal.summary import effect_evidence
 from experiments.fars.claims import judge
 from experiments.fars.design import Design
-from experiments.fars.effect_summary import effect_evidence
-from experiments.fars.patch import patch_pair, replace_whole
+from experiments.fars.geometry import alignment, analysis, controlled_subspaces, full_space
 from experiments.fars.settings import Settings
-from llm_bridge.patching import Patched, PathChoice
+from experiments.method.checks import Measure
+from llm_bridge.forward.patching import Patched, PathChoice
 from llm_bridge.triform import build_triform
 
 DEPTH, WIDTH, RANK = 3, 48, 4
@@ -75,7 +75,7 @@ class World:
 
 
 def _side(world, choices, settings):
-    views = out_of_sample.fars_views(world.activations, world.design, choices, settings.k)
+    views = controlled_subspaces.fars_views(world.activations, world.design, choices, settings.k)
     return alignment.Side(world.activations[:, 1], {"trained": dict(views)})
 
 
@@ -83,7 +83,7 @@ def verdicts(name, seed):
     settings, world = replace(SETTINGS, seed=seed), World(name, seed)
     x, design = world.activations, world.design
     found = analysis.controlled_evidence({"trained": x}, design, settings, lambda: None)
-    found.add(geometry.agnostic_neurons(x, design, "trained"))
+    found.add(full_space.agnostic_neurons(x, design, "trained"))
 
     def run(intervene, *labels):
         return pd.concat(intervene(world.run, x, design, own, [0], settings)[0] for own in labels)
@@ -96,7 +96,7 @@ def verdicts(name, seed):
     found.evidence |= effect_evidence(tables)
 
     # The second model reads the layers that the first one chose.
-    choices = out_of_sample.hidden_form_choices(found.tables["choices"], design, "trained")
+    choices = controlled_subspaces.hidden_form_choices(found.tables["choices"], design, "trained")
     sides = [_side(own, choices, settings) for own in (world, World(name, seed, model=1))]
     found.add(alignment.align(*sides, design, settings))
 

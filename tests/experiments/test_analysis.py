@@ -11,10 +11,10 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import stats
-from experiments.common.files import where
-from experiments.fars import geometry, held_out, in_sample, out_of_sample
 from experiments.fars.design import Design
-from experiments.fars.folds import choose, concept_coordinates, folds
+from experiments.fars.geometry import controlled_subspaces, fold_scores, full_space, paper_subspaces
+from experiments.fars.geometry.folds import choose, concept_coordinates, folds
+from experiments.run_folder.files import where
 from llm_bridge.triform import build_triform
 from stats.inference import shuffles
 from tests.experiments.simulation import FULL_DESIGN, SETTINGS, World
@@ -34,7 +34,7 @@ def accuracy(x, labels, train, test):
 
 def test_the_papers_protocol_matches_scikit_learn_and_scipy():
     x, d = World("planted", 0).activations[:, :1], FULL_DESIGN
-    table = in_sample.paper_subspaces(x, d, SETTINGS).tables["subspace"]
+    table = paper_subspaces.paper_subspaces(x, d, SETTINGS).tables["subspace"]
     everything = np.ones(len(x), bool)
     spaces = {
         "full": x[:, 0],
@@ -54,10 +54,10 @@ def test_the_papers_protocol_matches_scikit_learn_and_scipy():
 
 def test_wide_noise_passes_the_papers_protocol_but_not_its_controls():
     x = np.random.default_rng(0).normal(size=(324, 1, 1600))
-    paper = in_sample.paper_subspaces(x, FULL_DESIGN, replace(SETTINGS, refits=2)).evidence
+    paper = paper_subspaces.paper_subspaces(x, FULL_DESIGN, replace(SETTINGS, refits=2)).evidence
     for name, least in (("paper/fars_rsa", 0.37), ("paper/fars_probe", 0.9)):
         assert min(paper[name].estimate, paper[name].null) > least
-    held = where(out_of_sample.by_layer(x, FULL_DESIGN, SETTINGS), space="fars").dropna(
+    held = where(controlled_subspaces.by_layer(x, FULL_DESIGN, SETTINGS), space="fars").dropna(
         subset="null"
     )
     np.testing.assert_allclose(held["value"], held["null"], atol=0.03)
@@ -92,7 +92,7 @@ def test_held_out_scores_and_their_null_equal_a_plain_refit(hide_form):
         (fold, concept_coordinates(x, SMALL, fold.fitted(SMALL), 3))
         for fold in folds(SMALL, hide_form=hide_form)
     ]
-    scores = held_out.score_views(SMALL, views, SETTINGS)
+    scores = fold_scores.score_views(SMALL, views, SETTINGS)
     observed = {metric: score.values.mean() for metric, score in scores.items()}
     assert observed == pytest.approx(refitted_by_plain_loops(x, SMALL.concept, hide_form))
     (order,) = shuffles(np.arange(18) % 3, 1, np.random.default_rng(SETTINGS.seed))
@@ -104,7 +104,7 @@ def test_held_out_scores_and_their_null_equal_a_plain_refit(hide_form):
 
 def test_shared_wording_survives_new_instances_but_not_a_new_form():
     x = World("wording", 0).activations[:, :1]
-    table = where(out_of_sample.by_layer(x, FULL_DESIGN, SETTINGS), space="fars").set_index(
+    table = where(controlled_subspaces.by_layer(x, FULL_DESIGN, SETTINGS), space="fars").set_index(
         "metric"
     )
     assert table.loc["concept_rsa", "value"] > 0.1
@@ -132,9 +132,9 @@ def test_cross_instance_cka_matches_a_plain_loop():
         for s, t in map(str.split, pairs)
         for part in range(3)
     ]
-    assert geometry.cross_instance_cka(x, d).estimate == pytest.approx(np.mean(expected))
+    assert full_space.cross_instance_cka(x, d).estimate == pytest.approx(np.mean(expected))
 
 
 def test_surface_features_of_a_known_sequence():
-    row = geometry.surface_features([[5, 5, 7, 7]]).iloc[0]
+    row = full_space.surface_features([[5, 5, 7, 7]]).iloc[0]
     assert row.tolist() == pytest.approx([4, np.log(2), 0.5])

@@ -6,18 +6,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from experiments.common.files import where
-from experiments.rasp import views
 from experiments.rasp.interchange import interchange_all
 from experiments.rasp.plan import make_plan
+from experiments.rasp.report import views
 from experiments.rasp.verdicts import interchange_verdicts
+from experiments.run_folder.files import where
 from jax_rasp import rasp
-from jax_rasp.alignment import Interchanges
-from jax_rasp.data import fitting_rows, token_ids
-from jax_rasp.pairs import draw_pairs, is_only_the_output
+from jax_rasp.decoder.alignment import Interchanges
+from jax_rasp.decoder.train import decoder_builder, initial_snapshot
+from jax_rasp.tasks.data import fitting_rows, token_ids
+from jax_rasp.tasks.pairs import draw_pairs, is_only_the_output
 from jax_rasp.tasks.task import EOS, lengths_of
-from jax_rasp.tracing import trace_rows
-from jax_rasp.train import decoder_builder, initial_snapshot
+from jax_rasp.tasks.tracing import trace_rows
 from stats import random_basis
 from tests.planted import Planted
 

@@ -8,14 +8,14 @@ from sklearn.decomposition import PCA
 
 import llm_bridge
 import stats
-from experiments.common.files import where
-from experiments.fars.ablate import ablate_form
+from experiments.fars.causal.ablate import ablate_form
+from experiments.fars.causal.donors import donor_rows
+from experiments.fars.causal.patch import patch_pair
+from experiments.fars.causal.summary import effect_evidence, summarise_effects
 from experiments.fars.design import Design
-from experiments.fars.donors import donor_rows
-from experiments.fars.effect_summary import effect_evidence, summarise_effects
-from experiments.fars.patch import patch_pair
-from experiments.fars.stages import choose_layers
-from llm_bridge.patching import patch_prompts
+from experiments.fars.model_stages import choose_layers
+from experiments.run_folder.files import where
+from llm_bridge.forward.patching import patch_prompts
 from llm_bridge.triform import build_triform
 from tests.experiments.simulation import FULL_DESIGN as D
 from tests.experiments.simulation import SETTINGS, World

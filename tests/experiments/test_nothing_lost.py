@@ -15,10 +15,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from experiments.common import pieces
-from experiments.common.runs import open_run
 from experiments.rasp.plan import make_plan
-from jax_rasp import checkpoint
+from experiments.run_folder import pieces
+from experiments.run_folder.folder import open_run
+from jax_rasp.decoder import checkpoint
 from tests.command_line import subspan, succeed
 from tests.experiments.test_runs import ensure, values
 

@@ -16,14 +16,15 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from experiments.common import lettering, memory
-from experiments.common.files import read_table, where
-from experiments.fars import analysis, out_of_sample
+from experiments.fars.causal.donors import find_donors
 from experiments.fars.design import Design
-from experiments.fars.donors import find_donors
-from experiments.fars.own_arrays import read_activations
+from experiments.fars.geometry import analysis, controlled_subspaces
 from experiments.fars.settings import Settings, make_settings
-from llm_bridge.stimuli import Stimulus
+from experiments.fars.user_arrays import read_activations
+from experiments.pages import lettering
+from experiments.resources import memory
+from experiments.run_folder.files import read_table, where
+from llm_bridge.stimuli.stimulus import Stimulus
 from tests.command_line import subspan, succeed
 from tests.own_stimuli import FORMS, activations, arithmetic, save, unbalanced
 
@@ -170,7 +171,7 @@ def test_an_unbalanced_design_is_at_chance_without_a_concept_and_finds_a_planted
         design = Design.of(unbalanced(seed)).core[0]
         x = activations(design.stimuli, seed, concept=concept)
         settings = Settings(permutations=99, resamples=20, seed=seed)
-        evidence = out_of_sample.nested(x, design, settings, "trained").evidence
+        evidence = controlled_subspaces.nested(x, design, settings, "trained").evidence
         return [(own.estimate - own.null, own.p) for own in evidence.values()]
 
     null = np.array([scores(seed, concept=0) for seed in range(15)])

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 from scipy.linalg import subspace_angles
 
-from experiments.common.files import where
-from experiments.rasp import views
 from experiments.rasp.erase import erase_all
 from experiments.rasp.probe import basis_key, probe_all
+from experiments.rasp.report import views
 from experiments.rasp.verdicts import verdict_table
-from jax_rasp.frozen import FrozenDecoder
-from jax_rasp.train import initial_snapshot
+from experiments.run_folder.files import where
+from jax_rasp.decoder.frozen import FrozenDecoder
+from jax_rasp.decoder.train import initial_snapshot
 from tests.planted import Planted
 
 planted = Planted(values=4, width=48)

@@ -12,9 +12,9 @@ import pandas as pd
 import pytest
 from scipy.stats import sem
 
-from experiments.common.files import read_table, where
-from experiments.rasp import views
 from experiments.rasp.plan import was_trained_on
+from experiments.rasp.report import views
+from experiments.run_folder.files import read_table, where
 from tests.command_line import succeed
 from tests.manual import TUTORIAL, TUTORIAL_FILE, blocks
 

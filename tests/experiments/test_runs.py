@@ -3,8 +3,8 @@ import json
 import pandas as pd
 import pytest
 
-from experiments.common.files import atomic, read_table, write_table
-from experiments.common.runs import Stage, open_run
+from experiments.run_folder.files import atomic, read_table, write_table
+from experiments.run_folder.folder import Stage, open_run
 
 
 def ensure(path, name="first", value=1, needs=(), fail=False):

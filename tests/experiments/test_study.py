@@ -10,8 +10,8 @@ import pytest
 from safetensors.numpy import load_file
 
 import stats
-from experiments.common.files import read_table, where
 from experiments.fars.claims import CLAIMS
+from experiments.run_folder.files import read_table, where
 from tests.command_line import subspan, succeed
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from experiments.rasp.plan import make_plan
-from jax_rasp import data
 from jax_rasp.rasp import EOS, generate
+from jax_rasp.tasks import data
 from jax_rasp.tasks.task import prompt
 from tests.command_line import subspan, succeed
 from tests.manual import DOCS, TUTORIAL, TUTORIAL_FILE

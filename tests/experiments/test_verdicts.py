@@ -4,9 +4,9 @@ from scipy.linalg import subspace_angles
 from scipy.stats import binom
 
 import stats
-from experiments.common.verdicts import ALPHA, Check, Measure, run_check, verdict
 from experiments.fars.claims import CLAIMS, judge
 from experiments.fars.published import published
+from experiments.method.checks import ALPHA, Check, Measure, run_check, verdict
 from tests.experiments.simulation import RANK, SETTINGS, World, supported_counts
 
 SEEDS = 12

@@ -7,9 +7,9 @@ import jax
 import numpy as np
 
 from experiments.rasp.plan import make_plan
-from jax_rasp import checkpoint
+from jax_rasp.decoder import checkpoint
+from jax_rasp.decoder.train import train
 from jax_rasp.probe import probe_sweep
-from jax_rasp.train import train
 
 # Four devices cannot share the batch equally.
 CHANGES = {"depth": "1", "steps": "20", "batch_size": "30", "checkpoint_every": "10"}

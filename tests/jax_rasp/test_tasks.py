@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from experiments.rasp.presets import make_settings
-from jax_rasp import data, rasp
-from jax_rasp.tasks import TASKS
+from jax_rasp import rasp
+from jax_rasp.tasks import TASKS, data
 from jax_rasp.tasks import task as tasks
 from jax_rasp.tasks.task import EOS, distinct_items, prompt
 

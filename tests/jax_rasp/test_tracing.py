@@ -1,9 +1,8 @@
 import numpy as np
 import pytest
 
-from jax_rasp import tracing
 from jax_rasp.rasp import named, tok_map, trace
-from jax_rasp.tasks import TASKS
+from jax_rasp.tasks import TASKS, tracing
 from jax_rasp.tasks.task import lengths_of, padded
 
 PROGRAMS = {name: (task, task.program, True) for name, task in TASKS.items()} | {

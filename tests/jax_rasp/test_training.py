@@ -8,19 +8,19 @@ from scipy.spatial.distance import pdist
 from scipy.special import expit, log_softmax
 
 from experiments.rasp.presets import make_settings
-from jax_rasp import checkpoint, data
-from jax_rasp.evaluate import exact_match_by_length, matches
-from jax_rasp.frozen import Erasure, FrozenDecoder
-from jax_rasp.model import EMBEDDING, stick_breaking_weights
-from jax_rasp.optimizer import make_optimizer, orthogonalise
-from jax_rasp.tasks import TASKS
-from jax_rasp.train import (
+from jax_rasp.decoder import checkpoint
+from jax_rasp.decoder.evaluate import exact_match_by_length, matches
+from jax_rasp.decoder.frozen import Erasure, FrozenDecoder
+from jax_rasp.decoder.model import EMBEDDING, stick_breaking_weights
+from jax_rasp.decoder.optimizer import make_optimizer, orthogonalise
+from jax_rasp.decoder.train import (
     decoder_builder,
     initial_snapshot,
     learning_rate_schedule,
     output_loss,
     train,
 )
+from jax_rasp.tasks import TASKS, data
 from stats.erasure import Eraser
 
 TASK = TASKS["sort"]

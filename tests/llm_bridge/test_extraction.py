@@ -4,7 +4,7 @@ import torch
 from tokenizers import processors
 
 from llm_bridge import extract, patched_logits
-from llm_bridge.models import find_blocks, tokenize
+from llm_bridge.loading.models import find_blocks, tokenize
 from llm_bridge.triform import build_triform
 from tests.tiny_models import FAMILIES, tiny_model, tiny_tokenizer
 

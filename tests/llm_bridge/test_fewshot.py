@@ -8,9 +8,9 @@ import torch
 
 from experiments.rasp.as_text import render
 from jax_rasp.tasks import TASKS
-from llm_bridge.fewshot import FewShot, PackingCheck, nothing_erased
-from llm_bridge.models import find_blocks
-from llm_bridge.offsets import align_queries
+from llm_bridge.forward.fewshot import FewShot, PackingCheck, nothing_erased
+from llm_bridge.loading.models import find_blocks
+from llm_bridge.loading.offsets import align_queries
 from stats import InputError, random_basis
 from stats.erasure import Eraser
 from tests.tiny_models import tiny_model

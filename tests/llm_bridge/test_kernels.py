@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from llm_bridge import kernels, patching
-from llm_bridge.extraction import extract_prompts
+from llm_bridge.forward import kernels, patching
+from llm_bridge.forward.extraction import extract_prompts
 from tests.tiny_models import tiny_model
 
 

@@ -8,8 +8,9 @@ from huggingface_hub import errors
 from safetensors.torch import load_file, save_file
 from transformers import BertConfig, BertForMaskedLM, T5Config
 
-from llm_bridge import hub, load_model
-from llm_bridge.models import build_untrained, load_config
+from llm_bridge import load_model
+from llm_bridge.loading import hub
+from llm_bridge.loading.models import build_untrained, load_config
 from tests.tiny_models import tiny_model
 
 

@@ -10,12 +10,13 @@ import torch
 from tokenizers import processors
 
 import llm_bridge
-from experiments.common.files import read_arrays
 from experiments.fars.loaded import study_model
 from experiments.fars.settings import make_settings
 from experiments.fars.subject import LoadedSubject
-from llm_bridge import hub, models, patching
-from llm_bridge.prompts import PromptFormat
+from experiments.run_folder.files import read_arrays
+from llm_bridge.forward import patching
+from llm_bridge.loading import hub, models
+from llm_bridge.loading.prompts import PromptFormat
 from tests.llm_bridge.test_patching import assert_matches_plain_hooks, random_case
 from tests.own_stimuli import arithmetic, save
 from tests.tiny_models import tiny_model

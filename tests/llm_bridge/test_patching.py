@@ -5,9 +5,9 @@ from scipy.special import softmax
 from scipy.stats import entropy
 
 import llm_bridge
-from llm_bridge import patching
-from llm_bridge.effects import measure_effects
-from llm_bridge.models import find_blocks
+from llm_bridge.forward import patching
+from llm_bridge.forward.effects import measure_effects
+from llm_bridge.loading.models import find_blocks
 from llm_bridge.triform import build_triform
 from tests.tiny_models import VOCAB, tiny_model, tiny_multimodal
 

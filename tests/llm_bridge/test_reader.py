@@ -9,9 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llm_bridge import cells, read_stimuli, reader
-from llm_bridge.audit import audit
-from llm_bridge.stimuli import Stimulus
+from llm_bridge import read_stimuli
+from llm_bridge.stimuli import cells, reader
+from llm_bridge.stimuli.audit import audit
+from llm_bridge.stimuli.stimulus import Stimulus
 from stats import InputError
 from tests.own_stimuli import HEADER, arithmetic, save
 

@@ -1,1 +1,0 @@
-"""What every study uses: run folders, the console, verdicts, figures and the report."""

@@ -1,0 +1,1 @@
+"""The analyses that edit the model's activations: patching and ablation."""

@@ -1,0 +1,154 @@
+"""Cross-form patching of one pair of forms: the paper's four methods, and their controls."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+import stats
+from experiments.fars.causal.donors import Donors, Rows, find_donors
+from experiments.fars.causal.effects import Edit, Measured, Runner, run_edits
+from experiments.fars.design import PARTS, Activations, Design, DesignError, RowMask
+from experiments.fars.geometry.folds import Fold
+from experiments.fars.settings import Settings
+from experiments.pages.console import note
+from experiments.run_folder.pieces import Keep, keep_nothing
+from stats.checks import Matrix
+from stats.subspace import Basis
+
+SHARED_ENDING = "\nEnd."
+
+_LEADING = ["pair", "concept", "instance", "layer", "method", "donor", "overlap", "kl"]
+
+# Each target's new activation, given the targets' own and their donors'.
+Rule = Callable[[Matrix, Matrix], Matrix]
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    rule: Rule
+    draw: int = 0
+    strict: bool = False
+    """Whether its donors are other instances."""
+
+
+def concept_basis(x: Matrix, design: Design, fitted: RowMask | slice, k: int) -> Basis:
+    if len(set(design.concept[fitted])) < 2:
+        raise DesignError("A concept subspace needs two concepts among the rows it is fitted on.")
+    return stats.centroid_pca(x[fitted], design.concept[fitted]).basis[:k]
+
+
+def _whole(target: Matrix, donor: Matrix) -> Matrix:
+    return donor
+
+
+def _in_subspace(basis: Basis) -> Rule:
+    return partial(stats.patch, basis=basis)
+
+
+def _by_part(part: Rows, bases: Sequence[Basis]) -> Rule:
+    def rule(target: Matrix, donor: Matrix) -> Matrix:
+        return np.choose(part[:, None], [stats.patch(target, donor, basis) for basis in bases])
+
+    return rule
+
+
+def _as_large_as(model: Rule, direction: Rule) -> Rule:
+    def rule(target: Matrix, donor: Matrix) -> Matrix:
+        size = np.linalg.norm(model(target, donor) - target, axis=1, keepdims=True)
+        change = direction(target, donor) - target
+        length = np.linalg.norm(change, axis=1, keepdims=True)
+        return target + size * change / np.maximum(length, 1e-30)
+
+    return rule
+
+
+def _methods(
+    x: Matrix, design: Design, donors: Donors, layer: int, settings: Settings
+) -> list[Method]:
+    fars = concept_basis(x, design, slice(None), settings.k)
+    rng, k = np.random.default_rng([settings.seed, layer]), len(fars)
+    randoms = [
+        _in_subspace(stats.random_basis(*fars.shape, seed=rng))
+        for _ in range(settings.random_draws)
+    ]
+    methods = [
+        Method("full", _whole),
+        Method("fars", _in_subspace(fars)),
+        Method("pca", _in_subspace(stats.pca(x).basis[:k])),
+        *(Method("random", rule, draw) for draw, rule in enumerate(randoms)),
+    ]
+    if not donors.strict:
+        return methods
+    by_part, target = partial(_by_part, design.part[donors.targets]), design.form[donors.targets[0]]
+    others = [design.part != part for part in range(PARTS)]
+    # The target is in one part and its donor in the next, so the third is left to fit on.
+    thirds = [Fold((part + 2) % PARTS, target) for part in range(PARTS)]
+    strict = by_part([concept_basis(x, design, fold.fitted(design), k) for fold in thirds])
+    return [
+        *methods,
+        Method("fars_held_out", by_part([concept_basis(x, design, rows, k) for rows in others])),
+        Method("pca_held_out", by_part([stats.pca(x[rows]).basis[:k] for rows in others])),
+        Method("full_strict", _whole, strict=True),
+        Method("fars_strict", strict, strict=True),
+        Method("equal_norm", _as_large_as(strict, randoms[0]), strict=True),
+    ]
+
+
+def _patch(
+    runner: Runner,
+    activations: Activations,
+    design: Design,
+    pair: str,
+    donors: Donors,
+    methods: Mapping[int, Sequence[Method]],
+    keep: Keep,
+) -> Measured:
+    (source, target), targets = design.split_pair(pair), donors.targets
+    if unserved := len(design.rows_of(target)) - len(targets):
+        note(f"  Leaving out {unserved} of the {target} texts, which lack a donor in {source}")
+    edits = [
+        Edit(layer, method.name, vectors.astype(np.float32), method.draw, donor, rows)
+        for layer, own in methods.items()
+        for method in own
+        for (donor, strict), rows in donors.lenders.items()
+        if strict == method.strict
+        for vectors in [method.rule(activations[targets, layer], activations[rows, layer])]
+    ]
+    table, path = run_edits(runner, activations, design, targets, edits, keep)
+    table = table.assign(pair=pair, source=source, target=target)
+    return table[[*_LEADING, *table.columns.drop(_LEADING)]], path
+
+
+def patch_pair(
+    runner: Runner,
+    activations: Activations,
+    design: Design,
+    pair: str,
+    layers: Sequence[int],
+    settings: Settings,
+    keep: Keep = keep_nothing,
+) -> Measured:
+    donors = find_donors(design, pair, settings)
+    methods = {
+        layer: _methods(activations[:, layer].astype(np.float64), design, donors, layer, settings)
+        for layer in layers
+    }
+    return _patch(runner, activations, design, pair, donors, methods, keep)
+
+
+def replace_whole(
+    runner: Runner,
+    activations: Activations,
+    design: Design,
+    pair: str,
+    layers: Sequence[int],
+    settings: Settings,
+    keep: Keep = keep_nothing,
+) -> Measured:
+    """Full replacement alone, which needs the activations of only the pair's two forms."""
+    donors = find_donors(design, pair, settings)
+    methods = [Method("full", _whole), Method("full_strict", _whole, strict=True)]
+    return _patch(runner, activations, design, pair, donors, dict.fromkeys(layers, methods), keep)

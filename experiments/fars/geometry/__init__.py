@@ -1,0 +1,1 @@
+"""The analyses that need only saved activations."""

@@ -1,0 +1,142 @@
+"""Whether two models' concept subspaces agree: CCA, and RSA between their centroids."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import permutations
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+from scipy.spatial.distance import squareform
+from scipy.stats import zscore
+
+import stats
+from experiments.fars.design import PARTS, Design, RowCodes, RowMask
+from experiments.fars.geometry.controlled_subspaces import score_row
+from experiments.fars.geometry.fold_scores import Score, crossing_pairs, same_concept_sum
+from experiments.fars.geometry.folds import Fold
+from experiments.fars.geometry.paper_subspaces import fars_coordinates
+from experiments.fars.settings import Settings
+from experiments.method.checks import Measure, single
+from experiments.method.findings import Findings
+from stats.checks import Matrix, group_means, one_hot
+from stats.correlation import unit_ranks
+from stats.errors import InputError
+from stats.inference import shuffles
+
+FoldViews = Mapping[Fold, Matrix]
+
+
+@dataclass(frozen=True)
+class Side:
+    """What a comparison needs of one model."""
+
+    best: Matrix
+    """The activations at its best FARS layer."""
+    views: Mapping[str, FoldViews]
+    """For `trained` and `untrained`, every row in each hidden-form fold's subspace."""
+
+
+def _centroid_ranks(x: Matrix, concept: RowCodes) -> Float[np.ndarray, " pair"]:
+    centroids = group_means(x, concept)
+    return unit_ranks(squareform(stats.rdm(centroids - centroids.mean(axis=0))), "A centroid RDM")
+
+
+def _in_sample(first: Matrix, second: Matrix, concept: RowCodes, k: int) -> dict[str, float]:
+    x, y = (fars_coordinates(own, concept, k) for own in (first, second))
+    return {
+        "cca": stats.cca(x, y).correlations.mean(),
+        "centroid_rsa": _centroid_ranks(x, concept) @ _centroid_ranks(y, concept),
+    }
+
+
+def _within_forms(x: Matrix, design: Design, rows: RowMask) -> Matrix:
+    form = np.unique(design.form[rows], return_inverse=True)[1]
+    return x[rows] - group_means(x[rows], form)[form]
+
+
+def _held_out_cca(first: FoldViews, second: FoldViews, design: Design, settings: Settings) -> Score:
+    """Canonical correlations between one model's rows and the other's rows of the same concept.
+
+    The paired rows differ in instance and form. Two models given the very same text agree on its
+    form and its words, whatever subspace they are read in.
+    """
+    sums, count = np.zeros((len(design.concepts) * PARTS,) * 2), 0
+    crossing, blocks = crossing_pairs(design), one_hot(design.block)
+    for fold, x in first.items():
+        y, fitted, others = second[fold], fold.fitted(design), design.part != fold.part
+        fit = stats.cca(_within_forms(x, design, fitted), _within_forms(y, design, fitted))
+        u = zscore(_within_forms(x, design, others) @ fit.x_weights)
+        v = zscore(_within_forms(y, design, others) @ fit.y_weights)
+        used = crossing[np.ix_(others, others)] & fold.scored(design)[others, None]
+        products = (u @ v.T + v @ u.T) / (2 * u.shape[1])
+        sums += blocks[others].T @ (products * used) @ blocks[others]
+        count += (used & (design.concept[others, None] == design.concept[others])).sum()
+    return same_concept_sum(design, sums / count, settings)
+
+
+def _held_out_centroid_rsa(
+    first: FoldViews, second: FoldViews, design: Design, settings: Settings
+) -> Score:
+    """One model's centroids in the hidden form against the other's in other forms and instances."""
+    cells = len(np.unique(design.block * len(design.forms) + design.form))
+    if cells < len(design.concepts) * PARTS * len(design.forms) or len(design.concepts) < 4:
+        raise InputError(
+            "it needs four concepts, each in every form in every third of its instances"
+        )
+    pairs = []
+    for fold in first:
+        hidden = design.form == fold.hidden_form
+        for x, y in permutations((first[fold], second[fold])):
+            for own, other in permutations(set(range(PARTS)) - {fold.part}):
+                rows = (design.part == own) & hidden, (design.part == other) & ~hidden
+                pairs.append(
+                    [
+                        _centroid_ranks(z[r], design.concept[r])
+                        for z, r in zip((x, y), rows, strict=True)
+                    ]
+                )
+    left, right = np.stack(pairs, axis=1)
+    products, count = left.T @ right / len(pairs), len(design.concepts)
+    # A concept sits in both ends of its pairs, so it moves rho twice as far as its share shows.
+    shares = squareform(products.diagonal()).sum(axis=1) * count / 2
+    values = 2 * shares - shares.mean()
+    index, (low, high) = squareform(np.arange(len(products))), np.triu_indices(count, k=1)
+    orders = shuffles(
+        np.zeros(count, int), settings.permutations, np.random.default_rng(settings.seed)
+    )
+    null = products[np.arange(len(products)), index[orders[:, low], orders[:, high]]].sum(axis=1)
+    return Score(values, null)
+
+
+_HELD_OUT = {"cca": _held_out_cca, "centroid_rsa": _held_out_centroid_rsa}
+
+
+def align(first: Side, second: Side, design: Design, settings: Settings) -> Findings:
+    if len(design.concepts) < 3:
+        raise InputError("it needs three concepts")
+    rng = np.random.default_rng(settings.seed)
+    shuffled = [design.shuffled_concepts(rng) for _ in range(settings.refits * settings.controlled)]
+    draws = pd.DataFrame(
+        _in_sample(first.best, second.best, concept, settings.k)
+        for concept in [design.concept, *shuffled]
+    )
+    rows = []
+    evidence: dict[str, Measure] = {}
+    for metric, by_draw in draws.items():
+        value, floor = by_draw.iloc[0], by_draw.iloc[1:].mean()
+        labels = {"metric": metric, "protocol": "paper", "features": "trained"}
+        rows.append(labels | {"value": value, "low": np.nan, "high": np.nan, "null": floor})
+        evidence[f"paper/{metric}"] = single(value, null=floor)
+    findings, core = Findings({"alignment": pd.DataFrame(rows)}, evidence), design.core[0]
+
+    def held_out(features: str, metric: str) -> Findings:
+        score = _HELD_OUT[metric](first.views[features], second.views[features], core, settings)
+        labels = {"metric": metric, "protocol": "held_out", "features": features}
+        table = pd.DataFrame([labels | score_row(score, settings)])
+        return Findings({"alignment": table}, {f"{features}/{metric}": score.measure(0.0)})
+
+    for features in [name for name in first.views if name in second.views]:
+        for metric in _HELD_OUT:
+            findings.attempt(f"held-out {metric} ({features})", held_out, features, metric)
+    return findings

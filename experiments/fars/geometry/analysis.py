@@ -1,0 +1,158 @@
+"""Every analysis that needs only activations, under the paper's protocol and the controls."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import numpy as np
+
+from experiments.fars.design import PARTS, Activations, Design
+from experiments.fars.geometry import (
+    controlled_subspaces,
+    full_space,
+    paper_subspaces,
+    unseen_concepts,
+)
+from experiments.fars.settings import Settings
+from experiments.method.checks import Measure
+from experiments.method.findings import Findings
+from experiments.resources.memory import require_memory
+from llm_bridge.stimuli.audit import ngram_features
+from stats.checks import Matrix
+from stats.errors import InputError
+
+TABLES = (
+    *("rsa", "subspace", "neurons", "cka", "rank_sweep", "leave_out", "tsne"),
+    *("held_out", "choices", "analysis_evidence", "skipped"),
+)
+PAPER_STEPS = 3
+# Time grows with the square of each.
+MAX_STIMULI = 3240
+MAX_CONCEPTS = 200
+MAX_FORMS = 32
+
+Advance = Callable[[], None]
+
+
+def check_analysis_size(design: Design, values_a_row: int = 0) -> None:
+    """`values_a_row` is layers × width."""
+    rows = len(design.stimuli)
+    for count, limit, what in (
+        (rows, MAX_STIMULI, "stimuli"),
+        (len(design.concepts), MAX_CONCEPTS, "concepts"),
+        (len(design.forms), MAX_FORMS, "forms"),
+    ):
+        if count > limit:
+            raise InputError(
+                f"The analysis takes up to {limit} {what}, not {count}. "
+                "Give it fewer, or use llm-extract, which takes more."
+            )
+    if len(design.concepts) < 2:
+        raise InputError("The analysis compares concepts, and the stimuli have only one.")
+    needed = 400 * rows**2 + 32 * rows * values_a_row
+    require_memory(needed, f"The analysis of {rows} stimuli", "Give it fewer.")
+
+
+def paper_analysis(
+    activations: Activations,
+    design: Design,
+    surface: Matrix | None,
+    settings: Settings,
+    advance: Advance,
+) -> Findings:
+    findings = Findings()
+    findings.attempt("RSA", full_space.model_rsa, activations, design, surface, settings)
+    cka = partial(full_space.form_cka, controlled=settings.controlled)
+    findings.attempt("CKA", cka, activations, design)
+    findings.attempt(
+        "agnostic neurons", full_space.agnostic_neurons, activations, design, "trained"
+    )
+    advance()
+    found = findings.attempt(
+        "subspaces", paper_subspaces.paper_subspaces, activations, design, settings
+    )
+    advance()
+    if found:
+        best = activations[:, paper_subspaces.best_layer(findings.tables["subspace"])].astype(
+            np.float64
+        )
+        findings.attempt("the rank sweep", paper_subspaces.rank_sweep, best, design, settings)
+        findings.attempt(
+            "leaving concepts out", unseen_concepts.paper_leave_out, best, design, settings
+        )
+        findings.attempt("t-SNE", paper_subspaces.tsne_views, best, design, settings)
+    advance()
+    return findings
+
+
+def _held_out_cka(activations: Activations, design: Design, _: Settings, name: str) -> Findings:
+    return Findings(evidence={f"{name}/cka": full_space.cross_instance_cka(activations, design)})
+
+
+def controlled_evidence(
+    features: Mapping[str, Activations], design: Design, settings: Settings, advance: Advance
+) -> Findings:
+    """All that the verdicts rest on. `features` holds `trained`, and each baseline by name."""
+    findings = Findings()
+    analyses: dict[str, Callable[..., Findings]] = {
+        "held-out scores": controlled_subspaces.nested,
+        "leaving concepts out, held out": unseen_concepts.controlled_leave_out,
+        "held-out CKA": _held_out_cka,
+    }
+    for name, activations in features.items():
+        for label, analyse in list(analyses.items()):
+            own = label if name == "trained" else f"{label} ({name})"
+            if not findings.attempt(own, analyse, activations, design, settings, name):
+                del analyses[label]  # a baseline is of no use without what it stands beside
+        advance()
+    if "untrained" in features:
+        untrained = features["untrained"], design, "untrained"
+        findings.attempt("agnostic neurons (untrained)", full_space.agnostic_neurons, *untrained)
+    if "choices" in findings.tables:
+        choices = controlled_subspaces.hidden_form_choices(
+            findings.tables["choices"], design, "trained"
+        )
+        findings.add(
+            controlled_subspaces.rank_sweep(features["trained"], design, choices, settings)
+        )
+        fars, full = (findings.evidence[f"trained/{own}_concept_rsa"] for own in ("fars", "full"))
+        findings.evidence["rsa_gain"] = Measure(fars.values - full.values, null=0.0)
+    return findings
+
+
+def controlled_curves(
+    features: Mapping[str, Activations], design: Design, settings: Settings, advance: Advance
+) -> Findings:
+    """Held-out scores by layer, with each baseline's score as a column beside them."""
+    table = controlled_subspaces.by_layer(features["trained"], design, settings)
+    advance()
+    for name in sorted(features.keys() - {"trained"}):
+        baseline = controlled_subspaces.by_layer(features[name], design, settings)
+        keys = ["space", "metric", *["layer"] * (features[name].shape[1] > 1)]
+        table = table.merge(baseline[[*keys, "value"]].rename(columns={"value": name}), on=keys)
+        advance()
+    return Findings({"subspace": table})
+
+
+def controlled_analysis(
+    models: Mapping[str, Activations], design: Design, settings: Settings, advance: Advance
+) -> Findings:
+    """`models` holds `trained`, and `untrained` if there is one."""
+    findings, (core, rows) = Findings(), design.core
+    if reason := design.why_no_controls:
+        findings.skip("the held-out controls", reason)
+        return findings
+    if left := [name for name in design.concepts if name not in core.concepts]:
+        names = f"{', '.join(left):.200}"
+        findings.skip(f"the held-out controls for {names}", f"they need at least {PARTS} instances")
+    if "untrained" not in models:
+        findings.skip("the untrained control", "there are no such activations. Give --untrained")
+    features = {name: own if rows.all() else own[rows] for name, own in models.items()}
+    try:
+        features["ngram"] = ngram_features([row.text for row in core.stimuli])
+    except InputError as error:
+        findings.skip("the n-gram control", str(error))
+    findings.add(controlled_evidence(features, core, settings, advance))
+    findings.attempt(
+        "held-out scores by layer", controlled_curves, features, core, settings, advance
+    )
+    return findings

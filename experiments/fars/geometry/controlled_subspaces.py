@@ -1,0 +1,155 @@
+"""The controlled subspace analysis: by layer, and with the layer and k chosen inside each fold."""
+
+from dataclasses import asdict
+
+import numpy as np
+import pandas as pd
+
+import stats
+from experiments.fars.design import Activations, Design
+from experiments.fars.geometry import fold_scores
+from experiments.fars.geometry.fold_scores import Score
+from experiments.fars.geometry.folds import Choice, Fold, choose, concept_coordinates, folds
+from experiments.fars.settings import Settings
+from experiments.method.checks import Measure, unit_interval
+from experiments.method.findings import Findings
+from stats.checks import Matrix
+from stats.inference import p_value
+
+
+def score_row(score: Score, settings: Settings) -> dict[str, float]:
+    interval = unit_interval(score.values, resamples=settings.resamples, seed=settings.seed)
+    return {
+        "value": interval.estimate,
+        "low": interval.low,
+        "high": interval.high,
+        "null": score.null.mean(),
+        "p": float(p_value(interval.estimate, score.null)),
+        "ceiling": score.ceiling,
+    }
+
+
+def _space_views(
+    x: Matrix, design: Design, space: str, k: int, *, hide_form: bool = False
+) -> list[tuple[Fold, Matrix]]:
+    def features(fold: Fold) -> Matrix:
+        fitted = fold.fitted(design)
+        if space == "form":
+            return stats.centroid_pca(x[fitted], design.form[fitted]).project(x)
+        return concept_coordinates(x, design, fitted, k) if space == "fars" else x
+
+    return [(fold, features(fold)) for fold in folds(design, hide_form=hide_form)]
+
+
+def by_layer(activations: Activations, design: Design, settings: Settings) -> pd.DataFrame:
+    """The `held_out` rows of subspace.csv. `p_max` and `null_high` are of the best layer's null."""
+    series: dict[tuple[str, str], list[Score]] = {}
+    rows = []
+    for layer, x in enumerate(activations.swapaxes(0, 1)):
+        x = x.astype(np.float64)
+        for space in ("full", "fars", "form"):
+            views = _space_views(x, design, space, settings.k)
+            rdm = fold_scores.held_out_rdm(design, views)
+            form = fold_scores.form_rsa(design, rdm)
+            scored = {"metric": "form_rsa", "value": form.rho, "ceiling": form.ceiling}
+            rows.append({"layer": layer, "space": space, **scored})
+            scores = {
+                "concept_rsa": fold_scores.concept_rsa(design, rdm, settings),
+                "probe": fold_scores.probe(design, views, settings),
+            }
+            if space == "fars":
+                hidden = _space_views(x, design, space, settings.k, hide_form=True)
+                for metric, score in fold_scores.score_views(design, hidden, settings).items():
+                    scores[f"new_form_{metric}"] = score
+            for metric, score in scores.items():
+                series.setdefault((space, metric), []).append(score)
+    for (space, metric), layers in series.items():
+        peaks = np.max([score.null for score in layers], axis=0)
+        rows += [
+            {"layer": layer, "space": space, "metric": metric, **score_row(score, settings)}
+            | {"p_max": p_value(score.values.mean(), peaks), "null_high": np.quantile(peaks, 0.95)}
+            for layer, score in enumerate(layers)
+        ]
+    return pd.DataFrame(rows).assign(protocol="held_out")
+
+
+def fars_views(
+    activations: Activations, design: Design, choices: dict[Fold, Choice], k: int | None = None
+) -> list[tuple[Fold, Matrix]]:
+    return [
+        (
+            fold,
+            concept_coordinates(activations[:, own.layer], design, fold.fitted(design), k or own.k),
+        )
+        for fold, own in choices.items()
+    ]
+
+
+def nested(activations: Activations, design: Design, settings: Settings, features: str) -> Findings:
+    """One score for each space, from the layer and k that each fold chose for itself."""
+    findings = Findings()
+    for held, hide_form in (("instance", False), ("instance_and_form", True)):
+        choices = {
+            fold: choose(activations, design, fold.fitted(design))
+            for fold in folds(design, hide_form=hide_form)
+        }
+        views = {
+            "full": [
+                (fold, activations[:, own.full_layer].astype(np.float64))
+                for fold, own in choices.items()
+            ],
+            "fars": fars_views(activations, design, choices),
+        }
+        rows, evidence = [], {}
+        for space, own_views in views.items():
+            for metric, score in fold_scores.score_views(design, own_views, settings).items():
+                labels = {"features": features, "held_out": held, "space": space, "metric": metric}
+                rows.append(labels | score_row(score, settings))
+                if hide_form:
+                    measure = score.measure(fold_scores.chance(metric, design))
+                    evidence[f"{features}/{space}_{metric}"] = measure
+        chosen = pd.DataFrame(
+            {
+                "features": features,
+                "part": fold.part,
+                "hidden_form": "" if fold.hidden_form is None else design.forms[fold.hidden_form],
+                **asdict(own),
+            }
+            for fold, own in choices.items()
+        )
+        findings.add(Findings({"held_out": pd.DataFrame(rows), "choices": chosen}, evidence))
+    return findings
+
+
+def hidden_form_choices(table: pd.DataFrame, design: Design, features: str) -> dict[Fold, Choice]:
+    rows = table[(table["features"] == features) & (table["hidden_form"] != "")]
+    return {
+        Fold(row.part, design.forms.index(row.hidden_form)): Choice(
+            row.layer, row.k, row.full_layer
+        )
+        for row in rows.itertuples()
+    }
+
+
+def rank_sweep(
+    activations: Activations, design: Design, choices: dict[Fold, Choice], settings: Settings
+) -> Findings:
+    widest = len(design.concepts) - 1
+    views = fars_views(activations, design, choices, widest)
+    scores = {}
+    for k in range(1, widest + 1):
+        rdm = fold_scores.held_out_rdm(design, ((fold, x[:, :k]) for fold, x in views))
+        scores[k] = fold_scores.concept_rsa(design, rdm, settings)
+    rows = [
+        {"k": k, "protocol": "held_out"} | score_row(own, settings) for k, own in scores.items()
+    ]
+    narrow, wide = scores[design.rank(settings.k)], scores[widest]
+    evidence = {
+        "narrow_rsa": narrow.measure(0.0),
+        "most_of_widest_rsa": Measure(0.8 * wide.values),
+    }
+    findings = Findings({"rank_sweep": pd.DataFrame(rows)}, evidence)
+    if widest <= settings.k:  # it would be compared with itself
+        findings.evidence.clear()
+        findings.skip("the verdict on rank", f"it needs more than {settings.k + 1} concepts")
+    return findings

@@ -1,0 +1,85 @@
+"""Leave-K-out: does a subspace fitted to some concepts separate the others?"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+import stats
+from experiments.fars.design import Activations, Design, RowMask
+from experiments.fars.geometry import fold_scores
+from experiments.fars.geometry.folds import choose, concept_coordinates, folds
+from experiments.fars.geometry.paper_subspaces import label_rho, probe_accuracy
+from experiments.fars.settings import Settings
+from experiments.method.checks import Measure, single
+from experiments.method.findings import Findings
+from stats.errors import InputError
+
+_PAPER_CONCEPTS = 18
+
+
+def _counts(design: Design, settings: Settings) -> list[int]:
+    """The paper's numbers of concepts to leave out, scaled from its 18 to the design's."""
+    counts = {count * len(design.concepts) // _PAPER_CONCEPTS for count in settings.left_out}
+    if max(counts) < 2:
+        raise InputError("it needs at least four concepts")
+    return sorted(counts - {0, 1})
+
+
+def _splits(
+    design: Design, count: int, settings: Settings
+) -> Iterator[tuple[int, Design, RowMask]]:
+    rng = np.random.default_rng([settings.seed, count])
+    for split in range(settings.splits):
+        yield split, *design.only(rng.choice(len(design.concepts), count, replace=False))
+
+
+def paper_leave_out(x: np.ndarray, design: Design, settings: Settings) -> Findings:
+    """Table 11, at the layer that was best for all the concepts."""
+    rows, counts = [], _counts(design, settings)
+    for count in counts:
+        for split, left, is_left in _splits(design, count, settings):
+            features = concept_coordinates(x, design, ~is_left, settings.k)[is_left]
+            rho = label_rho(stats.rdm(features), left.concept)
+            accuracy = float(probe_accuracy(features, left.concept, left.form, settings))
+            labels = {"left_out": count, "split": split, "protocol": "paper", "space": "fars"}
+            rows += [
+                labels | {"metric": "concept_rsa", "value": rho.rho, "ceiling": rho.ceiling},
+                labels | {"metric": "probe", "value": accuracy},
+            ]
+    table = pd.DataFrame(rows).assign(features="trained")
+    most = table[(table["left_out"] == counts[-1]) & (table["metric"] == "concept_rsa")]
+    return Findings({"leave_out": table}, {"paper/left_out_rsa": single(most["value"].mean())})
+
+
+def controlled_leave_out(
+    activations: Activations, design: Design, settings: Settings, features: str
+) -> Findings:
+    """The layer is chosen on the fitted concepts, and only pairs across instances are scored."""
+    rows, by_concept, counts = [], [], _counts(design, settings)
+    unpermuted, rng = replace(settings, permutations=0), np.random.default_rng(settings.seed)
+    for count in counts:
+        for split, left, is_left in _splits(design, count, settings):
+            x = activations[:, choose(activations, design, ~is_left).layer].astype(np.float64)
+            fars = concept_coordinates(x, design, ~is_left, settings.k)[is_left]
+            random = stats.random_basis(fars.shape[1], x.shape[1], seed=rng)
+            spaces = {"fars": fars, "random": (x[is_left] - x[~is_left].mean(axis=0)) @ random.T}
+            for space, coordinates in spaces.items():
+                views = [(fold, coordinates) for fold in folds(left, hide_form=False)]
+                scores = fold_scores.score_views(left, views, unpermuted)
+                labels = {"left_out": count, "split": split, "protocol": "held_out", "space": space}
+                rows += [
+                    labels | {"metric": metric, "value": own.values.mean(), "ceiling": own.ceiling}
+                    for metric, own in scores.items()
+                ]
+                if count == counts[-1]:
+                    values = zip(left.concepts, scores["concept_rsa"].values, strict=True)
+                    by_concept += [(space, concept, value) for concept, value in values]
+    means = pd.DataFrame(by_concept, columns=["space", "concept", "value"])
+    means = means.groupby(["space", "concept"])["value"].mean()
+    evidence = {
+        f"{features}/left_out_{space}": Measure(means[space].to_numpy(), null=0.0)
+        for space in ("fars", "random")
+    }
+    return Findings({"leave_out": pd.DataFrame(rows).assign(features=features)}, evidence)

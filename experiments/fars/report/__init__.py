@@ -1,0 +1,1 @@
+"""The tables, figures and sections that show a FARS study."""

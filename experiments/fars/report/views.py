@@ -1,0 +1,269 @@
+"""The run folder's tables, reshaped into the paper's tables and the console's short ones."""
+
+import pandas as pd
+
+from experiments.fars.causal.summary import ALL
+from experiments.fars.geometry.paper_subspaces import best_layer
+from experiments.fars.published import published
+from experiments.pages.console import as_text, with_interval
+from experiments.pages.page import Tables
+from experiments.run_folder.files import where
+
+_METHOD_ORDER = (
+    *("full", "fars", "pca", "random", "fars_held_out", "pca_held_out"),
+    *("full_strict", "fars_strict", "equal_norm"),
+)
+
+
+def _with_published(ours: dict[str, dict[str, object]], headings: dict[str, str]) -> pd.DataFrame:
+    """A row for each of our models, then the paper's row for each, or for the nearest it ran."""
+    rows = [{"model": model, **values} for model, values in ours.items()]
+    theirs = {found["probe"][1]: found for found in map(published, ours)}
+    for source, found in theirs.items():
+        values = {name: found[name][0] for name in headings if name in found}
+        rows.append({"model": f"{source} (published)", **values})
+    return pd.DataFrame(rows).reindex(columns=["model", *headings]).rename(columns=headings)
+
+
+def _peak(rows: pd.DataFrame, column: str = "value") -> str:
+    best = rows.iloc[rows[column].argmax()]
+    return f"{best[column]:.3f} (layer {best['layer']})"
+
+
+def _by_model(table: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
+    return list(table.groupby("model", sort=False))
+
+
+def forms(stimuli: pd.DataFrame) -> pd.DataFrame:
+    if "tokens" not in stimuli or stimuli["tokens"].isna().any():  # the activations were given
+        return stimuli.groupby("form", sort=False).size().reset_index(name="stimuli")
+    tokens = stimuli.groupby("form", sort=False)["tokens"]
+    return (
+        tokens.agg(stimuli="size", median_tokens="median", most_tokens="max")
+        .astype(int)
+        .reset_index()
+    )
+
+
+def skipped(tables: Tables) -> pd.DataFrame:
+    parts = [table for name, table in tables.items() if name.endswith("skipped")]
+    return pd.concat([pd.DataFrame(), *parts]).reindex(columns=["model", "analysis", "reason"])
+
+
+def short_claims(claims: pd.DataFrame) -> pd.DataFrame:
+    shown = claims.assign(controlled=with_interval(claims))
+    return shown[
+        ["claim", "published", "paper", "controlled", "null", "verdict", "not_shown_to_beat"]
+    ]
+
+
+def full_claims(claims: pd.DataFrame) -> pd.DataFrame:
+    text = as_text(claims)
+    source = (" (" + text["published_model"] + ")").replace(" (–)", "")
+    return pd.DataFrame(
+        {
+            "claim": claims["statement"],
+            "quantity": claims["quantity"],
+            "published": text["published"] + source,
+            "ours, paper's protocol": claims["paper"],
+            "the same, concepts mismatched": claims["paper_null"],
+            "controlled [95%]": with_interval(claims),
+            "null": claims["null"],
+            "verdict": claims["verdict"],
+            "not shown to beat": claims["not_shown_to_beat"],
+        }
+    )
+
+
+def checks(table: pd.DataFrame) -> pd.DataFrame:
+    shown = table.assign(
+        margin=with_interval(table, "margin"),
+        passed=table["passed"].map({True: "yes", False: "no"}),
+    )
+    return shown[["model", "claim", "against", "baseline", "margin", "p", "smallest", "passed"]]
+
+
+def representation(tables: Tables) -> pd.DataFrame:
+    ours: dict[str, dict[str, object]] = {}
+    for model, rsa in _by_model(tables["rsa"]):
+        concept = where(rsa, rdm="concept")
+        probes = where(
+            tables["subspace"], model=model, protocol="paper", space="full", metric="probe"
+        )
+        neurons = where(tables["neurons"], model=model, features="trained")
+        ours[model] = {f"{name}_rsa": _peak(rows, "rho") for name, rows in rsa.groupby("rdm")} | {
+            "q": concept["q"].iloc[concept["rho"].argmax()],
+            "probe": _peak(probes),
+            "agnostic_share": _peak(neurons, "agnostic_share"),
+        }
+    headings = {
+        "concept_rsa": "concept RSA",
+        "q": "its FDR-adjusted p",
+        "form_rsa": "form RSA",
+        "bias_rsa": "bias RSA",
+        "language_type_rsa": "language-type RSA",
+        "probe": "probe",
+        "agnostic_share": "agnostic neurons",
+    }
+    return _with_published(ours, headings)
+
+
+def cka(table: pd.DataFrame) -> pd.DataFrame:
+    curves = table.groupby(["model", "estimator", "dimension", "layer"], sort=False)["cka"].mean()
+    peaks = curves.groupby(["model", "estimator", "dimension"], sort=False).max()
+    ours: dict[str, dict[str, object]] = {}
+    for (model, estimator), own in peaks.groupby(["model", "estimator"], sort=False):
+        prefix = "cka" if estimator == "biased" else estimator
+        values = {f"{prefix}_{key[-1]}": value for key, value in own.items()}
+        ours.setdefault(model, {}).update(values, **{f"{prefix}_spread": own.max() - own.min()})
+    names = list(table["dimension"].unique())
+    headings = {f"cka_{name}": name for name in [*names, *["spread"] * (len(names) > 1)]}
+    return _with_published(
+        ours, headings | {f"debiased_{name}": f"{name}, debiased" for name in names}
+    )
+
+
+def subspaces(table: pd.DataFrame) -> pd.DataFrame:
+    ours: dict[str, dict[str, object]] = {}
+    for model, rows in _by_model(where(table, protocol="paper")):
+        layer = best_layer(rows)
+        at_best = where(rows, layer=layer).set_index(["space", "metric"])["value"]
+        probes = where(rows, metric="probe").groupby("space")["value"].max()
+        ours[model] = {
+            "layer": str(layer),
+            "fars_rsa": at_best["fars", "concept_rsa"],
+            "fars_form_rsa": at_best["fars", "form_rsa"],
+            "fars_probe": probes["fars"],
+            "probe_boost": probes["fars"] - probes["full"],
+            "control_form_rsa": at_best["form", "form_rsa"],
+            "control_concept_rsa": at_best["form", "concept_rsa"],
+        }
+    headings = {
+        "layer": "best layer",
+        "fars_rsa": "FARS: concept RSA",
+        "fars_form_rsa": "FARS: form RSA",
+        "fars_probe": "FARS: peak probe",
+        "probe_boost": "over the full space",
+        "control_form_rsa": "form subspace: form RSA",
+        "control_concept_rsa": "form subspace: concept RSA",
+    }
+    return _with_published(ours, headings)
+
+
+def _spread(table: pd.DataFrame, index: list[str], columns: str, cells: object) -> pd.DataFrame:
+    """Pivot `cells`, keeping rows and columns in the order that they first appear."""
+    wide = table.assign(cell=cells).pivot_table("cell", index, columns, aggfunc="first", sort=False)
+    return wide.reset_index().rename_axis(columns=None)
+
+
+def held_out(table: pd.DataFrame) -> pd.DataFrame:
+    rows = table.assign(held_out=table["held_out"].str.replace("_", " "))
+    return _spread(rows, ["model", "held_out", "space", "metric"], "features", with_interval(rows))
+
+
+def rank_sweep(table: pd.DataFrame) -> pd.DataFrame:
+    rows = table[table["k"].isin((1, 3, 5, 8, 10, 14, 17))]
+    shares = where(rows, protocol="paper").assign(protocol="share of centroid variance")
+    rows = pd.concat([rows, shares.assign(value=shares["explained"])])
+    return _spread(
+        rows.assign(k="k = " + rows["k"].astype(str)),
+        ["model", "protocol"],
+        "k",
+        rows["value"].to_numpy(),
+    )
+
+
+def leave_out(table: pd.DataFrame) -> pd.DataFrame:
+    keys = ["model", "left_out", "protocol", "space"]
+    scores = where(table, features="trained").groupby([*keys, "metric"])["value"]
+    rows = scores.agg(["mean", "std"]).reset_index()
+    wide = _spread(
+        rows, keys, "metric", [f"{r.mean:z.3f} ± {r.std:.3f}" for r in rows.itertuples()]
+    )
+    return wide.assign(**{"probe's chance": 1 / wide["left_out"]})
+
+
+def _overall(summary: pd.DataFrame, **equal: object) -> pd.DataFrame:
+    return where(summary, layer=ALL, **equal)
+
+
+def pairs(summary: pd.DataFrame) -> pd.DataFrame:
+    ours: dict[str, dict[str, object]] = {}
+    full = _overall(summary, method="full", donor="same", metric="overlap", ending="own")
+    for model, rows in _by_model(full):
+        ours[model] = dict(zip(rows["pair"], with_interval(rows), strict=True))
+        overlap = dict(zip(rows["pair"], rows["value"], strict=True))
+        if "en-math" in overlap and overlap.get("en-code"):
+            ours[model]["asymmetry"] = overlap["en-math"] / overlap["en-code"]
+    headings = {pair: pair for pair in full["pair"] if pair != ALL}
+    if "en-math" in headings:
+        headings["asymmetry"] = "en-math ÷ en-code"
+    return _with_published(ours, headings)
+
+
+def endings(summary: pd.DataFrame) -> pd.DataFrame:
+    rows = _overall(summary, method="full")
+    names = {
+        ("overlap", "same"): "patched, same concept",
+        ("overlap", "other"): "patched, other concept",
+        ("unpatched_overlap", "same"): "unpatched, source against target",
+    }
+    rows = rows.assign(
+        column=[names.get(key) for key in zip(rows["metric"], rows["donor"], strict=True)]
+    )
+    rows = rows[rows["column"].notna() & (rows["pair"] != ALL)]
+    return _spread(rows, ["model", "pair", "ending"], "column", with_interval(rows))
+
+
+def causal(tables: Tables) -> pd.DataFrame:
+    ours: dict[str, dict[str, object]] = {}
+    sources = {
+        "overlap": _overall(
+            tables["patch_summary"], pair=ALL, donor="same", metric="overlap", ending="own"
+        )
+    }
+    if "ablation_summary" in tables:
+        sources["ablation"] = _overall(tables["ablation_summary"], metric="kl")
+    for kind, table in sources.items():
+        for model, rows in _by_model(table):
+            ours.setdefault(model, {}).update(
+                zip(rows["method"] + f"_{kind}", with_interval(rows), strict=True)
+            )
+    headings = {f"{name}_overlap": f"overlap: {name}" for name in ("fars", "pca", "full", "random")}
+    return _with_published(
+        ours, headings | {f"{name}_ablation": f"ablation KL: {name}" for name in ("fars", "form")}
+    )
+
+
+def methods(summary: pd.DataFrame, pair: str, metrics: tuple[str, ...]) -> pd.DataFrame:
+    rows = _overall(summary, pair=pair, ending="own")
+    rows = pd.concat([where(rows, metric=metric) for metric in metrics])
+    rows = rows.sort_values(
+        "method", key=lambda names: names.map(_METHOD_ORDER.index), kind="stable"
+    )
+    return _spread(rows, ["model", "method", "donor"], "metric", with_interval(rows))
+
+
+def short_patching(summary: pd.DataFrame, pair: str) -> pd.DataFrame:
+    return methods(summary, pair, ("overlap", "kl")).drop(columns="model")
+
+
+def ablations(summary: pd.DataFrame) -> pd.DataFrame:
+    rows = _overall(summary)
+    return _spread(rows, ["model", "method"], "metric", with_interval(rows))
+
+
+def domains(table: pd.DataFrame) -> pd.DataFrame:
+    """The first pair, over all layers and at the layer where a FARS patch keeps the most."""
+    parts = []
+    for _, rows in _by_model(table):
+        rows = where(rows, pair=rows["pair"].iloc[0])
+        by_layer = where(rows, method="fars").groupby("layer")["value"].mean().drop(ALL)
+        parts += [where(rows, layer=by_layer.idxmax()), _overall(rows)]
+    rows = pd.concat(parts)
+    return _spread(rows, ["model", "pair", "layer", "domain"], "method", with_interval(rows))
+
+
+def alignment(table: pd.DataFrame) -> pd.DataFrame:
+    shown = table.assign(value=with_interval(table))
+    return shown[["model", "other_model", "metric", "protocol", "features", "value", "null"]]

@@ -1,0 +1,1 @@
+"""Probe, erase and swap a variable in any model, and judge the result against controls."""

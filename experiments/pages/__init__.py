@@ -1,0 +1,1 @@
+"""What a person sees: the console, the figures and the report's page."""

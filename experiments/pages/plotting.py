@@ -1,0 +1,81 @@
+"""The look that all figures share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogFormatter, MaxNLocator
+
+from experiments.pages.lettering import LONGEST_LINE
+
+# Okabe and Ito's colours, which stay apart under colour blindness. Markers back them up.
+COLOURS = BLUE, VERMILION, GREEN, ORANGE, PURPLE, SKY = (
+    *("#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#56B4E9"),
+)
+Style = dict[str, Any]
+GREY = "#666666"
+MARKERS = "os^Dv<>P"
+
+STYLE: dict[Any, Any] = {
+    "font.size": 9,
+    "axes.titlesize": 9.5,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "lines.markersize": 3.5,
+    "lines.linewidth": 1.4,
+    "pdf.fonttype": 42,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "subspan",
+    "savefig.dpi": 150,
+    "text.parse_math": False,  # labels are users' text
+}
+
+
+def panels(columns: int, rows: int = 1, **shared: Any) -> tuple[Figure, list[Axes]]:
+    figure = Figure(figsize=(max(6.0, 3.0 * columns), 0.7 + 2.5 * rows), layout="constrained")
+    return figure, list(figure.subplots(rows, columns, squeeze=False, **shared).flat)
+
+
+def series_style(index: int) -> Style:
+    return {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)]}
+
+
+def curve(axes: Axes, rows: pd.DataFrame, x: str, y: str = "value", **style: Any) -> None:
+    """A line, with a band for `value` where the rows have `low` and `high`."""
+    if y not in rows or rows[y].isna().all():
+        return
+    rows = rows.sort_values(x)
+    (line,) = axes.plot(rows[x], rows[y], **style)
+    if y == "value" and "low" in rows and rows["low"].notna().all():
+        axes.fill_between(
+            rows[x], rows["low"], rows["high"], color=line.get_color(), alpha=0.15, lw=0
+        )
+    if pd.api.types.is_integer_dtype(rows[x]):
+        axes.xaxis.set_major_locator(MaxNLocator(nbins=7, integer=True))
+
+
+def log_scale(axes: Axes) -> None:
+    """A logarithmic y axis with plain numbers, since maths in labels is off."""
+    if axes.dataLim.ymax > 0:
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(1, 0.4)))
+
+
+def shared_legend(figure: Figure, axes: Sequence[Axes], columns: int = 4) -> Figure:
+    """One legend under all panels, with each label once."""
+    entries: dict[str, Any] = {}
+    for panel in axes:
+        handles, labels = panel.get_legend_handles_labels()
+        entries |= {label: handle for handle, label in zip(handles, labels, strict=True)}
+    if not entries:
+        return figure
+    longest = min(max(map(len, entries)), LONGEST_LINE)
+    columns = min(columns, max(1, int(figure.get_figwidth() / (0.5 + 0.052 * longest))))
+    rows = -(-len(entries) // columns)
+    figure.set_figheight(figure.get_figheight() + 0.19 * max(0, rows - 4))
+    figure.legend(entries.values(), entries.keys(), loc="outside lower center", ncols=columns)
+    return figure

@@ -1,0 +1,27 @@
+"""Draw a run folder's figures and report from its tables alone."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from experiments.pages.page import Section, Tables, write_page
+from experiments.run_folder.folder import RunFolder
+from stats.errors import InputError
+
+
+def _title(tables: Tables) -> str:
+    subjects = [
+        name
+        for table in tables.values()
+        for column in ("task", "model")
+        if column in table and "claim" not in table
+        for name in table[column].unique()
+    ]
+    return f"subspan: {', '.join(dict.fromkeys(subjects or tables))}"
+
+
+def draw_report(run: RunFolder, sections: Callable[[Tables], Iterable[Section]]) -> Path:
+    """`sections` is the study's way to show its tables."""
+    tables = run.tables()
+    if not tables:
+        raise InputError(f"{run.path} has no finished stage. Run its command again first.")
+    return write_page(run, _title(tables), sections(tables))

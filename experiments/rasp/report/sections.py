@@ -1,0 +1,163 @@
+"""The report's sections on decoders: training, probes, erasure and verdicts."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import pandas as pd
+
+from experiments.pages.page import Section, Tables
+from experiments.rasp.report import figures, views
+from experiments.rasp.report.views import exact_match_summary
+from experiments.rasp.verdicts import RULE
+
+
+def _exact_match(scores: pd.DataFrame) -> Section:
+    return Section(
+        "Exact match by length",
+        "The share of sequences whose whole output is right under greedy decoding (the "
+        "paper's Figure 2). A length counts every token, markers included. No scored "
+        "sequence was trained on, and none is counted twice.",
+        (views.exact_match_by_task if "seed" in scores else exact_match_summary)(scores),
+        ("exact_match", partial(figures.exact_match, scores)),
+    )
+
+
+def _erasure_tables(tables: Tables) -> Iterator[Section]:
+    ours = views.table_1(tables["erasure"])
+    if len(ours):
+        yield Section(
+            "Erasure under the paper's protocol",
+            "The paper's Table 1: exact match over evenly spaced test lengths, after the probe's "
+            "whole subspace is projected out at every position, at the layer where that hurts "
+            "most. Random is the mean of ten subspaces of the same rank. From three quarters of "
+            "the width on, any erasure breaks the model, so the paper's test tells nothing there.",
+            ours,
+        )
+        if "model" not in tables["erasure"] and len(theirs := views.published(ours)):
+            yield Section(
+                "The paper's own Table 1",
+                'From Melamed and Huang, "Identifying latent algorithms in Transformers via '
+                'RASP". Their models have six layers of width 256 or 768.',
+                theirs,
+            )
+    if "erasure_checks" in tables:
+        yield Section(
+            "Erasure under the controls",
+            "The erasure that the verdict rests on. Its layer, rank and method (the centred probe "
+            "or LEACE) were chosen on validation sequences. It and its controls keep the mean, "
+            "and touch only the output positions. Random is a uniform subspace for the probe, and "
+            "LEACE under shuffled labels for LEACE. The column “as harmful” counts the subspaces "
+            "of equal variance that did at least as much damage.",
+            views.controlled_erasure(tables["erasure_checks"]),
+        )
+
+
+def _erasure_figures(erasure: pd.DataFrame) -> Iterator[Section]:
+    for task, rows in erasure.groupby("task", sort=False):
+        yield Section(
+            f"Erasure by length: {task}",
+            "Each variable's whole subspace (the paper's Figures 4 to 7). Compare the paper's "
+            "projection with the random subspaces, and the mean-keeping one with those of equal "
+            "variance.",
+            figure=(f"erasure_{task}", partial(figures.erasure_by_length, rows)),
+        )
+        yield Section(
+            f"Erasure by rank: {task}",
+            "Only the strongest directions are erased. Exact match is the mean over lengths. Here "
+            "and above, a curve is also the mean over seeds, where there are several.",
+            figure=(f"rank_sweep_{task}", partial(figures.rank_sweep, rows)),
+        )
+
+
+def _interchange(tables: Tables) -> Iterator[Section]:
+    if "interchange" in tables:
+        yield Section(
+            "Interchange",
+            "One subspace of one layer takes its values from another input, at every position that "
+            "both inputs have. The score is how often the model then writes what the program "
+            "writes with that intermediate swapped, over the tokens where that output changes. "
+            "Kept is the share of the other tokens that stay right. The layer and rank were chosen "
+            "on validation sequences, and the score is on unseen ones.",
+            views.interchange(tables["interchange"]),
+        )
+        for task, rows in tables["interchange"].groupby("task", sort=False):
+            yield Section(
+                f"Interchange by rank: {task}",
+                "A wrong source shows what the learned swap scores by damage alone. The whole "
+                "layer makes the model write the source's own output.",
+                figure=(f"interchange_{task}", partial(figures.interchange, rows)),
+            )
+    yield Section(
+        "The pairs of the interchange",
+        "How many pairs of inputs changed the program's output, and were used.",
+        tables["interchange_pairs"],
+        folded=True,
+    )
+
+
+def _pretrained(tables: Tables) -> Iterator[Section]:
+    yield Section(
+        "Can the model do the task?",
+        "The model is pretrained, and meets the task as text after some worked examples. Here, "
+        "“training lengths” are those of the examples and of the probes' fit. Below an exact match "
+        "of 0.5 there, the model gets no verdict on use.",
+        views.ability(tables["exact_match"]),
+    )
+    yield Section(
+        "The prompt",
+        "Its last two lines change with each sequence.",
+        tables["prompt"].filter(["task", "text"]),
+        folded=True,
+    )
+
+
+def _details(tables: Tables) -> Iterator[Section]:
+    if "refit" in tables:
+        yield Section(
+            "Probes refitted after erasure",
+            "A new probe that beats the majority class shows that the erasure left some of the "
+            "variable behind.",
+            views.refit(tables["refit"], tables["probes"]),
+            folded=True,
+        )
+    kinds = ("probe_checks", "erasure_checks", "interchange_checks")
+    checks = pd.concat(tables[name] for name in kinds if name in tables)
+    shown = ("task", "variable", "seed", "check", "value", "baseline", "low", "high", "p", "passed")
+    yield Section(
+        "Every check",
+        "Low and high bound the margin of the value over its baseline, by resampling sequences.",
+        checks[[column for column in shown if column in checks]],
+        folded=True,
+    )
+
+
+def sections(tables: Tables) -> Iterator[Section]:
+    if "prompt" in tables:
+        yield from _pretrained(tables)
+    if "verdicts" in tables:
+        seeds = " Brackets below are 95% intervals across seeds." * ("seed" in tables["verdicts"])
+        yield Section("Verdicts", RULE + seeds, views.verdicts(tables["verdicts"]))
+    if "exact_match" in tables:
+        yield _exact_match(tables["exact_match"])
+    if "probes" in tables:
+        yield Section(
+            "Probes",
+            "Accuracy on the output tokens of unseen sequences (the paper's Figure 3). The table "
+            "takes each probe's best layer on validation sequences; −1 is the embedding. Longer "
+            "sequences are past the training length, where a variable may take new values.",
+            views.probes(tables["probes"]),
+            ("probes", partial(figures.probes, tables["probes"])),
+        )
+    if "erasure" in tables:
+        yield from _erasure_tables(tables)
+        yield from _erasure_figures(tables["erasure"])
+    if "interchange_pairs" in tables:
+        yield from _interchange(tables)
+    if "loss" in tables:
+        yield Section(
+            "Training loss",
+            "Averaged over neighbouring steps, with a line for each seed.",
+            figure=("loss", partial(figures.loss, tables["loss"])),
+        )
+    if "probes" in tables:
+        yield from _details(tables)

@@ -1,0 +1,241 @@
+"""The short tables of the console and the report, from a run's tables.
+
+With several seeds, a cell holds the mean and Student's 95% interval across them.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from experiments.pages.page import Tables
+from experiments.rasp.verdicts import COMPETENT, near_width, why_erasure_fails
+from experiments.run_folder.files import where
+from stats.inference import t_interval
+from stats.lookup import LOOKUPS
+
+Row = dict[str, Any]
+
+NOTHING_TOLD = "rank near the width: tells nothing"
+
+# Table 1 of Melamed and Huang.
+_PUBLISHED = pd.DataFrame(
+    [
+        ("copy", "induct", 0, 0.265, 0.004, 0.198, 0.004),
+        ("sort", "sort", 1, 0.968, 0.000, 0.824, 0.017),
+        ("count", "count_start_num", 0, 0.936, 0.888, 0.814, 0.012),
+        ("count", "count_end_num", 2, 0.936, 0.705, 0.847, 0.010),
+        ("count", "count_is_end", 3, 0.936, 0.916, 0.936, 0.000),
+        ("dedup", "dedup_rank", 3, 0.889, 0.821, 0.891, 0.001),
+        ("dedup", "dedup_target_rank", 0, 0.889, 0.751, 0.883, 0.001),
+    ],
+    columns=["task", "variable", "layer", "baseline", "erased", "random", "SEM"],
+)
+
+
+def by_seed(table: pd.DataFrame) -> list[pd.DataFrame]:
+    return [rows for _, rows in table.groupby("seed")] if "seed" in table else [table]
+
+
+def _cell(values: pd.Series) -> Any:
+    """One seed's value; or the mean and interval of shares, and each value of anything else."""
+    if len(values) == 1 or values.isna().all():
+        return values.iloc[0]
+    if values.dtype.kind != "f":
+        shown = [str(value) for value in values]
+        return shown[0] if len(set(shown)) == 1 else ", ".join(filter(None, shown))
+    if values.isna().any():
+        return values.mean()
+    found = t_interval(values)
+    return f"{found.estimate:.3f} [{max(found.low, 0):.2f}, {min(found.high, 1):.2f}]"
+
+
+def _across_seeds(table: pd.DataFrame, summarise: Callable[[pd.DataFrame], Row]) -> pd.DataFrame:
+    """One row for each variable, from `summarise` of its rows under each seed."""
+    rows = []
+    for (task, variable), own in table.groupby(["task", "variable"], sort=False):
+        seeds = pd.DataFrame(map(summarise, by_seed(own)))
+        rows.append({"task": task, "variable": variable} | {c: _cell(seeds[c]) for c in seeds})
+    return pd.DataFrame(rows)
+
+
+def _length_groups(scores: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
+    lengths = scores["length"]
+    trained, longest = scores["train_length"].max(), lengths.max()
+    yield f"up to {trained} (trained)", scores[lengths <= trained]
+    for length in sorted({*range(2 * trained, longest, trained), longest}):
+        yield str(length), scores[lengths == length]
+    yield "all", scores
+
+
+def exact_match_summary(scores: pd.DataFrame) -> pd.DataFrame:
+    """The training range, each multiple of it, and all lengths. Every length weighs the same."""
+    return pd.DataFrame(
+        {
+            "length": label,
+            "exact_match": rows["exact_match"].mean(),
+            "standard_error": np.linalg.norm(rows["standard_error"]) / len(rows),
+            "n": rows["n"].sum(),
+        }
+        for label, rows in _length_groups(scores)
+        if len(rows)
+    )
+
+
+def exact_match_by_task(scores: pd.DataFrame) -> pd.DataFrame:
+    rows = []
+    for task, own in scores.groupby("task", sort=False):
+        means = [exact_match_summary(rows)["exact_match"] for rows in by_seed(own)]
+        inside, overall = (pd.Series([mean.iloc[at] for mean in means]) for at in (0, -1))
+        rows.append(
+            {"task": task, "seeds": len(means), "training lengths": _cell(inside)}
+            | {"lowest seed": inside.min(), "all lengths": _cell(overall)}
+            | {"the paper's": where(_PUBLISHED, task=task)["baseline"].max()}
+        )
+    return pd.DataFrame(rows)
+
+
+def verdicts(table: pd.DataFrame) -> pd.DataFrame:
+    def tally(values: pd.Series) -> str:
+        counts = values[values != ""].value_counts()
+        if len(counts) == 1 and counts.iloc[0] == len(values):
+            return counts.index[0]
+        return "; ".join(f"{value} ({count} of {len(values)})" for value, count in counts.items())
+
+    said = list(table.filter(["verdict", "reason", "interchange", "interchange_reason"]))
+    text = table.astype(dict.fromkeys(said, object)).fillna(dict.fromkeys(said, ""))
+    groups = text.groupby(["task", "variable"], sort=False)
+    return groups[said].agg(tally).reset_index()
+
+
+def probes(table: pd.DataFrame) -> pd.DataFrame:
+    def summarise(rows: pd.DataFrame) -> Row:
+        best = where(rows, chosen=True).set_index("condition")
+        trained, plain = best.loc["trained"], rows.groupby("condition")["accuracy"].first()
+        return {
+            "layer": int(trained["layer"]),
+            "accuracy": trained["accuracy"],
+            "balanced": trained["balanced_accuracy"],
+            "longer": trained["longer_accuracy"],
+            "majority": plain["majority"],
+            "best lookup": plain[list(LOOKUPS)].max(),
+            "untrained": best.loc["untrained", "accuracy"],
+            "shuffled": best.loc["shuffled", "accuracy"],
+            "converged": "no" if rows["converged"].eq(False).any() else "yes",
+        }
+
+    return _across_seeds(table, summarise)
+
+
+def draw_means(rows: pd.DataFrame, keys: Iterable[str]) -> pd.DataFrame:
+    """Exact match for each value of `keys`, with its standard error over random draws."""
+    keys = list(keys)
+    draws = rows.groupby([*keys, "draw"])["exact_match"].mean()
+    return draws.groupby(keys).agg(value="mean", sem="sem").reset_index()
+
+
+def table_1(erasure: pd.DataFrame) -> pd.DataFrame:
+    """The paper's protocol: the whole probe subspace, at the layer where erasing it hurts most."""
+
+    def summarise(rows: pd.DataFrame) -> Row:
+        means = draw_means(rows, ["layer", "method", "rank"])
+        erased = where(means, method="probe").sort_values(["value", "layer"]).iloc[0]
+        here = where(means, layer=erased["layer"]).set_index("method")
+        return {
+            "layer": erased["layer"],
+            "rank": f"{erased['rank']} of {rows['width'].iloc[0]}",
+            "baseline": here.loc["intact", "value"],
+            "erased": erased["value"],
+            "random": here.loc["random", "value"],
+            "SEM": here.loc["random", "sem"],
+            "LEACE": here["value"].get("leace", np.nan),
+            "note": NOTHING_TOLD if near_width(erased["rank"], rows["width"].iloc[0]) else "",
+        }
+
+    whole = where(erasure, whole=True)
+    groups = whole.groupby(
+        [key for key in ("task", "variable", "seed") if key in whole], sort=False
+    )
+    return _across_seeds(groups.filter(lambda rows: "probe" in set(rows["method"])), summarise)
+
+
+def published(table: pd.DataFrame) -> pd.DataFrame:
+    """The paper's rows for the variables in `table`."""
+    return table[["task", "variable"]].drop_duplicates().merge(_PUBLISHED)
+
+
+def controlled_erasure(checks: pd.DataFrame) -> pd.DataFrame:
+    def summarise(rows: pd.DataFrame) -> Row:
+        first, values = rows.iloc[0], rows.set_index("measure")["value"]
+        matched = where(rows, measure="variance_matched").iloc[0]
+        return {key: first[key] for key in ("layer", "method", "rank")} | {
+            "intact": values["intact"],
+            "erased": first["baseline"],
+            "random": values["random"],
+            "equal variance": values["variance_matched"],
+            "as harmful": f"{matched['draws_as_harmful']}/{matched['draws']}",
+            "passed": "no" if why_erasure_fails(rows) else "yes",
+        }
+
+    return _across_seeds(checks, summarise)
+
+
+def refit(table: pd.DataFrame, probed: pd.DataFrame) -> pd.DataFrame:
+    """Each refitted probe beside the accuracy before erasure, and that of the majority class."""
+    keys = [key for key in ("task", "variable", "seed", "layer") if key in table]
+    known = probed.pivot(index=keys, columns="condition", values="accuracy").reset_index()
+    shown = [*keys, "method", "rank", "trained", "accuracy", "majority", "converged"]
+    return table.merge(known)[shown].rename(columns={"trained": "before", "accuracy": "refitted"})
+
+
+def interchange(table: pd.DataFrame) -> pd.DataFrame:
+    """At the layer and rank that were chosen on validation sequences."""
+
+    def summarise(rows: pd.DataFrame) -> Row:
+        chosen = where(rows, chosen=True).set_index("condition")
+        learned = chosen.loc["learned"]
+        layer = where(rows, layer=learned["layer"])
+        # The probe may have fewer directions than the learned subspace.
+        within = layer[(layer["rank"] <= learned["rank"]) | (layer["condition"] == "whole")]
+        others = within.sort_values("rank").groupby("condition")["accuracy"].last()
+        return {
+            "layer": int(learned["layer"]),
+            "rank": int(learned["rank"]),
+            "learned": learned["accuracy"],
+            "kept": learned["kept"],
+            "longer": learned["longer_accuracy"],
+            "probe": others.get("probe", np.nan),
+            "random": others["random"],
+            "whole layer": others["whole"],
+            "untrained": chosen.loc["untrained", "accuracy"],
+            "wrong source": others["wrong_source"],
+        }
+
+    return _across_seeds(table, summarise)
+
+
+def ability(scores: pd.DataFrame) -> pd.DataFrame:
+    """Whether a pretrained model can do the task, at the lengths that probes are fitted on."""
+    short = scores.query("length <= train_length")
+    groups = short.groupby(["task", "model"], sort=False)
+    table = groups.agg(exact_match=("exact_match", "mean"), n=("n", "sum")).reset_index()
+    answers = np.where(table["exact_match"] < COMPETENT, "no, so no verdict on use", "yes")
+    return table.assign(**{"can do it": answers})
+
+
+def headlines(tables: Tables, *, erasure: bool, swaps: bool = False) -> dict[str, pd.DataFrame]:
+    shown = {}
+    if "model" in tables["exact_match"]:
+        shown["Can the model do the task?"] = ability(tables["exact_match"])
+    shown["Probe accuracy on unseen sequences"] = probes(tables["probes"])
+    if erasure:
+        shown["Exact match after erasure: the paper's protocol"] = table_1(tables["erasure"])
+        if "erasure_checks" in tables:
+            shown["Exact match after erasure: controlled"] = controlled_erasure(
+                tables["erasure_checks"]
+            )
+    if swaps and "interchange" in tables:
+        shown["Agreement with the program after a swap"] = interchange(tables["interchange"])
+    shown["Verdicts"] = verdicts(tables["verdicts"])
+    return {title: table for title, table in shown.items() if len(table)}

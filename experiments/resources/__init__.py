@@ -1,0 +1,1 @@
+"""What a study needs of the machine: free memory, and a language model's weights."""

@@ -1,0 +1,277 @@
+"""A run folder: which stages it holds, and when one is reused, resumed or set aside."""
+
+import hashlib
+import json
+import re
+import shutil
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from filelock import FileLock, Timeout
+
+from experiments.pages.console import note
+from experiments.run_folder.files import file_hash, read_arrays, read_table, write_table, write_text
+from experiments.run_folder.manifest import (
+    CONTENTS,
+    FORMAT_VERSION,
+    MANIFEST,
+    REPORT,
+    Record,
+    library_versions,
+    listed_files,
+    read_manifest,
+)
+from experiments.run_folder.pieces import Keep, keep_in
+from stats.errors import InputError
+
+RUNS = Path("runs")  # holds the run folders that --out does not place
+
+_PIECES = ".pieces"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stage:
+    """A step of a study. Its result is fixed by its settings, seed, inputs and earlier stages."""
+
+    name: str
+    settings: Mapping[str, Any]
+    seed: int
+    outputs: Sequence[str]
+    inputs: Mapping[str, str] = field(default_factory=dict)
+    needs: Sequence[str] = ()
+    device: str = "cpu"
+
+
+def slug(name: str) -> str:
+    """A name that is safe as one part of a path."""
+    return re.sub(r"[^\w.+-]+", "--", name).strip(".-") or "run"
+
+
+def unique_slug(name: str) -> str:
+    """As `slug`, but different for different names, even where file names ignore case."""
+    if re.fullmatch("[a-z0-9_-]{1,60}", name) and slug(name) == name:
+        return name
+    return f"{slug(name)[:40]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+
+
+class RunFolder:
+    def __init__(self, path: Path, manifest: Record) -> None:
+        self.path = path
+        self._manifest = manifest
+
+    @property
+    def finished(self) -> dict[str, Record]:
+        stages = self._manifest["stages"]
+        return {name: record for name, record in stages.items() if record["state"] == "done"}
+
+    def is_whole(self) -> bool:
+        """Whether every stage is finished, and no file is missing."""
+        present = all((self.path / name).exists() for name in listed_files(self._manifest))
+        return present and self.finished == self._manifest["stages"]
+
+    def table(self, name: str) -> pd.DataFrame:
+        """A table may have been edited, but not cut short."""
+        relative = f"tables/{name}.csv"
+        content = self._existing(relative).read_bytes()
+        lines = self._manifest.get("lines", {}).get(relative, 1)
+        if content.count(b"\n") < lines or not content.endswith(b"\n") or b"\0" in content:
+            raise self._damaged(relative)
+        return read_table(self.path / relative)
+
+    def arrays(self, relative: str) -> dict[str, np.ndarray]:
+        known = {k: v for record in self.finished.values() for k, v in record["outputs"].items()}
+        if file_hash(self._existing(relative)) != known[relative]:
+            raise self._damaged(relative)
+        return read_arrays(self.path / relative)
+
+    def _existing(self, relative: str) -> Path:
+        if not (self.path / relative).is_file():
+            raise InputError(f"{self.path / relative} is missing. Run the command that made it.")
+        return self.path / relative
+
+    def _damaged(self, relative: str) -> InputError:
+        return InputError(
+            f"{self.path / relative} is damaged. Move it away, and run the command that made it."
+        )
+
+    def pieces(self, stage: str) -> Keep:
+        """Keeps the pieces of a stage that is running, until it is done."""
+        return keep_in(self._pieces_folder(stage) / self._manifest["stages"][stage]["key"][:16])
+
+    def _pieces_folder(self, stage: str) -> Path:
+        return self.path / _PIECES / slug(stage)
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        """Every table of a finished stage or derived from them, by name."""
+        owned = [name for record in self.finished.values() for name in record["outputs"]]
+        paths = [Path(name) for name in [*owned, *self._manifest["derived"]]]
+        return {path.stem: self.table(path.stem) for path in paths if path.parent.name == "tables"}
+
+    def write_table(self, name: str, table: pd.DataFrame, *, derived: bool = False) -> None:
+        relative = f"tables/{name}.csv"
+        write_table(self.path / relative, table)
+        lines = (self.path / relative).read_bytes().count(b"\n")
+        self._manifest.setdefault("lines", {})[relative] = lines
+        if derived:
+            self.record_derived([relative])
+
+    def record_derived(self, names: Sequence[str]) -> None:
+        """List files made from the stages' tables: they go when any stage is set aside."""
+        self._manifest["derived"] = sorted({*self._manifest["derived"], *names})
+        self._save()
+
+    def ensure_derived(
+        self, make: Callable[[], object], others: Sequence["RunFolder"] = (), also: str = ""
+    ) -> Path:
+        """Make the derived files afresh, unless they are whole and neither `also` nor a stage
+        here or in `others` has changed since. Returns the report's path."""
+        sources = [record["key"] for run in (self, *others) for record in run.finished.values()]
+        sources += [hashlib.sha256(also.encode()).hexdigest()] if also else []
+        files = [self.path / name for name in self._manifest["derived"]]
+        whole = self.path / REPORT in files and all(file.exists() for file in files)
+        if not whole or self._manifest.get("derived_from") != sources:
+            self._manifest.update(derived=[], derived_from=None)
+            self._save()
+            for file in files:
+                file.unlink(missing_ok=True)
+            make()
+            self._manifest["derived_from"] = sources
+            self._save()
+        return self.path / REPORT
+
+    def ensure(self, stage: Stage, compute: Callable[[], Mapping[str, Any] | None]) -> Record:
+        """Run `compute` unless this very stage is finished. What it returns is kept as details."""
+        stages = self._manifest["stages"]
+        needs = {name: stages[name]["key"] for name in stage.needs}
+        identity = {"settings": stage.settings, "seed": stage.seed, "inputs": stage.inputs}
+        identity = json.loads(json.dumps(identity | {"needs": needs}))
+        key = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
+        earlier, verb = stages.get(stage.name), "Running"
+        if earlier is None:
+            pass
+        elif earlier["key"] != key:
+            self._set_aside(stage.name, f"it had other {_difference(earlier, identity)}")
+        elif earlier["state"] != "done":
+            verb = "Resuming"
+        elif changed := self._changed_outputs(earlier):
+            self._set_aside(stage.name, f"{changed[0]} has changed since it was written")
+        elif all((self.path / name).exists() for name in earlier["outputs"]):
+            note(f"Reusing {stage.name}")
+            return earlier
+
+        note(f"{verb} {stage.name}")
+        record = stages[stage.name] = identity | {
+            "key": key,
+            "state": "started",
+            "device": stage.device,
+            "versions": library_versions(),
+            "outputs": dict.fromkeys(stage.outputs),
+        }
+        self._save()
+        started = time.monotonic()
+        details = dict(compute() or {})
+        # A stage may leave out a table that its design cannot support.
+        written = [name for name in stage.outputs if (self.path / name).exists()]
+        record.update(
+            state="done",
+            seconds=round(time.monotonic() - started, 1),
+            details=details,
+            outputs={name: self._hash(name) for name in written},
+        )
+        self._save()
+        shutil.rmtree(self._pieces_folder(stage.name), ignore_errors=True)
+        with suppress(OSError):  # unless another stage is under way
+            (self.path / _PIECES).rmdir()
+        return record
+
+    def _hash(self, name: str) -> str | None:
+        return file_hash(self.path / name) if (self.path / name).is_file() else None
+
+    def _changed_outputs(self, record: Record) -> list[str]:
+        outputs = record["outputs"].items()
+        return [name for name, known in outputs if self._hash(name) not in (known, None)]
+
+    def _set_aside(self, name: str, reason: str) -> None:
+        """Move a stage, and all that was built on it, into a run folder of its own."""
+        stages, leaving = self._manifest["stages"], {name}
+        while more := {n for n in stages if n not in leaving and leaving & set(stages[n]["needs"])}:
+            leaving |= more
+        moved = {n: record for n, record in stages.items() if n in leaving}
+        files = [file for record in moved.values() for file in record["outputs"]]
+        for gone in leaving:
+            del stages[gone]
+        if any((self.path / file).exists() for file in files):
+            archive = self._new_archive(name)
+            derived = [file for file in self._manifest["derived"] if (self.path / file).exists()]
+            kept = self._manifest | {"stages": moved, "derived": derived, "derived_from": None}
+            write_text(archive / MANIFEST, json.dumps(kept, indent=1))
+            # Noted first, so that whoever opens the folder next can finish an interrupted move.
+            self._manifest.update(derived=[], moving_to=archive.name)
+            note(f"Moved the earlier {name} to {archive}: {reason}.")
+        self._save()
+        self.finish_move()
+
+    def finish_move(self) -> None:
+        if "moving_to" not in self._manifest:
+            return
+        archive = self.path / "superseded" / slug(self._manifest.pop("moving_to"))
+        for file in listed_files(read_manifest(archive / MANIFEST)):
+            if (self.path / file).exists():
+                (archive / file).parent.mkdir(parents=True, exist_ok=True)
+                (self.path / file).rename(archive / file)
+        self._save()
+
+    def _new_archive(self, name: str) -> Path:
+        number = 1
+        while (archive := self.path / "superseded" / f"{slug(name)}-{number}").exists():
+            number += 1
+        return archive
+
+    def _save(self) -> None:
+        write_text(self.path / MANIFEST, json.dumps(self._manifest, indent=1))
+
+
+def _difference(earlier: Record, identity: Record) -> str:
+    names = ["seed"] if earlier["seed"] != identity["seed"] else []
+    for group in ("settings", "inputs", "needs"):
+        old, new = earlier[group], identity[group]
+        names += [name for name in old | new if old.get(name) != new.get(name)]
+    return f"settings ({', '.join(dict.fromkeys(names))})"
+
+
+@contextmanager
+def open_run(path: Path, kind: str | None = None, *, create: bool = True) -> Iterator[RunFolder]:
+    """Open a run folder, locked against other processes. A folder holds one `kind` of study."""
+    is_new = not (path / MANIFEST).exists()
+    if is_new and not create:
+        raise InputError(f"{path} is not a run folder: it has no {MANIFEST}.")
+    if path.is_file():
+        raise InputError(f"{path} is a file. Name a folder for --out.")
+    if is_new and (taken := [name for name in CONTENTS if (path / name).exists()]):
+        raise InputError(f"{path} is no run folder, but holds {taken[0]}. Choose another --out.")
+    path.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(path / ".lock").acquire(blocking=False)
+    except Timeout as error:
+        raise InputError(
+            f"Another command is using {path}. Wait, or choose another --out."
+        ) from error
+    with lock:
+        manifest: Record
+        manifest = {"format_version": FORMAT_VERSION, "kind": kind, "stages": {}, "derived": []}
+        if (path / MANIFEST).exists():
+            manifest = read_manifest(path / MANIFEST)
+        if kind not in (None, manifest.get("kind")):
+            raise InputError(
+                f"{path} holds a run of the kind {manifest.get('kind')!r}, and this command needs "
+                f"{kind!r}. Choose another folder."
+            )
+        run = RunFolder(path, manifest)
+        run.finish_move()
+        yield run

@@ -1,0 +1,1 @@
+"""The small transformer that is trained on a task, and then read and edited."""

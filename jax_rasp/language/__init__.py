@@ -1,0 +1,1 @@
+"""RASP-L: its primitives, its library, and how a program is run."""

@@ -1,0 +1,89 @@
+"""What a program writes on one input when an intermediate takes its values from another."""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from jax_rasp.language.program import EOS, Program
+from jax_rasp.tasks.data import is_scored
+from jax_rasp.tasks.task import Rows, lengths_of
+from jax_rasp.tasks.tracing import Traced, trace_rows
+
+_CANDIDATES = 8  # for each pair that is wanted
+
+Mask = Bool[np.ndarray, "pair seq"]
+Numbers = Int[np.ndarray, " pair"]
+
+
+class Pairs(NamedTuple):
+    """Row numbers of sequences, and what the program does on each base."""
+
+    base: Numbers
+    source: Numbers
+    wrong_source: Numbers
+    """A third sequence, which reaches as far as the swap does."""
+    swapped: Mask
+    """Every position from which both the base and the source have a token left to predict."""
+    expected: Int[np.ndarray, "pair seq"]
+    changed: Mask
+    """The swapped output positions where the program now writes another token."""
+    kept: Mask
+    """Those where it writes the same."""
+
+
+def _candidates(
+    rows: Rows, count: int, rng: np.random.Generator, aligned: bool
+) -> tuple[Numbers, Numbers, Numbers]:
+    lengths, prompts = lengths_of(rows), is_scored(rows).argmax(axis=1) * aligned
+    keys = prompts * (rows.shape[1] + 1) + lengths
+    order = np.argsort(keys, kind="stable")
+
+    def partners(numbers: Numbers, shortest: Numbers | int) -> Numbers:
+        first = prompts[numbers] * (rows.shape[1] + 1)
+        bounds = np.searchsorted(keys[order], [first + shortest, first + rows.shape[1] + 1])
+        return order[rng.integers(*bounds)]
+
+    base = rng.integers(len(rows), size=count)
+    source = partners(base, 0)
+    return base, source, partners(base, np.minimum(lengths[base], lengths[source]))
+
+
+def is_only_the_output(traced: Traced, name: str, rows: Rows) -> bool:
+    return bool((traced.intermediates[name] == traced.output)[is_scored(rows)].all())
+
+
+def draw_pairs(
+    program: Program,
+    name: str,
+    rows: Rows,
+    items: int,
+    count: int,
+    rng: np.random.Generator,
+    *,
+    aligned: bool = True,
+) -> Pairs:
+    """Up to `count` distinct pairs whose swap of `name` changes the output. Those that are
+    `aligned` have prompts of one length, so that a position is the same output step in both.
+
+    Up to half are picked because the wrong source would give another output. Without them, a swap
+    that merely destroys the variable could score as well as one that carries it over.
+    """
+    base, source, wrong = _candidates(rows, _CANDIDATES * count, rng, aligned)
+    own, lengths = trace_rows(program, rows), lengths_of(rows)
+    swapped = np.arange(rows.shape[1]) < np.minimum(lengths[base], lengths[source])[:, None] - 1
+    expected, rival = (
+        trace_rows(program, rows[base], {name: (swapped, own.intermediates[name][donor])}).output
+        for donor in (source, wrong)
+    )
+    # A program may answer with a value that is no token, which no model could write.
+    counted = (
+        swapped & is_scored(rows)[base] & ((expected == EOS) | np.isin(expected, range(items)))
+    )
+    changed = counted & (expected != own.output[base])
+    distinct = np.sort(np.unique(base * len(rows) + source, return_index=True)[1])
+    usable = distinct[changed[distinct].any(axis=1)]
+    telling = usable[(changed & (expected != rival))[usable].any(axis=1)][: count // 2]
+    picked = np.concatenate([telling, usable[~np.isin(usable, telling)]])[:count]
+    parts = (base, source, wrong, swapped, expected, changed, counted & ~changed)
+    return Pairs(*(part[picked] for part in parts))

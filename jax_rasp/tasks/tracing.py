@@ -1,0 +1,91 @@
+"""Run a program on many padded sequences: compiled where that is exact, and else one by one."""
+
+import re
+from functools import lru_cache
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jax_rasp.language.program import Program, Replaced, Trace, trace, trace_replacing
+from jax_rasp.tasks.task import Rows, lengths_of
+from stats.errors import InputError
+
+_FEWEST_TO_COMPILE = 1000
+_SELECTION_ENTRIES = 2**22  # in one compiled call
+_CHECKED_ROWS = 4
+
+
+class Traced(NamedTuple):
+    """Past the end of a sequence, the values mean nothing."""
+
+    output: Rows
+    intermediates: dict[str, Rows]
+
+
+@lru_cache(maxsize=32)
+def _compiles_exactly(program: Program, length: int) -> bool:
+    """JAX's floats are narrower than NumPy's, and a host callback would meet the padding."""
+    try:
+        steps = jax.make_jaxpr(lambda x: trace(program, x).output)(np.zeros(length, np.int32))
+    except Exception:  # a program may be any Python, and refuse a tracer with any exception
+        return False
+    return not re.search(r"callback|\b(b?f16|f32|f64)\[", str(steps))
+
+
+def _one_by_one(program: Program, rows: Rows, replaced: Replaced) -> Traced:
+    traces = []
+    for number, length in enumerate(lengths_of(rows)):
+        own = {
+            name: (marked[number, :length], values[number, :length])
+            for name, (marked, values) in replaced.items()
+        }
+        traces.append(trace_replacing(program, rows[number, :length], own))
+    names = list(traces[0].intermediates)
+    if any(list(result.intermediates) != names for result in traces):
+        raise InputError("The program must name the same intermediates on every input.")
+    found = np.zeros((1 + len(names), *rows.shape), np.int32)
+    for number, result in enumerate(traces):
+        found[:, number, : len(result.output)] = [result.output, *result.intermediates.values()]
+    return Traced(found[0], dict(zip(names, found[1:], strict=True)))
+
+
+def _take(replaced: Replaced, numbers: np.ndarray) -> Replaced:
+    return jax.tree.map(lambda array: array[numbers], replaced)
+
+
+def _compiled(program: Program, rows: Rows, replaced: Replaced) -> Traced:
+    calls = -(-rows.size * rows.shape[1] // _SELECTION_ENTRIES)
+    # Calls of one shape: the last repeats some rows.
+    parts = np.resize(np.arange(len(rows)), (calls, -(-len(rows) // calls)))
+    traces: list[Trace] = [
+        trace_replacing(program, rows[own], _take(replaced, own)) for own in parts
+    ]
+
+    def joined(arrays: list) -> Rows:
+        return np.concatenate(arrays)[: len(rows)]
+
+    names = traces[0].intermediates
+    return Traced(
+        joined([result.output for result in traces]),
+        {name: joined([result.intermediates[name] for result in traces]) for name in names},
+    )
+
+
+def _agree(fast: Traced, slow: Traced, numbers: np.ndarray, rows: Rows) -> bool:
+    real = np.arange(rows.shape[1]) < lengths_of(rows[numbers])[:, None]
+    pairs = zip(jax.tree.leaves(fast), jax.tree.leaves(slow), strict=False)
+    same_names = list(fast.intermediates) == list(slow.intermediates)
+    return same_names and all((own[numbers] == truth)[real].all() for own, truth in pairs)
+
+
+def trace_rows(program: Program, rows: Rows, replaced: Replaced | None = None) -> Traced:
+    """The output and intermediates of a causal program on rows that are padded with EOS."""
+    replaced = replaced or {}
+    if len(rows) >= _FEWEST_TO_COMPILE and _compiles_exactly(program, rows.shape[1]):
+        fast = _compiled(program, rows, replaced)
+        numbers = np.linspace(0, len(rows) - 1, _CHECKED_ROWS).astype(int)
+        slow = _one_by_one(program, rows[numbers], _take(replaced, numbers))
+        if _agree(fast, slow, numbers, rows):
+            return fast
+    return _one_by_one(program, rows, replaced)

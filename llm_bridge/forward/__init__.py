@@ -1,0 +1,1 @@
+"""Forward passes that read or edit a Hugging Face model's activations."""

@@ -1,0 +1,111 @@
+"""Faster ways to compute the same values, put in place of a model's own while it runs."""
+
+import platform
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+from transformers.activations import NewGELUActivation
+from transformers.pytorch_utils import Conv1D
+
+from llm_bridge.loading.models import Model
+
+_WORDS_AT_ONCE = 2048
+_MANY_ROWS = 32
+
+
+@contextmanager
+def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    earlier = vars(module).get("forward")  # accelerate puts its own there
+    module.forward = forward
+    try:
+        yield
+    finally:
+        del module.forward
+        if earlier:
+            module.forward = earlier
+
+
+def _gelu(x: Float[Tensor, "*row hidden"]) -> Float[Tensor, "*row hidden"]:
+    """GPT-2's GELU, which transformers spells in eight passes. A CPU's sigmoid is far faster than
+    its tanh, and (1 + tanh u) / 2 is sigmoid(2u)."""
+    if not x.is_cpu or x.dtype != torch.float32:
+        return nn.functional.gelu(x, approximate="tanh")
+    slope = (8 / np.pi) ** 0.5
+    return (
+        torch.addcmul(torch.tensor(slope), x, x, value=0.044715 * slope).mul_(x).sigmoid_().mul_(x)
+    )
+
+
+@cache
+def _describe_processor() -> str:
+    try:
+        return Path("/proc/cpuinfo").read_text(errors="replace")
+    except OSError:
+        return platform.processor()
+
+
+def prefers_onednn() -> bool:
+    """PyTorch's float32 products go to MKL, which leaves AVX-512 unused on AMD's processors. On
+    Intel's, MKL is the faster."""
+    return (
+        torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and "AuthenticAMD" in _describe_processor()
+        and torch.backends.mkldnn.is_available()
+        and bool(torch.backends.mkldnn.enabled)
+        and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    )
+
+
+def onednn_linear(
+    x: Float[Tensor, "*row inputs"], weight: Float[Tensor, "outputs inputs"], bias: Tensor | None
+) -> Float[Tensor, "*row outputs"]:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def _by_onednn(layer: Any, x: Float[Tensor, "*row inputs"]) -> Float[Tensor, "*row outputs"]:
+    if x.dtype != torch.float32 or x.ndim < 2 or x.numel() == 0:
+        return type(layer).forward(layer, x)
+    return onednn_linear(x, layer.weight.T if type(layer) is Conv1D else layer.weight, layer.bias)
+
+
+def _is_plain_on_cpu(module: nn.Module) -> bool:
+    """Quantised weights are of a subclass, which has its own products."""
+    weight = module.weight if type(module) in (nn.Linear, Conv1D) else None
+    return type(weight) is nn.Parameter and weight.is_cpu and weight.dtype == torch.float32
+
+
+def _head_in_parts(head: nn.Linear, x: Float[Tensor, "*row width"]) -> Float[Tensor, "*row vocab"]:
+    """MKL runs one product over a whole vocabulary at half its usual rate."""
+    rows = x.reshape(-1, x.shape[-1])
+    if len(rows) < _MANY_ROWS or x.dtype != torch.float32:
+        return nn.Linear.forward(head, x)
+    # NumPy asks for huge pages, which spares thousands of page faults.
+    logits = torch.from_numpy(np.empty((len(rows), len(head.weight)), np.float32))
+    parts = head.weight.split(_WORDS_AT_ONCE), logits.split(_WORDS_AT_ONCE, dim=1)
+    for words, out in zip(*parts, strict=True):
+        torch.mm(rows, words.T, out=out)
+    return (logits if head.bias is None else logits.add_(head.bias)).unflatten(0, x.shape[:-1])
+
+
+@contextmanager
+def faster_kernels(model: Model) -> Iterator[None]:
+    """For use without gradients. A module that is subclassed or already wrapped is left alone."""
+    head, onednn = model.get_output_embeddings(), prefers_onednn()
+    with ExitStack() as undo:
+        for module in model.modules():
+            if "forward" in vars(module):
+                continue
+            if type(module) is NewGELUActivation:
+                undo.enter_context(replaced_forward(module, _gelu))
+            elif onednn and _is_plain_on_cpu(module):
+                undo.enter_context(replaced_forward(module, partial(_by_onednn, module)))
+            elif module is head and type(head) is nn.Linear and _is_plain_on_cpu(head):
+                undo.enter_context(replaced_forward(head, partial(_head_in_parts, head)))
+        yield

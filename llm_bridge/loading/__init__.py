@@ -1,0 +1,1 @@
+"""Find and load a Hugging Face model, and turn texts into its tokens."""

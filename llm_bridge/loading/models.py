@@ -1,0 +1,180 @@
+"""Load a Hugging Face causal language model, and find its blocks."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from importlib.util import find_spec
+from typing import Any, TypeAlias
+
+import torch
+from safetensors import SafetensorError
+from torch import nn
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+)
+
+from llm_bridge.loading.hub import model_version, split_revision
+from llm_bridge.loading.prompts import PLAIN, PromptFormat, require_runnable
+from stats.errors import InputError, require_choice
+
+# Any causal LM or tokenizer of transformers, or a wrapper that behaves as one.
+Model: TypeAlias = Any
+Tokenizer: TypeAlias = Any
+
+_DTYPES = ("auto", "float32", "bfloat16", "float16")
+
+
+def choose_device(name: str = "auto") -> torch.device:
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        device = torch.device(name)
+        torch.zeros(1, dtype=torch.float64, device=device).cpu()  # KL needs float64
+    except (RuntimeError, AssertionError, ImportError, TypeError) as error:
+        raise InputError(
+            f"PyTorch cannot use the device {name!r}. Choose auto, cpu, or a GPU like cuda:0."
+        ) from error
+    return device
+
+
+def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    """`auto` is bfloat16 on a GPU that has it, since float16 overflows, and otherwise float32."""
+    require_choice("dtype", name, _DTYPES)
+    if name == "auto":
+        half = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        name = "bfloat16" if half else "float32"
+    return getattr(torch, name)
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, ValueError, ImportError, RuntimeError, SafetensorError) as error:
+        cause = (str(error).strip() or repr(error)).splitlines()[0]
+        raise InputError(f"Cannot load {name!r} as a causal language model: {cause}") from error
+
+
+def _source(name: str) -> dict[str, Any]:
+    repository, revision = split_revision(name)
+    return {
+        "pretrained_model_name_or_path": repository,
+        "revision": revision,
+        "trust_remote_code": False,
+    }
+
+
+def load_tokenizer(name: str) -> Tokenizer:
+    with _loading(name):
+        return AutoTokenizer.from_pretrained(**_source(name))
+
+
+def load_config(name: str) -> Any:
+    model_version(name)  # says why a name cannot be found, which transformers does not
+    with _loading(name):
+        config = AutoConfig.from_pretrained(**_source(name))
+    encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(
+        config, "is_decoder", True
+    )
+    if encoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        kind = "an encoder" if encoder else f"of the type {config.model_type}"
+        raise InputError(f"{name!r} is {kind}, and no causal language model. Name a decoder.")
+    return config
+
+
+def require_accelerate() -> None:
+    if find_spec("accelerate") is None:
+        raise InputError('A device map needs accelerate. Install it with pip install ".[large]".')
+
+
+def load_model(
+    name: str, *, device: str = "auto", dtype: str = "auto", device_map: str | dict | None = None
+) -> tuple[Model, Tokenizer]:
+    """Load a model and its tokenizer by folder or hub `name[@revision]`, on CUDA when present.
+
+    `device_map` is that of transformers, and spreads a large model over devices. Only safetensors
+    weights are read, and no code from the model's repository is run.
+    """
+    name, place = str(name), choose_device(device)
+    if device_map:
+        require_accelerate()
+    with _loading(name):
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            **_source(name),
+            config=load_config(name),
+            dtype=choose_dtype(dtype, place),
+            device_map=device_map,
+            use_safetensors=True,
+            output_loading_info=True,
+        )
+    model, loading = loaded
+    if missing := sorted(loading["missing_keys"]):
+        raise InputError(
+            f"{name!r} has no weights for {missing[0]}, which would be left random. "
+            "Name a complete causal language model."
+        )
+    return (model if device_map else model.to(place)).eval(), load_tokenizer(name)
+
+
+def _from_config(config: Any, dtype: torch.dtype, place: torch.device) -> Model:
+    with place:  # a copy, because building a model writes to its configuration
+        return AutoModelForCausalLM.from_config(
+            deepcopy(config), dtype=dtype, trust_remote_code=False
+        )
+
+
+def count_parameters(config: Any) -> int:
+    """Without loading or allocating any."""
+    return _from_config(config, torch.float32, torch.device("meta")).num_parameters()
+
+
+def build_untrained(
+    config: Any, *, seed: int, device: str, dtype: str, device_map: str | None = None
+) -> Model:
+    place = choose_device(device)
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        start = torch.device("cpu") if device_map else place
+        model = _from_config(config, choose_dtype(dtype, place), start).eval()
+    if device_map:
+        from accelerate import dispatch_model, infer_auto_device_map
+
+        whole = [type(find_blocks(model)[0]).__name__]
+        return dispatch_model(model, infer_auto_device_map(model, no_split_module_classes=whole))
+    return model
+
+
+def text_config(model: Model) -> Any:
+    return model.config.get_text_config(decoder=True)
+
+
+def find_blocks(model: Model) -> nn.ModuleList:
+    """The shallowest list under the decoder that has one module a layer."""
+    depth = getattr(text_config(model), "num_hidden_layers", None)
+    lists = [
+        (name.count("."), module)
+        for name, module in model.get_decoder().named_modules()
+        if isinstance(module, nn.ModuleList) and len(module) == depth
+    ]
+    if not lists:
+        raise InputError(f"Cannot find a list of {depth} blocks in {type(model).__name__}.")
+    return min(lists, key=lambda found: found[0])[1]
+
+
+def tokenize(
+    model: Model, tokenizer: Tokenizer, texts: list[str], form: PromptFormat = PLAIN
+) -> list[list[int]]:
+    """Token ids. Nothing is cut: a long text is refused."""
+    if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
+        raise InputError("Expected a list of strings.")
+    if len(texts) == 0:
+        raise InputError("There are no texts to run.")
+    prompts = form.encode(tokenizer, texts)
+    require_runnable(prompts, text_config(model))
+    return prompts

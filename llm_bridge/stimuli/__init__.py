@@ -1,0 +1,1 @@
+"""Labelled texts: what one is, and how a user's table is read and audited."""
