@@ -1,6 +1,7 @@
 """The `subspan` command. Options and messages only: each command imports its work when it runs."""
 
 import functools
+import inspect
 import io
 import logging
 import os
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 if TYPE_CHECKING:
+    from experiments.fars.options import Options
     from experiments.pages.console import Outcome
 
 VERSION = "0.1.0"
@@ -25,10 +27,25 @@ def subspan() -> None:
     """Does this transformer hold this variable in a linear subspace, and does it use it?"""
 
 
-def command(name: str, *options: Decorator) -> Callable[[Callable[..., "Outcome"]], click.Command]:
-    """Register a function that returns an Outcome, with --json and plain errors."""
+def command(
+    name: str, *options: Decorator, bundle: Callable[[], Callable[..., object]] | None = None
+) -> Callable[[Callable[..., "Outcome"]], click.Command]:
+    """Register a function that returns an Outcome, with --json and plain errors.
+
+    `bundle` imports a function that checks options and gathers them. The options that the
+    registered function does not name go there, and come back as its argument `options`.
+    """
 
     def register(work: Callable[..., "Outcome"]) -> click.Command:
+        def call(arguments: dict[str, Any]) -> "Outcome":
+            if bundle is None:
+                return work(**arguments)
+            named = inspect.signature(work).parameters
+            rest = {key: value for key, value in arguments.items() if key not in named}
+            return work(
+                **{key: arguments[key] for key in arguments.keys() - rest}, options=bundle()(**rest)
+            )
+
         @functools.wraps(work)
         def run(as_json: bool, distributed: bool = False, **arguments: Any) -> None:
             from experiments.pages.console import show
@@ -40,9 +57,9 @@ def command(name: str, *options: Decorator) -> Callable[[Callable[..., "Outcome"
                 if distributed:
                     from experiments.rasp.hosts import on_every_host
 
-                    outcome = on_every_host(lambda: work(**arguments), arguments["device"])
+                    outcome = on_every_host(lambda: call(arguments), arguments["device"])
                 else:
-                    outcome = work(**arguments)
+                    outcome = call(arguments)
             except (InputError, OSError) as error:
                 raise click.ClickException(str(error)) from error
             except MemoryError as error:
@@ -72,7 +89,13 @@ DTYPE = click.option(
     "--dtype", type=click.Choice(["auto", "float32", "bfloat16", "float16"]), default="auto"
 )
 _MODEL_HELP = "A hub name, NAME@REVISION, or a folder.  [default: openai-community/gpt2]"
-MODEL = click.option("--model", help=_MODEL_HELP)
+MODEL = click.option(
+    "--model",
+    "models",
+    callback=lambda context, option, name: (name,) if name else (),
+    metavar="TEXT",
+    help=_MODEL_HELP,
+)
 MODELS = click.option("--model", "models", multiple=True, help=f"Repeatable. {_MODEL_HELP}")
 INSTANCES = click.option(
     "--instances", type=int, help="TriForm instances of each concept.  [default: 3]"
@@ -107,7 +130,13 @@ DEVICE_MAP = click.option(
     help="Spreads the model over the GPUs and the CPU. Needs the large extra.",
 )
 LLM = (
-    *(STIMULI, OUT, PRESET, SEED, INSTANCES, DEVICE, DTYPE),
+    STIMULI,
+    OUT,
+    PRESET,
+    SEED,
+    INSTANCES,
+    DEVICE,
+    DTYPE,
     click.option("--revision", help="The model's branch, tag or commit on the hub."),
     DEVICE_MAP,
     click.option(
@@ -140,7 +169,8 @@ PRETRAINED = (
     click.option(
         "--shots", type=click.IntRange(0, 100), default=8, help="With --model: worked examples."
     ),
-    *(DTYPE, DEVICE_MAP),
+    DTYPE,
+    DEVICE_MAP,
 )
 _PRETRAINED_OPTIONS = ("model", "layers", "shots", "dtype", "device_map")
 
@@ -181,60 +211,85 @@ def rasp_check(task: str, preset: str, seed: int, changes: tuple[str, ...]) -> "
 
 
 @command("rasp-train", TASK, *RASP)
-def rasp_train(task: str, seed: int, changes: tuple[str, ...], **options: Any) -> "Outcome":
+def rasp_train(
+    task: str, out: Path | None, preset: str, seed: int, device: str, changes: tuple[str, ...]
+) -> "Outcome":
     """Train a decoder and score exact match by length.
 
     TASK is copy, sort, count, dedup or a .py file.
     """
     from experiments.rasp.train import train_task
 
-    return train_task(task, overrides=_overrides(seed, changes), **options)
+    return train_task(
+        task, preset=preset, overrides=_overrides(seed, changes), device=device, out=out
+    )
 
 
-def _analyse(
-    last: str, task: str, seed: int, changes: tuple[str, ...], **options: Any
-) -> "Outcome":
-    overrides, model_given = _overrides(seed, changes), _given("preset") or _given("seed")
-    own = {name: options.pop(name) for name in _PRETRAINED_OPTIONS if name in options}
-    if own.get("model"):
-        from experiments.rasp.pretrained import pretrained_command
+def _analysis_command(name: str, steps: tuple[str, ...], summary: str) -> None:
+    def analyse(
+        task: str,
+        out: Path | None,
+        preset: str,
+        seed: int,
+        device: str,
+        changes: tuple[str, ...],
+        model: str | None,
+        layers: str | None,
+        shots: int,
+        dtype: str,
+        device_map: str | None,
+    ) -> "Outcome":
+        overrides = _overrides(seed, changes)
+        if model:
+            from experiments.rasp.pretrained import pretrained_command
+            from experiments.resources.loading import Loading
 
-        return pretrained_command(task, last, overrides=overrides, **own, **options)
-    if stray := [name for name in own if _given(name)]:
-        raise click.UsageError(f"--{stray[0].replace('_', '-')} goes with --model NAME.")
-    from experiments.rasp.study import analyse_command
+            return pretrained_command(
+                task,
+                steps,
+                model=model,
+                preset=preset,
+                overrides=overrides,
+                layers=layers,
+                shots=shots,
+                loading=Loading(device=device, dtype=dtype, device_map=device_map),
+                out=out,
+            )
+        if stray := [option for option in _PRETRAINED_OPTIONS if _given(option)]:
+            raise click.UsageError(f"--{stray[0].replace('_', '-')} goes with --model NAME.")
+        from experiments.rasp.study import analyse_command
 
-    return analyse_command(task, last, overrides=overrides, model_given=model_given, **options)
+        return analyse_command(
+            task,
+            steps,
+            preset=preset,
+            overrides=overrides,
+            model_given=_given("preset") or _given("seed"),
+            device=device,
+            out=out,
+        )
 
-
-@command("rasp-probe", TASK, *RASP, *PRETRAINED)
-def rasp_probe(**options: Any) -> "Outcome":
-    """Probe every layer for each of the program's intermediates.
+    analyse.__doc__ = f"""{summary}
 
     TASK is copy, sort, count, dedup or a .py file. Without --preset or --seed, a model that is
     already in the run folder is used as it was trained.
     """
-    return _analyse("probe", **options)
+    command(name, TASK, *RASP, *PRETRAINED)(analyse)
 
 
-@command("rasp-erase", TASK, *RASP, *PRETRAINED)
-def rasp_erase(**options: Any) -> "Outcome":
-    """Erase each intermediate, and score exact match beside random erasures.
-
-    TASK is copy, sort, count, dedup or a .py file. Without --preset or --seed, a model that is
-    already in the run folder is used as it was trained.
-    """
-    return _analyse("erase", **options)
-
-
-@command("rasp-interchange", TASK, *RASP)
-def rasp_interchange(**options: Any) -> "Outcome":
-    """Swap each intermediate between two inputs, and see if the model does as the program does.
-
-    TASK is copy, sort, count, dedup or a .py file. Without --preset or --seed, a model that is
-    already in the run folder is used as it was trained.
-    """
-    return _analyse("interchange", **options)
+_analysis_command(
+    "rasp-probe", ("probe",), "Probe every layer for each of the program's intermediates."
+)
+_analysis_command(
+    "rasp-erase",
+    ("probe", "erase"),
+    "Erase each intermediate, and score exact match beside random erasures.",
+)
+_analysis_command(
+    "rasp-interchange",
+    ("probe", "interchange"),
+    "Swap each intermediate between two inputs, and see if the model does as the program does.",
+)
 
 
 @command(
@@ -246,7 +301,13 @@ def rasp_interchange(**options: Any) -> "Outcome":
     ),
 )
 def rasp_study(
-    tasks: tuple[str, ...], seed: int, changes: tuple[str, ...], **options: Any
+    tasks: tuple[str, ...],
+    out: Path | None,
+    preset: str,
+    seed: int,
+    device: str,
+    changes: tuple[str, ...],
+    seeds: int,
 ) -> "Outcome":
     """Check, train, probe, erase and swap, with a verdict on each intermediate.
 
@@ -255,13 +316,22 @@ def rasp_study(
     """
     from experiments.rasp.study import study_command
 
-    return study_command(tasks, overrides=_overrides(seed, changes), **options)
+    return study_command(
+        tasks,
+        preset=preset,
+        overrides=_overrides(seed, changes),
+        seeds=seeds,
+        device=device,
+        out=out,
+    )
 
 
 @command(
     "llm-stimuli",
     click.option("--out", type=PATH, default="triform.csv", help="The CSV file to write."),
-    *(STIMULI, INSTANCES, SEED),
+    STIMULI,
+    INSTANCES,
+    SEED,
 )
 def llm_stimuli(out: Path, stimuli: Path | None, instances: int | None, seed: int) -> "Outcome":
     """Export TriForm, or audit the table that --stimuli names."""
@@ -274,12 +344,18 @@ def llm_stimuli(out: Path, stimuli: Path | None, instances: int | None, seed: in
     return audit_stimuli(stimuli, seed)
 
 
-@command("llm-extract", MODEL, *LLM)
-def llm_extract(**options: Any) -> "Outcome":
+def _fars_options() -> Callable[..., "Options"]:
+    from experiments.fars.options import make_options
+
+    return make_options
+
+
+@command("llm-extract", MODEL, *LLM, bundle=_fars_options)
+def llm_extract(options: "Options", out: Path | None) -> "Outcome":
     """Save each layer's last-token activations."""
     from experiments.fars.commands import extract_command
 
-    return extract_command(**options)
+    return extract_command(options, out)
 
 
 @command(
@@ -291,32 +367,44 @@ def llm_extract(**options: Any) -> "Outcome":
         help="[row, layer, width] in npy, npz or safetensors, in place of a model.",
     ),
     click.option("--untrained", type=PATH, help="The same from an untrained model, as a control."),
-    *(PROTOCOL, *LLM),
+    PROTOCOL,
+    *LLM,
+    bundle=_fars_options,
 )
-def llm_analyze(**options: Any) -> "Outcome":
+def llm_analyze(
+    options: "Options", activations: Path | None, untrained: Path | None, out: Path | None
+) -> "Outcome":
     """Measure the geometry and find the concept subspace."""
-    from experiments.fars.commands import analyze_command
+    from experiments.fars.commands import analyze_arrays_command, analyze_command
 
-    return analyze_command(**options)
+    if activations is None:
+        if untrained:
+            raise click.UsageError(
+                "--untrained goes with --activations. A model's control is made for you."
+            )
+        return analyze_command(options, out)
+    if _given("models") or options.form.suffix or options.form.chat_template:
+        raise click.UsageError("--activations takes the place of a model, and of its options.")
+    return analyze_arrays_command(activations, untrained, options, out)
 
 
-@command("llm-patch", MODEL, PAIRS, LAYERS, PROTOCOL, *LLM)
-def llm_patch(**options: Any) -> "Outcome":
+@command("llm-patch", MODEL, PAIRS, LAYERS, PROTOCOL, *LLM, bundle=_fars_options)
+def llm_patch(options: "Options", out: Path | None) -> "Outcome":
     """Patch activations from one form into another, and ablate."""
     from experiments.fars.commands import patch_command
 
-    return patch_command(**options)
+    return patch_command(options, out)
 
 
-@command("llm-study", MODELS, PAIRS, LAYERS, PROTOCOL, *LLM)
-def llm_study(**options: Any) -> "Outcome":
+@command("llm-study", MODELS, PAIRS, LAYERS, PROTOCOL, *LLM, bundle=_fars_options)
+def llm_study(options: "Options", out: Path | None) -> "Outcome":
     """Run the whole FARS study, with a verdict on each claim.
 
     Several models each get a run folder (under --out, if given), and one report compares them.
     """
     from experiments.fars.commands import study_command
 
-    return study_command(**options)
+    return study_command(options, out)
 
 
 @command(
@@ -324,13 +412,16 @@ def llm_study(**options: Any) -> "Outcome":
     click.argument("runs", nargs=-1, required=True, type=PATH, metavar="RUN..."),
     click.option("--out", type=PATH, help="The comparison's folder.  [default: runs/<models>]"),
     click.option("--stimuli", type=PATH, help="Refuses a run that was not made from this table."),
-    *(PROTOCOL, PRESET, SEED),
+    PROTOCOL,
+    PRESET,
+    SEED,
+    bundle=_fars_options,
 )
-def llm_compare(**options: Any) -> "Outcome":
+def llm_compare(runs: tuple[Path, ...], options: "Options", out: Path | None) -> "Outcome":
     """Align the subspaces of two or more run folders."""
     from experiments.fars.commands import compare_command
 
-    return compare_command(**options)
+    return compare_command(runs, options, out)
 
 
 @command("report", click.argument("run", type=PATH))
@@ -380,16 +471,27 @@ def sweep(file: Path, out: Path | None) -> "Outcome":
         "--model",
         help="To patch and extract from.  [default: GPT-2; on a GPU, with random weights]",
     ),
-    *(DEVICE, SEED),
+    DEVICE,
+    SEED,
 )
-def bench(**options: Any) -> "Outcome":
+def bench(
+    only: tuple[str, ...],
+    repeats: int,
+    out: Path | None,
+    preset: str,
+    model: str | None,
+    device: str,
+    seed: int,
+) -> "Outcome":
     """Time subspan beside other tools, and check that the answers agree.
 
     The peers come from the bench extra. One that is not installed is left out.
     """
     from experiments.bench.command import bench_command
 
-    return bench_command(**options)
+    return bench_command(
+        only, preset=preset, device=device, repeats=repeats, seed=seed, model=model, out=out
+    )
 
 
 def main() -> None:

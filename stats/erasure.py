@@ -11,6 +11,16 @@ from stats.errors import InputError
 from stats.subspace import numerical_rank, pca
 
 
+def edited(
+    x: Float[np.ndarray, "*row width"],
+    read: Float[np.ndarray, "k width"],
+    write: Float[np.ndarray, "k width"],
+    toward: Float[np.ndarray, "*#row width"],
+) -> Float[np.ndarray, "*row width"]:
+    """x + (toward − x) readᵀ write. Every swap and erasure is a case of it."""
+    return x + (toward - x) @ read.T @ write
+
+
 def patch(
     target: ArrayLike, source: ArrayLike, basis: ArrayLike
 ) -> Float[np.ndarray, "*row width"]:
@@ -24,7 +34,7 @@ def patch(
         raise InputError("The rows of basis must be orthonormal.")
     if {target.shape[-1:], np.shape(source)[-1:]} - {(), basis.shape[1:]}:
         raise InputError(f"The activations must have the width of basis, {basis.shape[1]}.")
-    return target + (np.asarray(source) - target) @ basis.T @ basis
+    return edited(target, basis, basis, np.asarray(source))
 
 
 def ablate(
@@ -55,8 +65,7 @@ class Eraser:
         return Eraser(self.read[:k], self.write[:k], self.mean)
 
     def erase(self, x: ArrayLike) -> Float[np.ndarray, "*row width"]:
-        x = np.asarray(x, dtype=np.float64)
-        return x - (x - self.mean) @ self.read.T @ self.write
+        return edited(np.asarray(x, dtype=np.float64), self.read, self.write, self.mean)
 
 
 def leace(x: ArrayLike, labels: Labels) -> Eraser:

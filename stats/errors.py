@@ -1,6 +1,10 @@
 """The one exception that means "the caller's input is wrong", shared by every package."""
 
 from collections.abc import Collection
+from numbers import Integral
+from typing import Any
+
+_HIGHEST_SEED = 2**31 - 1
 
 
 class InputError(ValueError):
@@ -11,3 +15,10 @@ def require_choice(kind: str, value: object, choices: Collection[object]) -> Non
     """Refuse a `value` that is not among `choices`, and list them."""
     if value not in choices:
         raise InputError(f"Unknown {kind} {value!r}. Choose from: {', '.join(map(str, choices))}.")
+
+
+def require_seed(seed: Any) -> int:
+    """`seed` as a plain integer, which a manifest can hold."""
+    if not isinstance(seed, Integral) or not 0 <= int(seed) <= _HIGHEST_SEED:
+        raise InputError(f"A seed is a whole number from 0 to {_HIGHEST_SEED}, not {seed!r}.")
+    return int(seed)

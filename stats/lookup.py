@@ -41,5 +41,5 @@ def trivial_by(accuracy: dict[str, float]) -> str | None:
     errors = {name: 1 - value for name, value in accuracy.items()}
     if errors["majority"] == 0:
         return "majority"
-    best = min(LOOKUPS, key=errors.__getitem__)
+    best = min(errors, key=errors.__getitem__)
     return best if errors[best] <= min(0.01, errors["majority"] / 10) else None

@@ -5,13 +5,21 @@ block copies a, b and c into subspaces of their own. The second reads a and b. N
 nothing copies d.
 """
 
+from dataclasses import replace
+from types import SimpleNamespace
+
 import jax
 import numpy as np
+import torch
+from transformers import GPT2Config, GPT2LMHeadModel
 
+from experiments.rasp.plan import Plan
 from experiments.rasp.presets import make_settings
-from jax_rasp.decoder.train import initial_params
+from experiments.rasp.subject import Subject
+from jax_rasp.decoder.train import initial_params, initial_snapshot
 from jax_rasp.rasp import BOS, EOS, full, index_select, named, where
 from jax_rasp.tasks.custom import Recipe, make_task
+from llm_bridge.forward.hooked_model import HookedModel
 
 
 class Planted:
@@ -27,7 +35,8 @@ class Planted:
             "erase_samples": 32,
             "probe_tokens": 800,
         }
-        self.settings = make_settings("own", "smoke", {k: str(size) for k, size in sizes.items()})
+        self._sizes = sizes
+        self.settings = self.plan().settings
         # Hides the layout. It keeps the all-ones direction, so it commutes with the norms.
         one, other = (
             np.linalg.qr(
@@ -41,13 +50,14 @@ class Planted:
         a, b, *_ = [named(name, index_select(x, full(x, at))) for at, name in enumerate("abcd", 1)]
         return named("output", where(x == BOS, (a + b) % self.values, full(x, EOS)))
 
-    def task(self, program=None):
+    def plan(self, program=None, **changes):
         recipe = Recipe(
             lambda rng, size: rng.integers(self.values, size=size + 3),
             lambda inputs: [(inputs[0] + inputs[1]) % self.values],
             program or self.program,
         )
-        return make_task("planted", recipe, 16)[0]
+        overrides = {name: str(size) for name, size in (self._sizes | changes).items()}
+        return Plan(make_task("planted", recipe, 16)[0], *make_settings("own", "smoke", overrides))
 
     def basis(self, name):
         """The directions along which a variable varies."""
@@ -100,3 +110,40 @@ class Planted:
         params["head"]["kernel"] = self.rotation.T @ params["head"]["kernel"]
         params["final_norm"]["scale"] += 1
         return jax.tree.map(np.float32, params)
+
+
+def as_gpt2(config, params):
+    """A decoder's weights in Hugging Face's GPT-2, which has the same architecture."""
+    shape = {"n_embd": config.width, "n_layer": config.depth, "n_head": config.heads}
+    shape |= {"n_inner": config.mlp_ratio * config.width, "n_positions": config.positions}
+    shape |= {"vocab_size": config.vocab_size, "bos_token_id": 0, "eos_token_id": 0}
+    model = GPT2LMHeadModel(GPT2Config(**shape, layer_norm_epsilon=1e-6, tie_word_embeddings=False))
+    modules = {
+        "transformer.wte": params["tokens"],
+        "transformer.wpe": params["positions"],
+        "transformer.ln_f": params["final_norm"],
+        "lm_head": params["head"] | {"kernel": params["head"]["kernel"].T},
+    }
+    names = {"ln_1": "attention_norm", "attn.c_attn": "qkv", "attn.c_proj": "attention_out"}
+    names |= {"ln_2": "mlp_norm", "mlp.c_fc": "mlp_in", "mlp.c_proj": "mlp_out"}
+    for layer, block in params["blocks"].items():
+        modules |= {f"transformer.h.{layer}.{name}": block[ours] for name, ours in names.items()}
+    for path, arrays in modules.items():
+        for name, array in arrays.items():
+            weights = torch.nn.Parameter(torch.tensor(np.array(array)))
+            setattr(model.get_submodule(path), "bias" if name == "bias" else "weight", weights)
+    return model.eval()
+
+
+def subject(framework, plan, params):
+    """The same weights as one of our decoders, or as a Hugging Face model."""
+    decoder = Subject.decoder(plan, params)
+    if framework == "jax":
+        return decoder
+    trained, untrained = (
+        HookedModel(as_gpt2(plan.settings.decoder, weights))
+        for weights in (params, initial_snapshot(plan.settings).params)
+    )
+    return replace(
+        decoder, models=SimpleNamespace(trained=lambda: trained, untrained=lambda: untrained)
+    )

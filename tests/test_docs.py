@@ -15,7 +15,7 @@ import pytest
 from huggingface_hub import constants
 
 import cli
-from jax_rasp.decoder.settings import Settings
+from experiments.rasp.presets import FIELDS
 from tests.command_line import succeed
 from tests.manual import DOCS, PAGES, ROOT, SCALE, TUTORIAL, blocks, commands
 from tests.tiny_models import save_tiny, tiny_tokenizer
@@ -132,4 +132,4 @@ def test_every_link_to_a_file_leads_somewhere():
 
 def test_every_training_setting_is_described():
     page = (ROOT / "docs/rasp.md").read_text(encoding="utf-8")
-    assert [name for name in Settings.__dataclass_fields__ if f"`{name}`" not in page] == []
+    assert [name for name in FIELDS if f"`{name}`" not in page] == []

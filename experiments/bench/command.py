@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module, metadata
 from pathlib import Path
-from typing import Any
 
 import jax
 import pandas as pd
@@ -50,16 +49,29 @@ def _hardware(device: str) -> str:
 
 def _version(peer: str | None) -> str | None:
     found = metadata.distributions(name=_DISTRIBUTIONS.get(peer or "", peer))
-    return next((own.version for own in found), None) if peer else None
+    return next((distribution.version for distribution in found), None) if peer else None
 
 
 def bench_command(
-    only: Sequence[str], *, preset: str, device: str, out: Path | None, **options: Any
+    only: Sequence[str],
+    *,
+    preset: str,
+    device: str,
+    repeats: int,
+    seed: int,
+    model: str | None,
+    out: Path | None,
 ) -> Outcome:
     only = [name.replace("-", "_") for name in only]
     for name in only:
         require_choice("benchmark", name, _CONTESTS)
-    setup = Setup(small=preset == "smoke", device=str(models.choose_device(device)), **options)
+    setup = Setup(
+        small=preset == "smoke",
+        device=str(models.choose_device(device)),
+        repeats=repeats,
+        seed=seed,
+        model=model,
+    )
     names = only or list(_EVERYWHERE if setup.on_cpu else _CONTESTS)
     in_jax = any(_CONTESTS[name] == "decoders" for name in names)
     place = choose_device(setup.device if in_jax else "cpu")

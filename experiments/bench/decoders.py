@@ -11,34 +11,50 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 
 from experiments.bench.contest import Contest, Entry, Peer, Setup, product_rate
+from experiments.method.probe import STRENGTHS, fit_probes, read_both
+from experiments.rasp.examples import probe_examples
 from experiments.rasp.plan import Plan, make_plan
-from experiments.rasp.probe import STRENGTHS, fit_probes, probe_data
-from jax_rasp.decoder.frozen import FrozenDecoder
+from experiments.rasp.subject import Subject
+from jax_rasp.decoder.batches import training_batches
 from jax_rasp.decoder.optimizer import NEWTON_SCHULZ_STEPS
 from jax_rasp.decoder.precision import training_precision
 from jax_rasp.decoder.settings import Settings
 from jax_rasp.decoder.train import Stepper, initial_snapshot, train
 from jax_rasp.language.program import trace
 from jax_rasp.probe import fitted_rows
-from jax_rasp.tasks.data import is_scored, training_batches
+from jax_rasp.tasks.data import is_scored
 from jax_rasp.tasks.task import lengths_of, padded
 from jax_rasp.tasks.tracing import trace_rows
+from stats.edits import EMBEDDING
 
 _TINY = {"width": "16", "depth": "1", "batch_size": "8", "probe_tokens": "100", "test_length": "32"}
 
 
-def _count(setup: Setup, preset: str = "quick", **changes: str) -> Plan:
-    small = _TINY | {"heads": "2"} if setup.small else {}
-    return make_plan("count", preset, {"seed": str(setup.seed), **changes, **small})
+def _count(setup: Setup, preset: str = "quick", steps: int | None = None) -> Plan:
+    changes = {"seed": str(setup.seed)}
+    if steps:
+        changes["steps"] = str(steps)
+    if setup.small:
+        changes |= _TINY | {"heads": "2"}
+    return make_plan("count", preset, changes)
 
 
 def _step_flops(settings: Settings) -> float:
     """The matrix products of one step: forward, twice that backward, and Muon's."""
-    width, seq = settings.width, settings.train_length - 1
-    sides = (3 * width, width, settings.mlp_ratio * width, settings.mlp_ratio * width)
-    token = settings.depth * width * (sum(sides) + 2 * seq) + width * settings.vocab_size
+    width, seq = settings.decoder.width, settings.data.train_length - 1
+    sides = (
+        3 * width,
+        width,
+        settings.decoder.mlp_ratio * width,
+        settings.decoder.mlp_ratio * width,
+    )
+    token = (
+        settings.decoder.depth * width * (sum(sides) + 2 * seq) + width * settings.data.vocab_size
+    )
     muon = NEWTON_SCHULZ_STEPS * sum(2 * width**2 * (2 * side + width) for side in sides)
-    return 6 * token * seq * settings.batch_size + bool(settings.muon) * settings.depth * muon
+    return 6 * token * seq * settings.training.batch_size + (
+        settings.decoder.depth * muon if settings.training.muon else 0
+    )
 
 
 def _jax_rate(settings: Settings, setup: Setup) -> float:
@@ -89,33 +105,35 @@ def paper_training(setup: Setup) -> Contest:
 def probes(setup: Setup) -> Contest:
     """The answers are each intermediate's accuracy on unseen sequences, at each layer's chosen
     strength. The activations are those of a briefly trained model."""
-    plan = _count(setup, steps="4" if setup.small else "500")
-    data = probe_data(plan.task, plan.settings)
-    fit, test = data.activations(
-        FrozenDecoder(plan.settings, train(plan.task, plan.settings).params)
-    )
-    tokens, truth, test = data.fitted, data.test.tokens.take(data.in_range), test[data.in_range]
-    names = list(tokens.labels)[-1 if setup.small else 0 :]
+    plan = _count(setup, steps=4 if setup.small else 500)
+    subject = Subject.decoder(plan, train(plan.task, plan.settings).params)
+    tokens, scored = probe_examples(plan, subject.encoding)
+    fit, test = read_both(subject.models.trained(), tokens, scored, [EMBEDDING, *subject.layers])
+    test = test[~scored.longer]
+    truth = {name: labels[~scored.longer] for name, labels in scored.labels.items()}
+    names = list(truth)[-1:] if setup.small else list(truth)
+
+    def accuracy(name: str) -> np.ndarray:
+        sweep = fit_probes(fit, tokens.labels[name], tokens.units, seeds=[0])
+        return (sweep.predict(test) == truth[name]).mean(axis=(1, 2))
 
     def ours() -> np.ndarray:
-        sweeps = (fit_probes(fit, tokens.labels[n], tokens.sequence, seeds=[0]) for n in names)
-        right = [own.predict(test) == truth.labels[n] for n, own in zip(names, sweeps, strict=True)]
-        return np.mean(right, axis=(2, 3))
+        return np.stack([accuracy(name) for name in names])
 
     def scikit_learn(name: str, layer: int) -> float:
         """Each fit starts from that of the stronger penalty before it."""
-        own, labels, found = fitted_rows(tokens.sequence, 0), tokens.labels[name], []
+        fitted, labels, found = fitted_rows(tokens.units, 0), tokens.labels[name], []
         mean, scale = fit[:, layer].mean(axis=0), fit[:, layer].var(axis=0).mean() ** 0.5
         x, unseen = ((rows[:, layer] - mean) / scale for rows in (fit, test))
         probe = LogisticRegression(max_iter=1000, warm_start=True)
         for strength in STRENGTHS:
-            probe.C = (2 if len(np.unique(labels)) == 2 else 1) / (strength * own.sum())
+            probe.C = (2 if len(np.unique(labels)) == 2 else 1) / (strength * fitted.sum())
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", ConvergenceWarning)
                 warnings.filterwarnings("ignore", "The number of unique classes")
-                probe.fit(x[own], labels[own])
+                probe.fit(x[fitted], labels[fitted])
             found.append(
-                (probe.score(x[~own], labels[~own]), probe.score(unseen, truth.labels[name]))
+                (probe.score(x[~fitted], labels[~fitted]), probe.score(unseen, truth[name]))
             )
         return max(found, key=lambda scores: scores[0])[1]
 

@@ -15,9 +15,10 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from llm_bridge.forward.batches import in_batches
-from llm_bridge.forward.hooks import input_device, pad_right, rows_per_call
-from llm_bridge.forward.paths import Prompts
+from llm_bridge.forward.layouts import pad_right
+from llm_bridge.forward.state import input_device, rows_per_call
 from llm_bridge.loading.models import Model, Tokenizer, find_blocks
+from stats.inputs import Ragged as Prompts
 
 Ids = Int[Tensor, "batch seq"]
 Forward = Callable[[Ids, dict[int, tuple[slice, Tensor]]], Float[Tensor, "batch vocab"]]

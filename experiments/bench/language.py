@@ -13,14 +13,16 @@ from experiments.bench.contest import Contest, Entry, Peer, Setup
 from experiments.bench.subjects import gpt2, random_model, torch_rate
 from experiments.fars.commands import run_study
 from experiments.fars.model_stages import ModelStages
-from experiments.fars.settings import make_settings
-from experiments.fars.subject import LoadedSubject
-from experiments.resources.language_model import choose_layers
-from llm_bridge.forward.extraction import extract_prompts
-from llm_bridge.forward.hooks import input_device
-from llm_bridge.forward.patching import Patcher
+from experiments.fars.options import load_design, make_options
+from experiments.resources.language_model import Loaded
+from experiments.resources.loading import evenly_spaced
+from llm_bridge.forward.hooked_model import HookedModel
+from llm_bridge.forward.last_token import extract, read_last_tokens
+from llm_bridge.forward.state import input_device
 from llm_bridge.loading.models import Model, find_blocks, text_config, tokenize
 from llm_bridge.triform import build_triform
+from stats.edits import Edit, Site
+from stats.inputs import Inputs
 
 _PROMPT_TOKENS = 37
 
@@ -40,16 +42,17 @@ def patching(setup: Setup) -> Contest:
     every = tokenize(model, tokenizer, [row.text for row in build_triform()])
     prompts = sorted(every, key=lambda ids: abs(len(ids) - _PROMPT_TOKENS))[:count]
     depth = len(find_blocks(model))
-    layers = np.repeat(choose_layers(None, depth, 8), each)
-    clean = extract_prompts(model, prompts)[:, layers]
+    layers = np.repeat(evenly_spaced(depth, 8), each)
+    hooked = HookedModel(model)  # its first call checks it against plain hooks
+    clean = read_last_tokens(hooked, prompts)[:, layers]
     noise = np.random.default_rng(setup.seed).normal(size=clean.shape)
     vectors = (clean + 0.3 * noise * clean.std(axis=-1, keepdims=True)).astype(np.float32)
     on_device = torch.from_numpy(vectors).to(input_device(model), model.dtype)
-    patcher = Patcher(model)  # its first call checks it against plain hooks
 
     def ours() -> list[np.ndarray]:
-        found = {own.prompt: own.variants for own in patcher(prompts, layers, vectors.__getitem__)}
-        return [found[prompt].cpu().numpy() for prompt in range(count)]
+        edits = [Edit.swap(Site(layer), vectors[:, at]) for at, layer in enumerate(layers.tolist())]
+        found = dict(hooked.logits(Inputs.at_last_tokens(prompts), edits))
+        return [found[prompt][:, 0].cpu().numpy() for prompt in range(count)]
 
     def peer(make: Callable[[], hook_peers.Forward], size: int) -> Entry:
         run = partial(hook_peers.patch_in_batches, make(), size=size)
@@ -62,7 +65,7 @@ def patching(setup: Setup) -> Contest:
     batch = min(len(layers), 32 if setup.on_cpu else len(layers))
     config, block = text_config(model), _block_flops(find_blocks(model)[0])
     passes = depth * sum(map(len, prompts)) + count * (depth - 1 - layers).sum()
-    head = 2 * config.hidden_size * config.vocab_size * count * (len(layers) + 1)
+    head = 2 * config.hidden_size * config.vocab_size * count * len(layers)
     return Contest(
         size=f"{count} prompts of {np.mean([*map(len, prompts)]):.0f} tokens, "
         f"{len(set(layers))} layers × {each} variants",
@@ -94,19 +97,19 @@ def extraction(setup: Setup) -> Contest:
     texts = [row.text for row in build_triform()][:: 27 if setup.small else 1]
     prompts, blocks = tokenize(model, tokenizer, texts), find_blocks(model)
 
-    def entry(extract: Callable[[list[list[int]]], np.ndarray]) -> Entry:
-        return Entry(partial(extract, prompts), warm_up=partial(extract, prompts[:12]))
+    def entry(read: Callable[[list[list[int]]], np.ndarray]) -> Entry:
+        return Entry(partial(read, prompts), warm_up=partial(read, prompts[:12]))
 
     tokens = sum(map(len, prompts))
     spared = _block_flops(getattr(blocks[-1], "mlp", torch.nn.Identity())) * (tokens - len(texts))
     return Contest(
         size=f"{len(texts)} stimuli, {tokens:,} tokens",
-        ours=entry(partial(extract_prompts, model)),
+        ours=entry(partial(read_last_tokens, HookedModel(model))),
         peers=[
             Peer("a forward a text", lambda: entry(partial(hook_peers.extract_by_hooks, model)), 3),
             Peer("nnsight", lambda: entry(hook_peers.nnsight_extractor(model)), 1),
         ],
-        tolerance=_tolerance(model, extract_prompts(model, prompts[:4])),
+        tolerance=_tolerance(model, extract(model, tokenizer, texts[:4])),
         flops=_block_flops(blocks) * tokens - spared,
         rate=partial(torch_rate, model, setup),
     )
@@ -115,17 +118,20 @@ def extraction(setup: Setup) -> Contest:
 def study(setup: Setup) -> Contest:
     """`llm-study` from an empty folder to the report, with its untrained control."""
     model, tokenizer = random_model("llama", setup)
-    small = {"preset": "smoke", "pairs": ("en-math",), "layers": "1", "protocol": "paper"}
-    settings = make_settings(seed=setup.seed, **(small if setup.small else {}))  # type: ignore[arg-type]
-    subject = LoadedSubject(model, tokenizer, "random-llama", settings)
+    options = make_options(seed=setup.seed)
+    if setup.small:
+        options = make_options(
+            seed=setup.seed, preset="smoke", pairs="en-math", layers=1, protocol="paper"
+        )
+    stages = ModelStages(Loaded(model, tokenizer, "random-llama"), options, load_design(options))
 
     def ours() -> np.ndarray:
         with tempfile.TemporaryDirectory() as folder:
-            run_study(ModelStages(subject, settings), Path(folder))
+            run_study(stages, Path(folder))
         return np.empty(0)
 
     return Contest(
-        size=f"a Llama of {model.num_parameters():,} random weights, in {subject.dtype}",
-        ours=Entry(ours, warm_up=lambda: subject.extract(["1 + 1"])),
+        size=f"a Llama of {model.num_parameters():,} random weights, in {stages.source.dtype}",
+        ours=Entry(ours, warm_up=lambda: extract(model, tokenizer, ["1 + 1"])),
         most_seconds=60,
     )

@@ -8,10 +8,10 @@ from tokenizers.models import BPE
 from transformers import AutoConfig, PreTrainedTokenizerFast
 
 from experiments.bench.contest import Setup, product_rate
-from experiments.fars.settings import Settings
+from experiments.resources.loading import DEFAULT_MODEL
 from experiments.resources.memory import require_memory
-from llm_bridge.forward.hooks import input_device
 from llm_bridge.forward.kernels import onednn_linear, prefers_onednn
+from llm_bridge.forward.state import input_device
 from llm_bridge.loading import models
 from llm_bridge.triform import build_triform
 
@@ -48,7 +48,7 @@ def gpt2(setup: Setup) -> Loaded:
     """The real one on a CPU, unless another model was named."""
     if not setup.model and (setup.small or not setup.on_cpu):
         return random_model("gpt2", setup)
-    return models.load_model(setup.model or Settings().models[0], device=setup.device)
+    return models.load_model(setup.model or DEFAULT_MODEL, device=setup.device)
 
 
 def torch_rate(model: models.Model, setup: Setup) -> float:

@@ -13,9 +13,9 @@ from jaxtyping import Float, PyTree
 from torch import Tensor
 from torch.nn import functional
 
+from jax_rasp.decoder.batches import Batch
 from jax_rasp.decoder.optimizer import NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS, learning_rate_schedule
 from jax_rasp.decoder.settings import Settings
-from jax_rasp.tasks.data import Batch
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8
 
@@ -34,10 +34,12 @@ def _loss(settings: Settings, params: PyTree, batch: Any) -> Tensor:
     x = (x + functional.embedding(positions, params["positions"]["embedding"])).flatten(0, 1)
     for block in params["blocks"].values():
         qkv = _linear(_norm(x, block["attention_norm"]), block["qkv"])
-        query, key, value = qkv.view(*inputs.shape, 3, settings.heads, -1).permute(2, 0, 3, 1, 4)
-        if settings.matching_head:
+        query, key, value = qkv.view(*inputs.shape, 3, settings.decoder.heads, -1).permute(
+            2, 0, 3, 1, 4
+        )
+        if settings.decoder.matching_head:
             key = torch.cat([query[:, :1], key[:, 1:]], dim=1)
-        if settings.length_scaling:
+        if settings.decoder.length_scaling:
             query = query * torch.arange(2.0, inputs.shape[1] + 2, device=x.device).log()[:, None]
         mixed = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + _linear(mixed.transpose(1, 2).reshape(x.shape), block["attention_out"])
@@ -63,7 +65,7 @@ def trainer(
 ) -> Callable[[Sequence[Batch]], Float[np.ndarray, " step"]]:
     """A function that trains from `start` on some batches, and gives each step's loss."""
     params = jax.tree.map(lambda leaf: torch.tensor(np.asarray(leaf), device=device), start)
-    frozen = ["tokens"] * settings.fixed_tokens
+    frozen = ["tokens"] if settings.training.fixed_tokens else []
     parts = [
         (path[0].key, leaf.requires_grad_()) for path, leaf in jax.tree.leaves_with_path(params)
     ]
@@ -74,9 +76,9 @@ def trainer(
 
     @torch.no_grad()
     def update(gradients: list[Tensor], step: Tensor, rate: Tensor) -> None:
-        if settings.clip_norm:
+        if settings.training.clip_norm:
             norm = torch.stack(torch._foreach_norm(gradients)).norm()
-            torch._foreach_mul_(gradients, (settings.clip_norm / norm).clamp(max=1))
+            torch._foreach_mul_(gradients, (settings.training.clip_norm / norm).clamp(max=1))
         torch._foreach_lerp_(first, gradients, 1 - _BETAS[0])
         torch._foreach_mul_(second, _BETAS[1])
         torch._foreach_addcmul_(second, gradients, gradients, 1 - _BETAS[1])
@@ -85,9 +87,11 @@ def trainer(
         moves = torch._foreach_div(torch._foreach_div(first, 1 - _BETAS[0] ** step), sizes)
         for (part, leaf), move in zip(parts, moves, strict=True):
             if leaf.ndim > 1:
-                if settings.muon and part == "blocks":
-                    move = settings.muon * max(leaf.shape) ** 0.5 * _orthogonalise(move)
-                decay = settings.weight_decay + settings.position_decay * (part == "positions")
+                if settings.training.muon and part == "blocks":
+                    move = settings.training.muon * max(leaf.shape) ** 0.5 * _orthogonalise(move)
+                decay = settings.training.weight_decay
+                if part == "positions":
+                    decay += settings.training.position_decay
                 move = move.add(leaf, alpha=decay)
             if part not in frozen:
                 leaf.sub_(rate * move)

@@ -62,20 +62,19 @@ def ensure_bases(run: RunFolder, settings: Settings) -> None:
 def ensure_analysis(run: RunFolder, settings: Settings) -> None:
     labels = design(run)
     held_out = settings.controlled and not labels.why_no_controls
-    models = ["trained", *["untrained"] * (held_out and "untrained" in run.finished)]
+    models = ["trained", "untrained"] if held_out and "untrained" in run.finished else ["trained"]
+    steps = analysis.PAPER_STEPS + (2 * (len(models) + 1) if held_out else 0)
 
     def compute() -> None:
         features, table = {name: activations(run, name) for name in models}, run.table("stimuli")
         surface = table[SURFACE_COLUMNS].to_numpy(float) if "tokens" in table else None
-        with progress(
-            "Analyses", analysis.PAPER_STEPS + 2 * (len(models) + 1) * held_out
-        ) as advance:
+        with progress("Analyses", steps) as advance:
             findings = analysis.paper_analysis(
                 features["trained"], labels, surface, settings, advance
             )
             if settings.controlled:
                 findings.add(analysis.controlled_analysis(features, labels, settings, advance))
-        findings.write(run, model_name(run), "analysis_evidence")
+        findings.write(run, {"model": model_name(run)}, evidence="analysis_evidence")
 
     names = ("protocol", "k", "alpha", "permutations", "refits", "resamples", "left_out", "splits")
     stage = Stage(
@@ -92,9 +91,11 @@ def derive_tables(run: RunFolder, settings: Settings) -> None:
     """Join the finished interventions into whole tables, and judge the claims on all evidence."""
     finished, model, tables = run.finished, model_name(run), {}
     for kind, name in _PARTS.items():
-        own = [record for stage, record in finished.items() if stage.startswith(f"{kind}-")]
+        records = [record for stage, record in finished.items() if stage.startswith(f"{kind}-")]
         parts = [
-            run.table(f"parts/{Path(file).stem}") for record in own for file in record["outputs"]
+            run.table(f"parts/{Path(file).stem}")
+            for record in records
+            for file in record["outputs"]
         ]
         if parts:
             tables[name] = pd.concat(parts, ignore_index=True)
@@ -114,4 +115,4 @@ def derive_tables(run: RunFolder, settings: Settings) -> None:
     analysed = read_evidence(run.table("analysis_evidence")) if written else {}
     findings.add(judge(analysed | findings.evidence, model, settings))
     findings.tables |= tables
-    findings.write(run, model, "intervention_evidence", derived=True)
+    findings.write(run, {"model": model}, evidence="intervention_evidence", derived=True)

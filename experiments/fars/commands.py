@@ -5,35 +5,33 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from experiments.fars import array_stages, compare
 from experiments.fars.design import Design
 from experiments.fars.geometry.analysis import check_analysis_size
+from experiments.fars.options import Options, load_design
 from experiments.fars.report import views
 from experiments.fars.report.sections import sections
-from experiments.fars.settings import Settings, load_design, make_settings
-from experiments.fars.user_arrays import OwnArrays
+from experiments.fars.settings import Settings
+from experiments.fars.user_arrays import UserArrays
 from experiments.pages.console import Outcome, note
 from experiments.pages.report import draw_report
 from experiments.run_folder.folder import RUNS, RunFolder, open_run, slug
-from llm_bridge.stimuli.reader import read_stimuli
+from llm_bridge.loading.prompts import PromptFormat
+from llm_bridge.stimuli.reader import read_stimulus_file
 from llm_bridge.stimuli.stimulus import digest
 from stats.errors import InputError
 
 if TYPE_CHECKING:
     from experiments.fars.model_stages import ModelStages
-    from experiments.fars.subject import Subject
 
 
-def _stages(
-    model: "str | Subject", settings: Settings, design: Design | None = None
-) -> "ModelStages":
-    from experiments.fars.model_stages import (
-        ModelStages,  # loads PyTorch, which analysing does not need
-    )
+def _stages(model: str, options: Options, design: Design) -> "ModelStages":
+    # It loads PyTorch, which analysing saved activations does not need.
+    from experiments.fars.model_stages import ModelStages
 
-    return ModelStages(model, settings, design)
+    return ModelStages(model, options, design)
 
 
 def _folder_name(model: str) -> str:
@@ -42,16 +40,15 @@ def _folder_name(model: str) -> str:
 
 @contextmanager
 def _extracted(
-    model: str | None, out: Path | None, analysing: bool = False, **options: Any
+    options: Options, out: Path | None, *, analysing: bool = False
 ) -> Iterator[tuple["ModelStages", RunFolder]]:
-    settings = make_settings(models=(model,) if model else None, **options)
-    design = load_design(settings)
+    design = load_design(options)
     if analysing:
         check_analysis_size(design)
-    stages = _stages(settings.models[0], settings, design)
+    stages = _stages(options.models[0], options, design)
     if analysing:
         check_analysis_size(design, stages.values_a_row)
-    with open_run(out or RUNS / _folder_name(stages.subject.name), "model") as run:
+    with open_run(out or RUNS / _folder_name(stages.source.name), "model") as run:
         stages.extract(run)
         yield stages, run
 
@@ -75,27 +72,24 @@ def _verdicts(run: RunFolder, paths: dict[str, Path]) -> Outcome:
 
 def _analyse(stages: "ModelStages", run: RunFolder) -> None:
     stages.extract_untrained(run)
-    stages.subject.release()
+    stages.source.release()
     array_stages.ensure_analysis(run, stages.settings)
 
 
-def extract_command(**options: Any) -> Outcome:
-    with _extracted(**options) as (stages, run):
+def extract_command(options: Options, out: Path | None) -> Outcome:
+    with _extracted(options, out) as (stages, run):
         paths = {"activations": run.path / array_stages.ARRAYS["trained"]} | _report(
             run, stages.settings
         )
         return Outcome({"Stimuli": views.forms(run.table("stimuli"))}, paths)
 
 
-def _analyse_arrays(
-    activations: Path, untrained: Path | None, model: str | None, out: Path | None, **options: Any
+def analyze_arrays_command(
+    activations: Path, untrained: Path | None, options: Options, out: Path | None
 ) -> Outcome:
-    settings = make_settings(**options)
-    if model or settings.suffix or settings.chat_template:
-        raise InputError("--activations takes the place of a model, and of its options.")
-    design = load_design(settings)
+    settings, design = options.settings, load_design(options)
     check_analysis_size(design)
-    arrays = OwnArrays(activations, untrained, design)
+    arrays = UserArrays(activations, untrained, design)
     check_analysis_size(design, arrays.shape[1] * arrays.shape[2])
     with open_run(out or RUNS / slug(arrays.name), "model") as run:
         arrays.store(run, settings)
@@ -103,27 +97,21 @@ def _analyse_arrays(
         return _verdicts(run, _report(run, settings))
 
 
-def analyze_command(
-    activations: Path | None = None, untrained: Path | None = None, **options: Any
-) -> Outcome:
-    if activations:
-        return _analyse_arrays(activations, untrained, **options)
-    if untrained:
-        raise InputError("--untrained goes with --activations. A model's control is made for you.")
-    with _extracted(analysing=True, **options) as (stages, run):
+def analyze_command(options: Options, out: Path | None) -> Outcome:
+    with _extracted(options, out, analysing=True) as (stages, run):
         _analyse(stages, run)
         return _verdicts(run, _report(run, stages.settings))
 
 
-def patch_command(**options: Any) -> Outcome:
+def patch_command(options: Options, out: Path | None) -> Outcome:
     from experiments.fars.model_stages import stage_name
 
-    with _extracted(**options) as (stages, run):
-        if not stages.settings.pairs:
+    with _extracted(options, out) as (stages, run):
+        if not stages.pairs:
             raise InputError("Patching needs two forms, and the stimuli have only one.")
         stages.intervene(run, stages.targets)
         paths, tables = _report(run, stages.settings), {}
-        for pair in stages.settings.pairs:
+        for pair in stages.pairs:
             if path := run.finished[stage_name("patch", pair)]["details"].get("path"):
                 title = f"Patching {pair} on the {path} path: means over layers, with 95% intervals"
                 tables[title] = views.short_patching(run.table("patch_summary"), pair)
@@ -131,7 +119,7 @@ def patch_command(**options: Any) -> Outcome:
 
 
 def run_study(stages: "ModelStages", folder: Path) -> Outcome:
-    note(f"Studying {stages.subject.name} in {folder}")
+    note(f"Studying {stages.source.name} in {folder}")
     with open_run(folder, "model") as run:
         stages.extract(run)
         stages.intervene(run, stages.design.forms)
@@ -139,27 +127,27 @@ def run_study(stages: "ModelStages", folder: Path) -> Outcome:
         return _verdicts(run, _report(run, stages.settings))
 
 
-def study_command(out: Path | None, **options: Any) -> Outcome:
-    settings = make_settings(**options)
-    models = list(dict.fromkeys(settings.models))
+def study_command(options: Options, out: Path | None) -> Outcome:
+    models = list(dict.fromkeys(options.models))
     names = [_folder_name(model) for model in models]
     if len(set(names)) < len(names):
         names = [slug(model) for model in models]
     folders = [out] if out and len(models) == 1 else [(out or RUNS) / name for name in names]
     # All are checked first: a misspelt fifth model should not surface after four studies.
-    design = load_design(settings)
+    design = load_design(options)
     check_analysis_size(design)
-    prepared = [_stages(model, settings, design) for model in models]
+    prepared = [_stages(model, options, design) for model in models]
     check_analysis_size(design, max(stages.values_a_row for stages in prepared))
     if out and len(models) > 1:
         with open_run(out, "comparison"):
             pass
     for stages, folder in zip(prepared, folders, strict=True):
         outcome = run_study(stages, folder)
-    return _compare(folders, out, settings) if len(models) > 1 else outcome
+    return compare_command(folders, options, out) if len(models) > 1 else outcome
 
 
-def _ensure_analysed(run: RunFolder, settings: Settings) -> None:
+def _ensure_analysed(run: RunFolder, options: Options) -> None:
+    settings = options.settings
     if "extract" not in run.finished:
         raise InputError(f"{run.path} holds no activations. Run llm-extract with --out {run.path}.")
     extraction, analysis = run.finished["extract"], run.finished.get("analyze")
@@ -171,15 +159,24 @@ def _ensure_analysed(run: RunFolder, settings: Settings) -> None:
     if "source" in recorded:  # there is no model to load by name
         array_stages.ensure_analysis(run, settings)
         return
-    own = {name: value for name, value in recorded.items() if name != "model"}
-    own["stimuli"] = None if "instances" in own else run.path / "tables/stimuli.csv"
-    settings = replace(settings, seed=extraction["seed"], **own)
-    stages = _stages(recorded["model"], settings, design)
+    as_extracted = replace(
+        options,
+        settings=replace(settings, seed=extraction["seed"]),
+        loading=replace(options.loading, dtype=recorded["dtype"]),
+        form=PromptFormat(
+            bos=recorded.get("bos", "tokenizer"),
+            chat_template=recorded.get("chat_template", False),
+            suffix=recorded.get("suffix", ""),
+        ),
+        instances=recorded.get("instances"),
+    )
+    stages = _stages(recorded["model"], as_extracted, design)
     stages.extract(run)
     _analyse(stages, run)
 
 
-def _compare(folders: Sequence[Path], out: Path | None, settings: Settings) -> Outcome:
+def compare_command(folders: Sequence[Path], options: Options, out: Path | None) -> Outcome:
+    settings = options.settings
     places = {folder.resolve() for folder in folders}
     if len(places) < max(2, len(folders)):
         raise InputError("Name two or more different run folders to compare.")
@@ -190,15 +187,13 @@ def _compare(folders: Sequence[Path], out: Path | None, settings: Settings) -> O
         opened = [
             stack.enter_context(open_run(folder, "model", create=False)) for folder in folders
         ]
-        wanted = settings.stimuli and digest(read_stimuli(settings.stimuli))
+        if options.stimuli is not None:
+            wanted = digest(read_stimulus_file(options.stimuli).stimuli)
+            for run in opened:
+                if run.finished.get("extract", {}).get("inputs", {}).get("stimuli") != wanted:
+                    raise InputError(f"{run.path} was not made from {options.stimuli}.")
         for run in opened:
-            if (
-                wanted
-                and run.finished.get("extract", {}).get("inputs", {}).get("stimuli") != wanted
-            ):
-                raise InputError(f"{run.path} was not made from {settings.stimuli}.")
-        for run in opened:
-            _ensure_analysed(run, settings)
+            _ensure_analysed(run, options)
             _report(run, settings)
         runs, combined = compare.by_name(opened), stack.enter_context(open_run(out, "comparison"))
         compare.ensure_comparison(combined, runs, settings)
@@ -208,7 +203,3 @@ def _compare(folders: Sequence[Path], out: Path | None, settings: Settings) -> O
             draw_report(combined, sections)
 
         return _verdicts(combined, {"report": combined.ensure_derived(make, opened)})
-
-
-def compare_command(runs: Sequence[Path], out: Path | None, **options: Any) -> Outcome:
-    return _compare(runs, out, make_settings(**options))

@@ -1,17 +1,19 @@
 """The whole study on a model that is already loaded."""
 
+from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any
 
 from experiments.fars.commands import run_study
 from experiments.fars.geometry.analysis import check_analysis_size
 from experiments.fars.model_stages import ModelStages
-from experiments.fars.settings import make_settings
-from experiments.fars.subject import LoadedSubject
+from experiments.fars.options import load_design, make_options
 from experiments.pages.console import Outcome
+from experiments.resources.language_model import Loaded
+from experiments.resources.loading import Layers
 from experiments.run_folder.folder import RUNS, slug
 from llm_bridge.loading.models import Model, Tokenizer
+from llm_bridge.stimuli.reader import TableSource
 
 __all__ = ["study_model"]
 
@@ -22,14 +24,43 @@ def study_model(
     *,
     name: str = "model",
     out: str | PathLike[str] | None = None,
-    **options: Any,
+    stimuli: TableSource | None = None,
+    instances: int | None = None,
+    pairs: str | Sequence[str] | None = None,
+    layers: Layers | None = None,
+    preset: str = "quick",
+    protocol: str | None = None,
+    seed: int | None = None,
+    bos: str | None = None,
+    chat_template: bool | None = None,
+    suffix: str | None = None,
+    revision: str | None = None,
+    device: str | None = None,
+    dtype: str | None = None,
+    device_map: str | None = None,
 ) -> Outcome:
     """`llm-study` on a loaded model, PEFT-wrapped or not, which is left as it came.
 
-    The options are the command's: `stimuli`, `pairs`, `layers`, `preset`, `protocol`, `seed`,
-    `bos`, `chat_template` and `suffix`. The result has `.tables` and `.paths["report"]`.
+    The options are the command's, and None stands for an option's default. `stimuli` may also be
+    a DataFrame or a list of rows. The model is already loaded, so `revision`, `device` and `dtype`
+    change nothing. The result has `.tables` and `.paths["report"]`.
     """
-    settings = make_settings(**options)
-    stages = ModelStages(LoadedSubject(model, tokenizer, name, settings), settings)
+    options = make_options(
+        revision=revision,
+        preset=preset,
+        protocol="controlled" if protocol is None else protocol,
+        seed=0 if seed is None else seed,
+        stimuli=stimuli,
+        instances=instances,
+        pairs=pairs,
+        layers=layers,
+        device=device or "auto",
+        dtype=dtype or "auto",
+        device_map=device_map,
+        bos="tokenizer" if bos is None else bos,
+        chat_template=bool(chat_template),
+        suffix=suffix or "",
+    )
+    stages = ModelStages(Loaded(model, tokenizer, name), options, load_design(options))
     check_analysis_size(stages.design, stages.values_a_row)
     return run_study(stages, Path(out or RUNS / slug(name)))

@@ -1,7 +1,7 @@
 """The stages that fill a language model's run folder."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -11,30 +11,56 @@ import pandas as pd
 from experiments.fars import array_stages
 from experiments.fars.causal.ablate import ablate_form
 from experiments.fars.causal.donors import find_donors
-from experiments.fars.causal.effects import Measured
+from experiments.fars.causal.effects import Measured, Recording
 from experiments.fars.causal.patch import SHARED_ENDING, patch_pair, replace_whole
 from experiments.fars.design import Activations, Design, DesignError
 from experiments.fars.geometry.full_space import surface_features
-from experiments.fars.settings import PAPER_PAIRS, Settings, load_design
-from experiments.fars.subject import LoadedSubject, Subject
-from experiments.pages.console import note
-from experiments.resources.language_model import choose_layers
+from experiments.fars.options import Options
+from experiments.pages.console import note, progress
+from experiments.resources.language_model import Loaded, ModelSource
+from experiments.resources.loading import choose_layers, evenly_spaced
 from experiments.resources.memory import require_memory
 from experiments.run_folder.files import write_arrays
 from experiments.run_folder.folder import RunFolder, Stage, unique_slug
-from experiments.run_folder.pieces import Keep
+from experiments.run_folder.pieces import Keep, Piece, keep_nothing
+from llm_bridge.forward.hooked_model import HookedModel
+from llm_bridge.forward.last_token import read_last_tokens
 from llm_bridge.stimuli.stimulus import digest
+from stats.inputs import Ragged
+
+PAPER_PAIRS = ("en-math", "en-zh", "en-code", "code-math")
+
+_TEXTS_A_PIECE = 128
 
 
-def choose_pairs(design: Design, settings: Settings) -> tuple[str, ...]:
+def choose_pairs(design: Design, options: Options) -> Sequence[str]:
     """The pairs asked for. By default the paper's, or else the first form into a few others."""
-    if settings.pairs is not PAPER_PAIRS:
-        for pair in settings.pairs:
-            find_donors(design, pair, settings)
-        return settings.pairs
+    for pair in options.pairs:
+        find_donors(design, pair, options.settings)
+    if options.pairs:
+        return options.pairs
     if {"en", "zh", "code", "math"} <= set(design.forms):
         return PAPER_PAIRS
-    return tuple(f"{design.forms[0]}-{form}" for form in design.forms[1 : 1 + len(PAPER_PAIRS)])
+    return [f"{design.forms[0]}-{form}" for form in design.forms[1 : 1 + len(PAPER_PAIRS)]]
+
+
+def _extract(model: HookedModel, prompts: Ragged, keep: Keep = keep_nothing) -> Activations:
+    """The pieces are the same in every run, so that a resumed one gives the same values."""
+
+    def read(rows: np.ndarray) -> Piece:
+        return {"x": read_last_tokens(model, [prompts[row] for row in rows])}
+
+    order = np.argsort([-len(ids) for ids in prompts], kind="stable")
+    activations = np.empty(0, dtype=np.float32)
+    with progress("Extracting", len(prompts)) as advance:
+        for start in range(0, len(order), _TEXTS_A_PIECE):
+            rows = order[start : start + _TEXTS_A_PIECE]
+            piece = keep(start, partial(read, rows))["x"]
+            if start == 0:
+                activations = np.empty((len(prompts), *piece.shape[1:]), dtype=np.float32)
+            activations[rows] = piece
+            advance(len(rows))
+    return activations
 
 
 def stage_name(kind: str, label: str) -> str:
@@ -44,48 +70,46 @@ def stage_name(kind: str, label: str) -> str:
 class ModelStages:
     """Checks the model, texts, pairs and layers when made, so before any folder is touched."""
 
-    def __init__(
-        self, model: str | Subject, settings: Settings, design: Design | None = None
-    ) -> None:
-        self.design = design or load_design(settings)
-        self.settings = settings = replace(settings, pairs=choose_pairs(self.design, settings))
-        self.targets = [self.design.split_pair(pair)[1] for pair in settings.pairs]
-        self.subject = Subject(model, settings) if isinstance(model, str) else model
-        self.layers = choose_layers(settings.layers, self.subject.depth, settings.patch_layers)
-        self._stage = partial(Stage, seed=settings.seed, device=str(self.subject.device))
+    def __init__(self, model: str | Loaded, options: Options, design: Design) -> None:
+        settings = options.settings
+        self.design, self.settings, self._options = design, settings, options
+        self.pairs = choose_pairs(design, options)
+        self.targets = [design.split_pair(pair)[1] for pair in self.pairs]
+        self.source = ModelSource(model, options.loading, settings.seed)
+        default_layers = evenly_spaced(self.source.depth, settings.patch_layers)
+        self.layers = choose_layers(options.layers, self.source.depth, default_layers)
+        self._stage = partial(Stage, seed=settings.seed, device=str(self.source.device))
         self._texts = [stimulus.text for stimulus in self.design.stimuli]
         self._ended: dict[str, Activations] = {}
-        self.values_a_row = self.subject.depth * self.subject.width
+        self.values_a_row = self.source.depth * self.source.width
         # Saving the activations takes two more copies of them.
         needed = 3 * 4 * len(self._texts) * self.values_a_row
         require_memory(needed, f"Extracting {len(self._texts)} stimuli", "Give fewer.")
-        self._prompts = self.subject.tokenize(self._texts)
+        self._prompts = self.source.tokenize(self._texts, options.form)
 
     def extract(self, run: RunFolder) -> None:
         def compute() -> Mapping[str, Any]:
-            activations = self.subject.extract(self._texts, keep=run.pieces("extract"))
+            activations = _extract(self.source.trained(), self._prompts, run.pieces("extract"))
             write_arrays(run.path / array_stages.ARRAYS["trained"], {"activations": activations})
             table = pd.DataFrame(map(vars, self.design.stimuli)).join(
                 surface_features(self._prompts)
             )
-            run.write_table("stimuli", table.assign(model=self.subject.name))
-            bos = self.subject.tokenizer.bos_token_id
+            run.write_table("stimuli", table.assign(model=self.source.name))
+            bos = self.source.tokenizer.bos_token_id
             return {
                 "shape": list(activations.shape),
                 "adds_bos": all(ids[0] == bos for ids in self._prompts),
             }
 
-        settings = {"model": self.subject.name, "dtype": self.subject.dtype}
-        if isinstance(self.subject, LoadedSubject):
+        settings = {"model": self.source.name, "dtype": self.source.dtype}
+        if self.source.given:
             settings["source"] = "loaded"
         # Listed only when set, so that a folder which never recorded them stays reusable.
-        given = self.settings.pick("bos", "chat_template", "suffix")
-        if self.settings.stimuli is None:
-            given |= self.settings.pick("instances")
+        given = asdict(self._options.form) | {"instances": self._options.instances}
         stage = self._stage(
             name="extract",
             settings=settings | {name: value for name, value in given.items() if value},
-            inputs={"model": self.subject.version, "stimuli": digest(self.design.stimuli)},
+            inputs={"model": self.source.version, "stimuli": digest(self.design.stimuli)},
             outputs=[array_stages.ARRAYS["trained"], "tables/stimuli.csv"],
         )
         run.ensure(stage, compute)
@@ -93,9 +117,7 @@ class ModelStages:
 
     def extract_untrained(self, run: RunFolder) -> None:
         def compute() -> None:
-            activations = self.subject.extract(
-                self._texts, trained=False, keep=run.pieces("untrained")
-            )
+            activations = _extract(self.source.untrained(), self._prompts, run.pieces("untrained"))
             write_arrays(run.path / array_stages.ARRAYS["untrained"], {"activations": activations})
 
         if self.settings.controlled and not self.design.why_no_controls:
@@ -111,7 +133,7 @@ class ModelStages:
             note(f"Skipping the held-out controls: {reason}.")
         variants = len(self.layers) * 2 * (8 + self.settings.random_draws)
         largest = np.bincount(self.design.form).max()
-        needed = 4 * largest * variants * self.subject.width
+        needed = 4 * largest * variants * self.source.width
         require_memory(needed, f"Patching {largest} texts of one form", "Give fewer --layers.")
         # All of them hang on this stage, so that one table never mixes different settings.
         shared = self.settings.pick("k", "random_draws", "protocol", "resamples")
@@ -120,10 +142,11 @@ class ModelStages:
         )
         run.ensure(plan, lambda: None)
         activations = array_stages.activations(run)
+        self._ended.clear()
         jobs: list[tuple[str, Callable[[Activations, str, Keep], Measured], str]]
-        jobs = [("patch", self._patch, pair) for pair in self.settings.pairs]
+        jobs = [("patch", self._patch, pair) for pair in self.pairs]
         if self.settings.controlled:
-            jobs += [("ending", self._patch_shared_ending, pair) for pair in self.settings.pairs]
+            jobs += [("ending", self._patch_shared_ending, pair) for pair in self.pairs]
         jobs += [("ablate", self._ablate, form) for form in forms]
         for kind, compute, label in dict.fromkeys(jobs):
             name = stage_name(kind, label)
@@ -144,27 +167,29 @@ class ModelStages:
             return {"skipped": str(error)}
         for rejected, reason in path.rejected.items():
             note(f"  Not on the {rejected} path: {reason}")
-        run.write_table(f"parts/{name}", table.assign(model=self.subject.name))
+        run.write_table(f"parts/{name}", table.assign(model=self.source.name))
         return {"path": path.name, "check_error": path.error, "rejected": path.rejected}
 
+    def _recording(self, activations: Activations) -> Recording:
+        prompts = dict(enumerate(self._prompts))
+        return Recording(self.source.trained(), self.design, prompts, activations)
+
     def _patch(self, activations: Activations, pair: str, keep: Keep) -> Measured:
-        return patch_pair(
-            self.subject.patch, activations, self.design, pair, self.layers, self.settings, keep
-        )
+        return patch_pair(self._recording(activations), pair, self.layers, self.settings, keep)
 
     def _ablate(self, activations: Activations, form: str, keep: Keep) -> Measured:
-        return ablate_form(
-            self.subject.patch, activations, self.design, form, self.layers, self.settings, keep
-        )
+        return ablate_form(self._recording(activations), form, self.layers, self.settings, keep)
 
     def _patch_shared_ending(self, activations: Activations, pair: str, keep: Keep) -> Measured:
-        stimuli = [replace(row, text=row.text + SHARED_ENDING) for row in self.design.stimuli]
-        design, ended = replace(self.design, stimuli=stimuli), np.full_like(activations, np.nan)
-        for form in design.split_pair(pair):
-            rows = design.rows_of(form)
+        ended = np.full_like(activations, np.nan)
+        prompts: dict[int, Sequence[int]] = {}
+        for form in self.design.split_pair(pair):
+            rows = self.design.rows_of(form)
+            texts = [self._texts[row] + SHARED_ENDING for row in rows]
+            tokenized = self.source.tokenize(texts, self._options.form)
             if form not in self._ended:
-                self._ended[form] = self.subject.extract([stimuli[row].text for row in rows])
+                self._ended[form] = _extract(self.source.trained(), tokenized)
             ended[rows] = self._ended[form]
-        return replace_whole(
-            self.subject.patch, ended, design, pair, self.layers, self.settings, keep
-        )
+            prompts.update(zip(rows.tolist(), tokenized, strict=True))
+        recording = Recording(self.source.trained(), self.design, prompts, ended)
+        return replace_whole(recording, pair, self.layers, self.settings, keep)

@@ -69,10 +69,9 @@ def _checked(array: np.ndarray, rows: int) -> Activations:
         raise InputError(f"it holds {array.dtype}, not real numbers. Save it as float32.")
     array = array[:, None] if array.ndim == 2 else array
     if array.ndim != 3 or array.size == 0 or len(array) != rows:
-        swapped = array.ndim == 3 and array.shape[1] == rows
+        hint = " Swap its first two axes." if array.ndim == 3 and array.shape[1] == rows else ""
         raise InputError(
-            f"its shape is {array.shape}, and {rows} stimuli need [{rows}, layer, width]."
-            + " Swap its first two axes." * swapped
+            f"its shape is {array.shape}, and {rows} stimuli need [{rows}, layer, width].{hint}"
         )
     with np.errstate(over="ignore"):
         array = np.array(array, dtype=np.float32)
@@ -102,7 +101,7 @@ def read_activations(path: Path, rows: int) -> Activations:
         raise InputError(f"Cannot use {path}: it is damaged or holds objects ({error}).") from error
 
 
-class OwnArrays:
+class UserArrays:
     """Reads and checks the files when it is made, so before any folder is touched."""
 
     def __init__(self, trained: Path, untrained: Path | None, design: Design) -> None:

@@ -1,13 +1,15 @@
-"""What an analysis returns: tables for the run folder, and evidence for the verdicts."""
+"""What every step returns: tables and arrays for the run folder, and evidence for verdicts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from experiments.method.checks import Evidence, evidence_table
 from experiments.pages.console import note
+from experiments.run_folder.files import write_arrays
 from experiments.run_folder.folder import RunFolder
 from stats.errors import InputError
 
@@ -16,6 +18,7 @@ from stats.errors import InputError
 class Findings:
     tables: dict[str, pd.DataFrame] = field(default_factory=dict)
     evidence: Evidence = field(default_factory=dict)
+    arrays: dict[str, np.ndarray] = field(default_factory=dict)
 
     def add(self, other: "Findings") -> None:
         """Take in more findings. Tables of one name are stacked."""
@@ -23,6 +26,7 @@ class Findings:
             earlier = [self.tables[name]] if name in self.tables else []
             self.tables[name] = pd.concat([*earlier, table], ignore_index=True)
         self.evidence |= other.evidence
+        self.arrays |= other.arrays
 
     def skip(self, analysis: str, reason: str) -> None:
         row = {"analysis": analysis, "reason": reason.rstrip(".")}
@@ -39,9 +43,20 @@ class Findings:
         return True
 
     def write(
-        self, run: RunFolder, model: str, evidence_name: str, *, derived: bool = False
+        self,
+        run: RunFolder,
+        labels: Mapping[str, str],
+        *,
+        evidence: str = "evidence",
+        arrays: str | None = None,
+        derived: bool = False,
     ) -> None:
-        evidence = {evidence_name: evidence_table(self.evidence)} if self.evidence else {}
-        for name, table in (self.tables | evidence).items():
-            labelled = table if "model" in table else table.assign(model=model)
-            run.write_table(name, labelled, derived=derived)
+        """Each table gets those of the `labels` that it lacks as columns. `evidence` names the
+        evidence's table, and `arrays` the arrays' file."""
+        if arrays:
+            write_arrays(run.path / arrays, self.arrays)
+        tables = self.tables | ({evidence: evidence_table(self.evidence)} if self.evidence else {})
+        for name, table in tables.items():
+            missing = {column: value for column, value in labels.items() if column not in table}
+            if len(table):
+                run.write_table(name, table.assign(**missing), derived=derived)

@@ -1,56 +1,61 @@
-"""A pretrained model that meets a task as text, after some worked examples."""
+"""A task as text after some worked examples, which is how a pretrained model meets it."""
 
-from collections.abc import Sequence
-from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Int
 
-from experiments.resources.language_model import LanguageModel
-from jax_rasp.decoder.frozen import Erasure
-from jax_rasp.decoder.settings import Settings
+from experiments.resources.language_model import ModelSource
+from jax_rasp.tasks.config import DataConfig
 from jax_rasp.tasks.data import fitting_rows
 from jax_rasp.tasks.task import EOS, Rows, Task
-from llm_bridge.forward.fewshot import FewShot, PackingCheck
-from llm_bridge.loading.offsets import Query, align_queries
+from llm_bridge.loading.offsets import mark_texts
+from llm_bridge.loading.prompts import TextError, require_runnable
+from stats.errors import InputError
+from stats.inputs import Inputs
+
+_EXAMPLE_DRAWS = 500
 
 
-def render(row: np.ndarray) -> tuple[str, list[int]]:
-    """A sequence as text, and where each output position ends: the colon, and then each item."""
+def _written(item: int) -> str:
+    # The space keeps the end a token by itself, decided at the last item as EOS is.
+    return " ." if item == EOS else f" {item}"
+
+
+def render(row: Int[np.ndarray, " seq"]) -> tuple[str, list[int]]:
+    """A sequence as text, and the offset at which each of its positions ends."""
     first, second = np.flatnonzero(row == EOS)[:2]
-    question = "Input:" + "".join(f" {item}" for item in row[1:first]) + "\nOutput:"
-    parts = [question, *(f" {item}" for item in row[first + 2 : second])]
-    # The space keeps the end a token of its own, decided at the last item as EOS is.
-    return "".join(parts) + " .", list(accumulate(map(len, parts)))
+    inputs, outputs = row[1:first], row[first + 2 : second + 1]
+    parts = ["Input:", *map(_written, inputs), "\nOutput", ":", *map(_written, outputs)]
+    return "".join(parts), list(accumulate(map(len, parts)))
 
 
-def worked_examples(task: Task, settings: Settings, shots: int) -> str:
+def worked_examples(task: Task, data: DataConfig, shots: int) -> str:
     """None of them is held out, so none is ever scored."""
-    drawn = fitting_rows(task, replace(settings, probe_tokens=500))  # whatever the probes' size
-    rows = np.random.default_rng(settings.seed).permutation(drawn)
+    rows = np.random.default_rng(data.seed).permutation(fitting_rows(task, data, _EXAMPLE_DRAWS))
     return "".join(f"{render(row)[0]}\n" for row in rows[:shots])
 
 
-class PromptedModel:
-    """A `Frozen` model. Its weights are loaded for a call, in place of any others."""
+class AsText:
+    """An `Encoding` for a pretrained model, in whose tokens an item may take several."""
 
-    def __init__(
-        self, model: LanguageModel, examples: str, layers: Sequence[int], *, trained: bool = True
-    ) -> None:
-        self._model, self._examples, self._trained = model, examples, trained
-        self.layers, self.check = layers, PackingCheck()
+    def __init__(self, source: ModelSource, examples: str) -> None:
+        self._source, self._examples = source, examples
 
-    def _prepare(self, rows: Rows) -> tuple[FewShot, list[int], list[Query]]:
-        aligned = align_queries(self._model.tokenizer, self._examples, [*map(render, rows)])
-        return FewShot(self._model.load(trained=self._trained)[0], self.check), *aligned
+    def whole(self, rows: Rows, marked: Bool[np.ndarray, "batch seq"]) -> Inputs:
+        texts = [
+            (text, [ends[position] for position in np.flatnonzero(positions)])
+            for (text, ends), positions in zip(map(render, rows), marked, strict=True)
+        ]
+        inputs = mark_texts(self._source.tokenizer, self._examples, texts)
+        try:
+            longest = [*inputs.prefix, *max(inputs.ids, key=len)]
+            require_runnable([longest], self._source.text_config)
+        except TextError as error:
+            raise InputError(f"A prompt {error.problem} Lower the shots or test_length.") from error
+        return inputs
 
-    def activations(self, rows: Rows) -> Float[np.ndarray, "token layer width"]:
-        runner, prefix, queries = self._prepare(rows)
-        return runner.activations(prefix, queries, self.layers)
-
-    def matches(
-        self, rows: Rows, layer: int, erasures: Sequence[Erasure]
-    ) -> Bool[np.ndarray, "erasure batch"]:
-        runner, prefix, queries = self._prepare(rows)
-        return runner.matches(prefix, queries, layer, erasures)
+    def spell(self, item: int) -> list[int]:
+        start = "Output:"
+        inputs = mark_texts(self._source.tokenizer, "", [(start + _written(item), [len(start)])])
+        return list(inputs.ids[0][inputs.marks[0][0] + 1 :])

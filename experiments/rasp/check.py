@@ -15,9 +15,11 @@ from stats.lookup import trivial_by
 
 def check_plan(plan: Plan, *, for_probing: bool = False) -> Outcome:
     task, settings = plan.task, plan.settings
-    lengths = lengths_up_to(task, settings, max(settings.train_length, settings.test_length))
-    checked = check_program(task, settings.items, lengths, settings.train_length, settings.seed)
-    short = checked.rows[lengths_of(checked.rows) <= settings.train_length]
+    lengths = lengths_up_to(task, settings.data, settings.data.longest)
+    checked = check_program(
+        task, settings.data.items, lengths, settings.data.train_length, settings.seed
+    )
+    short = checked.rows[lengths_of(checked.rows) <= settings.data.train_length]
     tokens, rows = label_outputs(task.program, short), []
     if for_probing and not tokens.labels:
         raise InputError(
@@ -42,7 +44,7 @@ def check_plan(plan: Plan, *, for_probing: bool = False) -> Outcome:
         "sequences": len(checked.rows),
         "longest": lengths_of(checked.rows).max(),
         "prefixes": checked.prefixes,
-        "tokens": settings.items,
+        "tokens": settings.data.items,
     }
     title = f"{task.name}: the program agrees with the task, and is causal"
     tables = {title: pd.DataFrame([passed])}

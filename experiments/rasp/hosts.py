@@ -6,13 +6,13 @@ The others read no run folder and write nothing, so the hosts need no shared dis
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import numpy as np
 
 from experiments.pages.console import Outcome
 from experiments.rasp.plan import Plan, make_plan
-from experiments.rasp.probe import probe_decoder
+from experiments.rasp.subject import Subject
 from jax_rasp.decoder.train import Snapshot, initial_snapshot, train
 from jax_rasp.runtime import hosts
 from jax_rasp.runtime.compiling import keep_compiled
@@ -27,7 +27,7 @@ _in_job: list[str] = []
 def with_others(job: str, plan: Plan, snapshot: Snapshot) -> Iterator[None]:
     """Have the other hosts `train` from the snapshot, or `probe` it, as this one does inside."""
     if spans_hosts():
-        order = {"job": job, "task": plan.argument, "settings": asdict(plan.settings)}
+        order = {"job": job, "task": plan.argument, "settings": plan.values}
         hosts.text_from_first_host(json.dumps(order | {"step": snapshot.step}))
         hosts.from_first_host(vars(snapshot))
     _in_job[:] = [job]
@@ -44,7 +44,7 @@ def _follow() -> None:
         if order["job"] == "train":
             train(plan.task, plan.settings, snapshot)
         else:
-            probe_decoder(plan.task, plan.settings, snapshot.params)
+            Subject.decoder(plan, snapshot.params).probe()
 
 
 def on_every_host(command: Callable[[], Outcome], device: str) -> Outcome:

@@ -1,11 +1,11 @@
 """What a command works on: a built-in task or a user's file, its settings, and their stages."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from experiments.rasp.presets import OWN_TASK, make_settings
+from experiments.rasp.presets import FIELDS, OWN_TASK, StudySizes, make_settings
 from experiments.rasp.task_file import TaskFile, read_task_file
 from experiments.run_folder.folder import Record, Stage
 from jax_rasp.decoder.settings import Settings
@@ -48,24 +48,31 @@ _NEEDS = {
 class Plan:
     task: Task
     settings: Settings
+    sizes: StudySizes
     hashes: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     """For a task file: the hashes that each stage depends on."""
     argument: str = ""
     """The task's name or file, from which another host makes the same plan."""
 
+    @property
+    def values(self) -> dict[str, Any]:
+        """Every setting by name."""
+        return self.settings.values | asdict(self.sizes)
+
     def with_seed(self, seed: int) -> "Plan":
-        return replace(self, settings=replace(self.settings, seed=seed))
+        return replace(self, settings=Settings.of(self.settings.values | {"seed": seed}))
 
     def stage(self, name: str, outputs: Sequence[str], device: str) -> Stage:
-        values = asdict(self.settings)
+        values = self.values
         if name == "train":
             unlisted = _NOT_TRAINING | {switch for switch in _SWITCHES if not values[switch]}
-            own = {"task": self.task.name} | {k: v for k, v in values.items() if k not in unlisted}
+            listed = {key: value for key, value in values.items() if key not in unlisted}
+            recorded = {"task": self.task.name} | listed
         else:
-            own = {key: values[key] for key in _STAGE_SETTINGS[name]}
+            recorded = {key: values[key] for key in _STAGE_SETTINGS[name]}
         return Stage(
             name=name,
-            settings=own,
+            settings=recorded,
             seed=self.settings.seed,
             outputs=outputs,
             inputs=self.hashes.get(name, {}),
@@ -88,33 +95,34 @@ def task_name(argument: str) -> str:
     return argument
 
 
-def _own_plan(name: str, file: TaskFile, preset: str, overrides: Mapping[str, str]) -> Plan:
+def _file_plan(name: str, file: TaskFile, preset: str, overrides: Mapping[str, str]) -> Plan:
     # The file tunes the quick model. Only the lengths that it asks for hold in every preset.
-    lengths = ("train_length", "positions", *(["test_length"] if preset != "smoke" else []))
-    own = {key: text for key, text in file.settings.items() if preset == "quick" or key in lengths}
+    lengths = {"train_length", "positions", "test_length"}
+    taken = {"quick": set(file.settings), "smoke": lengths - {"test_length"}}.get(preset, lengths)
     if {"steps", "dataset_size"} & set(overrides):
-        own = {key: text for key, text in own.items() if key not in ("steps", "dataset_size")}
-    first = make_settings(OWN_TASK, preset, own | dict(overrides))
-    task, items = make_task(name, file.recipe, max(first.train_length, first.test_length))
+        taken -= {"steps", "dataset_size"}
+    changes = {key: text for key, text in file.settings.items() if key in taken} | dict(overrides)
+    longest = make_settings(OWN_TASK, preset, changes)[0].data.longest
+    task, items = make_task(name, file.recipe, longest)
     vocabulary = {"vocab_size": str(max(items + 2, 4))}
-    settings = make_settings(OWN_TASK, preset, vocabulary | own | dict(overrides))
-    if settings.items < items:
+    settings, sizes = make_settings(OWN_TASK, preset, vocabulary | changes)
+    if settings.data.items < items:
         raise InputError(
             f"{name} has {items} tokens, so their ids collide with BOS and EOS unless vocab_size "
             f"is at least {items + 2}."
         )
     hashes = {"train": {"task_data": file.data_hash}, "probe": {"task_file": file.source_hash}}
-    return Plan(task, settings, hashes)
+    return Plan(task, settings, sizes, hashes)
 
 
 def make_plan(argument: str, preset: str = "quick", overrides: Mapping[str, str] = {}) -> Plan:
     name = task_name(argument)
     if _is_file(argument):
-        plan = _own_plan(name, read_task_file(Path(argument)), preset, overrides)
+        plan = _file_plan(name, read_task_file(Path(argument)), preset, overrides)
     else:
-        plan = Plan(TASKS[name], make_settings(name, preset, overrides))
-    for longest in (plan.settings.train_length, plan.settings.test_length):
-        lengths_up_to(plan.task, plan.settings, longest)  # refuse before anything is trained
+        plan = Plan(TASKS[name], *make_settings(name, preset, overrides))
+    for longest in (plan.settings.data.train_length, plan.settings.data.test_length):
+        lengths_up_to(plan.task, plan.settings.data, longest)  # refuse before anything is trained
     return replace(plan, argument=argument)
 
 
@@ -128,7 +136,7 @@ def was_trained_on(argument: str, stages: Mapping[str, Record]) -> bool:
 
 def recorded_settings(stages: Mapping[str, Record]) -> dict[str, str]:
     """Overrides that give back the settings of a folder's finished stages."""
-    values: dict[str, Any] = {f.name: f.default for f in fields(Settings) if f.name in _SWITCHES}
+    values: dict[str, Any] = {name: FIELDS[name].default for name in _SWITCHES}
     for name in _NEEDS:
         values |= stages.get(name, {}).get("settings", {})
     values = {name: value for name, value in values.items() if name != "task"}

@@ -1,13 +1,37 @@
 """The settings of each preset for each task."""
 
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from typing import Any
 
-from jax_rasp.decoder.settings import Settings
+from jax_rasp.decoder.settings import DecoderConfig, Settings, TrainingConfig
+from jax_rasp.tasks.config import DataConfig, from_values, require_numbers
 from stats.errors import InputError, require_choice
 
 Values = dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class StudySizes:
+    """How much each step of the study measures. docs/rasp-study.md describes each field."""
+
+    probe_tokens: int = 6000
+    probe_splits: int = 2
+    erase_lengths: int = 12
+    erase_samples: int = 32
+    interchange_pairs: int = 2048
+    interchange_steps: int = 400
+
+    def __post_init__(self) -> None:
+        require_numbers(self)
+
+
+FIELDS = {
+    field.name: field
+    for config in (DecoderConfig, DataConfig, TrainingConfig, StudySizes)
+    for field in fields(config)
+}
+"""Every setting, by the name that `--set` takes."""
 
 OWN_TASK = "own"  # stands for any task file, which then sets its own vocabulary
 
@@ -75,10 +99,9 @@ _SMOKE: Values = {
     "interchange_steps": 5,
 }
 
-PRETRAINED_SETTINGS = (
-    *("seed", "vocab_size", "holdout", "train_length", "test_length", "test_samples"),
-    *("probe_tokens", "probe_splits", "erase_lengths", "erase_samples"),
-)
+PRETRAINED_SETTINGS = [
+    field.name for config in (DataConfig, StudySizes) for field in fields(config)
+]
 
 
 def pretrained_sizes(task: str, preset: str) -> dict[str, str]:
@@ -87,6 +110,7 @@ def pretrained_sizes(task: str, preset: str) -> dict[str, str]:
     if preset == "quick":
         sizes = {"test_samples": 32, "probe_tokens": 2000, "probe_splits": 1}
         sizes |= {"erase_lengths": 3, "erase_samples": 16}
+        sizes |= {"interchange_pairs": 128, "interchange_steps": 30}
     if task in _RANGES:  # a task file keeps its own lengths and tokens
         sizes |= {"vocab_size": 102, "train_length": 20, "test_length": 28}
     return {name: str(size) for name, size in sizes.items()}
@@ -116,18 +140,19 @@ def _parse(name: str, kind: Any, text: str) -> Any:
     raise InputError(f"{name} takes a {'whole ' if kind is int else ''}number, not {text!r}.")
 
 
-def make_settings(task: str, preset: str, overrides: Mapping[str, str]) -> Settings:
+def make_settings(
+    task: str, preset: str, overrides: Mapping[str, str]
+) -> tuple[Settings, StudySizes]:
     """A preset with some values replaced. `steps` sets `dataset_size` to give that many."""
-    kinds = {field.name: field.type for field in fields(Settings)} | {"steps": int}
+    kinds = {name: field.type for name, field in FIELDS.items()} | {"steps": int}
     values = _preset_values(task, preset)
     for name, text in overrides.items():
         require_choice("setting", name, kinds)
         values[name] = _parse(name, kinds[name], text)
-    steps = values.pop("steps", None)
-    if steps is not None:
-        if "dataset_size" in overrides or steps < 1:
+    if "steps" in values:
+        if "dataset_size" in overrides or values["steps"] < 1:
             raise InputError("steps must be at least 1, and cannot be set with dataset_size.")
-        values["dataset_size"] = 2**62  # ample, so that the other settings are checked first
-        ample = Settings(**values)
-        values["dataset_size"] = round(steps * ample.batch_size / (1 - ample.holdout))
-    return Settings(**values)
+        batch_size = from_values(TrainingConfig, values).batch_size
+        holdout = from_values(DataConfig, values).holdout
+        values["dataset_size"] = round(values["steps"] * batch_size / (1 - holdout))
+    return Settings.of(values), from_values(StudySizes, values)

@@ -1,6 +1,6 @@
-"""`rasp-probe` and `rasp-erase` with `--model`: the same stages on a pretrained model."""
+"""The `rasp-` commands with `--model`: the same steps on a pretrained model."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from hashlib import sha256
@@ -10,38 +10,26 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from experiments.method.controls import Effort
+from experiments.method.findings import Findings
+from experiments.method.verdicts import COMPETENT
 from experiments.pages.console import Outcome, note
-from experiments.rasp.as_text import PromptedModel, render, worked_examples
+from experiments.rasp.as_text import AsText, render, worked_examples
 from experiments.rasp.check import check_plan
-from experiments.rasp.erase import erase_all
 from experiments.rasp.plan import Plan, make_plan
 from experiments.rasp.presets import PRETRAINED_SETTINGS, pretrained_sizes
-from experiments.rasp.probe import probe_all
 from experiments.rasp.report import views
-from experiments.rasp.results import BASES, OUTPUTS, Results
-from experiments.rasp.verdicts import COMPETENT
-from experiments.resources.language_model import LanguageModel, Loading, choose_layers
+from experiments.rasp.results import OUTPUTS, Results
+from experiments.rasp.subject import Subject
+from experiments.resources.language_model import ModelSource
+from experiments.resources.loading import Layers, Loading, choose_layers
 from experiments.run_folder.folder import RUNS, Stage, open_run, slug
-from jax_rasp.decoder.evaluate import LengthScore
-from jax_rasp.decoder.frozen import Erasure
 from jax_rasp.runtime.compiling import keep_compiled
 from jax_rasp.runtime.devices import choose_devices, using
-from jax_rasp.tasks.data import fitting_rows, lengths_up_to, unseen_rows
-from llm_bridge.forward.fewshot import nothing_erased
+from jax_rasp.tasks.data import fitting_rows
 from stats.errors import InputError, require_choice
 
-# Each erasure costs a pass of the model, so the sweep over ranks is thinner.
-_SWEEP = {"rank_step": 4, "cut_draws": 3}
-
-
-def _scores(plan: Plan, model: PromptedModel, width: int) -> Iterator[LengthScore]:
-    intact = [Erasure(*nothing_erased(width))]
-    # The longest first, so that the fast path is checked once and a long prompt is refused at once.
-    lengths = lengths_up_to(plan.task, plan.settings, plan.settings.test_length)
-    for length in reversed(lengths):
-        rows = unseen_rows(plan.task, plan.settings, length)
-        correct = model.matches(rows, 0, intact).sum() if len(rows) else 0
-        yield LengthScore(length, int(correct), len(rows))
+_EFFORT = Effort(rank_step=4, cut_draws=3, pairs_a_step=8)
 
 
 def _probe_devices(device: str) -> list[Any]:
@@ -53,83 +41,80 @@ def _probe_devices(device: str) -> list[Any]:
         return choose_devices("cpu")
 
 
+def _prompt_stage(plan: Plan, source: ModelSource, examples: str, shots: int) -> Stage:
+    data = plan.settings.data
+    return Stage(
+        name="prompt",
+        settings={
+            "task": plan.task.name,
+            "model": source.name,
+            "dtype": source.dtype,
+            "shots": shots,
+            "train_length": data.train_length,
+            "vocab_size": data.vocab_size,
+            "holdout": data.holdout,
+        },
+        seed=data.seed,
+        inputs={
+            "model": source.version,
+            "examples": sha256(examples.encode()).hexdigest(),
+            **plan.hashes.get("train", {}),
+        },
+        outputs=OUTPUTS["prompt"],
+    )
+
+
 def pretrained_command(
     task: str,
-    last: str,
+    steps: Sequence[str],
     *,
     model: str,
     preset: str,
     overrides: Mapping[str, str],
-    layers: str | None,
+    layers: Layers | None,
     shots: int,
+    loading: Loading,
     out: Path | None,
-    **loading: Any,
 ) -> Outcome:
     for name in overrides:
         require_choice("setting for a pretrained model", name, PRETRAINED_SETTINGS)
     plan = make_plan(task, preset, pretrained_sizes(task, preset) | dict(overrides))
-    settings = plan.settings
-    subject = LanguageModel(model, Loading(seed=settings.seed, **loading))
+    data = plan.settings.data
+    source = ModelSource(model, loading, data.seed)
     # The first and last blocks say least: they hold the token, and the next one.
-    inner = np.unique(subject.depth * np.arange(1, 4) // 4).tolist()
-    chosen = inner if layers is None else choose_layers(layers, subject.depth, 0)
+    inner = np.unique(source.depth * np.arange(1, 4) // 4).tolist()
+    chosen = choose_layers(layers, source.depth, inner)
     check_plan(plan, for_probing=True)
-    examples = worked_examples(plan.task, settings, shots)
-    trained, untrained = (
-        PromptedModel(subject, examples, chosen, trained=own) for own in (True, False)
-    )
+    examples = worked_examples(plan.task, data, shots)
+    subject = Subject(plan, source, AsText(source, examples), chosen, _EFFORT)
     folder = out or RUNS / slug(f"{plan.task.name}-{Path(model).resolve().name}")
     keep_compiled()
 
-    with open_run(folder, "prompted task") as run, using(_probe_devices(loading["device"])):
-        results, device = Results(run, plan, model), str(subject.device)
+    with open_run(folder, "prompted task") as run, using(_probe_devices(loading.device)):
+        results = Results(run, {"task": plan.task.name, "model": model})
 
         def show_prompt() -> None:
-            text = examples + render(fitting_rows(plan.task, settings)[0])[0]
-            results.write(prompt=pd.DataFrame({"text": text.splitlines()}))
+            text = examples + render(fitting_rows(plan.task, data, plan.sizes.probe_tokens)[0])[0]
+            lines = pd.DataFrame({"text": text.splitlines()})
+            Findings({"prompt": lines}).write(run, results.labels)
 
         def evaluate() -> dict[str, bool]:
-            results.write_exact_match(_scores(plan, trained, subject.width))
-            return {"packed": trained.check.passed}
+            results.measure("evaluate", subject)
+            path = source.trained().path
+            return {"packed": path is not None and path.is_packed}
 
-        def probe() -> None:
-            results.write_probes(probe_all(plan.task, settings, trained, untrained))
+        def stage(name: str) -> Stage:
+            planned = plan.stage(name, OUTPUTS[name], str(source.device))
+            if name == "probe":
+                planned = replace(planned, settings={**planned.settings, "layers": chosen})
+            return replace(planned, needs=["prompt"]) if planned.needs == ["train"] else planned
 
-        def erase() -> None:
-            results.write_erasure(
-                erase_all(plan.task, settings, trained, run.arrays(BASES), **_SWEEP)
-            )
-
-        data = {name: getattr(settings, name) for name in ("train_length", "vocab_size", "holdout")}
-        prompt = Stage(
-            name="prompt",
-            settings={
-                "task": plan.task.name,
-                "model": model,
-                "dtype": subject.dtype,
-                "shots": shots,
-                **data,
-            },
-            seed=settings.seed,
-            inputs={
-                "model": subject.version,
-                "examples": sha256(examples.encode()).hexdigest(),
-                **plan.hashes.get("train", {}),
-            },
-            outputs=OUTPUTS["prompt"],
-        )
-        run.ensure(prompt, show_prompt)
-        stage = partial(plan.stage, device=device)
-        run.ensure(replace(stage("evaluate", OUTPUTS["evaluate"]), needs=["prompt"]), evaluate)
-        ability = views.ability(run.table("exact_match"))["exact_match"].mean()
-        if ability < COMPETENT:
+        run.ensure(_prompt_stage(plan, source, examples, shots), show_prompt)
+        run.ensure(stage("evaluate"), evaluate)
+        if (ability := results.exact_match()) < COMPETENT:
             note(f"{model} cannot do {plan.task.name} (exact match {ability:.2f}).")
-        probing = stage("probe", OUTPUTS["probe"])
-        run.ensure(
-            replace(probing, needs=["prompt"], settings={**probing.settings, "layers": chosen}),
-            probe,
-        )
-        if last == "erase":
-            run.ensure(stage("erase", OUTPUTS["erase"]), erase)
+        for name in steps:
+            run.ensure(stage(name), partial(results.measure, name, subject))
         tables, report = results.report()
-    return Outcome(views.headlines(tables, erasure=last == "erase"), {"report": report})
+    shown = views.headlines(tables, erasure="erase" in steps, swaps="interchange" in steps)
+    return Outcome(shown, {"report": report})

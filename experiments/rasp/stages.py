@@ -1,6 +1,7 @@
-"""The stages of the RASP-L study, as they fill a run folder."""
+"""The stages of the study of one of our decoders, as they fill a run folder."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,16 +12,12 @@ import pandas as pd
 
 from experiments.pages.console import note, progress
 from experiments.pages.page import Tables
-from experiments.rasp.erase import erase_all
 from experiments.rasp.hosts import with_others
-from experiments.rasp.interchange import interchange_all
 from experiments.rasp.plan import Plan
-from experiments.rasp.probe import probe_decoder
-from experiments.rasp.results import BASES, OUTPUTS, Results
+from experiments.rasp.results import OUTPUTS, Results
+from experiments.rasp.subject import Subject
 from experiments.run_folder.folder import RunFolder, open_run
 from jax_rasp.decoder import checkpoint
-from jax_rasp.decoder.evaluate import exact_match_by_length
-from jax_rasp.decoder.frozen import FrozenDecoder
 from jax_rasp.decoder.precision import training_precision
 from jax_rasp.decoder.settings import Settings
 from jax_rasp.decoder.train import Snapshot, initial_snapshot, train
@@ -61,49 +58,21 @@ def _trained(run: RunFolder, settings: Settings) -> Snapshot:
     return final
 
 
-def _evaluate_stage(run: RunFolder, plan: Plan) -> None:
-    scores = exact_match_by_length(plan.task, plan.settings, _trained(run, plan.settings).params)
-    Results(run, plan).write_exact_match(scores)
+def _measure_stage(results: Results, plan: Plan, stage: str) -> None:
+    final = _trained(results.run, plan.settings)
+    with with_others("probe", plan, final) if stage == "probe" else nullcontext():
+        results.measure(stage, Subject.decoder(plan, final.params))
 
 
-def _probe_stage(run: RunFolder, plan: Plan) -> None:
-    final = _trained(run, plan.settings)
-    with with_others("probe", plan, final):
-        found = probe_decoder(plan.task, plan.settings, final.params)
-    Results(run, plan).write_probes(found)
-
-
-def _erase_stage(run: RunFolder, plan: Plan) -> None:
-    model = FrozenDecoder(plan.settings, _trained(run, plan.settings).params)
-    Results(run, plan).write_erasure(erase_all(plan.task, plan.settings, model, run.arrays(BASES)))
-
-
-def _interchange_stage(run: RunFolder, plan: Plan) -> None:
-    params = _trained(run, plan.settings).params
-    found = interchange_all(plan.task, plan.settings, params, run.arrays(BASES))
-    Results(run, plan).write_interchange(found)
-
-
-_STAGES: dict[str, Callable[[RunFolder, Plan], Any]] = {
-    "train": _train_stage,
-    "evaluate": _evaluate_stage,
-    "probe": _probe_stage,
-    "erase": _erase_stage,
-    "interchange": _interchange_stage,
-}
-
-
-def run_stages(
-    plan: Plan, folder: Path, device: str, last: str, *, erase: bool = True
-) -> tuple[Tables, Path]:
-    """Run or reuse the stages up to `last`. Returns the folder's tables and its report."""
+def run_stages(plan: Plan, folder: Path, device: str, steps: Sequence[str]) -> tuple[Tables, Path]:
+    """Run or reuse training, scoring and `steps`. Returns the folder's tables and its report."""
     keep_compiled()
     devices = choose_devices(device)
+    kind = devices[0].device_kind
     with open_run(folder, "task") as run, using(devices):
-        for name, compute in _STAGES.items():
-            if erase or name != "erase":
-                stage = plan.stage(name, OUTPUTS[name], devices[0].device_kind)
-                run.ensure(stage, partial(compute, run, plan))
-            if name == last:
-                break
-        return Results(run, plan).report()
+        results = Results(run, {"task": plan.task.name})
+        run.ensure(plan.stage("train", OUTPUTS["train"], kind), partial(_train_stage, run, plan))
+        for name in ("evaluate", *steps):
+            stage = plan.stage(name, OUTPUTS[name], kind)
+            run.ensure(stage, partial(_measure_stage, results, plan, name))
+        return results.report()

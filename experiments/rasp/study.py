@@ -31,7 +31,7 @@ def _settings_in(folder: Path, task: str) -> dict[str, str]:
 
 def analyse_command(
     task: str,
-    last: str,
+    steps: Sequence[str],
     *,
     preset: str,
     overrides: Mapping[str, str],
@@ -46,8 +46,8 @@ def analyse_command(
         recorded.pop("dataset_size", None)
     plan = make_plan(task, preset, {**recorded, **overrides})
     check_plan(plan, for_probing=True)
-    tables, report = run_stages(plan, folder, device, last, erase=last == "erase")
-    shown = views.headlines(tables, erasure=last == "erase", swaps=last == "interchange")
+    tables, report = run_stages(plan, folder, device, steps)
+    shown = views.headlines(tables, erasure="erase" in steps, swaps="interchange" in steps)
     return Outcome(shown, {"report": report})
 
 
@@ -76,8 +76,8 @@ def study_command(
         note(f"Checking {first.task.name}")
         check_plan(first, for_probing=True)
         for seed in range(first.settings.seed, first.settings.seed + seeds):
-            own = (out or RUNS) / (f"{name}-seed-{seed}" if seed and several else name)
-            plans[out if out and not several else own] = first.with_seed(seed)
+            nested = (out or RUNS) / (f"{name}-seed-{seed}" if seed and several else name)
+            plans[out if out and not several else nested] = first.with_seed(seed)
     choose_device(device)
     gathered = out or RUNS / ("+".join(names) + (f"-{seeds}-seeds" if seeds > 1 else ""))
     if several:
@@ -85,7 +85,7 @@ def study_command(
             pass
     for folder, plan in plans.items():
         note(f"Studying {plan.task.name} in {folder}")
-        tables, report = run_stages(plan, folder, device, "interchange")
+        tables, report = run_stages(plan, folder, device, ("probe", "erase", "interchange"))
     if several:
         with ExitStack() as stack:
             runs = [stack.enter_context(open_run(folder, "task")) for folder in plans]

@@ -14,6 +14,6 @@ def train_task(
     task_name: str, *, preset: str, overrides: Mapping[str, str], device: str, out: Path | None
 ) -> Outcome:
     plan = make_plan(task_name, preset, overrides)
-    tables, report = run_stages(plan, out or RUNS / slug(plan.task.name), device, "evaluate")
+    tables, report = run_stages(plan, out or RUNS / slug(plan.task.name), device, steps=())
     summary = views.exact_match_summary(tables["exact_match"])
     return Outcome({"Exact match on unseen sequences": summary}, {"report": report})

@@ -1,102 +1,223 @@
-"""A decoder with fixed weights: read its residual stream, or erase from it and score the output."""
+"""A decoder with fixed weights, whose residual stream is read, edited and searched."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, PyTree
+import optax
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from jax_rasp.decoder.evaluate import all_right
 from jax_rasp.decoder.model import Residual
-from jax_rasp.decoder.settings import Settings
+from jax_rasp.decoder.settings import DecoderConfig
 from jax_rasp.decoder.train import decoder_builder
-from jax_rasp.tasks.data import Batch, fixed_batches, is_scored
-from jax_rasp.tasks.task import Rows
-from stats.erasure import Eraser
+from jax_rasp.runtime.compiling import options_for_width
+from stats.edits import EMBEDDING, Edit, Site
+from stats.errors import InputError
+from stats.inputs import Inputs, Scores, Search, TextNumbers
+from stats.subspace import Basis
+
+# Texts run in a few shapes, since each shape is compiled.
+_LENGTH_STEP = 32
+_TEXTS_A_CALL = 16
+
+Mask = Bool[Array | np.ndarray, "batch seq"]
+
+_product = partial(jnp.matmul, precision="highest")
 
 
-class Erasure(NamedTuple):
-    eraser: Eraser
-    everywhere: bool = False
-    """Whether it applies to the prompt too, or only to the output positions."""
+class _Padded(NamedTuple):
+    ids: Int[np.ndarray, "batch seq"]
+    marked: Mask
+    answering: Mask
+    expected: Int[np.ndarray, "batch seq"]
 
 
-class Frozen(Protocol):
-    """What probing and erasure need of a model. `FrozenDecoder` documents the methods."""
-
-    layers: Sequence[int]
-    """The blocks under study."""
-
-    def activations(self, rows: Rows) -> Float[np.ndarray, "token layer width"]: ...
-
-    def matches(
-        self, rows: Rows, layer: int, erasures: Sequence[Erasure]
-    ) -> Bool[np.ndarray, "erasure batch"]: ...
+def _pad(inputs: Inputs, texts: TextNumbers, shape: tuple[int, int]) -> _Padded:
+    ids, expected = np.zeros(shape, np.int32), np.zeros(shape, np.int32)
+    marked, answering = np.zeros(shape, bool), np.zeros(shape, bool)
+    for row, text in enumerate(texts):
+        ids[row, : len(inputs.ids[text])] = inputs.ids[text]
+        marked[row, inputs.marks[text]] = True
+        answering[row, inputs.answering(text)] = True
+        expected[row, inputs.answering(text)] = inputs.answers[text]
+    return _Padded(ids, marked, answering, expected)
 
 
-class _Affine(NamedTuple):
-    """An erasure in one shape for every rank, so that a new subspace compiles nothing."""
+def _scatter(
+    values: Float[np.ndarray, " token *width"], mask: Mask
+) -> Float[Array, "batch seq ..."]:
+    spread = np.zeros((*mask.shape, *values.shape[1:]), np.float32)
+    spread[mask] = values
+    return jax.device_put(spread)
 
-    removed: Float[np.ndarray, "width width"]
-    mean: Float[np.ndarray, " width"]
-    everywhere: np.bool_
+
+def apply_edit(
+    x: Residual,
+    marked: Mask,
+    projection: Float[Array, "width width"],
+    toward: Float[Array, "*position width"],
+    shift: Float[Array, "*position width"] | float = 0.0,
+) -> Residual:
+    """x + (toward − x) readᵀ write + shift, where `marked`. `projection` is readᵀ write, which has
+    one shape for every rank, so that a new subspace compiles nothing."""
+    return jnp.where(marked[..., None], x + _product(toward - x, projection) + shift, x)
 
 
-def _affine(erasure: Erasure) -> _Affine:
-    eraser = erasure.eraser
-    removed = (eraser.read.T @ eraser.write).astype(np.float32)
-    return _Affine(removed, eraser.mean.astype(np.float32), np.bool_(erasure.everywhere))
+class _Compiled(NamedTuple):
+    stream: Callable[..., list[Residual]]
+    score: Callable[..., tuple[Array, Array]]
+    search: Callable[..., Array]
 
 
 @lru_cache(maxsize=4)  # a trained model and its untrained control share what is compiled
-def _compiled(settings: Settings) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    build = decoder_builder(settings)
+def _compile(config: DecoderConfig) -> _Compiled:
+    build = decoder_builder(config)
 
-    @jax.jit
-    def stream(params: PyTree, batch: Batch) -> list[Residual]:
-        forward = build(params)(jnp.asarray(batch.inputs), jnp.asarray(batch.positions))
+    def stream(params: PyTree, ids: Array) -> list[Residual]:
+        forward = build(params)(ids)
         return [forward.embedding, *forward.layers]
 
-    @partial(jax.jit, static_argnums=0)
-    def finish(layer: int, params: PyTree, batch: Batch, x: Residual, edit: _Affine) -> Array:
-        part = jnp.matmul(x - edit.mean, edit.removed, precision="highest")
-        x = jnp.where((batch.scored | edit.everywhere)[..., None], x - part, x)
-        return all_right(build(params).logits_from(layer, x), batch)
+    def finish(layer: int, params: PyTree, x: Residual, expected: Array) -> tuple[Array, Array]:
+        logits = build(params).logits_from(layer, x)
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, expected)
+        return logits.argmax(axis=-1) == expected, -losses
 
-    return stream, finish
+    def score(layer: int, params: PyTree, x: Residual, texts: Any, edit: Any) -> Any:
+        return finish(layer, params, apply_edit(x, texts.marked, *edit), texts.expected)
+
+    def search(
+        layer: int, rate: float, params: PyTree, data: Any, start: Array, rank: int, batches: Array
+    ) -> Float[Array, "width k"]:
+        def loss(
+            columns: Array, x: Residual, source: Residual, texts: Any, weights: Array
+        ) -> Array:
+            # QR keeps the span of the leading columns, so one compiled search serves every rank.
+            basis = jnp.linalg.qr(columns)[0] * (jnp.arange(columns.shape[1]) < rank)
+            _, found = score(layer, params, x, texts, (_product(basis, basis.T), source))
+            return -(found * weights).sum() / len(x)
+
+        optimizer = optax.adam(optax.cosine_decay_schedule(rate, len(batches)))
+
+        def step(carry: PyTree, batch: Array) -> tuple[PyTree, None]:
+            columns, state = carry
+            gradient = jax.grad(loss)(columns, *jax.tree.map(lambda array: array[batch], data))
+            updates, state = optimizer.update(gradient, state)
+            return (columns + updates, state), None
+
+        (columns, _), _ = jax.lax.scan(step, (start, optimizer.init(start)), batches)
+        return jnp.linalg.qr(columns)[0]
+
+    options = options_for_width(config.width)
+    return _Compiled(
+        jax.jit(stream),
+        jax.jit(score, static_argnums=0),
+        jax.jit(search, static_argnums=(0, 1), compiler_options=options),
+    )
 
 
 class FrozenDecoder:
-    def __init__(self, settings: Settings, params: PyTree) -> None:
-        self._settings, self._params = settings, jax.device_put(params)
-        self.layers: Sequence[int] = range(settings.depth)
-        self._stream, self._finish = _compiled(settings)
+    """Its sites are the embedding and each block's output."""
 
-    def activations(self, rows: Rows) -> Float[np.ndarray, "token layer width"]:
-        """At every output position, row by row. The embedding comes first, then each block."""
-        settings = self._settings
-        owner = is_scored(rows).nonzero()[0]
-        found = np.empty((len(owner), settings.depth + 1, settings.width), np.float32)
-        for numbers, batch in fixed_batches(rows, settings):
-            stream = np.stack(self._stream(self._params, batch), axis=2)
-            found[np.isin(owner, numbers)] = stream[batch.scored]
+    def __init__(self, config: DecoderConfig, params: PyTree) -> None:
+        self._config, self._params = config, jax.device_put(params)
+        self._compiled = _compile(config)
+
+    def _require_site(self, site: Site) -> None:
+        if site.part != "block" or site.layer >= self._config.depth:
+            raise InputError(
+                f"This decoder has the part block in layers −1 to {self._config.depth - 1}, "
+                f"and not {site}."
+            )
+
+    def _batches(self, inputs: Inputs) -> Iterator[tuple[np.ndarray, _Padded, dict[int, Residual]]]:
+        """Some texts' numbers, their tokens, and their clean residual stream by layer."""
+        lengths = np.array([len(ids) for ids in inputs.ids])
+        if len(inputs.prefix) or lengths.max() > self._config.positions:
+            raise InputError(
+                f"This decoder takes no prefix, and up to {self._config.positions} tokens."
+            )
+        widths = np.minimum(lengths + -lengths % _LENGTH_STEP, self._config.positions)
+        for width in np.unique(widths):
+            members = np.flatnonzero(widths == width)
+            for start in range(0, len(members), _TEXTS_A_CALL):
+                texts = members[start : start + _TEXTS_A_CALL]
+                padded = _pad(inputs, texts, (_TEXTS_A_CALL, width))
+                stream = self._compiled.stream(self._params, padded.ids)
+                yield texts, padded, dict(enumerate(stream, start=EMBEDDING))
+
+    def read(
+        self, inputs: Inputs, sites: Sequence[Site]
+    ) -> dict[Site, Float[np.ndarray, "mark width"]]:
+        """The activations at the marks."""
+        for site in sites:
+            self._require_site(site)
+        shape = (inputs.mark_starts[-1], self._config.width)
+        found = {site: np.empty(shape, np.float32) for site in sites}
+        for texts, padded, stream in self._batches(inputs):
+            marks = inputs.marks_of(texts)
+            for site, activations in found.items():
+                activations[marks] = np.asarray(stream[site.layer])[padded.marked]
         return found
 
-    def matches(
-        self, rows: Rows, layer: int, erasures: Sequence[Erasure]
-    ) -> Bool[np.ndarray, "erasure batch"]:
-        """Whether each whole output is right under each erasure from the output of `layer`.
+    def _projection(self, edit: Edit) -> Float[Array, "width width"]:
+        width = self._config.width
+        if edit.read is not None and edit.write is not None:
+            matrix = edit.read.T @ edit.write
+        else:
+            matrix = np.zeros((width, width)) if edit.toward is None else np.eye(width)
+        return jax.device_put(matrix.astype(np.float32))
 
-        The layers up to that one run once, whatever the number of erasures.
-        """
-        edits = jax.device_put([_affine(erasure) for erasure in erasures])
-        right = np.empty((len(edits), len(rows)), dtype=bool)
-        for numbers, batch in fixed_batches(rows, self._settings):
-            batch = jax.device_put(batch)
-            x = self._stream(self._params, batch)[layer + 1]
-            results = [self._finish(layer, self._params, batch, x, edit) for edit in edits]
-            right[:, numbers] = np.stack(results)[:, : len(numbers)]
-        return right
+    def run(self, inputs: Inputs, edits: Sequence[Edit]) -> Scores:
+        """Score the answers under each edit. The layers below an edit run once for all."""
+        for edit in edits:
+            self._require_site(edit.site)
+            edit.require_fit(inputs.mark_starts[-1], self._config.width)
+        projections = [self._projection(edit) for edit in edits]
+        # Edits often share their vectors, which are then laid out once.
+        vectors = {id(each): each for edit in edits for each in (edit.toward, edit.shift)}
+        for_all_marks = {
+            key: jnp.zeros(self._config.width) if each is None else jnp.asarray(each, jnp.float32)
+            for key, each in vectors.items()
+            if each is None or each.ndim == 1
+        }
+        shape = (len(edits), inputs.answer_starts[-1])
+        found = Scores(np.empty(shape, bool), np.empty(shape, np.float32))
+        for texts, padded, stream in self._batches(inputs):
+            marks, on_device = inputs.marks_of(texts), jax.device_put(padded)
+            laid_out = for_all_marks | {
+                key: _scatter(each[marks], padded.marked)
+                for key, each in vectors.items()
+                if each is not None and each.ndim == 2
+            }
+            results = [
+                self._compiled.score(
+                    edit.site.layer,
+                    self._params,
+                    stream[edit.site.layer],
+                    on_device,
+                    (projection, laid_out[id(edit.toward)], laid_out[id(edit.shift)]),
+                )
+                for edit, projection in zip(edits, projections, strict=True)
+            ]
+            for table, values in zip(found, zip(*results, strict=True), strict=True):
+                table[:, inputs.answers_of(texts)] = np.stack(values)[:, padded.answering]
+        return found
+
+    def search(self, inputs: Inputs, search: Search, ranks: Sequence[int]) -> list[Basis]:
+        """A subspace of each rank. The layers up to the site run once for all."""
+        lengths = np.array([len(ids) for ids in inputs.ids])
+        padded = _pad(inputs, range(len(inputs)), (len(inputs), lengths.max()))
+        base = self.read(inputs.marked_everywhere(), [search.site])[search.site]
+        data = (
+            _scatter(base, np.arange(lengths.max()) < lengths[:, None]),
+            _scatter(search.source, padded.marked),
+            jax.device_put(padded),
+            _scatter(search.weights, padded.answering),
+        )
+        start = search.start.astype(np.float32)
+        run = partial(self._compiled.search, search.site.layer, search.rate, self._params, data)
+        found = {rank: run(start, rank, search.batches) for rank in ranks}
+        return [np.asarray(columns, np.float64).T[:rank] for rank, columns in found.items()]

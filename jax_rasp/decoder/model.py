@@ -1,6 +1,5 @@
-"""A pre-norm decoder with learned positions, whose residual stream can be read and edited."""
+"""A pre-norm decoder with learned positions."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -10,12 +9,9 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from jax_rasp.decoder.precision import FULL, Precision, fused_attention
-from jax_rasp.decoder.settings import Settings
-
-EMBEDDING = -1  # the layer number of the embedding; 0 is the first block's output
+from jax_rasp.decoder.settings import DecoderConfig
 
 Residual = Float[Array, "batch seq width"]
-Edit = Callable[[int, Residual], Residual]
 
 
 class Forward(NamedTuple):
@@ -46,15 +42,17 @@ def softmax_weights(scores: Scores) -> Scores:
 
 
 class Block(nnx.Module):
-    def __init__(self, settings: Settings, *, rngs: nnx.Rngs, precision: Precision = FULL) -> None:
-        width, hidden = settings.width, settings.mlp_ratio * settings.width
+    def __init__(
+        self, config: DecoderConfig, *, rngs: nnx.Rngs, precision: Precision = FULL
+    ) -> None:
+        width, hidden = config.width, config.mlp_ratio * config.width
         reading = nnx.initializers.normal(0.02)
-        writing = nnx.initializers.normal(0.02 / (2 * settings.depth) ** 0.5)
+        writing = nnx.initializers.normal(0.02 / (2 * config.depth) ** 0.5)
         linear = partial(nnx.Linear, dtype=precision.dtype, rngs=rngs)
         self.fused = precision.fused
-        self.heads, self.length_scaling = settings.heads, settings.length_scaling
-        self.matching_head = settings.matching_head
-        self.weigh = stick_breaking_weights if settings.stick_breaking else softmax_weights
+        self.heads, self.length_scaling = config.heads, config.length_scaling
+        self.matching_head = config.matching_head
+        self.weigh = stick_breaking_weights if config.stick_breaking else softmax_weights
         self.attention_norm = nnx.LayerNorm(width, rngs=rngs)
         self.qkv = linear(width, 3 * width, kernel_init=reading)
         self.attention_out = linear(width, width, kernel_init=writing)
@@ -97,36 +95,34 @@ def spread_out(vectors: Float[Array, "token width"]) -> Float[Array, "token widt
 
 
 class Decoder(nnx.Module):
-    def __init__(self, settings: Settings, *, rngs: nnx.Rngs, precision: Precision = FULL) -> None:
-        normal, width = nnx.initializers.normal, settings.width
+    def __init__(
+        self, config: DecoderConfig, *, rngs: nnx.Rngs, precision: Precision = FULL
+    ) -> None:
+        normal, width = nnx.initializers.normal, config.width
         self.tokens = nnx.Embed(
-            settings.vocab_size, width, embedding_init=normal(settings.token_init), rngs=rngs
+            config.vocab_size, width, embedding_init=normal(config.token_init), rngs=rngs
         )
-        if settings.spread_tokens:
+        if config.spread_tokens:
             self.tokens.embedding[...] = spread_out(self.tokens.embedding[...])
         self.positions = nnx.Embed(
-            settings.positions, width, embedding_init=normal(settings.position_init), rngs=rngs
+            config.positions, width, embedding_init=normal(config.position_init), rngs=rngs
         )
         self.blocks = nnx.List(
-            [Block(settings, rngs=rngs, precision=precision) for _ in range(settings.depth)]
+            [Block(config, rngs=rngs, precision=precision) for _ in range(config.depth)]
         )
         self.final_norm = nnx.LayerNorm(width, rngs=rngs)
-        self.head = nnx.Linear(width, settings.vocab_size, kernel_init=normal(0.02), rngs=rngs)
+        self.head = nnx.Linear(width, config.vocab_size, kernel_init=normal(0.02), rngs=rngs)
 
     def __call__(
         self,
         ids: Int[Array, "batch seq"],
         positions: Int[Array, "batch seq"] | None = None,
-        *,
-        edit: Edit | None = None,
     ) -> Forward:
-        """`edit(layer, residual)` replaces the embedding and then each block's output."""
         if positions is None:
             positions = jnp.arange(ids.shape[1])
-        edit = edit or (lambda layer, residual: residual)
-        stream = [edit(EMBEDDING, self.tokens(ids) + self.positions(positions))]
-        for layer, block in enumerate(self.blocks):
-            stream.append(edit(layer, block(stream[-1])))
+        stream = [self.tokens(ids) + self.positions(positions)]
+        for block in self.blocks:
+            stream.append(block(stream[-1]))
         logits = self.logits_from(len(self.blocks) - 1, stream[-1])
         return Forward(logits, stream[0], jnp.stack(stream[1:]))
 

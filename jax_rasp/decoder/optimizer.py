@@ -18,10 +18,10 @@ NEWTON_SCHULZ_STEPS = 5
 def learning_rate_schedule(settings: Settings) -> optax.Schedule:
     return optax.warmup_cosine_decay_schedule(
         init_value=0.0,
-        peak_value=settings.learning_rate,
-        warmup_steps=int(settings.warmup * settings.steps),
+        peak_value=settings.training.learning_rate,
+        warmup_steps=int(settings.training.warmup * settings.steps),
         decay_steps=settings.steps,
-        end_value=settings.final_learning_rate,
+        end_value=settings.training.final_learning_rate,
     )
 
 
@@ -57,14 +57,15 @@ def _only(part: str) -> Callable[[PyTree], PyTree]:
 
 def make_optimizer(settings: Settings) -> optax.GradientTransformation:
     is_matrix = partial(jax.tree.map, lambda param: param.ndim > 1)  # spares biases and norms
-    steps = [
-        settings.clip_norm and optax.clip_by_global_norm(settings.clip_norm),
-        optax.scale_by_adam(),
-        settings.muon and _muon(settings.muon),
-        optax.add_decayed_weights(settings.weight_decay, is_matrix),
-        settings.position_decay
-        and optax.add_decayed_weights(settings.position_decay, _only("positions")),
-        settings.fixed_tokens and optax.masked(optax.set_to_zero(), _only("tokens")),
-        optax.scale_by_learning_rate(learning_rate_schedule(settings)),
-    ]
-    return optax.chain(*filter(None, steps))
+    training, steps = settings.training, []
+    if training.clip_norm:
+        steps.append(optax.clip_by_global_norm(training.clip_norm))
+    steps.append(optax.scale_by_adam())
+    if training.muon:
+        steps.append(_muon(training.muon))
+    steps.append(optax.add_decayed_weights(training.weight_decay, is_matrix))
+    if training.position_decay:
+        steps.append(optax.add_decayed_weights(training.position_decay, _only("positions")))
+    if training.fixed_tokens:
+        steps.append(optax.masked(optax.set_to_zero(), _only("tokens")))
+    return optax.chain(*steps, optax.scale_by_learning_rate(learning_rate_schedule(settings)))

@@ -62,11 +62,16 @@ def cudnn_is_faster(shape: tuple[int, ...]) -> bool:
 def training_precision(settings: Settings) -> Precision:
     device = current_device()
     has_bfloat16 = device.platform == "tpu" or float(getattr(device, "compute_capability", 0)) >= 8
-    if settings.full_precision or settings.width < _WIDE or not has_bfloat16:
+    if settings.training.full_precision or settings.decoder.width < _WIDE or not has_bfloat16:
         return FULL
     # Hosts that timed the kernels apart could choose differently.
-    if device.platform != "gpu" or settings.stick_breaking or spans_hosts():
+    if device.platform != "gpu" or settings.decoder.stick_breaking or spans_hosts():
         return Precision(jnp.bfloat16)
-    rows = -(-settings.batch_size // len(active_devices()))
-    shape = (rows, settings.heads, settings.train_length - 1, settings.width // settings.heads)
+    rows = -(-settings.training.batch_size // len(active_devices()))
+    shape = (
+        rows,
+        settings.decoder.heads,
+        settings.data.train_length - 1,
+        settings.decoder.width // settings.decoder.heads,
+    )
     return Precision(jnp.bfloat16, "cudnn" if cudnn_is_faster(shape) else None)

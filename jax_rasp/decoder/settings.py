@@ -1,83 +1,97 @@
-"""Everything that decides how a decoder is built, trained and scored."""
+"""How a decoder is built, and how it is trained. docs/rasp.md describes each field."""
 
-import math
-from dataclasses import dataclass, fields
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
 
+from jax_rasp.tasks.config import DataConfig, from_values, require_numbers
 from stats.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    """docs/rasp.md describes each field."""
-
+class DecoderConfig:
     depth: int
     heads: int
     width: int
     positions: int
     vocab_size: int
-    dataset_size: int
-    batch_size: int
-    learning_rate: float
-    final_learning_rate: float
-    test_length: int
-    weight_decay: float = 0.1
-    warmup: float = 0.05
-    clip_norm: float = 0.0
-    holdout: float = 0.1
-    train_length: int = 30
     mlp_ratio: int = 4
     token_init: float = 0.02
     position_init: float = 0.02
-    wrap_offsets: bool = False
-    test_samples: int = 128
-    checkpoint_every: int = 1000
-    seed: int = 0
-    muon: float = 0.0
-    position_decay: float = 0.0
-    position_gaps: float = 0.0
-    fixed_tokens: bool = False
     spread_tokens: bool = False
     matching_head: bool = False
     length_scaling: bool = False
     stick_breaking: bool = False
-    full_precision: bool = False
-    probe_tokens: int = 6000
-    probe_splits: int = 2
-    erase_lengths: int = 12
-    erase_samples: int = 32
-    interchange_pairs: int = 2048
-    interchange_steps: int = 400
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            value = getattr(self, field.name)
-            least = 1 if field.type is int and field.name != "seed" else 0
-            if not least <= value < math.inf:
-                raise InputError(f"{field.name} must be a number of at least {least}, not {value}.")
-        rules = {
-            f"width ({self.width}) must be a multiple of heads ({self.heads})": (
-                self.width % self.heads == 0
-            ),
-            "holdout must lie between 0 and 1": 0 < self.holdout < 1,
-            "position_gaps is a share of sequences, so at most 1": self.position_gaps <= 1,
-            "warmup must be below 1": self.warmup < 1,
-            "learning_rate must be above 0": self.learning_rate > 0,
-            "vocab_size must be at least 4, of which BOS and EOS take two": self.vocab_size >= 4,
-            f"positions ({self.positions}) must cover train_length and test_length": (
-                self.positions >= max(self.train_length, self.test_length)
-            ),
-            "dataset_size, less the holdout, must fill at least one batch": self.steps >= 1,
-        }
-        for rule, holds in rules.items():
-            if not holds:
-                raise InputError(f"{rule}.")
+        require_numbers(self)
+        if self.width % self.heads:
+            raise InputError(f"width ({self.width}) must be a multiple of heads ({self.heads}).")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingConfig:
+    dataset_size: int
+    batch_size: int
+    learning_rate: float
+    final_learning_rate: float
+    weight_decay: float = 0.1
+    warmup: float = 0.05
+    clip_norm: float = 0.0
+    muon: float = 0.0
+    position_decay: float = 0.0
+    position_gaps: float = 0.0
+    wrap_offsets: bool = False
+    fixed_tokens: bool = False
+    full_precision: bool = False
+    checkpoint_every: int = 1000
+
+    def __post_init__(self) -> None:
+        require_numbers(self)
+        if self.position_gaps > 1:
+            raise InputError("position_gaps is a share of sequences, so at most 1.")
+        if self.warmup >= 1:
+            raise InputError("warmup must be below 1.")
+        if self.learning_rate == 0:
+            raise InputError("learning_rate must be above 0.")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All that one training run needs."""
+
+    decoder: DecoderConfig
+    data: DataConfig
+    training: TrainingConfig
+
+    def __post_init__(self) -> None:
+        if self.decoder.positions < self.data.longest:
+            raise InputError(
+                f"positions ({self.decoder.positions}) must cover train_length and test_length."
+            )
+        if self.steps < 1:
+            raise InputError("dataset_size, less the holdout, must fill at least one batch.")
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> "Settings":
+        """From settings by name, as presets, `--set` and manifests have them."""
+        return cls(
+            from_values(DecoderConfig, values),
+            from_values(DataConfig, values),
+            from_values(TrainingConfig, values),
+        )
 
     @property
-    def items(self) -> int:
-        """The vocabulary without BOS and EOS."""
-        return self.vocab_size - 2
+    def values(self) -> dict[str, Any]:
+        return asdict(self.decoder) | asdict(self.data) | asdict(self.training)
+
+    @property
+    def seed(self) -> int:
+        """Of the first weights as well as the data."""
+        return self.data.seed
 
     @property
     def steps(self) -> int:
         """One pass over the training part of the dataset."""
-        return round(self.dataset_size * (1 - self.holdout)) // self.batch_size
+        sequences = round(self.training.dataset_size * (1 - self.data.holdout))
+        return sequences // self.training.batch_size

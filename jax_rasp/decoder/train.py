@@ -11,14 +11,13 @@ import optax
 from flax import nnx
 from jaxtyping import Array, Float, PyTree
 
+from jax_rasp.decoder.batches import Batch, training_batches
 from jax_rasp.decoder.model import Decoder
-from jax_rasp.decoder.optimizer import learning_rate_schedule as learning_rate_schedule
 from jax_rasp.decoder.optimizer import make_optimizer
 from jax_rasp.decoder.precision import FULL, Precision, training_precision
-from jax_rasp.decoder.settings import Settings
+from jax_rasp.decoder.settings import DecoderConfig, Settings
 from jax_rasp.runtime.compiling import options_for_width
 from jax_rasp.runtime.devices import active_devices, place
-from jax_rasp.tasks.data import Batch, training_batches
 from jax_rasp.tasks.task import Task
 from stats.errors import InputError
 
@@ -39,13 +38,10 @@ class Snapshot:
         return len(self.losses)
 
 
-def _decoder(settings: Settings, precision: Precision = FULL) -> Decoder:
-    return Decoder(settings, rngs=nnx.Rngs(settings.seed), precision=precision)
-
-
 def initial_params(settings: Settings) -> PyTree:
     """Weights as nested dictionaries with string keys, which is how checkpoints hold them."""
-    return _rekeyed(nnx.to_pure_dict(nnx.state(_decoder(settings))), str)
+    decoder = Decoder(settings.decoder, rngs=nnx.Rngs(settings.seed))
+    return _rekeyed(nnx.to_pure_dict(nnx.state(decoder)), str)
 
 
 def _rekeyed(params: PyTree, key_type: type) -> PyTree:
@@ -58,12 +54,16 @@ def initial_snapshot(settings: Settings) -> Snapshot:
     return Snapshot(params, first, second, np.zeros(0, dtype=np.float32))
 
 
-def decoder_builder(settings: Settings, precision: Precision = FULL) -> Callable[[PyTree], Decoder]:
+def decoder_builder(
+    config: DecoderConfig, precision: Precision = FULL
+) -> Callable[[PyTree], Decoder]:
     """A function from weights to a model, to call inside plain `jax.jit`.
 
     `nnx.jit` walks the module graph on every call, which costs more than a small model's step.
     """
-    graph = nnx.graphdef(nnx.eval_shape(lambda: _decoder(settings, precision)))
+    graph = nnx.graphdef(
+        nnx.eval_shape(lambda: Decoder(config, rngs=nnx.Rngs(0), precision=precision))
+    )
     return lambda params: nnx.merge(graph, _rekeyed(params, int))
 
 
@@ -77,10 +77,14 @@ class Stepper:
     """Weights and optimizer state on every active device, which each take a part of a batch."""
 
     def __init__(self, settings: Settings, precision: Precision | None = None) -> None:
-        build = decoder_builder(settings, precision or training_precision(settings))
+        build = decoder_builder(settings.decoder, precision or training_precision(settings))
         self._optimizer = optimizer = make_optimizer(settings)
 
-        @partial(jax.jit, donate_argnums=(0, 1), compiler_options=options_for_width(settings.width))
+        @partial(
+            jax.jit,
+            donate_argnums=(0, 1),
+            compiler_options=options_for_width(settings.decoder.width),
+        )
         def step(params: PyTree, state: PyTree, batch: Batch) -> tuple[PyTree, PyTree, Array]:
             loss, gradients = jax.value_and_grad(lambda p: output_loss(build(p), batch))(params)
             updates, state = optimizer.update(gradients, state, params)
@@ -131,7 +135,7 @@ def train(
     batches = training_batches(task, settings, snapshot.step)
     for step, batch in enumerate(batches, start=snapshot.step + 1):
         pending.append(stepper.step(batch))
-        checkpoint_due = step % settings.checkpoint_every == 0 or step == settings.steps
+        checkpoint_due = step % settings.training.checkpoint_every == 0 or step == settings.steps
         if checkpoint_due or len(pending) == _STEPS_IN_FLIGHT:
             recent, pending = jax.device_get(pending), []
             if not np.isfinite(recent).all():

@@ -1,153 +1,181 @@
-"""Three ways to compute next-token logits with the last token's activation replaced.
+"""Three paths to the logits under many edits, and the choice of the fastest that is right.
 
-Each takes prompts, each variant's layer (ascending) and each prompt's replacement vectors, and
-returns the clean logits followed by those of the variants. All run the model's own forward, so its
-final norm, head and logit scaling apply.
+Each takes edits in the order of the layers that they leave untouched.
 """
 
-import copy
-import inspect
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
-from llm_bridge.forward.hooks import Hidden, OutputEdit, hooked, input_device, pad_right, to_device
+from llm_bridge.forward import layouts
+from llm_bridge.forward.batches import is_out_of_memory
 from llm_bridge.forward.kernels import faster_kernels
-from llm_bridge.loading.models import Model
+from llm_bridge.forward.passes import Logits, edited_logits
+from llm_bridge.forward.sites import Sites
+from llm_bridge.loading.models import Model, text_config
+from stats.edits import Edit
+from stats.errors import InputError
+from stats.inputs import Inputs
 
-Prompts = Sequence[Sequence[int]]
-Vectors = Float[Tensor, "prompt variant width"]
-Logits = Float[Tensor, "prompt variant_and_clean vocab"]
-
-_CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")  # by family and version
-_CACHED_ROWS_PER_CALL = 64  # each row holds a copy of the prefix's cache
-
-
-def accepted_inputs(model: Model) -> Any:
-    unwrapped = model.get_base_model() if hasattr(model, "get_base_model") else model
-    return inspect.signature(unwrapped.forward).parameters
+_TOLERANCE = 1e-3
+_COPIED_SLOTS = 384  # in one packed call, whose attention is quadratic in them
+_CACHED_ROWS = 64  # in one call, where each row holds a copy of the cache
 
 
-def _forward(model: Model, keep: int, **inputs: Any) -> Any:
-    """A forward pass that runs the head on only the last `keep` positions, where it can."""
-    if "logits_to_keep" in accepted_inputs(model):
-        inputs["logits_to_keep"] = keep
-    return model(**inputs)
+@dataclass(frozen=True)
+class PathChoice:
+    """The path used, its largest logit error in the check, and why faster ones were not used."""
+
+    name: str
+    error: float
+    rejected: dict[str, str]
+
+    @property
+    def is_packed(self) -> bool:
+        return self.name == Paths.shared_prefix.__name__
 
 
-def run_prefix(model: Model, ids: Int[Tensor, "1 seq"]) -> dict[str, Any]:
-    """The cache of `ids`, under the name of the argument that takes it."""
-    argument = next((name for name in _CACHE_ARGUMENTS if name in accepted_inputs(model)), "cache")
-    with hooked(model, lambda _, hidden: hidden):
-        output = _forward(model, 1, input_ids=ids, use_cache=True)
-    return {argument: next(output[name] for name in _CACHE_ARGUMENTS if name in output)}
+def tail_lengths(inputs: Inputs) -> list[int]:
+    return [len(ids) - marks[0] for ids, marks in zip(inputs.ids, inputs.marks, strict=True)]
 
 
-def _replace_last(layers: Sequence[int], vectors: Float[Tensor, "batch width"]) -> OutputEdit:
-    """Row i of the batch gets `vectors[i]` at its last token, after block `layers[i]`."""
-
-    def edit(layer: int, hidden: Hidden) -> Hidden:
-        if rows := [row for row, own in enumerate(layers) if own == layer]:
-            hidden = hidden.clone()
-            hidden[rows, -1] = vectors[rows].to(hidden)
-        return hidden
-
-    return edit
+def edits_per_call(inputs: Inputs) -> int:
+    return 1 + max(1, _COPIED_SLOTS // max(tail_lengths(inputs)))
 
 
-def plain_hooks(model: Model, prompts: Prompts, layers: Sequence[int], vectors: Vectors) -> Logits:
-    """One whole forward pass a variant: slow, and right for every model."""
-    results = []
-    for prompt, own in zip(prompts, vectors, strict=True):
-        ids = torch.tensor([prompt], device=input_device(model))
-        edits = [_replace_last([layer], own[[row]]) for row, layer in enumerate(layers)]
-        for edit in (_replace_last([], own), *edits):
-            with hooked(model, edit):
-                output = _forward(
-                    model, 1, input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False
-                )
-            results.append(output.logits[0, -1])
-    return torch.stack(results).unflatten(0, (len(prompts), -1))
+def exceeds_window(model: Model, length: int) -> bool:
+    config = text_config(model)
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
+    window = getattr(config, "sliding_window", None) if "sliding_attention" in kinds else None
+    return window is not None and 0 < window < length
 
 
-def copied_cache(model: Model, prompts: Prompts, layers: Sequence[int], vectors: Vectors) -> Logits:
-    """Run the prefix once, then the last token of each variant along the batch axis."""
-    row_layers = [-1, *layers]  # row 0 is the clean one: no block has that number
-    results = []
-    for prompt, own in zip(prompts, vectors, strict=True):
-        if len(prompt) == 1:
-            results.append(plain_hooks(model, [prompt], layers, own[None])[0])
-            continue
-        ids = torch.tensor([prompt], device=input_device(model))
-        ((argument, prefix),) = run_prefix(model, ids[:, :-1]).items()
-        row_vectors = torch.cat([own[:1], own])
-        for start in range(0, len(row_layers), _CACHED_ROWS_PER_CALL):
-            rows = slice(start, start + _CACHED_ROWS_PER_CALL)
-            last = ids[:, -1:].repeat(len(row_layers[rows]), 1)
-            cache = copy.deepcopy(prefix)
-            cache.reorder_cache(torch.zeros_like(last[:, 0]))
-            with hooked(model, _replace_last(row_layers[rows], row_vectors[rows])):
-                output = _forward(model, 1, input_ids=last, use_cache=True, **{argument: cache})
-            results.append(output.logits[:, -1])
-    return torch.cat(results).unflatten(0, (len(prompts), -1))
+def _tolerance(model: Model, truth: Float[Tensor, "*row vocab"]) -> float:
+    return max(_TOLERANCE, 4 * torch.finfo(model.dtype).eps * truth.abs().max().item())
 
 
-def _first_rows(value: Any, total: int, kept: int) -> Any:
-    """Cut a block's argument from `total` positions to `kept`, by the usual layout for its rank."""
-    if isinstance(value, tuple):
-        return tuple(_first_rows(item, total, kept) for item in value)
-    if isinstance(value, Tensor):
-        for axis in {1: (0,), 2: (1,), 3: (1,), 4: (2, 3)}.get(value.ndim, ()):
-            if value.shape[axis] == total:
-                value = value.narrow(axis, 0, kept)
-    return value
+class _Reach(NamedTuple):
+    """How much a call asks of the packed path."""
+
+    length: int
+    tail: int
+    slots: int
+    prefix: int
+    places: frozenset[tuple[int, str]]
+
+    @classmethod
+    def of(cls, inputs: Inputs, edits: Sequence[Edit]) -> "_Reach":
+        tails, lengths = tail_lengths(inputs), [len(ids) for ids in inputs.ids]
+        in_a_row = sum if len(inputs.prefix) else max
+        slots = in_a_row(lengths) + (len(edits) - 1) * in_a_row(tails)
+        places = frozenset((edit.site.layer, edit.site.part) for edit in edits)
+        return cls(max(lengths), max(tails), slots, len(inputs.prefix), places)
+
+    def covers(self, other: "_Reach") -> bool:
+        no_longer = other.length <= self.length and other.tail <= self.tail
+        no_wider = other.slots <= self.slots and other.places <= self.places
+        return no_longer and no_wider and other.prefix == self.prefix
 
 
-def additive_mask(
-    model: Model, visible: Bool[Tensor, "batch query key"]
-) -> Float[Tensor, "batch 1 query key"]:
-    """Eager attention would add a boolean mask to its scores as zeros and ones."""
-    mask = torch.zeros(visible.shape, dtype=model.dtype, device=visible.device)
-    return mask.masked_fill(~visible, torch.finfo(model.dtype).min)[:, None]
+class Paths:
+    """The paths of one unchanging model. Call them inside `frozen`."""
 
+    def __init__(self, model: Model, sites: Sites) -> None:
+        self._model, self._sites = model, sites
+        self._passed: dict[_Reach, PathChoice] = {}
+        self._prefix_cache: dict[tuple[int, ...], layouts.Cache] = {}
 
-def shared_prefix(
-    model: Model, prompts: Prompts, layers: Sequence[int], vectors: Vectors
-) -> Logits:
-    """One pass for all variants, laid along the sequence axis: `prefix, padding, clean, variants`.
+    def __getitem__(self, choice: PathChoice) -> Callable[[Inputs, Sequence[Edit]], Logits]:
+        return getattr(self, choice.name)
 
-    Each variant has the last token's position and sees only the prefix and itself. The sequence
-    grows as it rises: a variant joins after its own layer, and costs nothing below it.
-    """
-    device = input_device(model)
-    padded = pad_right(prompts, device)
-    clean_end = padded.shape[1]
-    total = clean_end + len(layers)
-    ids = torch.cat([padded, padded[:, -1:].expand(-1, len(layers))], dim=1)
-    slots = torch.arange(total, device=device)
-    prefix_lengths = to_device(torch.tensor([len(prompt) - 1 for prompt in prompts]), device)
-    positions = torch.minimum(slots, prefix_lengths[:, None])
-    visible = (slots < positions[:, :, None]) | (slots == slots[:, None])
-    mask = additive_mask(model, visible)
+    def packed_layout(self, inputs: Inputs, after_layers: Sequence[int] = ()) -> layouts.Layout:
+        prefix = tuple(inputs.prefix)
+        if prefix not in self._prefix_cache:
+            self._prefix_cache = {prefix: layouts.cache_of(self._model, prefix)}
+        return layouts.packed(self._model, inputs, after_layers, self._prefix_cache[prefix])
 
-    def joined_below(layer: int) -> int:
-        return sum(own < layer for own in layers)
+    def shared_prefix(self, inputs: Inputs, edits: Sequence[Edit]) -> Logits:
+        """One pass, in which whatever lies below an edit or before its marks runs once."""
+        layout = self.packed_layout(inputs, [edit.site.last_untouched_layer for edit in edits[:-1]])
+        with faster_kernels(self._model):
+            return edited_logits(self._model, self._sites, layout, edits)
 
-    def shorten(layer: int, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        kept = clean_end + joined_below(layer)
-        cut = {name: _first_rows(value, total, kept) for name, value in kwargs.items()}
-        return _first_rows(args, total, kept), cut
+    def copied_cache(self, inputs: Inputs, edits: Sequence[Edit]) -> Logits:
+        """Each text runs once up to its first mark, and its tail once for each edit."""
+        return self._text_by_text(inputs, edits, self._tails_after_cache)
 
-    def join(layer: int, hidden: Hidden) -> Hidden:
-        joining = vectors[:, joined_below(layer) : joined_below(layer + 1)]
-        return torch.cat([hidden, joining.to(hidden)], dim=1)
+    def plain_hooks(self, inputs: Inputs, edits: Sequence[Edit]) -> Logits:
+        """One whole pass for each text and edit: slow, and right for every model."""
+        return self._text_by_text(inputs, edits, self._whole_passes)
 
-    keep = len(layers) + 1
-    with hooked(model, join, before=shorten), faster_kernels(model):
-        output = _forward(
-            model, keep, input_ids=ids, attention_mask=mask, position_ids=positions, use_cache=False
+    def _text_by_text(
+        self, inputs: Inputs, edits: Sequence[Edit], run: Callable[[Inputs, list[Edit]], Logits]
+    ) -> Logits:
+        parts = []
+        for text in range(len(inputs)):
+            marks = inputs.marks_of([text])
+            parts.append(run(inputs.take([text]), [edit.at_marks(marks) for edit in edits]))
+        return torch.cat(parts, dim=1)
+
+    def _tails_after_cache(self, text: Inputs, edits: list[Edit]) -> Logits:
+        start = min(text.marks[0][0], text.answering(0).start)
+        cache, parts = layouts.cache_of(self._model, [*text.prefix, *text.ids[0][:start]]), []
+        for first in range(0, len(edits), _CACHED_ROWS):
+            some = edits[first : first + _CACHED_ROWS]
+            layout = layouts.tails_after_cache(self._model, text, start, cache, len(some))
+            parts.append(edited_logits(self._model, self._sites, layout, some))
+        return torch.cat(parts)
+
+    def _whole_passes(self, text: Inputs, edits: list[Edit]) -> Logits:
+        layout = layouts.whole_texts(self._model, text)
+        return torch.cat([edited_logits(self._model, self._sites, layout, [e]) for e in edits])
+
+    def choose(self, batch: Inputs, edits: Sequence[Edit]) -> PathChoice:
+        """Compare each path with plain hooks, on the first text of the largest batch.
+
+        The packed path is checked again only for a call that asks more of it than one that passed.
+        """
+        # Each place's last edit lies farthest from the text, where local attention goes wrong.
+        checked = {(edit.site.layer, edit.site.part): at for at, edit in enumerate(edits)}.values()
+        filler = [at for at in range(len(edits)) if at not in checked]
+        tried = sorted([*checked, *filler[: max(0, edits_per_call(batch) - len(checked))]])
+        reach = _Reach.of(batch, [edits[at] for at in tried])
+        for known, choice in self._passed.items():
+            if known.covers(reach):
+                return choice
+        first_marks = batch.marks_of([0])
+        truth = self.plain_hooks(
+            batch.take([0]), [edits[at].at_marks(first_marks) for at in checked]
         )
-    return output.logits[:, -keep:]
+        if not truth.isfinite().all():
+            raise InputError(
+                f"The logits are not finite in {self._model.dtype}. Use the dtype float32."
+            )
+        rejected = {}
+        for path in (self.shared_prefix, self.copied_cache):
+            name = path.__name__
+            # Half precision's rounding could hide a window from the comparison.
+            longest = reach.prefix + reach.length
+            if path == self.shared_prefix and exceeds_window(self._model, longest):
+                rejected[name] = "a prompt is longer than the model's attention window"
+                continue
+            try:
+                logits = path(batch, [edits[at] for at in tried])
+                found = logits[[tried.index(at) for at in checked], : truth.shape[1]]
+                error = (found - truth).abs().max().item()
+            except Exception as failure:  # a family can refuse these inputs with any exception
+                if is_out_of_memory(failure):
+                    raise
+                rejected[name] = f"{type(failure).__name__}: {failure}".splitlines()[0]
+                continue
+            if error <= _tolerance(self._model, truth):
+                choice = PathChoice(name, error, rejected)
+                if choice.is_packed:
+                    self._passed[reach] = choice
+                return choice
+            rejected[name] = f"logits differ from plain hooks by {error:.2g}"
+        return PathChoice(self.plain_hooks.__name__, 0.0, rejected)

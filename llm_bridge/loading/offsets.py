@@ -1,19 +1,10 @@
 """Find the tokens of some places in a text, by the tokenizer's character offsets."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from llm_bridge.loading.models import Tokenizer
 from stats.errors import InputError
-
-
-@dataclass(frozen=True)
-class Query:
-    """The tokens that follow a shared prefix. Those after the first mark are the answer."""
-
-    ids: list[int]
-    marks: list[int]
-    """The last token of each item that is read."""
+from stats.inputs import Inputs
 
 
 def _align(tokenizer: Tokenizer, text: str, ends: Sequence[int]) -> tuple[list[int], list[int]]:
@@ -32,11 +23,13 @@ def _align(tokenizer: Tokenizer, text: str, ends: Sequence[int]) -> tuple[list[i
     return encoded["input_ids"][: marks[-1] + 1], marks[:-1]
 
 
-def align_queries(
+def mark_texts(
     tokenizer: Tokenizer, prefix: str, texts: Sequence[tuple[str, Sequence[int]]]
-) -> tuple[list[int], list[Query]]:
-    """The prefix's tokens, and those of each text after it. A text comes with the offset at which
-    each of its items ends. It is tokenized with the prefix, as the model would meet it."""
+) -> Inputs:
+    """Each text comes with some character offsets, and the tokens that end there are marked.
+
+    A text is tokenized after the prefix, as the model would meet it. It expects no answers yet.
+    """
     if not tokenizer.is_fast:
         raise InputError(
             "This tokenizer gives no character offsets. Name a model with tokenizer.json."
@@ -49,4 +42,9 @@ def align_queries(
     while any(ids[: len(shared)] != shared for ids, _ in aligned):  # the join can change a token
         shared = shared[:-1]
     start = len(shared)
-    return shared, [Query(ids[start:], [at - start for at in marks]) for ids, marks in aligned]
+    return Inputs(
+        ids=[ids[start:] for ids, _ in aligned],
+        marks=[[mark - start for mark in marks] for _, marks in aligned],
+        answers=[[] for _ in aligned],
+        prefix=shared,
+    )

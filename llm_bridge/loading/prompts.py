@@ -23,8 +23,12 @@ class PromptFormat:
     chat_template: bool = False
     suffix: str = ""
 
-    def encode(self, tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
+    def __post_init__(self) -> None:
         require_choice("BOS policy", self.bos, BOS_POLICIES)
+        if not isinstance(self.suffix, str):
+            raise InputError(f"The suffix is a text, not {self.suffix!r}.")
+
+    def encode(self, tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
         texts, bos = [text + self.suffix for text in texts], tokenizer.bos_token_id
         if self.bos == "always" and bos is None:
             raise InputError("This tokenizer has no BOS token to add. Use the policy tokenizer.")
@@ -39,7 +43,7 @@ class PromptFormat:
         for ids in encoded["input_ids"]:
             start = next((at for at, token in enumerate(ids) if token != bos), len(ids))
             wanted = self.bos == "always" or (self.bos == "tokenizer" and start > 0)
-            prompts.append([bos] * wanted + ids[start:])
+            prompts.append([bos, *ids[start:]] if wanted else ids[start:])
         return prompts
 
 

@@ -2,9 +2,13 @@
 
 import re
 import unicodedata
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
+from typing import Any, TypeAlias
+
+import pandas as pd
 
 from llm_bridge.stimuli.cells import Cells, Rows, Unreadable, read_cells
 from llm_bridge.stimuli.stimulus import Stimulus
@@ -14,6 +18,10 @@ REQUIRED = ("concept", "instance", "form", "text")
 MAX_ROWS = 100_000
 MAX_TEXT = 50_000
 MAX_LABEL = 200
+
+TableSource: TypeAlias = (
+    str | PathLike[str] | pd.DataFrame | Sequence[Stimulus] | Sequence[Mapping[str, Any]]
+)
 
 
 @dataclass(frozen=True)
@@ -27,10 +35,11 @@ class StimulusFile:
     def repeated_cells(self) -> list[tuple[int, int]]:
         """Pairs of rows with the same concept, instance and form."""
         first: dict[tuple[str, str, str], int] = {}
-        for own, row in zip(self.stimuli, self.rows, strict=True):
-            first.setdefault(own.cell, row)
-        pairs = ((first[own.cell], row) for own, row in zip(self.stimuli, self.rows, strict=True))
-        return [(earlier, row) for earlier, row in pairs if earlier != row]
+        repeated = []
+        for stimulus, row in zip(self.stimuli, self.rows, strict=True):
+            if first.setdefault(stimulus.cell, row) != row:
+                repeated.append((first[stimulus.cell], row))
+        return repeated
 
 
 def _names(cells: Cells) -> list[str]:
@@ -102,18 +111,40 @@ def _collect(rows: Rows | None, ragged: bool) -> StimulusFile:
     return found
 
 
-def read_stimulus_file(path: str | PathLike[str], *, unique: bool = True) -> StimulusFile:
-    path = Path(path)
+def _cell_in_memory(value: Any) -> str | Unreadable:
+    if not pd.api.types.is_scalar(value):
+        return Unreadable("holds a list or an object, where text belongs")
+    return "" if pd.isna(value) else str(value)
+
+
+def _rows_in_memory(source: Any) -> Rows:
+    """Rows count from 0, as Python does."""
+    if not isinstance(source, pd.DataFrame):
+        is_list = isinstance(source, Sequence)
+        if not is_list or not all(isinstance(row, Stimulus | Mapping) for row in source):
+            raise InputError(
+                "give a file's path, a DataFrame, or a list of rows with named fields."
+            )
+        rows = [vars(row) if isinstance(row, Stimulus) else dict(row) for row in source]
+        source = pd.DataFrame(rows, dtype=object)
+    yield -1, [str(name) for name in source.columns]
+    for number, values in enumerate(source.itertuples(index=False, name=None)):
+        yield number, [_cell_in_memory(value) for value in values]
+
+
+def read_stimulus_file(source: TableSource, *, unique: bool = True) -> StimulusFile:
+    path = Path(source) if isinstance(source, str | PathLike) else None
     try:
+        rows = read_cells(path, _is_header) if path else _rows_in_memory(source)
         # In a workbook, a note beside the table cannot be a piece of a split text.
-        found = _collect(read_cells(path, _is_header), ragged=path.suffix.lower() == ".xlsx")
+        found = _collect(rows, ragged=path is not None and path.suffix.lower() == ".xlsx")
         if unique and (repeated := found.repeated_cells()):
             raise InputError(
                 "rows {} and {} have the same concept, instance and form. ".format(*repeated[0])
                 + "Delete one, or give it another instance."
             )
     except InputError as error:
-        raise InputError(f"Cannot read {path}: {error}") from error
+        raise InputError(f"Cannot read {path or 'the table'}: {error}") from error
     return found
 
 

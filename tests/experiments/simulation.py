@@ -12,6 +12,7 @@ import torch
 
 import stats
 from experiments.fars.causal.ablate import ablate_form
+from experiments.fars.causal.effects import Recording
 from experiments.fars.causal.patch import patch_pair, replace_whole
 from experiments.fars.causal.summary import effect_evidence
 from experiments.fars.claims import judge
@@ -19,7 +20,7 @@ from experiments.fars.design import Design
 from experiments.fars.geometry import alignment, analysis, controlled_subspaces, full_space
 from experiments.fars.settings import Settings
 from experiments.method.checks import Measure
-from llm_bridge.forward.patching import Patched, PathChoice
+from llm_bridge.forward.paths import PathChoice
 from llm_bridge.triform import build_triform
 
 DEPTH, WIDTH, RANK = 3, 48, 4
@@ -64,14 +65,20 @@ class World:
         if name == "planted":
             self.head += self.planted.T @ own.normal(size=(RANK, 60)) / 4
 
-    def run(self, texts, layers, vectors_for):
+        # A stimulus's only token is its row.
+        prompts = {row: [row] for row in range(len(x))}
+        self.recording = Recording(self, design, prompts, x)
+        self.path = PathChoice("simulated", 0.0, {})
+
+    def logits(self, inputs, edits):
         """A model whose later layers pass an edit on unchanged to a linear head."""
-        row_of = {stimulus.text: row for row, stimulus in enumerate(self.design.stimuli)}
-        for prompt, text in enumerate(texts):
-            own = self.activations[row_of[text]]
-            final = np.vstack([own[-1], own[-1] + vectors_for(prompt) - own[layers]])
-            logits = torch.from_numpy(final @ self.head)
-            yield Patched(prompt, logits[0], logits[1:], PathChoice("simulated", 0.0, {}))
+        for text, (row,) in enumerate(inputs.ids):
+            clean = self.activations[row]
+            changes = [
+                0 * clean[0] if edit.toward is None else edit.toward[text] - clean[edit.site.layer]
+                for edit in edits
+            ]
+            yield text, torch.from_numpy((clean[-1] + np.stack(changes)) @ self.head)[:, None]
 
 
 def _side(world, choices, settings):
@@ -86,7 +93,7 @@ def verdicts(name, seed):
     found.add(full_space.agnostic_neurons(x, design, "trained"))
 
     def run(intervene, *labels):
-        return pd.concat(intervene(world.run, x, design, own, [0], settings)[0] for own in labels)
+        return pd.concat(intervene(world.recording, own, [0], settings)[0] for own in labels)
 
     tables = {
         "patching": run(patch_pair, "en-math"),

@@ -10,12 +10,13 @@ import llm_bridge
 import stats
 from experiments.fars.causal.ablate import ablate_form
 from experiments.fars.causal.donors import donor_rows
+from experiments.fars.causal.effects import Recording
 from experiments.fars.causal.patch import patch_pair
 from experiments.fars.causal.summary import effect_evidence, summarise_effects
 from experiments.fars.design import Design
-from experiments.fars.model_stages import choose_layers
+from experiments.resources.loading import choose_layers, evenly_spaced
 from experiments.run_folder.files import where
-from llm_bridge.forward.patching import patch_prompts
+from llm_bridge.forward.hooked_model import HookedModel
 from llm_bridge.triform import build_triform
 from tests.experiments.simulation import FULL_DESIGN as D
 from tests.experiments.simulation import SETTINGS, World
@@ -31,15 +32,14 @@ def lab(tokenizer):
     model = tiny_model("llama")
     activations = llm_bridge.extract(model, tokenizer, [row.text for row in D.stimuli])
 
-    def runner(texts, layers, vectors_for):
-        return patch_prompts(model, tokenizer(list(texts))["input_ids"], layers, vectors_for)
+    prompts = dict(enumerate(tokenizer([row.text for row in D.stimuli])["input_ids"]))
 
     def output(row, vector=None):
         ids = tokenizer(D.stimuli[row].text)["input_ids"]
         logits = one_hooked_forward(model, ids, None if vector is None else 1, vector)
         return softmax(logits.to(torch.float64).numpy())
 
-    return runner, activations, output
+    return Recording(HookedModel(model), D, prompts, activations), output
 
 
 def projector(x, rows, labels=D.concept, k=10):
@@ -52,8 +52,9 @@ def overlap(p, q):
 
 
 def test_a_patching_row_is_what_one_hooked_forward_gives(lab):
-    runner, activations, output = lab
-    table, _ = patch_pair(runner, activations, D, "en-math", [0, 1], SETTINGS)
+    recording, output = lab
+    activations = recording.activations
+    table, _ = patch_pair(recording, "en-math", [0, 1], SETTINGS)
     x, clean = activations[:, 1].astype(float), output(TARGET)
     top = PCA(10, svd_solver="full").fit(x).components_
     projectors = {
@@ -90,8 +91,9 @@ def test_a_patching_row_is_what_one_hooked_forward_gives(lab):
 
 
 def test_an_ablation_row_is_what_one_hooked_forward_gives(lab):
-    runner, activations, output = lab
-    table, _ = ablate_form(runner, activations, D, "math", [1], SETTINGS)
+    recording, output = lab
+    activations = recording.activations
+    table, _ = ablate_form(recording, "math", [1], SETTINGS)
     x, everything = activations[:, 1].astype(float), D.part >= 0
     removed = {
         "fars": x[TARGET] @ projector(x, everything),
@@ -124,7 +126,7 @@ def test_donors_keep_their_promises(instances, donor, strict):
 
 def test_a_summary_is_the_bootstrap_of_the_rows_it_reports():
     world = World("planted", 0)
-    table, _ = patch_pair(world.run, world.activations, D, "en-fr", [0, 2], SETTINGS)
+    table, _ = patch_pair(world.recording, "en-fr", [0, 2], SETTINGS)
     summary = summarise_effects({"patching": table}, SETTINGS).tables["patch_summary"]
     rows = where(table, method="random", donor="other")
     expected = stats.bootstrap_ci(rows["kl"], rows["concept"].factorize()[0], resamples=400)
@@ -136,7 +138,7 @@ def test_a_summary_is_the_bootstrap_of_the_rows_it_reports():
 
 def test_a_form_patched_into_itself_changes_nothing_and_is_no_evidence():
     world = World("planted", 0)
-    table, _ = patch_pair(world.run, world.activations, D, "en-en", [1], SETTINGS)
+    table, _ = patch_pair(world.recording, "en-en", [1], SETTINGS)
     assert set(where(table, method="full", donor="same")["overlap"]) == {1}
     assert effect_evidence({"patching": table}) == {}
 
@@ -144,8 +146,7 @@ def test_a_form_patched_into_itself_changes_nothing_and_is_no_evidence():
 def test_the_asymmetry_stands_beside_that_of_a_mismatched_donor():
     world = World("planted", 0)
     table = pd.concat(
-        patch_pair(world.run, world.activations, D, pair, [1], SETTINGS)[0]
-        for pair in ("en-math", "en-code")
+        patch_pair(world.recording, pair, [1], SETTINGS)[0] for pair in ("en-math", "en-code")
     )
     means = where(table, method="full").groupby(["pair", "donor"])["overlap"].mean()
     found, expected = (
@@ -156,6 +157,7 @@ def test_the_asymmetry_stands_beside_that_of_a_mismatched_donor():
 
 
 def test_layers_are_evenly_spaced_or_as_given():
-    assert choose_layers(None, 12, 8) == [0, 2, 3, 5, 6, 8, 9, 11]
-    assert choose_layers(None, 3, 8) == choose_layers("all", 3, 8) == [0, 1, 2]
-    assert choose_layers("5, 1,5", 12, 8) == [1, 5]
+    assert evenly_spaced(12, 8) == [0, 2, 3, 5, 6, 8, 9, 11]
+    assert evenly_spaced(3, 8) == choose_layers("all", 3, []) == [0, 1, 2]
+    assert choose_layers("5, 1,5", 12, []) == choose_layers(np.array([5, 1]), 12, []) == [1, 5]
+    assert (choose_layers(0, 12, [4]), choose_layers(None, 12, [4])) == ([0], [4])

@@ -1,70 +1,66 @@
-"""The RASP-L study on models whose truth is known."""
-
-from dataclasses import replace
+"""The shared method on models whose truth is known, in JAX and in PyTorch."""
 
 import numpy as np
 import pytest
 from scipy.linalg import subspace_angles
 
-from experiments.rasp.erase import erase_all
-from experiments.rasp.probe import basis_key, probe_all
+from experiments.method.probe import basis_key
+from experiments.method.verdicts import judge_variables
 from experiments.rasp.report import views
-from experiments.rasp.verdicts import verdict_table
 from experiments.run_folder.files import where
-from jax_rasp.decoder.frozen import FrozenDecoder
 from jax_rasp.decoder.train import initial_snapshot
-from tests.planted import Planted
+from tests.planted import Planted, subject
 
 planted = Planted(values=4, width=48)
-SETTINGS, TASK = planted.settings, planted.task()
+PLAN = planted.plan()
 
 
-def untrained(seed):
-    return FrozenDecoder(SETTINGS, initial_snapshot(replace(SETTINGS, seed=seed)).params)
+def study(framework, params):
+    studied = subject(framework, PLAN, params)
+    findings = studied.probe()
+    findings.add(studied.erase(findings.arrays))
+    findings.add(studied.evaluate())
+    return findings
 
 
-def study(model):
-    probed = probe_all(TASK, SETTINGS, model, untrained(0))
-    return probed, erase_all(TASK, SETTINGS, model, probed.bases)
+def verdicts(tables, exact_match):
+    return judge_variables(tables, exact_match).set_index("variable")["verdict"].to_dict()
 
 
-def verdicts(probed, erased, exact_match):
-    table = verdict_table(probed.probes, probed.checks, erased.checks, exact_match)
-    return table.set_index("variable")["verdict"].to_dict()
-
-
-@pytest.fixture(scope="module")
-def found():
-    return study(FrozenDecoder(SETTINGS, planted.params()))
+@pytest.fixture(scope="module", params=["jax", "hugging face"])
+def found(request):
+    return study(request.param, planted.params())
 
 
 def test_a_variable_that_is_read_is_used_and_one_that_is_not_is_only_decodable(found):
-    assert where(found[1].erasure, method="intact")["exact_match"].min() == 1
-    assert verdicts(*found, exact_match=1) == {
+    assert where(found.tables["erasure"], method="intact")["exact_match"].min() == 1
+    assert verdicts(found.tables, found.tables["exact_match"]["exact_match"].mean()) == {
         "a": "decodable and used",
         "b": "decodable and used",
         "c": "decodable",
         "d": "not decodable",
         "output": "trivial",
     }
-    unread = where(found[1].erasure, variable="c").query("method in ('centred', 'leace')")
+    unread = where(found.tables["erasure"], variable="c").query("method in ('centred', 'leace')")
     assert unread["exact_match"].min() == 1
 
 
 @pytest.mark.parametrize("name", "abc")
 def test_the_probe_finds_the_planted_directions_and_no_earlier(found, name):
     truth = planted.basis(name)
-    basis = found[0].bases[basis_key(name, 0)]
+    basis = found.arrays[basis_key(name, 0)]
     assert len(basis) == len(truth)
     assert np.cos(subspace_angles(basis.T, truth.T)).min() > 0.97
-    accuracy = where(found[0].probes, variable=name, condition="trained").set_index("layer")
+    accuracy = where(found.tables["probes"], variable=name, condition="trained").set_index("layer")
     assert accuracy["accuracy"][-1] < 0.4
     assert accuracy["accuracy"][0] == 1
     assert accuracy["converged"].all()
 
 
 def test_after_leace_a_refitted_probe_is_the_majority_class(found):
-    probes, refit = (table.assign(task="planted") for table in (found[0].probes, found[1].refit))
+    probes, refit = (
+        table.assign(task="planted") for table in (found.tables["probes"], found.tables["refit"])
+    )
     rows = where(views.refit(refit, probes), method="leace", rank=3, layer=0).query("before == 1")
     assert len(set(rows["variable"])) == 3
     # Four nearly equal classes: which one leads differs from one sample to another.
@@ -72,7 +68,7 @@ def test_after_leace_a_refitted_probe_is_the_majority_class(found):
 
 
 def test_controls_match_the_rank_and_the_variance(found):
-    rows = where(found[1].erasure, variable="a", layer=0, whole=True)
+    rows = where(found.tables["erasure"], variable="a", layer=0, whole=True)
     assert set(rows["rank"][rows["method"] != "intact"]) == {3}
     draws = rows.groupby("method")["draw"].nunique()
     assert (draws["random"], draws["variance_matched"]) == (10, 10)
@@ -83,14 +79,15 @@ def test_controls_match_the_rank_and_the_variance(found):
 
 def test_an_untrained_model_is_never_called_used():
     # Even if it were taken to be able to do the task.
-    assert "decodable and used" not in verdicts(*study(untrained(1)), exact_match=1).values()
+    found = study("jax", initial_snapshot(PLAN.with_seed(1).settings).params)
+    assert "decodable and used" not in verdicts(found.tables, exact_match=1).values()
 
 
 def test_no_verdict_on_use_when_the_model_cannot_do_the_task(found):
-    assert verdicts(*found, exact_match=0.3)["a"] == "decodable"
+    assert verdicts(found.tables, exact_match=0.3)["a"] == "decodable"
 
 
 def test_no_verdict_on_use_when_random_erasure_breaks_the_model_too(found):
-    checks = found[1].checks
+    checks = found.tables["erasure_checks"]
     broken = checks.assign(value=checks["value"].where(checks["measure"] != "random", 0.05))
-    assert verdicts(found[0], replace(found[1], checks=broken), exact_match=1)["a"] == "decodable"
+    assert verdicts(found.tables | {"erasure_checks": broken}, exact_match=1)["a"] == "decodable"

@@ -29,8 +29,12 @@ def test_a_model_that_cannot_do_the_task_gets_tables_but_no_verdict_on_use(model
     assert {"probe", "leace", "random", "variance_matched"} < set(erasure["method"])
     draws = erasure.query("method == 'random'").groupby("whole")["draw"].nunique()
     assert draws.to_dict() == {False: 3, True: 10}
-    assert "used" not in pd.read_csv(tmp_path / "tables/verdicts.csv")["verdict"].item()
     assert "no verdict on use" in (tmp_path / "report.html").read_text(encoding="utf-8")
+    succeed("rasp-interchange", *options, "--set=interchange_pairs=16", "--set=interchange_steps=2")
+    swaps = pd.read_csv(tmp_path / "tables/interchange.csv")
+    assert set(swaps["rank"][swaps["condition"] == "learned"]) == {1, 4, 16}
+    assert {"untrained", "probe", "whole", "random", "wrong_source"} < set(swaps["condition"])
+    assert pd.read_csv(tmp_path / "tables/verdicts.csv")["interchange"].item() == "only the output"
     assert "Running" not in succeed("rasp-probe", *options).err
     assert "Moved the earlier prompt" in succeed("rasp-probe", *options, "--shots=1").err
 

@@ -84,7 +84,7 @@ def test_a_file_reads_the_same_however_it_is_saved():
     )
     assert renamed.hashes["train"] == clean.hashes["train"] != resampled.hashes["train"]
     assert renamed.hashes["probe"] != clean.hashes["probe"]
-    assert make_plan(write("TOKENS", "UNUSED")).settings.vocab_size == 12
+    assert make_plan(write("TOKENS", "UNUSED")).settings.data.vocab_size == 12
 
 
 @pytest.mark.parametrize(
@@ -102,8 +102,8 @@ def test_an_example_passes_the_check_and_trains_on_other_sequences(name, inputs,
     task, settings = plan.task, plan.settings
     written = generate(task.program, prompt(inputs), eos=EOS, max_length=60).tolist()
     assert written == [*prompt(inputs), *output, EOS]
-    fitting = data.fitting_rows(task, settings)
-    assert len(fitting) > 100 and not data.is_held_out(fitting, settings).any()
+    fitting = data.fitting_rows(task, settings.data, 200)
+    assert len(fitting) > 100 and not data.is_held_out(fitting, settings.data).any()
 
 
 @pytest.mark.parametrize(

@@ -16,10 +16,10 @@ import pytest
 
 from experiments.rasp.plan import make_plan
 from jax_rasp.decoder import checkpoint, precision
+from jax_rasp.decoder.batches import training_batches
 from jax_rasp.decoder.precision import Precision
 from jax_rasp.decoder.train import Stepper, initial_snapshot, train
 from jax_rasp.runtime.devices import choose_devices, using
-from jax_rasp.tasks.data import training_batches
 from tests.command_line import subspan, succeed
 from tests.jax_rasp.layout_job import CHANGES, PLAN, sweep, train_saving
 from tests.manual import ROOT, SCALE, commands

@@ -3,6 +3,7 @@ import pytest
 
 from experiments.rasp.presets import make_settings
 from jax_rasp import rasp
+from jax_rasp.decoder.batches import as_batch, training_batches
 from jax_rasp.tasks import TASKS, data
 from jax_rasp.tasks import task as tasks
 from jax_rasp.tasks.task import EOS, distinct_items, prompt
@@ -11,10 +12,12 @@ each_task = pytest.mark.parametrize("task", TASKS.values(), ids=TASKS)
 
 
 def sample_of_every_length(task, count):
-    settings, rng = make_settings(task.name, "paper", {}), np.random.default_rng(0)
-    lengths = np.resize(data.lengths_up_to(task, settings, settings.test_length), count)
-    assert lengths.max() == settings.test_length
-    return [task.sample(rng, 1, length, settings.items)[0].tolist() for length in lengths], settings
+    settings, rng = make_settings(task.name, "paper", {})[0], np.random.default_rng(0)
+    lengths = np.resize(data.lengths_up_to(task, settings.data, settings.data.test_length), count)
+    assert lengths.max() == settings.data.test_length
+    return [
+        task.sample(rng, 1, length, settings.data.items)[0].tolist() for length in lengths
+    ], settings
 
 
 def inputs_of(row):
@@ -24,13 +27,13 @@ def inputs_of(row):
 @each_task
 def test_each_program_solves_a_thousand_inputs_up_to_the_longest_length(task):
     rows, settings = sample_of_every_length(task, 1000)
-    padded = tasks.padded(rows, settings.test_length)
+    padded = tasks.padded(rows, settings.data.test_length)
     outputs = np.asarray(rasp.trace(task.program, padded).output)
     for row, output in zip(rows, outputs, strict=True):
         start, answer = prompt(inputs_of(row)), [*task.answer(inputs_of(row)), EOS]
         assert row == start + answer
         assert output[len(start) - 1 : len(row) - 1].tolist() == answer
-        assert 0 <= min(inputs_of(row)) <= max(inputs_of(row)) < settings.items
+        assert 0 <= min(inputs_of(row)) <= max(inputs_of(row)) < settings.data.items
 
 
 @each_task
@@ -68,36 +71,36 @@ def as_tuples(batch):
 def test_no_test_sequence_is_ever_trained_on(task):
     # A vocabulary so small that training draws nearly every sequence it may.
     changes = {"vocab_size": "9", "train_length": "10", "test_length": "10", "holdout": "0.3"}
-    settings = make_settings(task.name, "smoke", changes | {"steps": "300"})
-    trained = set().union(*map(as_tuples, data.training_batches(task, settings)))
+    settings = make_settings(task.name, "smoke", changes | {"steps": "300"})[0]
+    trained = set().union(*map(as_tuples, training_batches(task, settings)))
     tested = [
-        data.unseen_rows(task, settings, length)
-        for length in data.lengths_up_to(task, settings, 10)
+        data.unseen_rows(task, settings.data, length)
+        for length in data.lengths_up_to(task, settings.data, 10)
     ]
-    unseen = set().union(*(as_tuples(data.as_batch(rows, 9)) for rows in tested))
+    unseen = set().union(*(as_tuples(as_batch(rows, 9)) for rows in tested))
     assert len(unseen) == sum(map(len, tested)) > 3
     assert len(trained) > len(unseen)
     assert not trained & unseen
 
 
 def test_a_tenth_of_the_distinct_count_sequences_is_held_out():
-    settings, rng = make_settings("count", "paper", {}), np.random.default_rng(0)
+    settings, rng = make_settings("count", "paper", {})[0], np.random.default_rng(0)
     rows = [np.unique(TASKS["count"].sample(rng, 3000, n, 218), axis=0) for n in range(7, 31)]
-    held = np.concatenate([data.is_held_out(own, settings) for own in rows])
+    held = np.concatenate([data.is_held_out(own, settings.data) for own in rows])
     assert len(held) == sum(range(195, 219))
     assert held.mean() == pytest.approx(0.1, abs=0.015)
 
 
 def test_only_the_output_and_its_eos_are_scored():
-    batch = data.as_batch(tasks.padded([[*prompt([5, 3]), 3, 5, EOS]], 12), 10)
+    batch = as_batch(tasks.padded([[*prompt([5, 3]), 3, 5, EOS]], 12), 10)
     assert batch.targets[batch.scored].tolist() == [3, 5, 8]
     assert batch.inputs[batch.scored].tolist() == [9, 3, 5]
 
 
 @pytest.mark.parametrize("wrap", ["true", "false"])
 def test_random_offsets_reach_every_position(wrap):
-    settings = make_settings("copy", "smoke", {"wrap_offsets": wrap, "steps": "100"})
-    batches = list(data.training_batches(TASKS["copy"], settings))
+    settings = make_settings("copy", "smoke", {"wrap_offsets": wrap, "steps": "100"})[0]
+    batches = list(training_batches(TASKS["copy"], settings))
     positions = np.vstack([batch.positions for batch in batches])
     assert (np.diff(positions) % 128 == 1).all()
     assert set(positions.flat) == set(range(128))
@@ -106,7 +109,7 @@ def test_random_offsets_reach_every_position(wrap):
 
 
 def test_a_steps_batch_is_the_same_from_any_start():
-    settings = make_settings("sort", "smoke", {"batch_size": "10000", "steps": "7"})
-    whole = list(data.training_batches(TASKS["sort"], settings))
-    np.testing.assert_equal(list(data.training_batches(TASKS["sort"], settings, 4)), whole[4:])
+    settings = make_settings("sort", "smoke", {"batch_size": "10000", "steps": "7"})[0]
+    whole = list(training_batches(TASKS["sort"], settings))
+    np.testing.assert_equal(list(training_batches(TASKS["sort"], settings, 4)), whole[4:])
     assert not np.array_equal(whole[0].inputs, whole[3].inputs)

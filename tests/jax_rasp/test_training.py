@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,27 +5,40 @@ import pytest
 from scipy.spatial.distance import pdist
 from scipy.special import expit, log_softmax
 
-from experiments.rasp.presets import make_settings
+from experiments.method.examples import all_correct
+from experiments.rasp.encoding import AsIds, with_outputs
+from experiments.rasp.plan import make_plan
+from experiments.rasp.subject import Subject
 from jax_rasp.decoder import checkpoint
-from jax_rasp.decoder.evaluate import exact_match_by_length, matches
-from jax_rasp.decoder.frozen import Erasure, FrozenDecoder
-from jax_rasp.decoder.model import EMBEDDING, stick_breaking_weights
-from jax_rasp.decoder.optimizer import make_optimizer, orthogonalise
-from jax_rasp.decoder.train import (
-    decoder_builder,
-    initial_snapshot,
-    learning_rate_schedule,
-    output_loss,
-    train,
-)
+from jax_rasp.decoder.batches import as_batch, training_batches
+from jax_rasp.decoder.frozen import FrozenDecoder
+from jax_rasp.decoder.model import stick_breaking_weights
+from jax_rasp.decoder.optimizer import learning_rate_schedule, make_optimizer, orthogonalise
+from jax_rasp.decoder.settings import Settings
+from jax_rasp.decoder.train import decoder_builder, initial_snapshot, output_loss, train
 from jax_rasp.tasks import TASKS, data
+from stats.edits import EMBEDDING, Edit, Site
 from stats.erasure import Eraser
+from stats.inputs import Inputs
 
 TASK = TASKS["sort"]
 # Trained only part of the way, so that it gets some sequences right and some wrong.
 _CHANGES = {"vocab_size": 14, "train_length": 12, "test_length": 18, "positions": 20, "width": 32}
 _CHANGES |= {"steps": 200, "checkpoint_every": 70, "test_samples": 21}
-SETTINGS = make_settings("sort", "smoke", {name: str(value) for name, value in _CHANGES.items()})
+PLAN = make_plan("sort", "smoke", {name: str(value) for name, value in _CHANGES.items()})
+SETTINGS = PLAN.settings
+
+
+def changed(**values):
+    return Settings.of(SETTINGS.values | values)
+
+
+def hooked_logits(model, ids, edit):
+    """One whole pass, in which `edit(layer, x)` replaces the embedding and each block's output."""
+    x = edit(EMBEDDING, model.tokens(ids) + model.positions(jnp.arange(ids.shape[1])))
+    for layer, block in enumerate(model.blocks):
+        x = edit(layer, block(x))
+    return model.head(model.final_norm(x))
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +50,7 @@ def snapshots():
 
 @pytest.fixture(scope="module")
 def model(snapshots):
-    return decoder_builder(SETTINGS)(jax.device_put(snapshots[-1].params))
+    return decoder_builder(SETTINGS.decoder)(jax.device_put(snapshots[-1].params))
 
 
 def test_training_lowers_the_loss(snapshots):
@@ -68,8 +79,8 @@ def test_a_checkpoint_is_never_skipped_or_half_read(snapshots, tmp_path):
 
 def greedy_matches(forward, rows):
     """Decode for real, feeding each chosen token back in, with the true output blanked out."""
-    ids, start = data.token_ids(rows, SETTINGS.vocab_size), rows.shape[1] // 2 + 1
-    written = np.zeros((SETTINGS.test_samples, SETTINGS.test_length), dtype=np.int32)
+    ids, start = data.token_ids(rows, SETTINGS.data.vocab_size), rows.shape[1] // 2 + 1
+    written = np.zeros((SETTINGS.data.test_samples, SETTINGS.data.test_length), dtype=np.int32)
     written[: len(ids), :start] = ids[:, :start]
     for position in range(start, ids.shape[1]):
         written[:, position] = np.asarray(forward(written))[:, position - 1].argmax(axis=-1)
@@ -78,51 +89,78 @@ def greedy_matches(forward, rows):
 
 def test_teacher_forced_exact_match_equals_greedy_decoding(snapshots, model):
     forward = jax.jit(lambda ids: model(ids).logits)
-    scores = [s for s in exact_match_by_length(TASK, SETTINGS, snapshots[-1].params) if s.n]
-    for score in scores:
-        decoded = greedy_matches(forward, data.unseen_rows(TASK, SETTINGS, score.length))
-        assert (score.correct, score.n) == (decoded.sum(), len(decoded))
-    assert sum(0 < score.correct < score.n for score in scores) >= 2
+    scores = Subject.decoder(PLAN, snapshots[-1].params).evaluate().tables["exact_match"]
+    for score in scores.itertuples():
+        decoded = greedy_matches(forward, data.unseen_rows(TASK, SETTINGS.data, score.length))
+        assert (score.exact_match, score.n) == (decoded.mean(), len(decoded))
+    assert scores["exact_match"].between(0, 1, inclusive="neither").sum() >= 2
 
 
-def test_they_agree_under_an_edit_too(model):
+@pytest.fixture(scope="module")
+def frozen(snapshots):
+    return FrozenDecoder(SETTINGS.decoder, snapshots[-1].params)
+
+
+def test_they_agree_under_an_edit_too(model, frozen):
     def edit(layer, residual):
         return residual.at[..., :6].set(0) if layer == 0 else residual
 
-    rows = data.unseen_rows(TASK, SETTINGS, 12)
-    decoded = greedy_matches(jax.jit(lambda ids: model(ids, edit=edit).logits), rows)
-    forced = jax.jit(lambda batch: matches(model, batch, edit))(data.as_batch(rows, 14))
-    assert forced.tolist() == decoded.tolist()
+    rows = data.unseen_rows(TASK, SETTINGS.data, 12)
+    decoded = greedy_matches(jax.jit(lambda ids: hooked_logits(model, ids, edit)), rows)
+    inputs = with_outputs(AsIds(14), rows).marked_everywhere()
+    scores = frozen.run(inputs, [Edit.swap(Site(0), np.zeros(32), np.eye(32)[:6])])
+    assert all_correct(scores, inputs.text_of_answer, len(rows)).tolist() == [decoded.tolist()]
     assert 0 < decoded.sum() < len(decoded)
 
 
-def test_erasing_from_a_cached_layer_equals_an_edited_forward_pass(snapshots, model, caplog):
-    rows = data.unseen_set(TASK, SETTINGS, dict.fromkeys([10, 16, 12], slice(21)))
-    batch, frozen = data.as_batch(rows, 14), FrozenDecoder(SETTINGS, snapshots[-1].params)
+def test_editing_a_cached_layer_equals_an_edited_forward_pass(frozen, model, caplog):
+    rows = data.unseen_set(TASK, SETTINGS.data, dict.fromkeys([10, 16, 12], slice(21)))
+    batch, inputs = as_batch(rows, 14), with_outputs(AsIds(14), rows)
     forward = jax.jit(lambda ids: model(ids))(batch.inputs)
-    plain = np.stack([forward.embedding, *forward.layers], axis=2)[batch.scored]
-    np.testing.assert_allclose(frozen.activations(rows), plain, atol=1e-5)
+    read = frozen.read(inputs, [Site(EMBEDDING), Site(0), Site(1)])
+    plain = np.stack([forward.embedding, *forward.layers])[:, batch.scored]
+    np.testing.assert_allclose([*read.values()], plain, atol=1e-5)
 
     rng = np.random.default_rng(0)
     eraser = Eraser(*rng.normal(0, 0.18, size=(2, 6, 32)), rng.normal(0, 0.2, size=32))
+    vectors = rng.normal(size=(*batch.scored.shape, 32))
 
-    @jax.jit
-    def slow(everywhere):
-        def edit(layer, x):
-            erased = x - (x - eraser.mean) @ eraser.read.T @ eraser.write
-            return jnp.where((layer == 0) & (batch.scored | everywhere)[..., None], erased, x)
+    def erase(x):
+        return x - (x - eraser.mean) @ eraser.read.T @ eraser.write
 
-        return matches(model, batch, edit)
+    everywhere = np.ones_like(batch.scored)
+    cases = [
+        (Edit.erase(Site(0), eraser), batch.scored, erase),
+        (Edit.erase(Site(0), eraser), everywhere, erase),
+        (Edit.swap(Site(EMBEDDING), vectors[batch.scored]), batch.scored, lambda x: vectors),
+        (Edit.steer(Site(1), vectors[0, 0]), batch.scored, lambda x: x + vectors[0, 0]),
+    ]
+    right = []
+    for edit, where, change in cases:
 
-    fast = frozen.matches(rows, 0, [Erasure(eraser, False), Erasure(eraser, True)])
-    assert fast.tolist() == [slow(False).tolist(), slow(True).tolist()]
-    assert 0 < fast[1].sum() != fast[0].sum()
+        def hook(layer, x, edit=edit, where=where, change=change):
+            return jnp.where((layer == edit.site.layer) & where[..., None], change(x), x)
+
+        logits = np.asarray(jax.jit(hooked_logits, static_argnums=2)(model, batch.inputs, hook))
+        logits, targets = logits[batch.scored], batch.targets[batch.scored]
+        fast = frozen.run(inputs.marked_everywhere() if where.all() else inputs, [edit])
+        expected = log_softmax(logits, axis=1)[np.arange(len(targets)), targets]
+        np.testing.assert_allclose(fast.log_probability[0], expected, atol=1e-3)
+        assert fast.correct[0].tolist() == (logits.argmax(axis=1) == targets).tolist()
+        right.append(fast.correct.sum())
+    assert 0 < right[1] != right[0]
 
     with jax.log_compiles():
-        frozen.matches(rows, 0, [Erasure(eraser.top(rank)) for rank in range(5)])
+        frozen.run(inputs, [Edit.erase(Site(0), eraser.top(rank)) for rank in range(5)])
         assert "Compiling" not in caplog.text
-        frozen.matches(rows, 1, [Erasure(eraser)])
+        frozen.run(inputs, [Edit.erase(Site(EMBEDDING), eraser)])
         assert "Compiling" in caplog.text
+
+
+@pytest.mark.parametrize("site", [Site(2), Site(0, "mlp")], ids=str)
+def test_a_site_that_the_decoder_lacks_is_refused_by_name(frozen, site):
+    with pytest.raises(ValueError, match=str(site)):
+        frozen.read(Inputs.at_last_tokens([[1, 2]]), [site])
 
 
 def test_stick_breaking_is_a_product_going_back_from_the_query():
@@ -144,7 +182,7 @@ def test_orthogonalising_keeps_the_singular_vectors_and_evens_out_their_values()
 
 def test_spread_tokens_are_equally_long_and_less_alike():
     def tokens(spread):
-        settings = replace(SETTINGS, vocab_size=100, spread_tokens=spread)
+        settings = changed(vocab_size=100, spread_tokens=spread)
         return np.asarray(initial_snapshot(settings).params["tokens"]["embedding"])
 
     plain, spread = tokens(False), tokens(True)
@@ -157,54 +195,47 @@ def test_position_decay_and_fixed_tokens_touch_only_their_tables(snapshots):
     params = snapshots[0].params
 
     def update(**changes):
-        optimizer = make_optimizer(replace(SETTINGS, warmup=0.0, **changes))
+        optimizer = make_optimizer(changed(warmup=0.0, **changes))
         return jax.jit(lambda p: optimizer.update(p, optimizer.init(p), p)[0])(params)
 
-    plain, changed = update(), update(position_decay=2.0, fixed_tokens=True)
-    extra = changed["positions"]["embedding"] - plain["positions"]["embedding"]
+    plain, decayed = update(), update(position_decay=2.0, fixed_tokens=True)
+    extra = decayed["positions"]["embedding"] - plain["positions"]["embedding"]
     np.testing.assert_allclose(extra, -3e-3 * 2 * params["positions"]["embedding"], atol=1e-7)
-    assert plain["tokens"]["embedding"].any() and not changed["tokens"]["embedding"].any()
-    np.testing.assert_array_equal(changed["head"]["kernel"], plain["head"]["kernel"])
+    assert plain["tokens"]["embedding"].any() and not decayed["tokens"]["embedding"].any()
+    np.testing.assert_array_equal(decayed["head"]["kernel"], plain["head"]["kernel"])
 
 
 def test_a_position_gap_falls_between_input_and_output():
-    batch = next(data.training_batches(TASK, replace(SETTINGS, position_gaps=0.5)))
-    jumps = np.diff(batch.positions) % SETTINGS.positions != 1
+    batch = next(training_batches(TASK, changed(position_gaps=0.5)))
+    jumps = np.diff(batch.positions) % SETTINGS.decoder.positions != 1
     assert 5 < jumps.sum() < 27
-    assert (batch.inputs[:, 1:][jumps] == SETTINGS.vocab_size - 1).all()
+    assert (batch.inputs[:, 1:][jumps] == SETTINGS.data.vocab_size - 1).all()
 
 
 @pytest.mark.parametrize(
     "changes", [{}, {"stick_breaking": True, "length_scaling": True, "matching_head": True}]
 )
 def test_no_position_has_a_gradient_from_a_later_one(snapshots, changes):
-    model = decoder_builder(replace(SETTINGS, **changes))(jax.device_put(snapshots[-1].params))
+    model = decoder_builder(changed(**changes).decoder)(jax.device_put(snapshots[-1].params))
     ids = jnp.arange(8)[None]
 
     def logits(nudge):
-        edited = model(ids, edit=lambda layer, x: x + nudge if layer == EMBEDDING else x)
-        return edited.logits[0, :, 0]
+        return model.logits_from(EMBEDDING, model(ids).embedding + nudge)[0, :, 0]
 
     influence = np.abs(jax.jit(jax.jacobian(logits))(jnp.zeros((8, 32)))).sum(axis=-1)
     np.testing.assert_array_equal(influence > 0, np.tri(8, dtype=bool))
 
 
-def test_an_edit_changes_its_layer_and_those_above(model):
-    @jax.jit
-    def run(ids, other):
-        source = model(other)
-        swapped = model(ids, edit=lambda layer, x: source.layers[0] if layer == 0 else x)
-        return model(ids), source, swapped
-
-    clean, source, swapped = run(jnp.arange(8)[None], jnp.arange(3, 11)[None])
-    assert clean.layers.shape == (2, 1, 8, 32)
-    np.testing.assert_allclose(swapped.embedding, clean.embedding)
-    np.testing.assert_allclose(swapped.logits, source.logits, atol=1e-5)
-    assert not np.allclose(swapped.logits, clean.logits, atol=0.1)
+def test_a_whole_swap_gives_the_sources_output(frozen):
+    base, source = (Inputs([ids], [range(8)], [[3] * 8]) for ids in (range(8), range(3, 11)))
+    swap = Edit.swap(Site(0), frozen.read(source, [Site(0)])[Site(0)])
+    clean, swapped = frozen.run(base, [Edit(Site(0)), swap]).log_probability
+    np.testing.assert_allclose([swapped], frozen.run(source, [Edit(Site(1))])[1], atol=1e-4)
+    assert not np.allclose(swapped, clean, atol=0.1)
 
 
 def test_the_loss_is_the_mean_over_output_tokens(model):
-    batch = next(data.training_batches(TASK, SETTINGS))
+    batch = next(training_batches(TASK, SETTINGS))
     loss, logits = jax.jit(lambda b: (output_loss(model, b), model(b.inputs, b.positions).logits))(
         batch
     )
@@ -230,20 +261,15 @@ def test_the_rate_warms_up_for_five_percent_and_decays_by_a_cosine():
     ],
 )
 def test_the_paper_preset_is_table_2(task, row):
-    s = make_settings(task, "paper", {})
-    assert (s.depth, s.heads, s.width, s.positions, s.vocab_size, s.dataset_size) == row[:6]
-    assert (
-        s.batch_size,
-        s.learning_rate,
-        s.final_learning_rate,
-        s.weight_decay,
-        s.test_length,
-    ) == row[6:]
-    assert (s.train_length, s.warmup, s.holdout) == (30, 0.05, 0.1)
+    values = make_plan(task, "paper").values
+    names = ["depth", "heads", "width", "positions", "vocab_size", "dataset_size", "batch_size"]
+    names += ["learning_rate", "final_learning_rate", "weight_decay", "test_length"]
+    assert tuple(values[name] for name in names) == row
+    assert (values["train_length"], values["warmup"], values["holdout"]) == (30, 0.05, 0.1)
 
 
 @pytest.mark.parametrize("task", ["copy", "count"])  # the two widths; sort and dedup are as count
 def test_the_papers_model_takes_a_few_steps(task):
-    settings = make_settings(task, "paper", {"steps": "3", "batch_size": "2"})
+    settings = make_plan(task, "paper", {"steps": "3", "batch_size": "2"}).settings
     losses = train(TASKS[task], settings).losses
-    assert losses == pytest.approx([np.log(settings.vocab_size)] * 3, rel=0.5)
+    assert losses == pytest.approx([np.log(settings.data.vocab_size)] * 3, rel=0.5)

@@ -2,8 +2,11 @@ import numpy as np
 import pytest
 import torch
 
-from llm_bridge.forward import kernels, patching
-from llm_bridge.forward.extraction import extract_prompts
+from llm_bridge.forward import kernels
+from llm_bridge.forward.hooked_model import HookedModel
+from llm_bridge.forward.last_token import read_last_tokens
+from llm_bridge.forward.paths import Paths
+from tests.llm_bridge.test_patching import patch_last_tokens
 from tests.tiny_models import tiny_model
 
 
@@ -48,18 +51,18 @@ def test_onednn_is_only_for_amd_with_avx512(processor, vectors, expected, monkey
     assert kernels.prefers_onednn() is expected
 
 
-def test_a_patcher_checks_again_only_past_what_it_has_checked(monkeypatch):
-    checks, choose = [], patching._choose_path
-    monkeypatch.setattr(patching, "_choose_path", lambda *given: checks.append(1) or choose(*given))
-    patcher = patching.Patcher(tiny_model())
+def test_a_model_is_checked_again_only_past_what_has_been_checked(monkeypatch):
+    checks, whole = [], Paths._whole_passes
+    monkeypatch.setattr(Paths, "_whole_passes", lambda *given: checks.append(1) or whole(*given))
+    hooked = HookedModel(tiny_model())
     for length, layers, total in (
         (9, [0, 1], 1),
         (5, [1], 1),
         (12, [1], 2),
         (5, [2], 3),
-        (5, [0] * 3, 4),
+        (5, [0] * 9, 4),
     ):
-        list(patcher([[1] * length], np.array(layers), lambda _, n=layers: np.ones((len(n), 32))))
+        patch_last_tokens(hooked, [[1] * length], layers, np.ones((1, len(layers), 32)))
         assert len(checks) == total
 
 
@@ -68,7 +71,7 @@ def test_a_last_block_that_mixes_tokens_after_its_mlp_is_run_whole():
     model, prompts = tiny_model(), [[1, 2, 3], [4, 5]]
     last, seen = model.transformer.h[-1], []
     last.mlp.register_forward_hook(lambda _, __, output: output.cumsum(dim=1))
-    found = extract_prompts(model, prompts)
+    found = read_last_tokens(HookedModel(model), prompts)
     last.register_forward_hook(
         lambda _, __, out: seen.append(out[0] if type(out) is tuple else out)
     )

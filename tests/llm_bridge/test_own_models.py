@@ -5,16 +5,17 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from tokenizers import processors
 
 import llm_bridge
 from experiments.fars.loaded import study_model
-from experiments.fars.settings import make_settings
-from experiments.fars.subject import LoadedSubject
+from experiments.fars.options import make_options
+from experiments.resources.language_model import Loaded, ModelSource
+from experiments.resources.loading import Loading
 from experiments.run_folder.files import read_arrays
-from llm_bridge.forward import patching
 from llm_bridge.loading import hub, models
 from llm_bridge.loading.prompts import PromptFormat
 from tests.llm_bridge.test_patching import assert_matches_plain_hooks, random_case
@@ -67,7 +68,7 @@ def test_a_revision_reaches_the_hub_and_every_loader(model_folders, monkeypatch)
     monkeypatch.setattr(hub, "hf_hub_download", download)
     for name in ("AutoConfig", "AutoTokenizer", "AutoModelForCausalLM"):
         monkeypatch.setattr(models, name, from_folder(getattr(models, name).from_pretrained))
-    (name,) = make_settings(models=("owner/model",), revision="step1000").models
+    (name,) = make_options(models=("owner/model",), revision="step1000").models
     assert hub.model_version(name) == "abc123"
     llm_bridge.load_model(name)
     assert asked == [("owner/model", "step1000")] * 5
@@ -112,7 +113,7 @@ def test_a_peft_model_is_studied_with_its_adapter(tokenizer, tmp_path):
     saved = read_arrays(Path(tmp_path, "run/arrays/activations.safetensors"))["activations"]
 
     def version():
-        return LoadedSubject(wrapped, tokenizer, "tuned", make_settings()).version
+        return ModelSource(Loaded(wrapped, tokenizer, "tuned"), Loading(), seed=0).version
 
     before = version()
     with wrapped.disable_adapter():
@@ -142,4 +143,42 @@ def test_the_batch_is_halved_until_it_fits(tokenizer, error):
     assert assert_matches_plain_hooks(model, *random_case([9] * 5, [0, 2])).name == "shared_prefix"
     room[0] = 0
     with pytest.raises(ValueError, match="even on one text"):
-        list(patching.patch_prompts(model, [[1, 2]], np.array([0]), lambda _: np.ones((1, 32))))
+        llm_bridge.patched_logits(model, tokenizer, "a box", 0, np.ones(32))
+
+
+@pytest.mark.usefixtures("without_figures")
+def test_python_takes_the_arguments_that_python_users_write(tokenizer, tmp_path, capsys):
+    rows, model = arithmetic()[:24], tiny_model()
+    options = {"out": tmp_path / "run", "preset": "smoke", "protocol": "paper"}
+    file = save(tmp_path / "stimuli.csv", rows)
+    study_model(model, tokenizer, stimuli=file, pairs=["Python-deutsch"], layers="1", **options)
+    assert "Running" in capsys.readouterr().err
+    for stimuli in (rows, pd.DataFrame(rows), [vars(row) for row in rows]):
+        study_model(
+            model, tokenizer, stimuli=stimuli, pairs="Python-deutsch", layers=[1], **options
+        )
+        assert "Running" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"protocol": "papr"}, "Unknown protocol 'papr'. Choose from: controlled, paper"),
+        ({"preset": "fast"}, "Unknown preset"),
+        ({"bos": "yes"}, "Unknown BOS policy"),
+        ({"dtype": "half"}, "Unknown dtype"),
+        ({"seed": -1}, "A seed is a whole number"),
+        ({"seed": 0.5}, "A seed is a whole number"),
+        ({"layers": [1.5]}, "from 0 to 2"),
+        ({"layers": []}, "from 0 to 2"),
+        ({"pairs": [("en", "math")]}, "such as 'en-math'"),
+        ({"pairs": "en-maths"}, "Unknown pair"),
+        ({"instances": 2.5}, "whole number"),
+        ({"stimuli": ["a text"]}, "rows with named fields"),
+        ({"stimuli": pd.DataFrame({"text": ["a"]})}, "no column concept"),
+    ],
+)
+def test_a_mistake_in_python_is_named_and_writes_nothing(options, cause, tokenizer, tmp_path):
+    with pytest.raises(ValueError, match=cause):
+        study_model(tiny_model(), tokenizer, out=tmp_path / "run", **options)
+    assert not (tmp_path / "run").exists()

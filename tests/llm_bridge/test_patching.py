@@ -5,10 +5,13 @@ from scipy.special import softmax
 from scipy.stats import entropy
 
 import llm_bridge
-from llm_bridge.forward import patching
+from llm_bridge.forward import paths
 from llm_bridge.forward.effects import measure_effects
+from llm_bridge.forward.hooked_model import HookedModel
 from llm_bridge.loading.models import find_blocks
 from llm_bridge.triform import build_triform
+from stats.edits import Edit, Site
+from stats.inputs import Inputs
 from tests.tiny_models import VOCAB, tiny_model, tiny_multimodal
 
 
@@ -24,17 +27,23 @@ def one_hooked_forward(model, ids, layer=None, vector=None):
     return logits
 
 
+def patch_last_tokens(hooked, prompts, layers, vectors):
+    """Each prompt's logits under each patch, and then its clean ones."""
+    edits = [Edit.swap(Site(layer), vectors[:, at]) for at, layer in enumerate(layers)]
+    found = dict(hooked.logits(Inputs.at_last_tokens(prompts), [*edits, Edit(Site(0))]))
+    assert sorted(found) == list(range(len(prompts)))
+    return [found[prompt][:, 0] for prompt in range(len(prompts))]
+
+
 def assert_matches_plain_hooks(model, prompts, layers, vectors):
-    results = list(patching.patch_prompts(model, prompts, np.array(layers), vectors.__getitem__))
-    assert sorted(result.prompt for result in results) == list(range(len(prompts)))
-    for result in results:
-        ids = prompts[result.prompt]
-        variants = zip(layers, vectors[result.prompt], strict=True)
-        expected = torch.stack([one_hooked_forward(model, ids, *own) for own in variants])
-        torch.testing.assert_close(result.variants, expected, atol=1e-3, rtol=0)
-        torch.testing.assert_close(result.clean, one_hooked_forward(model, ids), atol=1e-3, rtol=0)
-        assert (result.variants - result.clean).abs().max() > 0.1
-    return results[0].path
+    hooked = HookedModel(model)
+    results = patch_last_tokens(hooked, prompts, layers, vectors)
+    for ids, patches, found in zip(prompts, vectors, results, strict=True):
+        variants = [*zip(layers, patches, strict=True), ()]
+        expected = torch.stack([one_hooked_forward(model, ids, *patch) for patch in variants])
+        torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
+        assert (found - found[-1]).abs().max() > 0.1
+    return hooked.path
 
 
 def random_case(lengths, layers):
@@ -86,7 +95,7 @@ def test_blocks_under_a_multimodal_wrapper_are_found():
 
 
 def test_the_check_alone_catches_an_ignored_window(monkeypatch):
-    monkeypatch.setattr(patching, "exceeds_window", lambda model, length: False)
+    monkeypatch.setattr(paths, "exceeds_window", lambda model, length: False)
     choice = assert_matches_plain_hooks(
         tiny_model("mistral", sliding_window=8), *random_case([5, 20], [0, 1])
     )
@@ -109,10 +118,11 @@ def test_plain_hooks_are_the_last_resort():
 def test_half_precision_takes_float32_vectors_on_the_fast_path():
     prompts, layers, vectors = random_case([12], [0, 1, 2])
     model = tiny_model("llama").bfloat16()
-    (result,) = patching.patch_prompts(model, prompts, np.array(layers), vectors.__getitem__)
-    assert result.path.name == "shared_prefix"
+    hooked = HookedModel(model)
+    (result,) = patch_last_tokens(hooked, prompts, layers, vectors)
+    assert hooked.path.name == "shared_prefix"
     expected = one_hooked_forward(model, prompts[0], 1, vectors[0, 1]).float()
-    torch.testing.assert_close(result.variants[1], expected, atol=0.1, rtol=0)
+    torch.testing.assert_close(result[1], expected, atol=0.1, rtol=0)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

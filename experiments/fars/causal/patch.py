@@ -3,13 +3,14 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 
 import numpy as np
 
 import stats
 from experiments.fars.causal.donors import Donors, Rows, find_donors
-from experiments.fars.causal.effects import Edit, Measured, Runner, run_edits
-from experiments.fars.design import PARTS, Activations, Design, DesignError, RowMask
+from experiments.fars.causal.effects import Measured, Recording, Variant, measure_variants
+from experiments.fars.design import PARTS, Design, DesignError, RowMask
 from experiments.fars.geometry.folds import Fold
 from experiments.fars.settings import Settings
 from experiments.pages.console import note
@@ -98,57 +99,52 @@ def _methods(
 
 
 def _patch(
-    runner: Runner,
-    activations: Activations,
-    design: Design,
+    recording: Recording,
     pair: str,
     donors: Donors,
     methods: Mapping[int, Sequence[Method]],
     keep: Keep,
 ) -> Measured:
-    (source, target), targets = design.split_pair(pair), donors.targets
+    design, activations, targets = recording.design, recording.activations, donors.targets
+    source, target = design.split_pair(pair)
     if unserved := len(design.rows_of(target)) - len(targets):
         note(f"  Leaving out {unserved} of the {target} texts, which lack a donor in {source}")
-    edits = [
-        Edit(layer, method.name, vectors.astype(np.float32), method.draw, donor, rows)
-        for layer, own in methods.items()
-        for method in own
-        for (donor, strict), rows in donors.lenders.items()
-        if strict == method.strict
-        for vectors in [method.rule(activations[targets, layer], activations[rows, layer])]
-    ]
-    table, path = run_edits(runner, activations, design, targets, edits, keep)
+    variants = []
+    for layer, at_layer in methods.items():
+        for method, ((donor, strict), rows) in product(at_layer, donors.lenders.items()):
+            if strict == method.strict:
+                patched = method.rule(activations[targets, layer], activations[rows, layer])
+                vectors = patched.astype(np.float32)
+                variants.append(Variant(layer, method.name, vectors, method.draw, donor, rows))
+    table, path = measure_variants(recording, targets, variants, keep)
     table = table.assign(pair=pair, source=source, target=target)
     return table[[*_LEADING, *table.columns.drop(_LEADING)]], path
 
 
 def patch_pair(
-    runner: Runner,
-    activations: Activations,
-    design: Design,
+    recording: Recording,
     pair: str,
     layers: Sequence[int],
     settings: Settings,
     keep: Keep = keep_nothing,
 ) -> Measured:
+    design, activations = recording.design, recording.activations
     donors = find_donors(design, pair, settings)
     methods = {
         layer: _methods(activations[:, layer].astype(np.float64), design, donors, layer, settings)
         for layer in layers
     }
-    return _patch(runner, activations, design, pair, donors, methods, keep)
+    return _patch(recording, pair, donors, methods, keep)
 
 
 def replace_whole(
-    runner: Runner,
-    activations: Activations,
-    design: Design,
+    recording: Recording,
     pair: str,
     layers: Sequence[int],
     settings: Settings,
     keep: Keep = keep_nothing,
 ) -> Measured:
     """Full replacement alone, which needs the activations of only the pair's two forms."""
-    donors = find_donors(design, pair, settings)
+    donors = find_donors(recording.design, pair, settings)
     methods = [Method("full", _whole), Method("full_strict", _whole, strict=True)]
-    return _patch(runner, activations, design, pair, donors, dict.fromkeys(layers, methods), keep)
+    return _patch(recording, pair, donors, dict.fromkeys(layers, methods), keep)

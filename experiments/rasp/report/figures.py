@@ -6,10 +6,10 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from experiments.method.verdicts import near_width
 from experiments.pages import plotting
 from experiments.pages.plotting import Style, curve, log_scale, panels, shared_legend
 from experiments.rasp.report.views import by_seed, draw_means
-from experiments.rasp.verdicts import near_width
 from experiments.run_folder.files import where
 from stats.lookup import LOOKUPS
 

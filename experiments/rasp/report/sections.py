@@ -5,10 +5,10 @@ from functools import partial
 
 import pandas as pd
 
+from experiments.method.verdicts import RULE
 from experiments.pages.page import Section, Tables
 from experiments.rasp.report import figures, views
 from experiments.rasp.report.views import exact_match_summary
-from experiments.rasp.verdicts import RULE
 
 
 def _exact_match(scores: pd.DataFrame) -> Section:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from experiments.method.verdicts import COMPETENT, near_width, why_erasure_fails
 from experiments.pages.page import Tables
-from experiments.rasp.verdicts import COMPETENT, near_width, why_erasure_fails
 from experiments.run_folder.files import where
 from stats.inference import t_interval
 from stats.lookup import LOOKUPS

@@ -1,13 +1,13 @@
-"""Whether an intermediate is trivial, not decodable, decodable, or decodable and used."""
+"""Whether a variable is trivial, not decodable, decodable, or decodable and used."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pandas as pd
 
 from experiments.method.checks import Check, Evidence, run_check
 from experiments.run_folder.files import where
-from stats.lookup import LOOKUPS, trivial_by
+from stats.lookup import trivial_by
 
 _RESAMPLES = 2000
 COMPETENT = 0.5
@@ -93,9 +93,9 @@ def verdict_table(
 ) -> pd.DataFrame:
     """One row for each variable of one model. `exact_match` is over the training lengths."""
     rows = []
-    for name, own in probes.groupby("variable", sort=False):
-        accuracy = own.groupby("condition")["accuracy"].first()
-        source = trivial_by({key: accuracy[key] for key in ("majority", *LOOKUPS)})
+    for name, probed in probes.groupby("variable", sort=False):
+        accuracy = probed.groupby("condition", sort=False)["accuracy"].first()
+        source = trivial_by(accuracy.drop(["trained", "untrained", "shuffled"]).to_dict())
         unread = _first_failure(where(probe_checks, variable=name))
         erased = None if erasure_checks is None else where(erasure_checks, variable=name)
         unused = _why_not_used(erased, exact_match)
@@ -135,3 +135,14 @@ def interchange_verdicts(
         )
     ]
     return pd.DataFrame(rows, columns=["variable", "interchange", "interchange_reason"])
+
+
+def judge_variables(tables: Mapping[str, pd.DataFrame], exact_match: float) -> pd.DataFrame:
+    """The table `verdicts`, from the tables of whichever steps have run after the probes."""
+    nothing_to_erase = tables["probe_checks"].iloc[:0] if "erasure" in tables else None
+    erasure_checks = tables.get("erasure_checks", nothing_to_erase)
+    verdicts = verdict_table(tables["probes"], tables["probe_checks"], erasure_checks, exact_match)
+    if "interchange_pairs" not in tables:
+        return verdicts
+    pairs, checks = tables["interchange_pairs"], tables.get("interchange_checks")
+    return verdicts.merge(interchange_verdicts(pairs, checks, exact_match))

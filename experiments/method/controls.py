@@ -1,18 +1,37 @@
 """The erasures of one variable at one layer, and the random ones that they are held against."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
-from experiments.rasp.verdicts import near_width
-from jax_rasp.decoder.frozen import Erasure
-from stats.erasure import Eraser, leace
+from experiments.method.verdicts import near_width
+from stats.erasure import Eraser, edited, leace
 from stats.subspace import Basis, random_basis, variance_matched_bases
 
-# These keep the mean and touch only the output positions, where they were fitted.
+# These keep the mean and touch only the marked positions, where they were fitted.
 CONTROLLED = ("centred", "leace")
+
+
+@dataclass(frozen=True)
+class Effort:
+    """How many subspaces are tried. Each costs a pass of the model."""
+
+    rank_step: int = 2
+    """A subspace is also cut to the powers of this."""
+    cut_draws: int = 10
+    """The random erasures beside each cut one."""
+    pairs_a_step: int = 32
+    """In the search for a subspace to swap."""
+
+
+class Erasure(NamedTuple):
+    eraser: Eraser
+    everywhere: bool = False
+    """Whether it applies to a whole text, or only to its marked positions."""
 
 
 def swept_ranks(whole: int, step: int = 2) -> list[int]:
@@ -29,7 +48,7 @@ def random_bases(rank: int, width: int, count: int, seed: Sequence[int]) -> list
     return [random_basis(rank, width, seed=rng) for _ in range(count)]
 
 
-class Site:
+class Erasers:
     """One variable at one layer, from the activations that its probe was fitted on."""
 
     def __init__(
@@ -98,5 +117,8 @@ class Site:
 
     def variance_removed(self, erasure: Erasure) -> float:
         """The variance of the change, as a share of the layer's."""
-        change = self._spread @ erasure.eraser.read.T @ erasure.eraser.write
+        eraser = erasure.eraser
+        change = (
+            edited(self._spread, eraser.read, eraser.write, np.zeros(self.width)) - self._spread
+        )
         return float((change**2).sum() / max((self._spread**2).sum(), 1e-300))

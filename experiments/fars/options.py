@@ -1,0 +1,90 @@
+"""What a user asks of a FARS study. The shell and Python both come through `make_options`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral
+
+from experiments.fars.design import Design
+from experiments.fars.published import MODELS
+from experiments.fars.settings import Settings, make_settings
+from experiments.pages.console import note
+from experiments.resources.loading import DEFAULT_MODEL, Layers, Loading, with_revision
+from llm_bridge.loading.prompts import PromptFormat
+from llm_bridge.stimuli.reader import TableSource, read_stimulus_file
+from llm_bridge.triform import build_triform
+from stats.errors import InputError
+
+_INSTANCES = 3
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Options:
+    models: Sequence[str]
+    settings: Settings
+    loading: Loading
+    form: PromptFormat
+    stimuli: TableSource | None
+    instances: int | None
+    """Of each TriForm concept. None when there is a table of `stimuli` instead."""
+    pairs: Sequence[str]
+    """If there are none, the design's default."""
+    layers: Layers | None
+
+
+def _pair_names(pairs: str | Sequence[str] | None) -> list[str]:
+    names = [pairs] if isinstance(pairs, str) else list(pairs or ())
+    if not all(isinstance(name, str) for name in names):
+        raise InputError(f"A pair is a text such as 'en-math', and pairs cannot be {pairs!r}.")
+    return names
+
+
+def make_options(
+    *,
+    models: Sequence[str] = (),
+    revision: str | None = None,
+    preset: str = "quick",
+    protocol: str = "controlled",
+    seed: int = 0,
+    stimuli: TableSource | None = None,
+    instances: int | None = None,
+    pairs: str | Sequence[str] | None = None,
+    layers: Layers | None = None,
+    device: str = "auto",
+    dtype: str = "auto",
+    device_map: str | None = None,
+    bos: str = "tokenizer",
+    chat_template: bool = False,
+    suffix: str = "",
+) -> Options:
+    """Refuses what is wrong whatever the model and the stimuli. docs/fars.md has each option."""
+    if stimuli is not None and instances is not None:
+        raise InputError("--instances sizes TriForm, so it cannot go with --stimuli.")
+    if instances is not None and not isinstance(instances, Integral):
+        raise InputError(f"instances is a whole number, not {instances!r}.")
+    if stimuli is None:
+        instances = _INSTANCES if instances is None else int(instances)
+    is_paper = preset == "paper"
+    return Options(
+        models=with_revision(models or (list(MODELS) if is_paper else [DEFAULT_MODEL]), revision),
+        settings=make_settings(preset, protocol, seed),
+        loading=Loading(
+            device=device,
+            dtype=dtype,
+            gpu_dtype="float16" if is_paper else "auto",
+            device_map=device_map,
+        ),
+        form=PromptFormat(bos=bos, chat_template=chat_template, suffix=suffix),
+        stimuli=stimuli,
+        instances=instances,
+        pairs=_pair_names(pairs),
+        layers=layers,
+    )
+
+
+def load_design(options: Options) -> Design:
+    if options.stimuli is None:
+        return Design.of(build_triform(options.instances or 0, options.settings.seed))
+    file = read_stimulus_file(options.stimuli)
+    if empty := file.without_text:
+        note(f"Leaving out {len(empty)} rows without a text, the first of them row {empty[0]}")
+    return Design.of(file.stimuli)

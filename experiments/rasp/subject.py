@@ -1,0 +1,113 @@
+"""A task and a model, put through each step of the shared method."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import pandas as pd
+from jaxtyping import PyTree
+
+from experiments.method.controls import Effort
+from experiments.method.erase import erase_variables
+from experiments.method.examples import all_correct
+from experiments.method.findings import Findings
+from experiments.method.model import Models
+from experiments.method.probe import probe_variables
+from experiments.method.swap import swap_variables
+from experiments.pages.console import progress
+from experiments.rasp.counterfactuals import swap_pairs
+from experiments.rasp.encoding import AsIds, Encoding, with_outputs
+from experiments.rasp.examples import erasure_trials, probe_examples
+from experiments.rasp.plan import Plan
+from jax_rasp.decoder.frozen import FrozenDecoder
+from jax_rasp.decoder.settings import Settings
+from jax_rasp.decoder.train import initial_snapshot
+from jax_rasp.tasks.data import lengths_up_to, unseen_rows
+from stats.edits import Edit, Site
+from stats.subspace import Basis
+
+
+@dataclass(frozen=True)
+class Decoders:
+    """`Models` for one of our decoders, whose control is its weights before training."""
+
+    settings: Settings
+    params: PyTree
+
+    def trained(self) -> FrozenDecoder:
+        return FrozenDecoder(self.settings.decoder, self.params)
+
+    def untrained(self) -> FrozenDecoder:
+        return FrozenDecoder(self.settings.decoder, self._initial_params)
+
+    @cached_property
+    def _initial_params(self) -> PyTree:
+        return initial_snapshot(self.settings).params
+
+
+@dataclass(frozen=True)
+class Subject:
+    plan: Plan
+    models: Models
+    encoding: Encoding
+    layers: Sequence[int]
+    effort: Effort = field(default_factory=Effort)
+
+    @classmethod
+    def decoder(cls, plan: Plan, params: PyTree) -> "Subject":
+        config = plan.settings.decoder
+        models = Decoders(plan.settings, params)
+        return cls(plan, models, AsIds(config.vocab_size), range(config.depth))
+
+    def evaluate(self) -> Findings:
+        """Exact match on the unseen sequences of each length that has some."""
+        task, data, model = self.plan.task, self.plan.settings.data, self.models.trained()
+        lengths, rows = lengths_up_to(task, data, data.test_length), []
+        with progress("Scoring lengths", len(lengths)) as advance:
+            # The longest come first, so that a prompt that is too long is refused at once.
+            for length in reversed(lengths):
+                if len(sequences := unseen_rows(task, data, length)):
+                    inputs, n = with_outputs(self.encoding, sequences), len(sequences)
+                    scores = model.run(inputs, [Edit(Site(self.layers[-1]))])
+                    share = all_correct(scores, inputs.text_of_answer, n).mean()
+                    rows.append((length, share, n, (share * (1 - share) / n) ** 0.5))
+                advance()
+        table = pd.DataFrame(rows[::-1], columns=["length", "exact_match", "n", "standard_error"])
+        table = table.assign(task=task.name, train_length=data.train_length)
+        return Findings({"exact_match": table})
+
+    def probe(self) -> Findings:
+        fit, test = probe_examples(self.plan, self.encoding)
+        splits, seed = self.plan.sizes.probe_splits, self.plan.settings.seed
+        return probe_variables(self.models, fit, test, self.layers, splits=splits, seed=seed)
+
+    def erase(self, probes: Mapping[str, Basis]) -> Findings:
+        fit, test = probe_examples(self.plan, self.encoding)
+        validation_trials, test_trials = erasure_trials(self.plan, self.encoding)
+        findings = erase_variables(
+            self.models.trained(),
+            fit,
+            test,
+            validation_trials=validation_trials,
+            test_trials=test_trials,
+            layers=self.layers,
+            probes=probes,
+            effort=self.effort,
+            seed=self.plan.settings.seed,
+        )
+        findings.tables["erasure"]["train_length"] = self.plan.settings.data.train_length
+        return findings
+
+    def interchange(self, probes: Mapping[str, Basis]) -> Findings:
+        pairs, summary = swap_pairs(self.plan, self.encoding)
+        findings = swap_variables(
+            self.models,
+            pairs,
+            layers=self.layers,
+            probes=probes,
+            steps=self.plan.sizes.interchange_steps,
+            effort=self.effort,
+            seed=self.plan.settings.seed,
+        )
+        findings.tables["interchange_pairs"] = summary
+        return findings

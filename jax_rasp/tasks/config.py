@@ -1,0 +1,53 @@
+"""Which sequences of a task exist, and which of them are held out."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, TypeVar
+
+from stats.errors import InputError
+
+Config = TypeVar("Config")
+
+
+def from_values(kind: type[Config], values: Mapping[str, Any]) -> Config:
+    """A dataclass of those of the `values` that it has a field for."""
+    names = [field.name for field in fields(kind)]  # type: ignore[arg-type]
+    return kind(**{name: values[name] for name in names if name in values})
+
+
+def require_numbers(config: Any) -> None:
+    """In a dataclass, a count is at least 1, and any other number is at least 0."""
+    for field in fields(config):
+        value = getattr(config, field.name)
+        least = 1 if field.type is int and field.name != "seed" else 0
+        if not least <= value < math.inf:
+            raise InputError(f"{field.name} must be a number of at least {least}, not {value}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataConfig:
+    """docs/rasp.md describes each field."""
+
+    vocab_size: int
+    test_length: int
+    train_length: int = 30
+    holdout: float = 0.1
+    test_samples: int = 128
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        require_numbers(self)
+        if not 0 < self.holdout < 1:
+            raise InputError("holdout must lie between 0 and 1.")
+        if self.vocab_size < 4:
+            raise InputError("vocab_size must be at least 4, of which BOS and EOS take two.")
+
+    @property
+    def items(self) -> int:
+        """The vocabulary without BOS and EOS."""
+        return self.vocab_size - 2
+
+    @property
+    def longest(self) -> int:
+        return max(self.train_length, self.test_length)

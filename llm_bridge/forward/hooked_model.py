@@ -1,0 +1,244 @@
+"""A Hugging Face model that is read and edited at any sites and positions."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from llm_bridge.forward import layouts, passes
+from llm_bridge.forward.batches import in_batches
+from llm_bridge.forward.kernels import faster_kernels
+from llm_bridge.forward.passes import Logits
+from llm_bridge.forward.paths import PathChoice, Paths, edits_per_call, tail_lengths
+from llm_bridge.forward.sites import Sites
+from llm_bridge.forward.state import frozen, input_device, rows_per_call, to_device
+from llm_bridge.loading.models import Model, text_config
+from llm_bridge.loading.prompts import require_runnable
+from stats.edits import Edit, Site
+from stats.errors import InputError
+from stats.inputs import Inputs, Scores, Search
+from stats.subspace import Basis
+
+Result = TypeVar("Result")
+BySite = dict[Site, Float[np.ndarray, "mark width"]]
+
+_MARKS_ON_DEVICE = 512  # the host waits for the device no more often than this
+
+
+def _expected(inputs: Inputs, device: torch.device) -> Int[Tensor, " answer"]:
+    tokens = [token for answers in inputs.answers for token in answers]
+    return to_device(torch.tensor(tokens, dtype=torch.long), device)
+
+
+def _log_probabilities(logits: Logits, inputs: Inputs) -> Float[Tensor, "edit answer"]:
+    expected = _expected(inputs, logits.device)[None, :, None]
+    return logits.take_along_dim(expected, dim=2)[..., 0] - logits.logsumexp(dim=2)
+
+
+def _with_an_answer(inputs: Inputs) -> Inputs:
+    """A text without answers still has logits at its last token."""
+    return replace(inputs, answers=[answers if len(answers) else [0] for answers in inputs.answers])
+
+
+def _gather(
+    inputs: Inputs,
+    sites: Sequence[Site],
+    batches: Iterator[tuple[list[int], list[Tensor]]],
+    on_progress: Callable[[int], None],
+) -> BySite:
+    """Each batch's rows for each site, on the host and in the order of the marks."""
+    found: BySite = {}
+    texts, waiting, left = [], [], len(inputs)
+    for batch, rows in batches:
+        texts += batch
+        waiting.append(rows)
+        marks = inputs.marks_of(texts)
+        if rows[0].is_cpu or len(marks) >= _MARKS_ON_DEVICE or len(texts) == left:
+            for site, parts in zip(sites, zip(*waiting, strict=True), strict=True):
+                if site not in found:
+                    found[site] = np.empty((inputs.mark_starts[-1], parts[0].shape[1]), np.float32)
+                found[site][marks] = torch.cat(parts).cpu().numpy()
+            on_progress(len(texts))
+            texts, waiting, left = [], [], left - len(texts)
+    return found
+
+
+class HookedModel:
+    """The weights must not change while this is in use. They are left as they came.
+
+    Texts run in batches of similar lengths, which are halved if memory runs out.
+    """
+
+    def __init__(self, module: Model) -> None:
+        self.module = module
+        self.sites = Sites(module)
+        self.depth = len(self.sites.blocks)
+        self._paths = Paths(module, self.sites)
+        self.path: PathChoice | None = None
+        """The path of the last call that had a choice."""
+
+    def _in_batches(
+        self,
+        inputs: Inputs,
+        sizes: Sequence[int],
+        work: Callable[[list[int]], Result],
+        *,
+        gradients: bool = False,
+    ) -> Iterator[tuple[list[int], Result]]:
+        def in_state(texts: list[int]) -> Result:
+            with frozen(self.module, gradients=gradients):
+                return work(texts)
+
+        require_runnable([[*inputs.prefix, *ids] for ids in inputs.ids], text_config(self.module))
+        budget = rows_per_call(self.module)
+        if len(inputs.prefix):  # the texts then share one row, and attention is quadratic in it
+            budget //= 2
+        return in_batches(sizes, budget, in_state)
+
+    def _edited(
+        self, inputs: Inputs, edits: Sequence[Edit], reduce: Callable[[Logits, Inputs], Tensor]
+    ) -> Iterator[tuple[list[int], Float[Tensor, "edit answer *value"]]]:
+        """What `reduce` keeps of the logits, for each batch of texts."""
+        if not edits:
+            raise InputError("Give at least one edit. Edit(site) changes nothing.")
+        widths = {site: self.sites.width(site) for site in {edit.site for edit in edits}}
+        for edit in edits:
+            edit.require_fit(inputs.mark_starts[-1], widths[edit.site])
+        order = np.argsort([edit.site.last_untouched_layer for edit in edits], kind="stable")
+        restore: Any = slice(None) if (np.diff(order) > 0).all() else np.argsort(order).tolist()
+        per_call, choice = min(edits_per_call(inputs), len(edits)), None
+
+        def work(texts: list[int]) -> Tensor:
+            nonlocal choice
+            batch, marks = inputs.take(texts), inputs.marks_of(texts)
+            ordered = [edits[at].at_marks(marks) for at in order]
+            choice = self.path = choice or self._paths.choose(_with_an_answer(batch), ordered)
+            parts = [
+                reduce(self._paths[choice](batch, ordered[first : first + per_call]), batch)
+                for first in range(0, len(edits), per_call)
+            ]
+            return (torch.cat(parts) if len(parts) > 1 else parts[0])[restore]
+
+        tails = zip(inputs.ids, tail_lengths(inputs), strict=True)
+        sizes = [len(ids) + (per_call - 1) * tail for ids, tail in tails]
+        return self._in_batches(inputs, sizes, work)
+
+    def run(self, inputs: Inputs, edits: Sequence[Edit]) -> Scores:
+        """Score the answers under each edit, on the fastest path that agrees with plain hooks."""
+
+        def score(logits: Logits, batch: Inputs) -> Float[Tensor, "edit answer 2"]:
+            correct = logits.argmax(dim=2) == _expected(batch, logits.device)
+            return torch.stack([correct, _log_probabilities(logits, batch)], dim=2)
+
+        found = np.empty((len(edits), inputs.answer_starts[-1], 2), np.float32)
+        for texts, scores in self._edited(inputs, edits, score):
+            found[:, inputs.answers_of(texts)] = scores.cpu().numpy()
+        return Scores(found[..., 0] > 0, found[..., 1])
+
+    def logits(self, inputs: Inputs, edits: Sequence[Edit]) -> Iterator[tuple[int, Logits]]:
+        """As `run`, but each text's number and its whole logits, which stay on the device. A text
+        without answers gets those of its last token. The longest text comes first."""
+        inputs = _with_an_answer(inputs)
+        for texts, logits in self._edited(inputs, edits, lambda logits, _: logits):
+            counts = [len(inputs.answers[text]) for text in texts]
+            yield from zip(texts, logits.split(counts, dim=1), strict=True)
+
+    def _single_passes(
+        self,
+        inputs: Inputs,
+        work: Callable[[list[int], layouts.Layout], Result],
+        *,
+        gradients: bool = False,
+    ) -> Iterator[tuple[list[int], Result]]:
+        """`work` on batches with one variant of each text. A prefix runs once, if that is right."""
+        lengths = [len(ids) for ids in inputs.ids]
+
+        def check(texts: list[int]) -> PathChoice:
+            batch = _with_an_answer(inputs.take(texts)).marked_everywhere()
+            return self._paths.choose(batch, [Edit(Site(0))])
+
+        is_packed = False
+        if len(inputs.prefix):
+            self.path = next(self._in_batches(inputs, lengths, check))[1]
+            is_packed = self.path.is_packed
+
+        def lay_out_and_work(texts: list[int]) -> Result:
+            if is_packed:
+                return work(texts, self._paths.packed_layout(inputs.take(texts)))
+            return work(texts, layouts.whole_texts(self.module, inputs.take(texts)))
+
+        sizes = lengths if is_packed else [len(inputs.prefix) + length for length in lengths]
+        return self._in_batches(inputs, sizes, lay_out_and_work, gradients=gradients)
+
+    def read(
+        self,
+        inputs: Inputs,
+        sites: Sequence[Site],
+        on_progress: Callable[[int], None] = lambda count: None,
+    ) -> BySite:
+        """The activations at the marks, as float32. `on_progress` is told of finished texts."""
+        sites = list(dict.fromkeys(sites))
+        for site in sites:
+            self.sites.module(site)
+        for shortcut in (True, False):
+
+            def work(_: list[int], layout: layouts.Layout, shortcut: bool = shortcut) -> Any:
+                with faster_kernels(self.module):
+                    return passes.read_marks(
+                        self.module, self.sites, layout, sites, shortcut=shortcut
+                    )
+
+            found = _gather(inputs, sites, self._single_passes(inputs, work), on_progress)
+            broken = [site.layer for site in sites if not np.isfinite(found[site]).all()]
+            if not broken:
+                return found
+            if min(broken) < max(site.layer for site in sites):  # below the shortcut
+                break
+        raise InputError(
+            f"Layer {min(broken)} gives values that are not finite in {self.module.dtype}. "
+            "Half precision can overflow: use the dtype bfloat16 or float32."
+        )
+
+    def gradients(self, inputs: Inputs, sites: Sequence[Site]) -> BySite:
+        """Of the log-probability of a text's answers, with respect to each marked activation. One
+        backward pass gives those of all the sites."""
+        sites = list(dict.fromkeys(sites))
+
+        def work(texts: list[int], layout: layouts.Layout) -> list[Tensor]:
+            def objective(logits: Logits) -> Tensor:
+                return _log_probabilities(logits, inputs.take(texts)).sum()
+
+            return passes.mark_gradients(self.module, self.sites, layout, sites, objective)
+
+        batches = self._single_passes(inputs, work, gradients=True)
+        return _gather(inputs, sites, batches, lambda count: None)
+
+    def search(self, inputs: Inputs, search: Search, ranks: Sequence[int]) -> list[Basis]:
+        """A subspace of each rank."""
+        return [self._search_rank(inputs, search, rank) for rank in ranks]
+
+    def _search_rank(self, inputs: Inputs, search: Search, rank: int) -> Basis:
+        device = input_device(self.module)
+        columns = torch.tensor(search.start[:, :rank], dtype=torch.float32, device=device)
+        optimizer = torch.optim.Adam([columns.requires_grad_()], lr=search.rate)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(search.batches))
+        for step in search.batches:
+
+            def gradient(texts: list[int], layout: layouts.Layout, step: Any = step) -> Tensor:
+                chosen = step[texts]
+                basis: Any = torch.linalg.qr(columns)[0].T
+                swap = Edit.swap(search.site, search.source[inputs.marks_of(chosen)], basis)
+                logits = passes.edited_logits(self.module, self.sites, layout, [swap])
+                found = _log_probabilities(logits, inputs.take(chosen))[0]
+                loss = -found @ found.new_tensor(search.weights[inputs.answers_of(chosen)])
+                return torch.autograd.grad(loss / len(step), columns)[0]
+
+            batches = self._single_passes(inputs.take(step), gradient, gradients=True)
+            columns.grad = torch.stack([part for _, part in batches]).sum(dim=0)
+            optimizer.step()
+            schedule.step()
+        return torch.linalg.qr(columns.detach())[0].T.double().cpu().numpy()

@@ -1,0 +1,206 @@
+"""One call of a model on a layout: edit activations and take logits, or read activations.
+
+Each runs the model's own forward, so its final norm, head and logit scaling apply.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+from llm_bridge.forward.kernels import replaced_forward
+from llm_bridge.forward.layouts import Growth, Layout, Slots
+from llm_bridge.forward.sites import Hidden, Sites
+from llm_bridge.forward.state import input_device, to_device
+from llm_bridge.loading.models import Model
+from stats.edits import Edit, Site
+
+Logits = Float[Tensor, "edit answer vocab"]
+Rows = Float[Tensor, "token width"]
+Index = Int[Tensor, "row_and_column token"]
+
+
+class _AllRead(Exception):
+    """Ends a forward pass once nothing more is wanted from it."""
+
+
+def _index(slots: Slots, device: torch.device) -> Index:
+    return to_device(torch.from_numpy(slots.reshape(2, -1)), device)
+
+
+def _take(hidden: Hidden, index: Index) -> Rows:
+    return hidden[tuple(index.to(hidden.device))]
+
+
+def _put(hidden: Hidden, index: Index, rows: Rows) -> Hidden:
+    return hidden.index_put(tuple(index.to(hidden.device)), rows.to(hidden.dtype))
+
+
+def apply_edit(x: Rows, edit: Edit) -> Rows:
+    """x + (toward − x) readᵀ write + shift, in float32. The edit may hold tensors."""
+
+    def tensor(values: Any) -> Tensor:
+        if not isinstance(values, Tensor):
+            values = torch.from_numpy(np.array(values, dtype=np.float32))
+        return to_device(values, x.device)
+
+    x = x.float()
+    if edit.read is not None:
+        x = x + (tensor(edit.toward) - x) @ tensor(edit.read).T @ tensor(edit.write)
+    elif edit.toward is not None:
+        x = tensor(edit.toward).expand_as(x)
+    return x if edit.shift is None else x + tensor(edit.shift)
+
+
+def _edit_variants(edits: Sequence[Edit], index: Index, hidden: Hidden) -> Hidden:
+    """`index` has the marks of each edit's variant in turn."""
+    x = _take(hidden, index)
+    marks = len(x) // len(edits)
+    if all(edit.read is None and edit.shift is None for edit in edits):
+        # Whole replacements go to the device together: a study has hundreds for each text.
+        vectors = [np.broadcast_to(np.asarray(edit.toward), (marks, x.shape[1])) for edit in edits]
+        changed = apply_edit(x, Edit.swap(edits[0].site, np.concatenate(vectors)))
+    else:
+        changed = torch.cat(list(map(apply_edit, x.split(marks), edits)))
+    return _put(hidden, index, changed)
+
+
+def _without_last_slots(value: Any, total: int, absent: int) -> Any:
+    """Cut a block's argument that covers `total` slots, by the usual layout for its rank."""
+    if isinstance(value, tuple):
+        return tuple(_without_last_slots(item, total, absent) for item in value)
+    if not isinstance(value, Tensor) or value.ndim not in (1, 2, 3, 4):
+        return value
+    axis = {1: 0, 2: 1, 3: 1, 4: 2}[value.ndim]
+    if value.shape[axis] != total:
+        return value
+    value = value.narrow(axis, 0, total - absent)
+    is_mask = value.ndim == 4 and value.shape[3] >= total  # its keys include the cached ones
+    return value.narrow(3, 0, value.shape[3] - absent) if is_mask else value
+
+
+@contextmanager
+def _growing(sites: Sites, growth: Growth) -> Iterator[None]:
+    """Inside, each copy of the tails is left out of the layers that it skips."""
+    (batch, tail), copies = growth.tails.shape, len(growth.after_layers)
+    total = growth.start + copies * tail
+
+    def shorten(absent: int, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        cut = {name: _without_last_slots(value, total, absent) for name, value in kwargs.items()}
+        return _without_last_slots(args, total, absent), cut
+
+    def join(count: int, hidden: Hidden) -> Hidden:
+        tails = hidden.take_along_dim(growth.tails.to(hidden.device)[..., None], dim=1)
+        return torch.cat([hidden, tails.repeat(1, count, 1)], dim=1)
+
+    with ExitStack() as undo:
+        for layer, block in enumerate(sites.blocks):
+            if waiting := copies - bisect_left(growth.after_layers, layer):
+                hook = partial(shorten, waiting * tail)
+                undo.enter_context(block.register_forward_pre_hook(hook, with_kwargs=True))
+            if joining := growth.after_layers.count(layer):
+                undo.enter_context(sites.hook(Site(layer), partial(join, joining), batch))
+        yield
+
+
+def answer_logits(model: Model, layout: Layout) -> Logits:
+    """The head runs on the answering slots alone."""
+    index, narrowed = _index(layout.answering, input_device(model)), False
+
+    def narrow(_: nn.Module, args: Any) -> Any:
+        nonlocal narrowed
+        narrowed = True
+        return (_take(args[0], index)[None], *args[1:])
+
+    with model.get_output_embeddings().register_forward_pre_hook(narrow):
+        logits = model(**layout.arguments).logits
+    # A model may use its head's weights without calling it.
+    logits = logits[0] if narrowed else _take(logits, index)
+    return logits.unflatten(0, layout.answering.shape[1:]).float()
+
+
+def edited_logits(model: Model, sites: Sites, layout: Layout, edits: Sequence[Edit]) -> Logits:
+    """Edit i applies to the layout's variant i."""
+    variants_by_site: dict[Site, list[int]] = {}
+    for variant, edit in enumerate(edits):
+        if edit.toward is not None or edit.shift is not None:
+            variants_by_site.setdefault(edit.site, []).append(variant)
+    with ExitStack() as undo:
+        if layout.growth:  # hooked first, so that a copy is made before any edit
+            undo.enter_context(_growing(sites, layout.growth))
+        for site, variants in variants_by_site.items():
+            index = _index(layout.marks[:, variants], input_device(model))
+            change = partial(_edit_variants, [edits[variant] for variant in variants], index)
+            undo.enter_context(sites.hook(site, change, layout.batch))
+        return answer_logits(model, layout)
+
+
+def _only_at(mlp: nn.Module, index: Index) -> Callable[..., Any]:
+    """The highest block that is read needs its MLP only at the marks. The other positions get NaN,
+    which shows in the result if the block reads them after all."""
+    whole = mlp.forward
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and not kwargs and args[0].ndim == 3:
+            marked = _take(args[0], index)[:, None]
+            output = whole(marked)
+            if isinstance(output, Tensor) and output.shape == marked.shape:
+                return _put(output.new_full(args[0].shape, torch.nan), index, output[:, 0])
+        return whole(*args, **kwargs)
+
+    return forward
+
+
+def read_marks(
+    model: Model, sites: Sites, layout: Layout, wanted: Sequence[Site], *, shortcut: bool
+) -> list[Rows]:
+    """The activations of each distinct site. The pass stops at the last of them."""
+    device, found = input_device(model), {}
+    index = _index(layout.marks, device)
+
+    def keep(site: Site, hidden: Hidden) -> Hidden:
+        found[site] = _take(hidden, index).to(device, torch.float32)
+        if len(found) == len(wanted):
+            raise _AllRead
+        return hidden
+
+    top = max(0, *(site.layer for site in wanted))
+    mlp = getattr(sites.blocks[top], "mlp", None)
+    with ExitStack() as undo:
+        for site in wanted:
+            undo.enter_context(sites.hook(site, partial(keep, site), layout.batch))
+        if shortcut and mlp is not None and Site(top, "mlp") not in wanted:
+            mixes_positions = any(isinstance(part, nn.Conv1d) for part in mlp.modules())
+            if not mixes_positions:
+                undo.enter_context(replaced_forward(mlp, _only_at(mlp, index)))
+        with suppress(_AllRead):
+            model(**layout.arguments)
+    return [found[site] for site in wanted]
+
+
+def mark_gradients(
+    model: Model,
+    sites: Sites,
+    layout: Layout,
+    wanted: Sequence[Site],
+    objective: Callable[[Logits], Float[Tensor, ""]],
+) -> list[Rows]:
+    """The gradient of `objective` with respect to each distinct site's activations."""
+    index, nudges = _index(layout.marks, input_device(model)), {}
+
+    def nudge(site: Site, hidden: Hidden) -> Hidden:
+        x = _take(hidden, index)
+        nudges[site] = torch.zeros_like(x, dtype=torch.float32, requires_grad=True)
+        return _put(hidden, index, x + nudges[site])
+
+    with ExitStack() as undo:
+        for site in wanted:
+            undo.enter_context(sites.hook(site, partial(nudge, site), layout.batch))
+        value = objective(answer_logits(model, layout))
+    return list(torch.autograd.grad(value, [nudges[site] for site in wanted]))

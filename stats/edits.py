@@ -1,0 +1,107 @@
+"""Where in a model, and what change. Plain NumPy, so that both frameworks take the same edit."""
+
+from dataclasses import dataclass, replace
+from numbers import Integral
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from stats.erasure import Eraser
+from stats.errors import InputError, require_choice
+from stats.subspace import Basis
+
+EMBEDDING = -1  # the layer number of the first block's input; 0 is the first block's output
+PARTS = ("block", "attention", "mlp", "head")
+
+Vectors = Float[np.ndarray, "*mark width"]
+"""One vector for all marked positions, or one for each."""
+
+
+@dataclass(frozen=True)
+class Site:
+    """A place in a transformer, at every position.
+
+    `block` is the residual stream after a layer. `attention` and `mlp` are what those parts of the
+    layer write. `head` is one head's output, before the projection that mixes the heads.
+
+    >>> str(Site(8, "head", 6)), str(Site(EMBEDDING))
+    ('head 6 of layer 8', 'the embedding')
+    """
+
+    layer: int
+    part: str = "block"
+    head: int | None = None
+
+    def __post_init__(self) -> None:
+        require_choice("part", self.part, PARTS)
+        lowest = EMBEDDING if self.part == "block" else 0
+        if not isinstance(self.layer, Integral) or self.layer < lowest:
+            raise InputError(f"A layer is a whole number from {lowest}, not {self.layer!r}.")
+        if self.part != "head" and self.head is not None:
+            raise InputError(f"Only the part head takes a head's number, and not {self.part}.")
+        if self.part == "head" and not (isinstance(self.head, Integral) and int(self.head) >= 0):
+            raise InputError(f"A head is a whole number from 0, not {self.head!r}.")
+
+    def __str__(self) -> str:
+        if self.layer == EMBEDDING:
+            return "the embedding"
+        part = f"head {self.head}" if self.part == "head" else f"the {self.part}"
+        return f"{part} of layer {self.layer}"
+
+    @property
+    def last_untouched_layer(self) -> int:
+        """The highest block that computes the same whatever is changed here."""
+        return self.layer if self.part == "block" else self.layer - 1
+
+
+@dataclass(frozen=True, eq=False)
+class Edit:
+    """At a site's marked positions, x becomes x + (toward − x) readᵀ write + shift.
+
+    Without `read` and `write`, all of x becomes `toward`. `Edit(site)` changes nothing, and so
+    gives the clean output beside other edits.
+    """
+
+    site: Site
+    read: Float[np.ndarray, "k width"] | None = None
+    write: Float[np.ndarray, "k width"] | None = None
+    toward: Vectors | None = None
+    shift: Vectors | None = None
+
+    @classmethod
+    def erase(cls, site: Site, eraser: Eraser) -> "Edit":
+        """Set what the eraser reads to its mean."""
+        return cls(site, eraser.read, eraser.write, eraser.mean)
+
+    @classmethod
+    def swap(cls, site: Site, source: Vectors, basis: Basis | None = None) -> "Edit":
+        """Take the part in `basis`, or else the whole vector, from `source`."""
+        return cls(site, basis, basis, source)
+
+    @classmethod
+    def steer(cls, site: Site, shift: Vectors) -> "Edit":
+        """Add `shift`."""
+        return cls(site, shift=shift)
+
+    def at_marks(self, marks: Int[np.ndarray, " chosen"]) -> "Edit":
+        """The same edit for some of the marked positions."""
+
+        def chosen(vectors: Vectors | None) -> Vectors | None:
+            return vectors if vectors is None or vectors.ndim == 1 else vectors[marks]
+
+        return replace(self, toward=chosen(self.toward), shift=chosen(self.shift))
+
+    def require_fit(self, marks: int, width: int) -> None:
+        """Refuse arrays that do not match the site's width and the number of marks."""
+        for name, vectors in (("toward", self.toward), ("shift", self.shift)):
+            if vectors is not None and vectors.shape not in ((width,), (marks, width)):
+                raise InputError(
+                    f"An edit of {self.site} needs {name} shaped [{width}] or [{marks}, {width}], "
+                    f"not {list(vectors.shape)}."
+                )
+        for name, matrix in (("read", self.read), ("write", self.write)):
+            if matrix is not None and matrix.shape[1:] != (width,):
+                raise InputError(
+                    f"An edit of {self.site} needs {name} shaped [k, {width}], "
+                    f"not {list(matrix.shape)}."
+                )

@@ -1,0 +1,128 @@
+"""What a model is given, and what it gives back. Plain NumPy, for both frameworks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from stats.edits import Site
+from stats.errors import InputError
+
+Ragged: TypeAlias = Sequence[Sequence[int]]
+TextNumbers: TypeAlias = Sequence[int] | Int[np.ndarray, " chosen"]
+
+
+def _starts(rows: Ragged) -> Int[np.ndarray, " text_and_end"]:
+    return np.cumsum([0, *map(len, rows)])
+
+
+def _ranges(starts: Int[np.ndarray, " text_and_end"], texts: TextNumbers) -> Int[np.ndarray, " at"]:
+    return np.concatenate([np.arange(starts[text], starts[text + 1]) for text in texts])
+
+
+@dataclass(frozen=True, eq=False)
+class Inputs:
+    """Texts as token ids. An array's `mark` or `answer` axis counts through them, text by text.
+
+    >>> inputs = Inputs(ids=[[5, 6, 7], [8, 9]], marks=[[0, 2], [1]], answers=[[7, 1], [4]])
+    >>> inputs.text_of_mark.tolist(), list(inputs.answering(0))
+    ([0, 0, 1], [1, 2])
+    """
+
+    ids: Ragged
+    marks: Ragged
+    """The positions to read and edit in each text, in rising order."""
+    answers: Ragged
+    """The tokens expected after each text's last positions, one for each. There may be none."""
+    prefix: Sequence[int] = ()
+    """Tokens that come before every text, such as worked examples. Positions do not count them."""
+
+    def __post_init__(self) -> None:
+        if not len(self.ids) == len(self.marks) == len(self.answers) > 0:
+            raise InputError("Give at least one text, and a list of marks and answers for each.")
+        for text, (ids, marks) in enumerate(zip(self.ids, self.marks, strict=True)):
+            rising = all(first < second for first, second in pairwise([-1, *marks, len(ids)]))
+            if not (len(marks) and rising):
+                raise InputError(
+                    f"Text {text} needs rising marks from 0 to {len(ids) - 1}, not {list(marks)}."
+                )
+            if len(self.answers[text]) > len(ids):
+                raise InputError(f"Text {text} has more answers than tokens.")
+
+    @classmethod
+    def at_last_tokens(cls, ids: Ragged) -> "Inputs":
+        """Marks the last token of each text, and expects nothing."""
+        return cls(ids, [[len(text) - 1] for text in ids], [[] for _ in ids])
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @cached_property
+    def mark_starts(self) -> Int[np.ndarray, " text_and_end"]:
+        return _starts(self.marks)
+
+    @cached_property
+    def answer_starts(self) -> Int[np.ndarray, " text_and_end"]:
+        return _starts(self.answers)
+
+    @property
+    def text_of_mark(self) -> Int[np.ndarray, " mark"]:
+        return np.repeat(np.arange(len(self)), np.diff(self.mark_starts))
+
+    @property
+    def text_of_answer(self) -> Int[np.ndarray, " answer"]:
+        return np.repeat(np.arange(len(self)), np.diff(self.answer_starts))
+
+    def marks_of(self, texts: TextNumbers) -> Int[np.ndarray, " chosen_mark"]:
+        """Where some texts lie along the `mark` axis."""
+        return _ranges(self.mark_starts, texts)
+
+    def answers_of(self, texts: TextNumbers) -> Int[np.ndarray, " chosen_answer"]:
+        """Where some texts lie along the `answer` axis."""
+        return _ranges(self.answer_starts, texts)
+
+    def answering(self, text: int) -> range:
+        """The positions that predict a text's answers."""
+        return range(len(self.ids[text]) - len(self.answers[text]), len(self.ids[text]))
+
+    def take(self, texts: TextNumbers) -> "Inputs":
+        return Inputs(
+            [self.ids[text] for text in texts],
+            [self.marks[text] for text in texts],
+            [self.answers[text] for text in texts],
+            self.prefix,
+        )
+
+    def marked_everywhere(self) -> "Inputs":
+        return replace(self, marks=[range(len(ids)) for ids in self.ids])
+
+
+class Scores(NamedTuple):
+    """How each expected token fares under each edit, given the true tokens before it."""
+
+    correct: Bool[np.ndarray, "edit answer"]
+    """Whether it is the likeliest token."""
+    log_probability: Float[np.ndarray, "edit answer"]
+
+
+@dataclass(frozen=True, eq=False)
+class Search:
+    """A search for the subspace whose swap makes the expected answers likeliest.
+
+    It is that of Geiger et al., "Finding Alignments Between Interpretable Causal Variables and
+    Distributed Neural Representations". Adam trains the columns of a matrix, QR makes them
+    orthonormal, and the rate falls to zero along a cosine. The model stays frozen.
+    """
+
+    site: Site
+    source: Float[np.ndarray, "mark width"]
+    weights: Float[np.ndarray, " answer"]
+    """Of each answer's cross-entropy in the loss, which is a mean over texts."""
+    start: Float[np.ndarray, "width k"]
+    """A search of a lower rank starts from the leading columns."""
+    batches: Int[np.ndarray, "step text"]
+    rate: float
