@@ -81,7 +81,8 @@ def _as_activations(x: ArrayLike) -> Activations:
 
 def _layer(x: Activations, layer: int) -> Float[np.ndarray, "row width"]:
     rows = x[:, layer].astype(np.float64)
-    if len(broken := np.flatnonzero(~np.isfinite(rows).all(axis=1))):
+    broken = np.flatnonzero(~np.isfinite(rows).all(axis=1))
+    if len(broken):
         raise InputError(f"x is not finite at row {broken[0]}, layer {layer}.")
     return rows
 
@@ -106,13 +107,18 @@ class _Axes(NamedTuple):
 
 
 def _axes(rows: Float[np.ndarray, "row width"], standardise: bool) -> _Axes:
-    k, mean, varies = min(rows.shape), rows.mean(axis=0), np.ptp(rows, axis=0) > 0
-    matrix, variance = np.zeros((k, rows.shape[1])), np.zeros(k)
+    k = min(rows.shape)
+    mean = rows.mean(axis=0)
+    varies = np.ptp(rows, axis=0) > 0
+    matrix = np.zeros((k, rows.shape[1]))
+    variance = np.zeros(k)
     if varies.any():
         variances = rows.var(axis=0) if standardise else rows.var(axis=0).mean()
         scale = varies / np.sqrt(np.where(varies, variances, 1))
         fit = pca((rows - mean) * scale)
-        matrix[: len(fit.basis)], variance[: len(fit.basis)] = fit.basis * scale, fit.variance
+        rank = len(fit.basis)
+        matrix[:rank] = fit.basis * scale
+        variance[:rank] = fit.variance
     return _Axes(mean, matrix, variance)
 
 
@@ -186,7 +192,8 @@ def _fit_layers(
         return np.broadcast_to(values, shape).astype(np.float32).reshape(-1, shape[3] * shape[4])
 
     penalties = strengths[:, None, None] * ~is_bias
-    on_device, devices = place(flat(penalties)), len(active_devices())
+    on_device = place(flat(penalties))
+    devices = len(active_devices())
     at_once = _LOGITS_ON_CPU if current_device().platform == "cpu" else _LOGITS_ELSEWHERE
     count = -(-len(x) // max(256, devices * at_once // np.prod(shape[:4])))
     shares = (fitted / fitted.sum(axis=1, keepdims=True)).astype(np.float32)
@@ -211,8 +218,10 @@ def _fit_layers(
         max_rounds=max_iterations,
     )
     params = found.point.reshape(shape)
-    weights = np.stack([own[..., :-1] @ a.matrix for own, a in zip(params, axes, strict=True)])
-    shifts = np.stack([own @ a.mean for own, a in zip(weights, axes, strict=True)])
+    weights = np.stack(
+        [point[..., :-1] @ layer.matrix for point, layer in zip(params, axes, strict=True)]
+    )
+    shifts = np.stack([w @ layer.mean for w, layer in zip(weights, axes, strict=True)])
     return weights, params[..., -1] - shifts, found.converged.reshape(shape[:3])
 
 
@@ -252,7 +261,8 @@ def probe_sweep(
     >>> (sweep.validation_accuracy.max(axis=(1, 2)) > 0.9).tolist(), bool(sweep.converged.all())
     ([False, True], True)
     """
-    x, strength = _as_activations(x), np.array(strengths, dtype=np.float64)
+    x = _as_activations(x)
+    strength = np.array(strengths, dtype=np.float64)
     codes = encode(labels, len(x)).astype(np.int32)
     members = np.arange(len(x)) if groups is None else encode(groups, len(x), "groups")
     if strength.ndim != 1 or not (len(strength) and ((strength > 0) & (strength < np.inf)).all()):
@@ -261,12 +271,14 @@ def probe_sweep(
         raise InputError("Give at least one seed and one iteration, and a validation in (0, 1).")
     fitted = np.stack([fitted_rows(members, seed, validation) for seed in seeds])
     rows, layers, width = x.shape
-    memory, k = memory or memory_to_use(), min(rows, width) + 1
+    memory = memory or memory_to_use()
+    k = min(rows, width) + 1
     probes = len(seeds) * len(strength) * (int(codes.max()) + 1)
     layer_bytes = (
         4 * k * (rows // len(active_devices()) + (2 * lbfgs.MEMORY + 8) * probes) + 8 * k * width
     )
-    at_once, parts = max(1, memory // layer_bytes), []
+    at_once = max(1, memory // layer_bytes)
+    parts = []
     for first in range(0, layers, at_once):
         axes = [
             _axes(_layer(x, layer), standardise)
@@ -274,10 +286,16 @@ def probe_sweep(
         ]
         if spans_hosts():  # rounding could otherwise turn an axis on one host alone
             axes = from_first_host(axes)
-        options = {"resident": layer_bytes <= memory, "max_iterations": max_iterations}
-        parts.append(
-            _fit_layers(x[:, first : first + at_once], axes, codes, fitted, strength, **options)
+        part = _fit_layers(
+            x[:, first : first + at_once],
+            axes,
+            codes,
+            fitted,
+            strength,
+            resident=layer_bytes <= memory,
+            max_iterations=max_iterations,
         )
+        parts.append(part)
     weights, biases, converged = map(np.concatenate, zip(*parts, strict=True))
     accuracy = np.empty(converged.shape)
     for layer in range(layers):

@@ -73,7 +73,8 @@ def unit_ranks(values: Float[np.ndarray, " pair"], name: str) -> Float[np.ndarra
         return _unit(~lowest)
     order = values.argsort()  # ties are averaged, so the slower stable sort is not needed
     starts = np.flatnonzero(np.diff(values[order], prepend=-np.inf))
-    counts, ranks = np.diff(starts, append=len(values)), np.empty(len(values))
+    counts = np.diff(starts, append=len(values))
+    ranks = np.empty(len(values))
     ranks[order] = np.repeat(starts + counts / 2, counts)
     return _unit(ranks)
 
@@ -102,7 +103,8 @@ def _permuted_units(
         return blocks, between, shuffles(strata[first], count, rng)
     # The k-th row of a block moves to the k-th row of another, which must be as large.
     kinds = encode(strata[first] * (len(blocks) + 1) + sizes, len(sizes))
-    by_block, starts = np.argsort(blocks, kind="stable"), np.cumsum(sizes) - sizes
+    by_block = np.argsort(blocks, kind="stable")
+    starts = np.cumsum(sizes) - sizes
     place = np.argsort(by_block) - starts[blocks]
     moved = by_block[starts[shuffles(kinds, count, rng)][:, blocks] + place]
     return np.arange(len(blocks)), model, moved
@@ -121,18 +123,26 @@ def _null_of_all_pairs(
     orders: Int[np.ndarray, "draw unit"],
 ) -> Float[np.ndarray, "draw layer"]:
     """One product for each unit's pairs with the later ones, over many draws at once."""
-    units, lowest, highest = len(scores), scores.min(), scores.max()
+    units = len(scores)
+    lowest, highest = scores.min(), scores.max()
     label = (scores == lowest).argmax(axis=1).astype(np.min_scalar_type(units))
     # The ranks sum to zero, so a label model needs only to know which pairs share a label.
     by_label = np.array_equal(scores, np.where(label[:, None] == label, lowest, highest))
-    null, step = np.zeros((len(orders), len(rank_sums))), max(64, _CACHED_ENTRIES // units)
+    null = np.zeros((len(orders), len(rank_sums)))
+    step = max(64, _CACHED_ENTRIES // units)
     for first in range(0, len(orders), step):
-        draws, start = slice(first, first + step), 0
+        draws = slice(first, first + step)
         moved = label[orders[draws]] if by_label else orders[draws]
+        start = 0
         for unit in range(units - 1):
-            own, later = moved[:, unit, None], moved[:, unit + 1 :]
-            model = (later == own).astype(float) if by_label else scores.take(own * units + later)
-            null[draws] += model @ rank_sums[:, start : (start := start + later.shape[1])].T
+            current, later = moved[:, unit, None], moved[:, unit + 1 :]
+            if by_label:
+                model = (later == current).astype(float)
+            else:
+                model = scores.take(current * units + later)
+            end = start + later.shape[1]
+            null[draws] += model @ rank_sums[:, start:end].T
+            start = end
     return null * (lowest - highest) if by_label else null
 
 
@@ -196,8 +206,10 @@ def rsa(
     >>> round(result.rho, 3), round(result.ceiling, 3)
     (0.828, 0.828)
     """
-    options: dict[str, Any] = {"blocks": blocks, "strata": strata, "mask": mask, "seed": seed}
-    return rsa_of_models(rdm, [model], permutations=permutations, **options)[0]
+    (result,) = rsa_of_models(
+        rdm, [model], permutations=permutations, blocks=blocks, strata=strata, mask=mask, seed=seed
+    )
+    return result
 
 
 def rsa_of_models(
@@ -239,7 +251,8 @@ def rsa_of_models(
             rank_sums = np.stack([np.bincount(cell_of_pair, layer) for layer in ranks])
             weights = np.bincount(cell_of_pair).astype(float)
             null = _null(rank_sums, weights, cells, between, orders)
-        p, p_max = p_value(rho, null), p_value(rho, null.max(axis=1, keepdims=True))
+        p = p_value(rho, null)
+        p_max = p_value(rho, null.max(axis=1, keepdims=True))
         if stacked:
             results.append(RSAResult(rho, p, p_max, ceiling, null))
         else:
@@ -257,7 +270,8 @@ def rsa_by_label(
     codes = encode(labels, len(rdm))
     used = _used_pairs(mask, len(rdm))
     first, second = codes[np.stack(used.nonzero())]
-    same, count = first == second, codes.max() + 1
+    same = first == second
+    count = codes.max() + 1
     if same.all() or not same.any():
         raise InputError("The pairs used must include some with the same label and some without.")
     sums = np.bincount(first[same], unit_ranks(rdm[used], "rdm")[same], minlength=count)

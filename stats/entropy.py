@@ -18,7 +18,8 @@ def format_entropy(x: ArrayLike, forms: Labels) -> Float[np.ndarray, "*layer wid
     >>> format_entropy([[1, 3], [-1, 0]], ["en", "code"]).round(3).tolist()
     [0.693, 0.0]
     """
-    x = finite(x, "x", "row", *["layer"] * (np.ndim(x) == 3), "column")
+    axes = ("row", "layer", "column") if np.ndim(x) == 3 else ("row", "column")
+    x = finite(x, "x", *axes)
     means = group_means(np.abs(x).reshape(len(x), -1), encode(forms, len(x), "forms"))
     if len(means) < 2:
         raise InputError("Entropy across forms needs at least two forms.")

@@ -42,7 +42,8 @@ def bootstrap_ci(
     if resamples < 1 or not 0 < confidence < 1:
         raise InputError("resamples must be positive, and confidence between 0 and 1.")
     if np.ptp(values) == 0:
-        return Interval(*[float(values[0])] * 3)
+        constant = float(values[0])
+        return Interval(constant, constant, constant)
     drawn = np.random.default_rng(seed).integers(len(sizes), size=(resamples, len(sizes)))
     means = sums[drawn].sum(axis=1) / sizes[drawn].sum(axis=1)
     low, high = np.quantile(means, [(1 - confidence) / 2, (1 + confidence) / 2])

@@ -27,7 +27,8 @@ def _fit_ridge(
     When features outnumber rows, the system is solved in the dual, which is then the smaller."""
     if not alpha > 0:
         raise InputError(f"alpha must be above 0, not {alpha}.")
-    (rows, width), features = x.shape, scratch[: len(x)]
+    rows, width = x.shape
+    features = scratch[:rows]
     features[:] = x
     origin = features[0].copy()
     features -= origin  # leaves a constant feature at exactly zero, which its mean would not
@@ -98,10 +99,9 @@ def _transfer(x: ArrayLike, name: str, labels: Labels, forms: Labels, alpha: flo
         raise InputError("A cross-form probe needs at least two forms and two labels.")
     scratch = np.empty((sizes.max(), x.shape[1]))
     members = np.arange(len(sizes))[:, None] == form_codes
-    fits = [_fit_ridge(x[own], codes[own], alpha, scratch) for own in members]
-    accuracy = (
-        (np.stack([*_predict_all(fits, x, norms)]) == codes).astype(float) @ members.T / sizes
-    )
+    fits = [_fit_ridge(x[in_form], codes[in_form], alpha, scratch) for in_form in members]
+    guesses = np.stack(list(_predict_all(fits, x, norms)))
+    accuracy = (guesses == codes).astype(float) @ members.T / sizes
     np.fill_diagonal(accuracy, np.nan)
     return accuracy
 
@@ -125,7 +125,8 @@ def cross_form_probe(
     """
     if np.ndim(x) != 3 or np.size(x) == 0:
         return _transfer(x, "x", labels, forms, alpha)
-    layers, blas = np.asarray(x).swapaxes(0, 1), _blas()
+    layers = np.asarray(x).swapaxes(0, 1)
+    blas = _blas()
 
     def one(at: int) -> Matrix:
         return _transfer(layers[at], f"layer {at} of x", labels, forms, alpha)

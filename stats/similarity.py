@@ -93,7 +93,8 @@ def cca(x: ArrayLike, y: ArrayLike) -> CCAResult:
             f"With {len(x)} rows and widths {x.shape[1]} and {y.shape[1]}, CCA finds a correlation "
             "of 1 in any data. Project onto fewer dimensions first, with pca or centroid_pca."
         )
-    (x_span, x_weights), (y_span, y_weights) = _whiten(x), _whiten(y)
+    x_span, x_weights = _whiten(x)
+    y_span, y_weights = _whiten(y)
     left, correlations, right = np.linalg.svd(x_span.T @ y_span, full_matrices=False)
     both = np.vstack([x_weights @ left, y_weights @ right.T]) * np.sqrt(len(x))
     both = fix_signs(both.T).T

@@ -104,7 +104,8 @@ def variance_matched_bases(
     When `basis` holds nearly the most or the least that any can, the nearest match is returned.
     That is then `basis` itself, unless `outside` keeps the draws orthogonal to it.
     """
-    x, rng = as_matrix(x), np.random.default_rng(seed)
+    x = as_matrix(x)
+    rng = np.random.default_rng(seed)
     target = float((((x[rows] - x.mean(axis=0)) @ basis.T) ** 2).sum(axis=1).mean())
     if not outside:
         return _tilted_bases(x, rows, len(basis), target, count, rng)

@@ -86,23 +86,28 @@ def _verdict(row: Row, contest: Contest) -> str:
             contest.most_seconds / row["our_seconds"],
         ]
     )
-    return "no target" if np.isnan(margins).all() else ("missed" if (margins < 1).any() else "met")
+    if np.isnan(margins).all():
+        return "no target"
+    return "missed" if (margins < 1).any() else "met"
 
 
 def run_contest(contest: Contest, repeats: int) -> Iterator[Row]:
     """A row for each peer. All take turns in each repeat, so a slow spell falls on them alike."""
-    entries, absent = {"subspan": contest.ours}, {}
+    entries = {"subspan": contest.ours}
+    absent = {}
     first = {"subspan": timed(contest.ours.warm_up or contest.ours.run)[0]}
     for peer in contest.peers:
         try:
             entry = peer.prepare()
-            first[peer.name], entries[peer.name] = timed(entry.warm_up or entry.run)[0], entry
+            first[peer.name] = timed(entry.warm_up or entry.run)[0]
+            entries[peer.name] = entry
         except ModuleNotFoundError as error:
             absent[peer.name] = f"{error.name} is not installed"
         except Exception as error:  # such as a missing compiler. The other rows still count.
             absent[peer.name] = f"failed: {error!r:.100}"
     seconds: dict[str, list[float]] = {name: [] for name in entries}
-    answers, rates = {}, []
+    answers = {}
+    rates = []
     for _ in range(repeats):
         rates.append(contest.rate())
         for name, entry in entries.items():

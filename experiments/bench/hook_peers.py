@@ -24,8 +24,6 @@ Ids = Int[Tensor, "batch seq"]
 Forward = Callable[[Ids, dict[int, tuple[slice, Tensor]]], Float[Tensor, "batch vocab"]]
 """Takes, for each layer to patch, some rows of the batch and their new last-token activations."""
 
-_LAST_ONLY = {"logits_to_keep": 1, "use_cache": False}
-
 
 def _hidden(output: Any) -> Tensor:
     return output[0] if isinstance(output, tuple) else output
@@ -41,7 +39,7 @@ def hooks_forward(model: Model) -> Forward:
         with ExitStack() as undo:
             for layer, patch in patches.items():
                 undo.enter_context(blocks[layer].register_forward_hook(partial(write, *patch)))
-            return model(ids, **_LAST_ONLY).logits[:, -1]
+            return model(ids, logits_to_keep=1, use_cache=False).logits[:, -1]
 
     return forward
 
@@ -61,7 +59,7 @@ def nnsight_forward(model: Model) -> Forward:
     traced, blocks = _traced(model)
 
     def forward(ids: Ids, patches: dict[int, tuple[slice, Tensor]]) -> Tensor:
-        with traced.trace(ids, **_LAST_ONLY):
+        with traced.trace(ids, logits_to_keep=1, use_cache=False):
             for layer, (rows, vectors) in patches.items():
                 _hidden(blocks[layer].output)[rows, -1] = vectors
             logits = traced.output.logits[:, -1].save()
@@ -87,7 +85,7 @@ def lens_forward(model: Model, tokenizer: Tokenizer) -> Forward:
 
     def forward(ids: Ids, patches: dict[int, tuple[slice, Tensor]]) -> Tensor:
         hooks = [(f"blocks.{at}.hook_out", partial(write, *own)) for at, own in patches.items()]
-        return bridge.run_with_hooks(ids, fwd_hooks=hooks, **_LAST_ONLY)[:, -1]
+        return bridge.run_with_hooks(ids, fwd_hooks=hooks, logits_to_keep=1, use_cache=False)[:, -1]
 
     return forward
 
@@ -104,11 +102,13 @@ def patch_in_batches(
     logits = []
     for prompt, own in zip(prompts, vectors, strict=True):
         for start in range(0, len(layers), size):
-            here, patches = layers[start : start + size], {}
+            here = layers[start : start + size]
+            patches = {}
             for layer in np.unique(here).tolist():
                 rows = slice(*np.searchsorted(here, [layer, layer + 1]).tolist())
                 patches[layer] = rows, own[start:][rows]
-            logits.append(forward(torch.tensor([prompt] * len(here), device=own.device), patches))
+            ids = torch.tensor([prompt] * len(here), device=own.device)
+            logits.append(forward(ids, patches))
     return torch.cat(logits).unflatten(0, (len(prompts), -1)).float().cpu().numpy()
 
 
@@ -123,7 +123,8 @@ def extract_by_hooks(model: Model, prompts: Prompts) -> Float[np.ndarray, "text 
                 )
             )
         for ids in prompts:
-            model(torch.tensor([ids], device=input_device(model)), **_LAST_ONLY)
+            batch = torch.tensor([ids], device=input_device(model))
+            model(batch, logits_to_keep=1, use_cache=False)
     return torch.stack(found).unflatten(0, (len(prompts), -1)).float().cpu().numpy()
 
 
@@ -133,8 +134,11 @@ def nnsight_extractor(model: Model) -> Callable[[Prompts], Float[np.ndarray, "te
 
     @torch.no_grad()
     def last_tokens(prompts: Sequence[Sequence[int]]) -> np.ndarray:
-        rows, ends, found = range(len(prompts)), [len(ids) - 1 for ids in prompts], []
-        with traced.trace(pad_right(prompts, input_device(model)), **_LAST_ONLY) as tracer:
+        rows = range(len(prompts))
+        ends = [len(ids) - 1 for ids in prompts]
+        batch = pad_right(prompts, input_device(model))
+        found = []
+        with traced.trace(batch, logits_to_keep=1, use_cache=False) as tracer:
             for block in blocks:
                 found.append(_hidden(block.output)[rows, ends])
             tracer.stop()

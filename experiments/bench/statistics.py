@@ -18,7 +18,8 @@ from stats.inference import p_value
 
 def _planted(setup: Setup) -> tuple[Design, Activations]:
     """Noise, with a strong effect of the form and a weak one of the concept."""
-    design, rng = Design.of(build_triform()), np.random.default_rng(setup.seed)
+    design = Design.of(build_triform())
+    rng = np.random.default_rng(setup.seed)
     shape = (2, 64) if setup.small else (32, 4096)
     x = rng.standard_normal((len(design.form), *shape), dtype=np.float32)
     for labels, size in ((design.form, 1.0), (design.concept, 0.1)):
@@ -28,8 +29,10 @@ def _planted(setup: Setup) -> tuple[Design, Activations]:
 
 def rsa(setup: Setup) -> Contest:
     """The answers are the values of rho. Each tool draws its own permutations."""
-    (design, x), permutations = _planted(setup), 5 if setup.small else 1000
-    rdms, surface = stats.rdm(x), np.random.default_rng(setup.seed).normal(size=(len(x), 3))
+    design, x = _planted(setup)
+    permutations = 5 if setup.small else 1000
+    rdms = stats.rdm(x)
+    surface = np.random.default_rng(setup.seed).normal(size=(len(x), 3))
     models = [stats.label_rdm(labels) for labels in (design.concept, design.form, design.form < 3)]
     models.append(stats.rdm(surface, "euclidean"))
 
@@ -51,7 +54,9 @@ def rsa(setup: Setup) -> Contest:
         return Entry(partial(run, rdms), warm_up=partial(run, rdms[:1]))
 
     def scipy_loop(draws: int) -> np.ndarray:
-        rng, pairs, found = np.random.default_rng(setup.seed), squareform(rdms[0]), []
+        rng = np.random.default_rng(setup.seed)
+        pairs = squareform(rdms[0])
+        found = []
         for model in models:
             orders = [np.arange(len(x)), *(rng.permutation(len(x)) for _ in range(draws))]
             rho, *null = (spearmanr(pairs, squareform(model[np.ix_(o, o)]))[0] for o in orders)
@@ -71,7 +76,8 @@ def rsa(setup: Setup) -> Contest:
 
 def ridge(setup: Setup) -> Contest:
     design, x = _planted(setup)
-    layers, forms = range(x.shape[1]), len(design.forms)
+    layers = range(x.shape[1])
+    forms = len(design.forms)
 
     def ours() -> np.ndarray:
         return np.nan_to_num(stats.cross_form_probe(x, design.concept, design.form))

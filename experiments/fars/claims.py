@@ -27,11 +27,13 @@ class Claim:
 def _baselines(measure: str, *, ngram: bool = True) -> list[Check]:
     """Chance, and the baselines that have learned nothing."""
     trained = f"trained/{measure}"
-    return [
+    checks = [
         Check("chance", trained),
         Check("an untrained model", trained, f"untrained/{measure}"),
-        *([Check("character n-grams", trained, f"ngram/{measure}")] if ngram else []),
     ]
+    if ngram:
+        checks.append(Check("character n-grams", trained, f"ngram/{measure}"))
+    return checks
 
 
 def _learned(
@@ -146,18 +148,23 @@ CLAIMS = (
 )
 
 
+def _rival_features(checks: Sequence[Check]) -> list[str]:
+    """Whose measure each check compares with: `untrained` for the rival `untrained/cka`."""
+    return [str(check.rival).partition("/")[0] for check in checks]
+
+
 def judge(evidence: Evidence, model: str, settings: Settings) -> Findings:
     """A row for each claim with any evidence. A claim that lacks any check is "not tested", but if
     the n-grams stand in for a missing untrained model, it can still be refuted."""
-    resampling = {"resamples": settings.resamples, "seed": settings.seed}
-    claims, checks, literature = [], [], published(model)
+    literature = published(model)
+    claims = []
+    checks = []
     for claim in CLAIMS:
         paper = evidence.get(f"paper/{claim.name}")
         absent = [check for check in claim.checks if not check.can_run(evidence)]
-        rivals = [
-            [str(check.rival).partition("/")[0] for check in own] for own in (absent, claim.checks)
-        ]
-        excused = rivals[0] == ["untrained"] and "ngram" in rivals[1]
+        excused = _rival_features(absent) == ["untrained"] and "ngram" in _rival_features(
+            claim.checks
+        )
         testable = claim.measure in evidence and (not absent or excused)
         if not (paper or testable):
             continue
@@ -172,15 +179,22 @@ def judge(evidence: Evidence, model: str, settings: Settings) -> Findings:
             "paper_null": paper.null if paper else np.nan,
         } | dict.fromkeys(("value", "low", "high", "null", "p"), np.nan)
         present = [check for check in claim.checks if testable and check not in absent]
-        results = [run_check(check, evidence, **resampling) for check in present]
+        results = [
+            run_check(check, evidence, resamples=settings.resamples, seed=settings.seed)
+            for check in present
+        ]
         if results:
-            interval = unit_interval(evidence[claim.measure].values, **resampling)
+            interval = unit_interval(
+                evidence[claim.measure].values, resamples=settings.resamples, seed=settings.seed
+            )
             row |= {"value": interval.estimate, "low": interval.low, "high": interval.high}
             row |= {"null": results[0].baseline, "p": max(result.p for result in results)}
         failed = [result.check.label for result in results if not result.passed]
-        failed += [f"{check.label} (not run)" for check in absent if testable]
+        if testable:
+            failed += [f"{check.label} (not run)" for check in absent]
         outcome = verdict(results)
-        outcome = "inconclusive" if absent and outcome == "supported" else outcome
+        if absent and outcome == "supported":
+            outcome = "inconclusive"
         claims.append(row | {"verdict": outcome, "not_shown_to_beat": "; ".join(failed)})
         checks += [
             {

@@ -36,8 +36,10 @@ def by_name(runs: Sequence[RunFolder]) -> dict[str, RunFolder]:
 
 
 def _side(run: RunFolder, design: Design, settings: Settings) -> Side:
-    trained, views = array_stages.activations(run), {}
-    analysis, (core, rows) = run.finished["analyze"], design.core
+    trained = array_stages.activations(run)
+    analysis = run.finished["analyze"]
+    core, rows = design.core
+    views = {}
     if "tables/rank_sweep.csv" not in analysis["outputs"]:
         raise InputError(f"{run.path} has no concept subspace")
     if settings.controlled and "tables/choices.csv" in analysis["outputs"]:
@@ -55,10 +57,8 @@ def ensure_comparison(out: RunFolder, runs: Mapping[str, RunFolder], settings: S
         side = cache(lambda name: _side(runs[name], design, settings))
 
         def aligned(first: str, second: str) -> Findings:
-            found, pair = (
-                align(side(first), side(second), design, settings),
-                first + PAIR_SEPARATOR + second,
-            )
+            found = align(side(first), side(second), design, settings)
+            pair = first + PAIR_SEPARATOR + second
             tables = {
                 name: own.assign(model=first, other_model=second)
                 for name, own in found.tables.items()
@@ -67,7 +67,8 @@ def ensure_comparison(out: RunFolder, runs: Mapping[str, RunFolder], settings: S
                 tables | {"alignment_evidence": evidence_table(found.evidence).assign(pair=pair)}
             )
 
-        pairs, findings = list(combinations(runs, 2)), Findings()
+        pairs = list(combinations(runs, 2))
+        findings = Findings()
         with progress("Model pairs", len(pairs)) as advance:
             for pair in pairs:
                 findings.attempt(f"the alignment of {PAIR_SEPARATOR.join(pair)}", aligned, *pair)

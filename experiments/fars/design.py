@@ -80,9 +80,11 @@ class Design:
 
     def paired_rows(self, first: str, second: str) -> tuple[np.ndarray, np.ndarray]:
         """The rows of the instances that have both forms, in matching order."""
-        rows = self.rows_of(first), self.rows_of(second)
-        _, left, right = np.intersect1d(self.item[rows[0]], self.item[rows[1]], return_indices=True)
-        return rows[0][left], rows[1][right]
+        first_rows, second_rows = self.rows_of(first), self.rows_of(second)
+        _, left, right = np.intersect1d(
+            self.item[first_rows], self.item[second_rows], return_indices=True
+        )
+        return first_rows[left], second_rows[right]
 
     def rank(self, k: int) -> int:
         """`k`, or as many dimensions as the concepts' centroids can span."""
@@ -95,14 +97,15 @@ class Design:
         """The design of some concepts alone, and which rows it keeps."""
         rows = np.isin(self.concept, concepts)
         kept, concept = np.unique(self.concept[rows], return_inverse=True)
-        return replace(
+        design = replace(
             self,
             stimuli=[self.stimuli[row] for row in np.flatnonzero(rows).tolist()],
             concepts=[self.concepts[code] for code in kept],
             concept=concept,
             form=self.form[rows],
             instance=self.instance[rows],
-        ), rows
+        )
+        return design, rows
 
     def shuffled_concepts(self, rng: np.random.Generator) -> RowCodes:
         """Concept labels dealt at random to whole instances."""

@@ -69,13 +69,14 @@ def published(model: str) -> dict[str, tuple[float, str]]:
         source = labels[first] + PAIR_SEPARATOR + labels[second]
         cca, centroid_rsa = _ALIGNMENT[first, second]
         return {"cca": (cca, source), "centroid_rsa": (centroid_rsa, source)}
-    found = {
-        name: (value, labels[place])
-        for place in (0, *places)
-        for name, values in _VALUES.items()
-        if (value := values[place]) is not None
-    }
-    own, source = {name: value for name, (value, _) in found.items()}, found["probe"][1]
+    found = {}
+    for place in (0, *places):  # GPT-2 XL first, so that it fills the model's gaps
+        for name, values in _VALUES.items():
+            value = values[place]
+            if value is not None:
+                found[name] = (value, labels[place])
+    own = {name: value for name, (value, _) in found.items()}
+    _, source = found["probe"]
     derived = {
         "cka": (own["cka_linguistic"] + own["cka_symbolic"] + own["cka_structural"]) / 3,
         "probe_boost": own["fars_probe"] - own["probe"],

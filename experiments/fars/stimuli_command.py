@@ -19,7 +19,8 @@ from stats.errors import InputError
 
 def audit_stimuli(path: Path, seed: int) -> Outcome:
     file = read_stimulus_file(path, unique=False)
-    found, design = audit(file, seed), Design.of(file.stimuli)
+    found = audit(file, seed)
+    design = Design.of(file.stimuli)
     shape = {
         "stimuli": len(file.stimuli),
         "concepts": len(design.concepts),
@@ -41,7 +42,8 @@ def audit_stimuli(path: Path, seed: int) -> Outcome:
 def export_stimuli(out: Path, instances: int, seed: int) -> Outcome:
     if out.suffix.lower() != ".csv" or out.is_dir():
         raise InputError(f"--out must name a .csv file, not {out}.")
-    stimuli, text = build_triform(instances, seed), io.StringIO()
+    stimuli = build_triform(instances, seed)
+    text = io.StringIO()
     header = [field.name for field in fields(Stimulus)]
     csv.writer(text).writerows([header, *map(astuple, stimuli)])
     # The byte-order mark is what makes Excel read the Chinese and the maths as UTF-8.

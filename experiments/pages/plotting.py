@@ -11,9 +11,13 @@ from matplotlib.ticker import LogFormatter, MaxNLocator
 from experiments.pages.lettering import LONGEST_LINE
 
 # Okabe and Ito's colours, which stay apart under colour blindness. Markers back them up.
-COLOURS = BLUE, VERMILION, GREEN, ORANGE, PURPLE, SKY = (
-    *("#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#56B4E9"),
-)
+BLUE = "#0072B2"
+VERMILION = "#D55E00"
+GREEN = "#009E73"
+ORANGE = "#E69F00"
+PURPLE = "#CC79A7"
+SKY = "#56B4E9"
+COLOURS = (BLUE, VERMILION, GREEN, ORANGE, PURPLE, SKY)
 Style = dict[str, Any]
 GREY = "#666666"
 MARKERS = "os^Dv<>P"

@@ -16,7 +16,10 @@ def _seconds(row: pd.Series, side: str) -> str | None:
 
 def _target(row: pd.Series) -> str | None:
     forms = {"target_ratio": "{:g}×", "least_share": "{:.0%} of the rate", "most_seconds": "{:g} s"}
-    return next((form.format(row[c]) for c, form in forms.items() if pd.notna(row.get(c))), None)
+    for column, form in forms.items():
+        if pd.notna(row.get(column)):
+            return form.format(row[column])
+    return None
 
 
 def summary(bench: pd.DataFrame) -> pd.DataFrame:

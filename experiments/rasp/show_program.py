@@ -20,14 +20,13 @@ def run_program(task_name: str, items: Sequence[int]) -> Outcome:
     inputs = list(items or task.example)
     if not all(0 <= item <= MAX_ITEM for item in inputs):
         raise InputError(f"Tokens are whole numbers from 0 to {MAX_ITEM}.")
-    if (
-        len(inputs) > MAX_LENGTH
-        or len(prompt(inputs) + (answer := task.answer(inputs))) >= MAX_LENGTH
-    ):
-        raise InputError(
-            f"The whole sequence would pass {MAX_LENGTH} tokens. Give a shorter input."
-        )
+    too_long = f"The whole sequence would pass {MAX_LENGTH} tokens. Give a shorter input."
+    if len(inputs) > MAX_LENGTH:  # before the answer, which may be slow to compute
+        raise InputError(too_long)
+    answer = task.answer(inputs)
     start = len(prompt(inputs))
+    if start + len(answer) >= MAX_LENGTH:
+        raise InputError(too_long)
     # A wrong program may never write EOS.
     tokens = generate(task.program, prompt(inputs), eos=EOS, max_length=start + len(answer) + 3)
     result = trace(task.program, tokens)
@@ -36,7 +35,8 @@ def run_program(task_name: str, items: Sequence[int]) -> Outcome:
         [[name, *map(spell, values.tolist())] for name, values in rows.items()],
         columns=["position", *range(len(tokens))],
     )
-    written = tokens[start : -1 if tokens[-1] == EOS else None].tolist()
+    end = -1 if tokens[-1] == EOS else None
+    written = tokens[start:end].tolist()
     output = pd.DataFrame({"output": [spelled(written)]})
     if written != answer:
         output["right answer"] = spelled(answer)

@@ -53,16 +53,16 @@ def _guarded(path: Path, name: str, function: Callable[..., Any]) -> Callable[..
                 raise InputError("it returned nothing.")
             return result
         except (Exception, SystemExit):
-            with _blamed(
-                path, f"in sample at size {arguments[1]}" if name == "sample" else f"in {name}"
-            ):
+            doing = f"in sample at size {arguments[1]}" if name == "sample" else f"in {name}"
+            with _blamed(path, doing):
                 raise
 
     return call
 
 
 def _run(path: Path, tree: ast.Module) -> dict[str, Any]:
-    module, folder = ModuleType("subspan_task_file"), str(path.resolve().parent)
+    module = ModuleType("subspan_task_file")
+    folder = str(path.resolve().parent)
     module.__file__ = str(path)
     sys.modules[module.__name__] = module  # dataclasses look their module up
     sys.path.insert(0, folder)  # as for a script, so that it can import its neighbours
@@ -78,7 +78,8 @@ def _count_items(tokens: Any) -> int:
         raise InputError('TOKENS must map names to ids, such as {"digit": range(10), "plus": 10}.')
     owners: dict[int, str] = {BOS: "BOS", EOS: "EOS"}
     for name, ids in tokens.items():
-        for token in ids if isinstance(ids, range | list | tuple | set | np.ndarray) else [ids]:
+        group = ids if isinstance(ids, range | list | tuple | set | np.ndarray) else [ids]
+        for token in group:
             if isinstance(token, int | np.integer) and token in owners:
                 raise InputError(
                     f"Token ids collide in TOKENS: {owners[int(token)]!r} and {name!r} both have "
@@ -123,7 +124,8 @@ def read_task_file(path: Path) -> TaskFile:
     with _blamed(path, "on loading"):
         tree = ast.parse(path.read_bytes(), str(path))
         names = _run(path, tree)
-    recipe, settings = _recipe(path, names), names.get("SETTINGS", {})
+    recipe = _recipe(path, names)
+    settings = names.get("SETTINGS", {})
     if not isinstance(settings, Mapping):
         raise InputError(f'SETTINGS in {path} must be a dictionary, such as {{"depth": 3}}.')
     rest = [ast.unparse(node) for node in tree.body if not _is_program_or_import(node)]

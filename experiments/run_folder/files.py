@@ -15,9 +15,24 @@ from stats.errors import InputError
 
 # Read as text, so that labels such as NA and 01 stay as they were written.
 _TEXT_COLUMNS = (
-    *("model", "other_model", "concept", "instance", "form", "domain", "text", "unit"),
-    *("donor_concept", "donor_instance", "hidden_form", "source", "target", "pair"),
-    *("task", "variable", "run", "reason"),
+    "model",
+    "other_model",
+    "concept",
+    "instance",
+    "form",
+    "domain",
+    "text",
+    "unit",
+    "donor_concept",
+    "donor_instance",
+    "hidden_form",
+    "source",
+    "target",
+    "pair",
+    "task",
+    "variable",
+    "run",
+    "reason",
 )
 _FORMULA_START = r"^(?=[=+\-@\t\r'])"
 

@@ -132,7 +132,8 @@ class RunFolder:
         """Make the derived files afresh, unless they are whole and neither `also` nor a stage
         here or in `others` has changed since. Returns the report's path."""
         sources = [record["key"] for run in (self, *others) for record in run.finished.values()]
-        sources += [hashlib.sha256(also.encode()).hexdigest()] if also else []
+        if also:
+            sources.append(hashlib.sha256(also.encode()).hexdigest())
         files = [self.path / name for name in self._manifest["derived"]]
         whole = self.path / REPORT in files and all(file.exists() for file in files)
         if not whole or self._manifest.get("derived_from") != sources:
@@ -152,7 +153,8 @@ class RunFolder:
         identity = {"settings": stage.settings, "seed": stage.seed, "inputs": stage.inputs}
         identity = json.loads(json.dumps(identity | {"needs": needs}))
         key = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
-        earlier, verb = stages.get(stage.name), "Running"
+        earlier = stages.get(stage.name)
+        verb = "Running"
         if earlier is None:
             pass
         elif earlier["key"] != key:
@@ -199,9 +201,8 @@ class RunFolder:
 
     def _set_aside(self, name: str, reason: str) -> None:
         """Move a stage, and all that was built on it, into a run folder of its own."""
-        stages, leaving = self._manifest["stages"], {name}
-        while more := {n for n in stages if n not in leaving and leaving & set(stages[n]["needs"])}:
-            leaving |= more
+        stages = self._manifest["stages"]
+        leaving = _with_dependants(name, stages)
         moved = {n: record for n, record in stages.items() if n in leaving}
         files = [file for record in moved.values() for file in record["outputs"]]
         for gone in leaving:
@@ -229,12 +230,28 @@ class RunFolder:
 
     def _new_archive(self, name: str) -> Path:
         number = 1
-        while (archive := self.path / "superseded" / f"{slug(name)}-{number}").exists():
+        while True:
+            archive = self.path / "superseded" / f"{slug(name)}-{number}"
+            if not archive.exists():
+                return archive
             number += 1
-        return archive
 
     def _save(self) -> None:
         write_text(self.path / MANIFEST, json.dumps(self._manifest, indent=1))
+
+
+def _with_dependants(name: str, stages: Mapping[str, Record]) -> set[str]:
+    """A stage, and every stage that needs it, directly or through others."""
+    found = {name}
+    while True:
+        more = {
+            other
+            for other, record in stages.items()
+            if other not in found and not found.isdisjoint(record["needs"])
+        }
+        if not more:
+            return found
+        found |= more
 
 
 def _difference(earlier: Record, identity: Record) -> str:
@@ -253,8 +270,12 @@ def open_run(path: Path, kind: str | None = None, *, create: bool = True) -> Ite
         raise InputError(f"{path} is not a run folder: it has no {MANIFEST}.")
     if path.is_file():
         raise InputError(f"{path} is a file. Name a folder for --out.")
-    if is_new and (taken := [name for name in CONTENTS if (path / name).exists()]):
-        raise InputError(f"{path} is no run folder, but holds {taken[0]}. Choose another --out.")
+    if is_new:
+        for name in CONTENTS:
+            if (path / name).exists():
+                raise InputError(
+                    f"{path} is no run folder, but holds {name}. Choose another --out."
+                )
     path.mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(path / ".lock").acquire(blocking=False)

@@ -15,8 +15,16 @@ REPORT = "report.html"
 CONTENTS = ("tables", "arrays", "checkpoints", "figures", REPORT)
 _RECORD_FIELDS = {"key", "state", "settings", "seed", "inputs", "needs"}
 _LIBRARIES = (
-    *("subspan", "numpy", "scipy", "scikit-learn"),
-    *("jax", "flax", "optax", "orbax-checkpoint", "torch", "transformers"),
+    "subspan",
+    "numpy",
+    "scipy",
+    "scikit-learn",
+    "jax",
+    "flax",
+    "optax",
+    "orbax-checkpoint",
+    "torch",
+    "transformers",
 )
 
 Record = dict[str, Any]

@@ -83,7 +83,8 @@ def _labels(job: Job, run: RunFolder) -> dict[str, Any]:
 
 def sweep_command(file: Path, out: Path | None, check: Callable[[Sequence[str]], None]) -> Outcome:
     """`check` raises an error if the command line would refuse some arguments."""
-    sweep, out = read_sweep(file), out or RUNS / slug(file.stem)
+    sweep = read_sweep(file)
+    out = out or RUNS / slug(file.stem)
     for job in sweep.jobs:
         check(job.arguments)
     launches = {job.name: _launch(job, sweep, out) for job in sweep.jobs}
@@ -100,8 +101,10 @@ def sweep_command(file: Path, out: Path | None, check: Callable[[Sequence[str]],
                 reasons[name] = _why_failed(launches[name])
             note(f"  {name}: " + (f"failed: {reasons[name]}" if name in reasons else "done"))
         table = pd.DataFrame(
-            {"run": job.name, **job.point, "state": "failed" if job.name in reasons else "done"}
-            | {
+            {
+                "run": job.name,
+                **job.point,
+                "state": "failed" if job.name in reasons else "done",
                 "seconds": launches[job.name].ending().get("seconds"),
                 "reason": reasons.get(job.name),
             }
@@ -124,6 +127,5 @@ def sweep_command(file: Path, out: Path | None, check: Callable[[Sequence[str]],
         report = combined.ensure_derived(make, runs, also=table.to_csv())
     shown = table.assign(ran=["now" if name in pending else "earlier" for name in launches])
     paths = {"table": out / "tables" / "runs.csv", "report": report}
-    return Outcome(
-        {"Runs": shown[["run", "state", "ran", "seconds", "reason"]]}, paths, int(bool(reasons))
-    )
+    status = 1 if reasons else 0
+    return Outcome({"Runs": shown[["run", "state", "ran", "seconds", "reason"]]}, paths, status)

@@ -15,8 +15,15 @@ from stats.errors import InputError, require_choice
 MAX_BYTES = 2**20
 MAX_JOBS = 1000
 COMMANDS = (
-    *("rasp-train", "rasp-probe", "rasp-erase", "rasp-interchange", "rasp-study"),
-    *("llm-extract", "llm-analyze", "llm-patch", "llm-study"),
+    "rasp-train",
+    "rasp-probe",
+    "rasp-erase",
+    "rasp-interchange",
+    "rasp-study",
+    "llm-extract",
+    "llm-analyze",
+    "llm-patch",
+    "llm-study",
 )
 _KEYS = {
     "command": str,
@@ -80,13 +87,18 @@ def _words(name: str, value: Any) -> list[str]:
     if name.startswith("set."):
         return [f"--set={name.removeprefix('set.')}={value}"]
     option = f"--{name.replace('_', '-')}"
-    return [option] * value if isinstance(value, bool) else [f"{option}={value}"]
+    if isinstance(value, bool):
+        return [option] if value else []
+    return [f"{option}={value}"]
 
 
 def _job(command: str, point: Mapping[str, Any], fixed: Mapping[str, list[Any]]) -> Job:
     given = {**fixed, **{name: [value] for name, value in point.items()}}
     tasks = [str(task) for task in given.pop("task", [])]
-    options = [word for name, own in given.items() for value in own for word in _words(name, value)]
+    options = []
+    for name, values in given.items():
+        for value in values:
+            options += _words(name, value)
     parts = (
         str(value) if name in ("task", "model") else f"{name.removeprefix('set.')}-{value}"
         for name, value in sorted(point.items(), key=lambda item: (item[0] != "task", item[0]))
@@ -100,12 +112,14 @@ def read_sweep(path: Path) -> Sweep:
         require_choice(f"key in {path}", key, _KEYS)
         if type(value) is not _KEYS[key]:
             raise InputError(f"{key} in {path} must be {_KINDS[_KEYS[key]]}.")
-    axes, fixed = (dict(_flat(file.get(key, {}))) for key in ("grid", "options"))
+    axes = dict(_flat(file.get("grid", {})))
+    fixed = dict(_flat(file.get("options", {})))
     if not axes:
         raise InputError(f'{path} needs a [grid] with a line such as task = ["copy", "sort"].')
     if both := sorted(set(axes) & set(fixed)):
         raise InputError(f"{both[0]} is under both [grid] and [options] in {path}. Keep one.")
-    if (count := math.prod(map(len, axes.values()))) > MAX_JOBS:
+    count = math.prod(map(len, axes.values()))
+    if count > MAX_JOBS:
         raise InputError(f"{path} has {count:,} jobs, and the limit is {MAX_JOBS:,}.")
     command = file.get("command", "rasp-study" if "task" in axes | fixed else "llm-study")
     require_choice("command for a sweep", command, COMMANDS)

@@ -31,14 +31,17 @@ class Launch:
         return self.record.with_name(f"{self.record.stem}.log")
 
     def __call__(self) -> None:
-        environment, start = dict(os.environ), time.monotonic()
+        environment = dict(os.environ)
+        start = time.monotonic()
         if environment.get("SUBMITIT_EXECUTOR") == "local":  # which hides every GPU
             environment.pop("CUDA_VISIBLE_DEVICES", None)
-            environment |= {} if self.gpus is None else {"CUDA_VISIBLE_DEVICES": self.gpus}
+            if self.gpus is not None:
+                environment["CUDA_VISIBLE_DEVICES"] = self.gpus
         is_first = (
             environment.get("SLURM_PROCID", "0") == "0" or "--distributed" not in self.arguments
         )
-        with (self.log if is_first else Path(os.devnull)).open("wb") as log:
+        log_path = self.log if is_first else Path(os.devnull)
+        with log_path.open("wb") as log:
             command = [sys.executable, str(_PROGRAM), *self.arguments]
             ended = subprocess.run(
                 command, cwd=self.folder, env=environment, stdout=log, stderr=log

@@ -67,7 +67,8 @@ def _record_batch(program: Program, tokens: Seq, replaced: Replaced) -> tuple[Se
 
 def trace_replacing(program: Program, tokens: Seq, replaced: Replaced) -> Trace:
     """As `trace`, but the program carries on from other values of some intermediates."""
-    output, recorded = (_record if tokens.ndim == 1 else _record_batch)(program, tokens, replaced)
+    record = _record if tokens.ndim == 1 else _record_batch
+    output, recorded = record(program, tokens, replaced)
     return Trace(output, {name: value for entry in recorded for name, value in entry.items()})
 
 

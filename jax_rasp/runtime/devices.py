@@ -69,7 +69,7 @@ def place(arrays: PyTree, split_axis: int | None = None) -> PyTree:
 
     With several hosts, each must pass the same values.
     """
-    axes = [] if split_axis is None else [*[None] * split_axis, _ROWS]
+    axes = [] if split_axis is None else [None] * split_axis + [_ROWS]
     sharding = NamedSharding(Mesh(np.array(active_devices()), (_ROWS,)), PartitionSpec(*axes))
     if sharding.is_fully_addressable:
         return jax.device_put(arrays, sharding, may_alias=False)

@@ -42,7 +42,8 @@ class _State(NamedTuple):
 
 @jax.jit
 def _initial_state(start: Points) -> _State:
-    values, history = jnp.zeros(len(start)), jnp.zeros((MEMORY, *start.shape))
+    values = jnp.zeros(len(start))
+    history = jnp.zeros((MEMORY, *start.shape))
     return _State(
         point=start,
         value=values + jnp.inf,
@@ -73,8 +74,9 @@ def _direction(state: _State, newest: Array, scales: Points) -> Points:
         return q - weight * change, weight
 
     def forward(q: Points, age_and_weight: tuple[Array, Array]) -> tuple[Points, None]:
-        move, change, inverse = pair(age_and_weight[0])
-        return q + (age_and_weight[1] - inverse * _dot(change, q)) * move, None
+        age, weight = age_and_weight
+        move, change, inverse = pair(age)
+        return q + (weight - inverse * _dot(change, q)) * move, None
 
     ages = jnp.arange(MEMORY)
     q, weights = jax.lax.scan(backward, state.gradient, ages)
@@ -127,9 +129,9 @@ def minimise(
     `scales` guesses the diagonal of each inverse Hessian. A problem has converged when, twice
     running, the next step promises less than `tolerance` of its value.
     """
-    problems, diagonal = len(start), place(scales)
+    diagonal = place(scales)
     state = _initial_state(place(start))
-    active = np.ones(problems, dtype=bool)
+    active = np.ones(len(start), dtype=bool)
     for round_ in range(1, max_rounds + 1):
         state = _advance(state, *objective(state.trial, active), diagonal, round_, tolerance)
         if round_ % _ROUNDS_IN_FLIGHT == 0 or round_ == max_rounds:

@@ -55,7 +55,8 @@ def _require_causal(program: Program, tokens: np.ndarray) -> None:
                 f"{error}"
             ) from error
         for name, values in whole.items():
-            if len(changed := np.flatnonzero(part.get(name, values[:end]) != values[:end])):
+            changed = np.flatnonzero(part.get(name, values[:end]) != values[:end])
+            if len(changed):
                 at = changed[0]
                 raise InputError(
                     f"The program is not causal: {name} at position {at} is "
@@ -84,10 +85,8 @@ def check_program(
     rng = np.random.default_rng(seed)
     short = [length for length in lengths if length <= train_length]
     draws = dict.fromkeys(short, -(-_DRAWS // len(short)))
-    draws |= (
-        dict.fromkeys([*spread(lengths[len(short) :], _LONG_LENGTHS), lengths[-1]], _LONG_DRAWS)
-        | draws
-    )
+    for length in [*spread(lengths[len(short) :], _LONG_LENGTHS), lengths[-1]]:
+        draws.setdefault(length, _LONG_DRAWS)
     # Within a length, np.unique puts the smallest tokens first.
     found = [np.unique(task.sample(rng, draws[n], n, items), axis=0) for n in sorted(draws)]
     sequences = [row for rows in found for row in rows]

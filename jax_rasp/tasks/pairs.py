@@ -35,7 +35,8 @@ class Pairs(NamedTuple):
 def _candidates(
     rows: Rows, count: int, rng: np.random.Generator, aligned: bool
 ) -> tuple[Numbers, Numbers, Numbers]:
-    lengths, prompts = lengths_of(rows), is_scored(rows).argmax(axis=1) * aligned
+    lengths = lengths_of(rows)
+    prompts = is_scored(rows).argmax(axis=1) if aligned else np.zeros(len(rows), dtype=np.intp)
     keys = prompts * (rows.shape[1] + 1) + lengths
     order = np.argsort(keys, kind="stable")
 
@@ -70,17 +71,21 @@ def draw_pairs(
     that merely destroys the variable could score as well as one that carries it over.
     """
     base, source, wrong = _candidates(rows, _CANDIDATES * count, rng, aligned)
-    own, lengths = trace_rows(program, rows), lengths_of(rows)
+    intact = trace_rows(program, rows)
+    lengths = lengths_of(rows)
     swapped = np.arange(rows.shape[1]) < np.minimum(lengths[base], lengths[source])[:, None] - 1
-    expected, rival = (
-        trace_rows(program, rows[base], {name: (swapped, own.intermediates[name][donor])}).output
-        for donor in (source, wrong)
-    )
+
+    def output_after_swap(donor: Numbers) -> Rows:
+        replaced = {name: (swapped, intact.intermediates[name][donor])}
+        return trace_rows(program, rows[base], replaced).output
+
+    expected = output_after_swap(source)
+    rival = output_after_swap(wrong)
     # A program may answer with a value that is no token, which no model could write.
     counted = (
         swapped & is_scored(rows)[base] & ((expected == EOS) | np.isin(expected, range(items)))
     )
-    changed = counted & (expected != own.output[base])
+    changed = counted & (expected != intact.output[base])
     distinct = np.sort(np.unique(base * len(rows) + source, return_index=True)[1])
     usable = distinct[changed[distinct].any(axis=1)]
     telling = usable[(changed & (expected != rival))[usable].any(axis=1)][: count // 2]

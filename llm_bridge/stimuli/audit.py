@@ -39,13 +39,14 @@ def ngram_features(texts: Sequence[str]) -> Float[np.ndarray, "text 1 ngram"]:
 
 
 def _missing_cells(table: pd.DataFrame) -> tuple[int, list[str]]:
-    forms, items = table["form"].unique(), table.groupby(["concept", "instance"], sort=False)
+    forms = table["form"].unique()
+    items = table.groupby(["concept", "instance"], sort=False)
     counts = items["form"].nunique()
-    examples = [
-        " / ".join([*item, next(form for form in forms if form not in present)])
-        for item in counts.index[counts < len(forms)][:_EXAMPLES]
-        for present in [set(items.get_group(item)["form"])]
-    ]
+    examples = []
+    for item in counts.index[counts < len(forms)][:_EXAMPLES]:
+        present = set(items.get_group(item)["form"])
+        missing = [form for form in forms if form not in present]
+        examples.append(" / ".join([*item, missing[0]]))
     return int((len(forms) - counts).sum()), examples
 
 
@@ -54,11 +55,17 @@ def _case_variants(table: pd.DataFrame) -> Iterator[str]:
         spellings: dict[str, list[str]] = {}
         for label in table[column].unique():
             spellings.setdefault(label.casefold(), []).append(label)
-        yield from (f"{column} {' / '.join(own)}" for own in spellings.values() if len(own) > 1)
+        for variants in spellings.values():
+            if len(variants) > 1:
+                yield f"{column} {' / '.join(variants)}"
+
+
+def _bare_words(text: str) -> str:
+    return re.sub(r"[\W_]+", " ", text.casefold()).strip()
 
 
 def _names_its_concept(concept: str, text: str) -> bool:
-    name, words = (re.sub(r"[\W_]+", " ", own.casefold()).strip() for own in (concept, text))
+    name, words = _bare_words(concept), _bare_words(text)
     if len(name) < 2 or name.isdecimal():
         return False
     # Chinese and Japanese put no spaces around a word.
@@ -108,23 +115,31 @@ def _spelling(table: pd.DataFrame, seed: int) -> pd.DataFrame:
         order = np.random.default_rng(seed).permutation(items.max() + 1)[items]
         table = table.iloc[np.argsort(order, kind="stable")[:_NGRAM_ROWS]]
     concept = pd.factorize(table["concept"])[0]
-    part = table.groupby("concept")["instance"].transform(lambda own: pd.factorize(own)[0])
-    part, forms = part.to_numpy(int) % _FOLDS, pd.factorize(table["form"])[0] % 6
+    instance = table.groupby("concept")["instance"].transform(lambda own: pd.factorize(own)[0])
+    part = instance.to_numpy(int) % _FOLDS
+    forms = pd.factorize(table["form"])[0] % 6
     try:
         x = ngram_features(table["text"].str[-_NGRAM_CHARACTERS:])[:, 0].astype(np.float32)
     except InputError:
         return pd.DataFrame()
     rows = []
-    for label, groups in (("new instances", None), ("new instances and a new form", forms)):
+    protocols: dict[str, list[int | None]] = {
+        "new instances": [None],
+        "new instances and a new form": list(np.unique(forms)),
+    }
+    for label, hidden_forms in protocols.items():
         guess = np.full(len(table), -1)
         for held in range(_FOLDS):
-            for form in [None] if groups is None else np.unique(groups):
+            for form in hidden_forms:
                 fitted = (part != held) & (forms != form)
-                scored = (part == held) & (True if form is None else forms == form)
+                scored = part == held
+                if form is not None:
+                    scored &= forms == form
                 if scored.any() and 2 <= len(set(concept[fitted])) <= fitted.sum() / 2:
                     model = RidgeClassifier(class_weight="balanced").fit(x[fitted], concept[fitted])
                     guess[scored] = model.predict(x[scored])
-        if (done := guess >= 0).any():
+        done = guess >= 0
+        if done.any():
             accuracy = float(balanced_accuracy((guess == concept)[done], concept[done]))
             rows.append(
                 {"scored on": label, "accuracy": accuracy, "chance": 1 / (concept.max() + 1)}

@@ -8,7 +8,7 @@ import warnings
 import zipfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -47,15 +47,17 @@ def _from_header(rows: Rows, is_header: IsHeader) -> Rows | None:
     """The rows from the header on, if there is one near the top."""
     for number, cells in islice(rows, _TITLE_ROWS):
         if is_header(cells):
-            return (row for part in ([(number, cells)], rows) for row in part)
+            return chain([(number, cells)], rows)
     return None
 
 
-def _parsed(text: str, first: int, **dialect: Any) -> Rows:
-    number, before = first - 1, csv.field_size_limit(MAX_BYTES)
+def _parsed(text: str, first: int, *, delimiter: str, padded: bool) -> Rows:
+    number = first - 1
+    before = csv.field_size_limit(MAX_BYTES)
     try:
         lines = islice(io.StringIO(text, newline=None), first - 1, None)
-        for number, cells in enumerate(csv.reader(lines, strict=True, **dialect), first):
+        reader = csv.reader(lines, strict=True, delimiter=delimiter, skipinitialspace=padded)
+        for number, cells in enumerate(reader, first):
             yield number, list(cells)
     except csv.Error as error:
         raise InputError(
@@ -73,22 +75,26 @@ def _delimited(path: Path, is_header: IsHeader) -> Rows | None:
             if is_header([cell.strip('" \n') for cell in line.split(delimiter)]):
                 # Leading spaces belong to a text, unless the header shows them to be padding.
                 padded = f"{delimiter} " in line
-                return _parsed(text, number, delimiter=delimiter, skipinitialspace=padded)
+                return _parsed(text, number, delimiter=delimiter, padded=padded)
     return None
 
 
 def _json_cell(value: Any) -> str | Unreadable:
     if isinstance(value, list | dict):
         return Unreadable("holds a list or an object, where text belongs")
-    return "" if value is None else value if isinstance(value, str) else json.dumps(value)
+    if value is None:
+        return ""
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def _json_records(text: str) -> list[Any]:
     """Every value in the text, one after another. Numbers stay as they were written."""
     decoder = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
-    values, end, gap = [], 0, re.compile(r"\S")
+    non_space = re.compile(r"\S")
+    values = []
+    end = 0
     try:
-        while start := gap.search(text, end):
+        while start := non_space.search(text, end):
             value, end = decoder.raw_decode(text, start.start())
             values.append(value)
     except json.JSONDecodeError as error:
@@ -120,8 +126,9 @@ def _json(path: Path, is_header: IsHeader) -> Rows | None:
             raise InputError(f"row {number} is not an object with named fields.")
     records = [{name.strip().casefold(): value for name, value in own.items()} for own in whole]
     names = list(dict.fromkeys(name for record in records for name in record))
+    header: Cells = list(names)
     rows = ([_json_cell(record.get(name)) for name in names] for record in records)
-    return _from_header(enumerate(row for part in ([names], rows) for row in part), is_header)
+    return _from_header(enumerate(chain([header], rows)), is_header)
 
 
 def _excel_cell(cell: Any, written: Any) -> str | Unreadable:
@@ -139,8 +146,9 @@ def _excel_cell(cell: Any, written: Any) -> str | Unreadable:
 
 
 def _sheet_rows(sheet: Any, formulas: Any) -> Rows:
-    for own in (sheet, formulas):
-        own.reset_dimensions()  # some writers record a wrong size
+    # Some writers record a wrong size.
+    sheet.reset_dimensions()
+    formulas.reset_dimensions()
     for number, row in enumerate(zip(sheet.rows, formulas.rows, strict=True), 1):
         yield number, list(map(_excel_cell, *row))
 
@@ -153,22 +161,23 @@ def _excel(path: Path, is_header: IsHeader) -> Rows | None:
         if sum(entry.file_size for entry in zipfile.ZipFile(data).infolist()) > MAX_BYTES:
             raise InputError(f"it unpacks to more than {MAX_BYTES // 2**20} MB, the limit.")
         with warnings.catch_warnings(action="ignore"):  # about styles and extensions
-            values, formulas = (
-                openpyxl.load_workbook(data, read_only=True, data_only=results).worksheets
-                for results in (True, False)
-            )
-            sheets = {
-                sheet.title: list(rows)
-                for sheet, written in zip(values, formulas, strict=True)
-                if (rows := _from_header(_sheet_rows(sheet, written), is_header))
-            }
+            values = openpyxl.load_workbook(data, read_only=True, data_only=True).worksheets
+            formulas = openpyxl.load_workbook(data, read_only=True, data_only=False).worksheets
+            sheets = {}
+            for sheet, written in zip(values, formulas, strict=True):
+                rows = _from_header(_sheet_rows(sheet, written), is_header)
+                if rows is not None:
+                    sheets[sheet.title] = list(rows)
     except InputError:
         raise
     except Exception as error:  # a broken workbook fails in zip, XML or openpyxl itself
         raise InputError("it is damaged, locked, or no xlsx workbook. Save it again.") from error
     if len(sheets) > 1:
         raise InputError(f"the sheets {', '.join(map(repr, sheets))} all hold stimuli. Keep one.")
-    return next(map(iter, sheets.values()), None)
+    if not sheets:
+        return None
+    (only,) = sheets.values()
+    return iter(only)
 
 
 _READERS = {".xlsx": _excel, ".json": _json, ".jsonl": _json, ".ndjson": _json}

@@ -25,7 +25,8 @@ def donor_rows(
     concept lends equally often. A donor has the target's instance number or, if `strict`, one in
     the next part. Where that cell is missing, another of the same part stands in.
     """
-    instances, rng = design.instance.max() + 1, np.random.default_rng(seed)
+    instances = design.instance.max() + 1
+    rng = np.random.default_rng(seed)
     targets, sources = design.rows_of(target), design.rows_of(source)
     concept, instance = design.concept[targets], design.instance[targets]
     if donor == "other":
@@ -60,16 +61,21 @@ class Donors:
 def find_donors(design: Design, pair: str, settings: Settings) -> Donors:
     source, target = design.split_pair(pair)
     kinds = [("same", False), ("other", False), ("same", True), ("other", True)]
+    if not settings.controlled:
+        counts = [1]
+    elif design.why_no_controls:
+        counts = [2, 1]
+    else:
+        counts = [4, 2, 1]
     # The strictest set of kinds that leaves two concepts to compare.
-    most = 1 if not settings.controlled else 2 if design.why_no_controls else 4
-    for count in (count for count in (4, 2, 1) if count <= most):
+    for count in counts:
         lenders = {
             (donor, strict): donor_rows(
                 design, source, target, settings.seed, donor=donor, strict=strict
             )
             for donor, strict in kinds[:count]
         }
-        served = np.min([*lenders.values()], axis=0) >= 0
+        served = np.min(list(lenders.values()), axis=0) >= 0
         targets = design.rows_of(target)[served]
         if len(set(design.concept[targets])) >= 2:
             return Donors(targets, {kind: rows[served] for kind, rows in lenders.items()})

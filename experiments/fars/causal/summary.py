@@ -46,7 +46,8 @@ def _by_concept(table: pd.DataFrame, metric: str, **equal: object) -> np.ndarray
 
 def _asymmetry(table: pd.DataFrame, method: str = "full", donor: str = "same") -> np.ndarray | None:
     """Overlap by concept for en-math and en-code, if both were run."""
-    rows, pairs = where(table, method=method, donor=donor), ["en-math", "en-code"]
+    rows = where(table, method=method, donor=donor)
+    pairs = ["en-math", "en-code"]
     means = rows.pivot_table("overlap", "concept", "pair", sort=False).reindex(columns=pairs)
     return means.dropna().to_numpy().T if means.notna().all(axis=1).any() else None
 
@@ -82,13 +83,15 @@ def _patch_evidence(patching: pd.DataFrame, shared: pd.DataFrame | None) -> Evid
         found["paper/asymmetry"] = single(
             ratio.estimate, mismatched.estimate if mismatched else np.nan
         )
-    fars, pca = (measure("overlap", f"{name}_held_out", "same") for name in ("fars", "pca"))
+    fars = measure("overlap", "fars_held_out", "same")
+    pca = measure("overlap", "pca_held_out", "same")
     if fars and pca:
         found["over_pca"] = Measure(fars.values - pca.values, null=0.0)
     if shared is not None and found["strict_overlap"]:
         found["asymmetry"] = _ratio(_asymmetry(shared))
         for donor in ("same", "other"):
-            if (overlaps := _asymmetry(shared, "full_strict", donor)) is not None:
+            overlaps = _asymmetry(shared, "full_strict", donor)
+            if overlaps is not None:
                 found[f"asymmetry_gap_{donor}"] = Measure(overlaps[0] - overlaps[1])
     return {name: own for name, own in found.items() if own is not None}
 
@@ -118,10 +121,8 @@ def effect_evidence(tables: Mapping[str, pd.DataFrame]) -> Evidence:
 
 
 def summarise_effects(tables: Mapping[str, pd.DataFrame], settings: Settings) -> Findings:
-    findings, keys = (
-        Findings(evidence=effect_evidence(tables)),
-        ["pair", "layer", "method", "donor"],
-    )
+    findings = Findings(evidence=effect_evidence(tables))
+    keys = ["pair", "layer", "method", "donor"]
     for ending, name in (("own", "patching"), ("shared", "patching_shared_ending")):
         if name in tables:
             totals = _with_totals(
@@ -135,7 +136,8 @@ def summarise_effects(tables: Mapping[str, pd.DataFrame], settings: Settings) ->
         keys = ["pair", "layer", "method", "domain"]
         findings.tables["patch_domains"] = _intervals(paper, keys, ["overlap"], settings)
     if "ablation" in tables:
-        totals, metrics = _with_totals(tables["ablation"], "layer"), ["kl", "change_norm"]
+        totals = _with_totals(tables["ablation"], "layer")
+        metrics = ["kl", "change_norm"]
         findings.tables["ablation_summary"] = _intervals(
             totals, ["layer", "method"], metrics, settings
         )

@@ -43,7 +43,8 @@ def _centroid_ranks(x: Matrix, concept: RowCodes) -> Float[np.ndarray, " pair"]:
 
 
 def _in_sample(first: Matrix, second: Matrix, concept: RowCodes, k: int) -> dict[str, float]:
-    x, y = (fars_coordinates(own, concept, k) for own in (first, second))
+    x = fars_coordinates(first, concept, k)
+    y = fars_coordinates(second, concept, k)
     return {
         "cca": stats.cca(x, y).correlations.mean(),
         "centroid_rsa": _centroid_ranks(x, concept) @ _centroid_ranks(y, concept),
@@ -61,10 +62,15 @@ def _held_out_cca(first: FoldViews, second: FoldViews, design: Design, settings:
     The paired rows differ in instance and form. Two models given the very same text agree on its
     form and its words, whatever subspace they are read in.
     """
-    sums, count = np.zeros((len(design.concepts) * PARTS,) * 2), 0
-    crossing, blocks = crossing_pairs(design), one_hot(design.block)
+    block_count = len(design.concepts) * PARTS
+    sums = np.zeros((block_count, block_count))
+    count = 0
+    crossing = crossing_pairs(design)
+    blocks = one_hot(design.block)
     for fold, x in first.items():
-        y, fitted, others = second[fold], fold.fitted(design), design.part != fold.part
+        y = second[fold]
+        fitted = fold.fitted(design)
+        others = design.part != fold.part
         fit = stats.cca(_within_forms(x, design, fitted), _within_forms(y, design, fitted))
         u = zscore(_within_forms(x, design, others) @ fit.x_weights)
         v = zscore(_within_forms(y, design, others) @ fit.y_weights)
@@ -88,20 +94,20 @@ def _held_out_centroid_rsa(
     for fold in first:
         hidden = design.form == fold.hidden_form
         for x, y in permutations((first[fold], second[fold])):
-            for own, other in permutations(set(range(PARTS)) - {fold.part}):
-                rows = (design.part == own) & hidden, (design.part == other) & ~hidden
-                pairs.append(
-                    [
-                        _centroid_ranks(z[r], design.concept[r])
-                        for z, r in zip((x, y), rows, strict=True)
-                    ]
-                )
+            for x_part, y_part in permutations(set(range(PARTS)) - {fold.part}):
+                x_rows = (design.part == x_part) & hidden
+                y_rows = (design.part == y_part) & ~hidden
+                x_ranks = _centroid_ranks(x[x_rows], design.concept[x_rows])
+                y_ranks = _centroid_ranks(y[y_rows], design.concept[y_rows])
+                pairs.append([x_ranks, y_ranks])
     left, right = np.stack(pairs, axis=1)
-    products, count = left.T @ right / len(pairs), len(design.concepts)
+    products = left.T @ right / len(pairs)
+    count = len(design.concepts)
     # A concept sits in both ends of its pairs, so it moves rho twice as far as its share shows.
     shares = squareform(products.diagonal()).sum(axis=1) * count / 2
     values = 2 * shares - shares.mean()
-    index, (low, high) = squareform(np.arange(len(products))), np.triu_indices(count, k=1)
+    index = squareform(np.arange(len(products)))
+    low, high = np.triu_indices(count, k=1)
     orders = shuffles(
         np.zeros(count, int), settings.permutations, np.random.default_rng(settings.seed)
     )
@@ -116,7 +122,8 @@ def align(first: Side, second: Side, design: Design, settings: Settings) -> Find
     if len(design.concepts) < 3:
         raise InputError("it needs three concepts")
     rng = np.random.default_rng(settings.seed)
-    shuffled = [design.shuffled_concepts(rng) for _ in range(settings.refits * settings.controlled)]
+    refits = settings.refits if settings.controlled else 0
+    shuffled = [design.shuffled_concepts(rng) for _ in range(refits)]
     draws = pd.DataFrame(
         _in_sample(first.best, second.best, concept, settings.k)
         for concept in [design.concept, *shuffled]
@@ -128,7 +135,8 @@ def align(first: Side, second: Side, design: Design, settings: Settings) -> Find
         labels = {"metric": metric, "protocol": "paper", "features": "trained"}
         rows.append(labels | {"value": value, "low": np.nan, "high": np.nan, "null": floor})
         evidence[f"paper/{metric}"] = single(value, null=floor)
-    findings, core = Findings({"alignment": pd.DataFrame(rows)}, evidence), design.core[0]
+    findings = Findings({"alignment": pd.DataFrame(rows)}, evidence)
+    core, _ = design.core
 
     def held_out(features: str, metric: str) -> Findings:
         score = _HELD_OUT[metric](first.views[features], second.views[features], core, settings)

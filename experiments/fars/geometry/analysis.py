@@ -21,8 +21,17 @@ from stats.checks import Matrix
 from stats.errors import InputError
 
 TABLES = (
-    *("rsa", "subspace", "neurons", "cka", "rank_sweep", "leave_out", "tsne"),
-    *("held_out", "choices", "analysis_evidence", "skipped"),
+    "rsa",
+    "subspace",
+    "neurons",
+    "cka",
+    "rank_sweep",
+    "leave_out",
+    "tsne",
+    "held_out",
+    "choices",
+    "analysis_evidence",
+    "skipped",
 )
 PAPER_STEPS = 3
 # Time grows with the square of each.
@@ -72,9 +81,8 @@ def paper_analysis(
     )
     advance()
     if found:
-        best = activations[:, paper_subspaces.best_layer(findings.tables["subspace"])].astype(
-            np.float64
-        )
+        layer = paper_subspaces.best_layer(findings.tables["subspace"])
+        best = activations[:, layer].astype(np.float64)
         findings.attempt("the rank sweep", paper_subspaces.rank_sweep, best, design, settings)
         findings.attempt(
             "leaving concepts out", unseen_concepts.paper_leave_out, best, design, settings
@@ -105,8 +113,13 @@ def controlled_evidence(
                 del analyses[label]  # a baseline is of no use without what it stands beside
         advance()
     if "untrained" in features:
-        untrained = features["untrained"], design, "untrained"
-        findings.attempt("agnostic neurons (untrained)", full_space.agnostic_neurons, *untrained)
+        findings.attempt(
+            "agnostic neurons (untrained)",
+            full_space.agnostic_neurons,
+            features["untrained"],
+            design,
+            "untrained",
+        )
     if "choices" in findings.tables:
         choices = controlled_subspaces.hidden_form_choices(
             findings.tables["choices"], design, "trained"
@@ -114,7 +127,8 @@ def controlled_evidence(
         findings.add(
             controlled_subspaces.rank_sweep(features["trained"], design, choices, settings)
         )
-        fars, full = (findings.evidence[f"trained/{own}_concept_rsa"] for own in ("fars", "full"))
+        fars = findings.evidence["trained/fars_concept_rsa"]
+        full = findings.evidence["trained/full_concept_rsa"]
         findings.evidence["rsa_gain"] = Measure(fars.values - full.values, null=0.0)
     return findings
 
@@ -127,7 +141,9 @@ def controlled_curves(
     advance()
     for name in sorted(features.keys() - {"trained"}):
         baseline = controlled_subspaces.by_layer(features[name], design, settings)
-        keys = ["space", "metric", *["layer"] * (features[name].shape[1] > 1)]
+        keys = ["space", "metric"]
+        if features[name].shape[1] > 1:  # a baseline of one layer stands beside every layer
+            keys.append("layer")
         table = table.merge(baseline[[*keys, "value"]].rename(columns={"value": name}), on=keys)
         advance()
     return Findings({"subspace": table})
@@ -137,7 +153,8 @@ def controlled_analysis(
     models: Mapping[str, Activations], design: Design, settings: Settings, advance: Advance
 ) -> Findings:
     """`models` holds `trained`, and `untrained` if there is one."""
-    findings, (core, rows) = Findings(), design.core
+    findings = Findings()
+    core, rows = design.core
     if reason := design.why_no_controls:
         findings.skip("the held-out controls", reason)
         return findings

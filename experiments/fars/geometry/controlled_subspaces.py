@@ -76,13 +76,11 @@ def by_layer(activations: Activations, design: Design, settings: Settings) -> pd
 def fars_views(
     activations: Activations, design: Design, choices: dict[Fold, Choice], k: int | None = None
 ) -> list[tuple[Fold, Matrix]]:
-    return [
-        (
-            fold,
-            concept_coordinates(activations[:, own.layer], design, fold.fitted(design), k or own.k),
-        )
-        for fold, own in choices.items()
-    ]
+    views = []
+    for fold, choice in choices.items():
+        x = activations[:, choice.layer]
+        views.append((fold, concept_coordinates(x, design, fold.fitted(design), k or choice.k)))
+    return views
 
 
 def nested(activations: Activations, design: Design, settings: Settings, features: str) -> Findings:
@@ -100,7 +98,8 @@ def nested(activations: Activations, design: Design, settings: Settings, feature
             ],
             "fars": fars_views(activations, design, choices),
         }
-        rows, evidence = [], {}
+        rows = []
+        evidence = {}
         for space, own_views in views.items():
             for metric, score in fold_scores.score_views(design, own_views, settings).items():
                 labels = {"features": features, "held_out": held, "space": space, "metric": metric}

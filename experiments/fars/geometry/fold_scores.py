@@ -46,7 +46,8 @@ def held_out_rdm(design: Design, views: Views) -> Float[np.ndarray, "row row"]:
     """Distances between rows of two parts, each measured in the fit on the third."""
     distances = np.zeros((len(design.part),) * 2)
     for fold, features in views:
-        queries, others = fold.scored(design), design.part != fold.part
+        queries = fold.scored(design)
+        others = design.part != fold.part
         across = design.part[queries, None] != design.part[others]
         distances[np.ix_(queries, others)] += across * cosine_distances(
             features[queries], features[others]

@@ -28,13 +28,16 @@ class Fold:
         return (design.part == self.part) & (design.form != self.hidden_form)
 
     def scored(self, design: Design) -> RowMask:
-        forms = True if self.hidden_form is None else design.form == self.hidden_form
-        return (design.part != self.part) & forms
+        other_parts = design.part != self.part
+        if self.hidden_form is None:
+            return other_parts
+        return other_parts & (design.form == self.hidden_form)
 
 
 def folds(design: Design, *, hide_form: bool) -> Iterator[Fold]:
+    hidden_forms = range(len(design.forms)) if hide_form else [None]
     for part in range(PARTS):
-        for form in range(len(design.forms)) if hide_form else [None]:
+        for form in hidden_forms:
             fold = Fold(part, form)
             if fold.scored(design).any():
                 yield fold
@@ -78,8 +81,10 @@ def choose(activations: Activations, design: Design, fitted: RowMask) -> Choice:
     concept = np.unique(design.concept[fitted], return_inverse=True)[1]
     if not concept.any():
         raise InputError("a part of the instances has fewer than two concepts in some forms")
-    form, depth = design.form[fitted], activations.shape[1]
-    subspace_scores, full_scores = np.zeros((depth, concept.max())), np.zeros(depth)
+    form = design.form[fitted]
+    depth = activations.shape[1]
+    subspace_scores = np.zeros((depth, concept.max()))
+    full_scores = np.zeros(depth)
     comparisons = []
     for held in np.unique(form):
         known, codes = np.unique(concept[form != held], return_inverse=True)
@@ -91,15 +96,14 @@ def choose(activations: Activations, design: Design, fitted: RowMask) -> Choice:
     for layer in range(depth):
         x = activations[fitted, layer].astype(np.float64)
         for asked, others, codes, own in comparisons:
-            queries, centroids = x[asked], group_means(x[others], codes)
+            queries = x[asked]
+            centroids = group_means(x[others], codes)
             norms = np.outer(np.linalg.norm(queries, axis=1), np.linalg.norm(centroids, axis=1))
-            full_scores[layer] += _separation(
-                queries @ centroids.T / np.maximum(norms, 1e-300), own
-            )
+            cosines = queries @ centroids.T / np.maximum(norms, 1e-300)
+            full_scores[layer] += _separation(cosines, own)
             subspace = stats.pca(centroids)
-            scores = _separation(
-                _cosines_by_rank(*map(subspace.project, (queries, centroids))), own
-            )
+            by_rank = _cosines_by_rank(subspace.project(queries), subspace.project(centroids))
+            scores = _separation(by_rank, own)
             subspace_scores[layer] += np.pad(scores, (0, concept.max() - len(scores)), mode="edge")
     best_layer, rank_index = np.unravel_index(subspace_scores.argmax(), subspace_scores.shape)
     return Choice(int(best_layer), int(rank_index) + 1, int(full_scores.argmax()))

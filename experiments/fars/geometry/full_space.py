@@ -34,8 +34,10 @@ _FORM_PAIRS = {
 
 
 def surface_features(prompts: Sequence[Sequence[int]]) -> pd.DataFrame:
-    counts = [list(Counter(ids).values()) for ids in prompts]
-    rows = [(sum(own), entropy(own), len(own) / sum(own)) for own in counts]
+    rows = []
+    for ids in prompts:
+        counts = list(Counter(ids).values())
+        rows.append((sum(counts), entropy(counts), len(counts) / sum(counts)))
     return pd.DataFrame(rows, columns=SURFACE_COLUMNS)
 
 
@@ -61,7 +63,8 @@ def model_rsa(
     activations: Activations, design: Design, surface: Matrix | None, settings: Settings
 ) -> Findings:
     """The paper's RSA: rows permuted freely, with BH over all layers and model RDMs."""
-    findings, (rows, depth, _) = Findings(), activations.shape
+    findings = Findings()
+    rows, depth, _ = activations.shape
     models = _model_rdms(design, surface, findings)
     if "concept" not in models:
         raise InputError("no two stimuli share a concept")
@@ -69,24 +72,36 @@ def model_rsa(
     step = max(1, _RDM_ENTRIES // rows**2)
     for first in range(0, depth, step):  # one seed, so every group meets the same permutations
         rdms = stats.rdm(activations[:, first : first + step])
-        found = rsa_of_models(rdms, [*models.values()], **settings.pick("permutations", "seed"))
+        found = rsa_of_models(
+            rdms, list(models.values()), permutations=settings.permutations, seed=settings.seed
+        )
         for name, result in zip(models, found, strict=True):
             results[name].append(result)
     tables = []
     for name, parts in results.items():
-        rho, null = np.hstack([own.rho for own in parts]), np.hstack([own.null for own in parts])
-        columns = {"layer": range(depth), "rdm": name, "rho": rho, "p": p_value(rho, null)}
+        rho = np.hstack([part.rho for part in parts])
+        null = np.hstack([part.null for part in parts])
         peaks = null.max(axis=1, keepdims=True)
-        limits = {"ceiling": parts[0].ceiling, "null_high": np.quantile(peaks, 0.95)}
-        tables.append(pd.DataFrame(columns | {"p_max": p_value(rho, peaks)} | limits))
-    table = findings.tables["rsa"] = pd.concat(tables, ignore_index=True)
+        columns = {
+            "layer": range(depth),
+            "rdm": name,
+            "rho": rho,
+            "p": p_value(rho, null),
+            "p_max": p_value(rho, peaks),
+            "ceiling": parts[0].ceiling,
+            "null_high": np.quantile(peaks, 0.95),
+        }
+        tables.append(pd.DataFrame(columns))
+    table = pd.concat(tables, ignore_index=True)
     table.insert(4, "q", stats.fdr(table["p"]))
+    findings.tables["rsa"] = table
     return findings
 
 
 def agnostic_neurons(activations: Activations, design: Design, features: str) -> Findings:
     agnostic = stats.agnostic_neurons(stats.format_entropy(activations, design.form))
-    depth, shares = len(agnostic), agnostic.mean(axis=1)
+    depth = len(agnostic)
+    shares = agnostic.mean(axis=1)
     table = pd.DataFrame({"features": features, "layer": range(depth), "agnostic_share": shares})
     evidence = {}
     if features == "trained":
@@ -106,7 +121,9 @@ def _form_pairs(design: Design) -> Iterator[tuple[str, str, str]]:
 
 def form_cka(activations: Activations, design: Design, *, controlled: bool) -> Findings:
     """CKA between two forms of the same instances: the paper's estimator, and the debiased one."""
-    estimators = {"biased": False} | ({"debiased": True} if controlled else {})
+    estimators = {"biased": False}
+    if controlled:
+        estimators["debiased"] = True
     paired = {pair: design.paired_rows(*pair[1:]) for pair in _form_pairs(design)}
     paired = {pair: rows for pair, rows in paired.items() if len(rows[0]) >= _FEWEST_FOR_CKA}
     if not paired:
@@ -159,7 +176,11 @@ def cross_instance_cka(activations: Activations, design: Design) -> Measure:
         raise InputError(f"no two forms share {_FEWEST_FOR_CKA + 1} concepts")
 
     def alignment(kept: np.ndarray) -> float:
-        pairs = ([g[:, kept[own]][..., kept[own]] for g in grams] for own, grams in cells)
-        return float(np.mean([gram_alignment(*pair, debiased=True) for pair in pairs]))
+        scores = []
+        for concepts, grams in cells:
+            keep = kept[concepts]
+            first, second = (gram[:, keep][..., keep] for gram in grams)
+            scores.append(gram_alignment(first, second, debiased=True))
+        return float(np.mean(scores))
 
     return Measure(jackknife_values(alignment, np.arange(len(design.concepts))), null=0.0)

@@ -68,7 +68,8 @@ def paper_subspaces(activations: Activations, design: Design, settings: Settings
     if len(design.forms) < 2:
         raise InputError("they need two forms")
     rng = np.random.default_rng(settings.seed)
-    shuffled = [design.shuffled_concepts(rng) for _ in range(settings.refits * settings.controlled)]
+    refits = settings.refits if settings.controlled else 0
+    shuffled = [design.shuffled_concepts(rng) for _ in range(refits)]
     labellings = [design.concept, *shuffled]
     probed = np.stack(
         [probe_accuracy(activations, own, design.form, settings) for own in labellings]
@@ -78,8 +79,9 @@ def paper_subspaces(activations: Activations, design: Design, settings: Settings
         for layer, x in enumerate(activations.swapaxes(0, 1))
         for row in _layer_rows(x.astype(np.float64), design, shuffled, probed[:, layer], settings)
     )
-    keys, refits = ["layer", "space", "metric"], scores[scores["draw"] > 0]
-    floors = refits.groupby(keys)["value"].mean().rename("null").reset_index()
+    keys = ["layer", "space", "metric"]
+    refitted = scores[scores["draw"] > 0]
+    floors = refitted.groupby(keys)["value"].mean().rename("null").reset_index()
     table = where(scores, draw=0).drop(columns="draw").merge(floors, on=keys, how="left")
     table.insert(2, "protocol", "paper")
 
@@ -108,7 +110,8 @@ def best_layer(subspace: pd.DataFrame) -> int:
 def rank_sweep(x: Matrix, design: Design, settings: Settings) -> Findings:
     """Table 9, at one layer."""
     fit = stats.centroid_pca(x, design.concept)
-    coordinates, ranks = fit.project(x), range(1, len(fit.basis) + 1)
+    coordinates = fit.project(x)
+    ranks = range(1, len(fit.basis) + 1)
     rhos = [label_rho(stats.rdm(coordinates[:, :k]), design.concept).rho for k in ranks]
     table = pd.DataFrame(
         {"k": ranks, "protocol": "paper", "value": rhos, "explained": fit.explained.cumsum()}
@@ -131,9 +134,11 @@ def tsne_views(x: Matrix, design: Design, settings: Settings) -> Findings:
     for space, (features, concept) in views.items():
         tsne = TSNE(metric="cosine", perplexity=min(30, len(x) / 4), random_state=settings.seed)
         table = pd.DataFrame(tsne.fit_transform(features), columns=["x", "y"])
-        labels = {
-            "concept": np.take(design.concepts, concept),
-            "form": np.take(design.forms, design.form),
-        }
-        tables.append(table.assign(space=space, **labels))
+        tables.append(
+            table.assign(
+                space=space,
+                concept=np.take(design.concepts, concept),
+                form=np.take(design.forms, design.form),
+            )
+        )
     return Findings({"tsne": pd.concat(tables, ignore_index=True)})

@@ -32,12 +32,14 @@ def _splits(
 ) -> Iterator[tuple[int, Design, RowMask]]:
     rng = np.random.default_rng([settings.seed, count])
     for split in range(settings.splits):
-        yield split, *design.only(rng.choice(len(design.concepts), count, replace=False))
+        left, is_left = design.only(rng.choice(len(design.concepts), count, replace=False))
+        yield split, left, is_left
 
 
 def paper_leave_out(x: np.ndarray, design: Design, settings: Settings) -> Findings:
     """Table 11, at the layer that was best for all the concepts."""
-    rows, counts = [], _counts(design, settings)
+    counts = _counts(design, settings)
+    rows = []
     for count in counts:
         for split, left, is_left in _splits(design, count, settings):
             features = concept_coordinates(x, design, ~is_left, settings.k)[is_left]
@@ -57,8 +59,11 @@ def controlled_leave_out(
     activations: Activations, design: Design, settings: Settings, features: str
 ) -> Findings:
     """The layer is chosen on the fitted concepts, and only pairs across instances are scored."""
-    rows, by_concept, counts = [], [], _counts(design, settings)
-    unpermuted, rng = replace(settings, permutations=0), np.random.default_rng(settings.seed)
+    counts = _counts(design, settings)
+    unpermuted = replace(settings, permutations=0)
+    rng = np.random.default_rng(settings.seed)
+    rows = []
+    by_concept = []
     for count in counts:
         for split, left, is_left in _splits(design, count, settings):
             x = activations[:, choose(activations, design, ~is_left).layer].astype(np.float64)
@@ -69,10 +74,11 @@ def controlled_leave_out(
                 views = [(fold, coordinates) for fold in folds(left, hide_form=False)]
                 scores = fold_scores.score_views(left, views, unpermuted)
                 labels = {"left_out": count, "split": split, "protocol": "held_out", "space": space}
-                rows += [
-                    labels | {"metric": metric, "value": own.values.mean(), "ceiling": own.ceiling}
-                    for metric, own in scores.items()
-                ]
+                for metric, score in scores.items():
+                    mean = score.values.mean()
+                    rows.append(
+                        labels | {"metric": metric, "value": mean, "ceiling": score.ceiling}
+                    )
                 if count == counts[-1]:
                     values = zip(left.concepts, scores["concept_rsa"].values, strict=True)
                     by_concept += [(space, concept, value) for concept, value in values]

@@ -55,9 +55,8 @@ def geometry(tables: Tables) -> Figure:
         )
         rsa.axhline(rows["null_high"].max(), **_NULL | {"color": series_style(index)["color"]})
     rsa.set(xlabel="Layer", ylabel="RSA (ρ)")
-    for features, rows in tables.get("neurons", pd.DataFrame(columns=["features"])).groupby(
-        "features", sort=False
-    ):
+    shares = tables.get("neurons", pd.DataFrame(columns=["features"]))
+    for features, rows in shares.groupby("features", sort=False):
         style = (
             {"color": PURPLE, "marker": "v"}
             if features == "trained"
@@ -144,7 +143,8 @@ def tsne(tables: Tables) -> Figure:
 
 def rank_sweep(tables: Tables) -> Figure:
     figure, (rsa, variance) = panels(2)
-    paper, held = (where(tables["rank_sweep"], protocol=name) for name in ("paper", "held_out"))
+    paper = where(tables["rank_sweep"], protocol="paper")
+    held = where(tables["rank_sweep"], protocol="held_out")
     curve(rsa, paper, "k", label="paper's protocol", color=VERMILION, marker="s")
     curve(rsa, held, "k", label="new instances and new form", color=GREEN, marker="^")
     rsa.axhline(0, label="null", **_NULL)
@@ -174,7 +174,8 @@ def leave_out(tables: Tables) -> Figure:
                 features=features,
             )
             if len(rows):
-                scores, dodge = rows.groupby("left_out")["value"], 0.12 * (index - 2)
+                scores = rows.groupby("left_out")["value"]
+                dodge = 0.12 * (index - 2)
                 style: Style = {
                     "label": label,
                     "color": colour,
@@ -182,7 +183,8 @@ def leave_out(tables: Tables) -> Figure:
                     "elinewidth": 0.7,
                 }
                 panel.errorbar(scores.mean().index + dodge, scores.mean(), scores.std(), **style)
-        panel.plot(counts, (metric == "probe") / counts, label="chance", **_NULL)
+        chance = 1 / counts if metric == "probe" else np.zeros(len(counts))
+        panel.plot(counts, chance, label="chance", **_NULL)
         panel.set(xlabel="Concepts left out, K", ylabel=name, xticks=counts)
     return shared_legend(figure, axes, columns=3)
 
@@ -226,9 +228,10 @@ def _ratio_panel(axes: Axes, overall: pd.DataFrame) -> None:
 
 def asymmetry(tables: Tables) -> Figure:
     full = where(tables["patch_summary"], method="full")
-    endings, pairs = list(where(full, donor="same").groupby("ending")), _pairs(full)
+    endings = list(where(full, donor="same").groupby("ending"))
+    pairs = _pairs(full)
     has_ratio = {"en-math", "en-code"} <= set(pairs)
-    figure, axes = panels(len(endings) + has_ratio)
+    figure, axes = panels(len(endings) + 1 if has_ratio else len(endings))
     for panel, (ending, own) in zip(axes, endings, strict=False):
         for index, pair in enumerate(pairs):
             style = series_style(index)
@@ -291,17 +294,15 @@ def ablation(tables: Tables) -> Figure:
 
 def across_models(tables: Tables) -> Figure:
     figure, axes = panels(3)
-    for index, (model, rows) in enumerate(
-        where(tables["subspace"], protocol="paper", space="full").groupby("model", sort=False)
-    ):
+    full = where(tables["subspace"], protocol="paper", space="full")
+    for index, (model, rows) in enumerate(full.groupby("model", sort=False)):
         neurons = where(tables["neurons"], model=model, features="trained")
         series = [where(rows, metric=metric) for metric in _METRICS]
-        for panel, own in zip(
-            axes, [*series, neurons.assign(value=neurons["agnostic_share"])], strict=True
-        ):
-            own = own.assign(depth=(own["layer"] + 1) / len(own))
-            curve(panel, own, "depth", label=model, **series_style(index))
-            curve(panel, own, "depth", "null", label="null", **_NULL)
+        series.append(neurons.assign(value=neurons["agnostic_share"]))
+        for panel, by_layer in zip(axes, series, strict=True):
+            by_depth = by_layer.assign(depth=(by_layer["layer"] + 1) / len(by_layer))
+            curve(panel, by_depth, "depth", label=model, **series_style(index))
+            curve(panel, by_depth, "depth", "null", label="null", **_NULL)
     axes[2].axhline(0.1, **_NULL)
     for panel, label in zip(axes, [*_METRICS.values(), "Share of agnostic neurons"], strict=True):
         panel.set(xlabel="Relative depth", ylabel=label)
@@ -316,9 +317,8 @@ def alignment(tables: Tables) -> Figure:
         "held out, untrained models": ("held_out", "untrained", "value", GREY),
     }
     figure, axes = panels(2, sharey=True)
-    for panel, (metric, name) in zip(
-        axes, {"cca": "Mean CCA", "centroid_rsa": "Centroid RSA (ρ)"}.items(), strict=True
-    ):
+    metrics = {"cca": "Mean CCA", "centroid_rsa": "Centroid RSA (ρ)"}
+    for panel, (metric, name) in zip(axes, metrics.items(), strict=True):
         for index, (label, (protocol, features, column, colour)) in enumerate(series.items()):
             rows = where(tables["alignment"], metric=metric, protocol=protocol, features=features)
             if rows[column].notna().any():

@@ -204,7 +204,8 @@ def _intervention_tables(tables: Tables) -> Iterator[Section]:
 def sections(tables: Tables) -> Iterator[Section]:
     if "claims" in tables:
         yield from _claims(tables)
-    if len(skipped := views.skipped(tables)):
+    skipped = views.skipped(tables)
+    if len(skipped):
         yield Section("Skipped", "What these stimuli or activations cannot support.", skipped)
     yield from _figures(tables)
     yield from _analysis_tables(tables)

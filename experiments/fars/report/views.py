@@ -10,8 +10,15 @@ from experiments.pages.page import Tables
 from experiments.run_folder.files import where
 
 _METHOD_ORDER = (
-    *("full", "fars", "pca", "random", "fars_held_out", "pca_held_out"),
-    *("full_strict", "fars_strict", "equal_norm"),
+    "full",
+    "fars",
+    "pca",
+    "random",
+    "fars_held_out",
+    "pca_held_out",
+    "full_strict",
+    "fars_strict",
+    "equal_norm",
 )
 
 
@@ -115,9 +122,12 @@ def cka(table: pd.DataFrame) -> pd.DataFrame:
     for (model, estimator), own in peaks.groupby(["model", "estimator"], sort=False):
         prefix = "cka" if estimator == "biased" else estimator
         values = {f"{prefix}_{key[-1]}": value for key, value in own.items()}
-        ours.setdefault(model, {}).update(values, **{f"{prefix}_spread": own.max() - own.min()})
+        values[f"{prefix}_spread"] = own.max() - own.min()
+        ours.setdefault(model, {}).update(values)
     names = list(table["dimension"].unique())
-    headings = {f"cka_{name}": name for name in [*names, *["spread"] * (len(names) > 1)]}
+    headings = {f"cka_{name}": name for name in names}
+    if len(names) > 1:
+        headings["cka_spread"] = "spread"
     return _with_published(
         ours, headings | {f"debiased_{name}": f"{name}, debiased" for name in names}
     )
@@ -180,7 +190,8 @@ def leave_out(table: pd.DataFrame) -> pd.DataFrame:
     wide = _spread(
         rows, keys, "metric", [f"{r.mean:z.3f} ± {r.std:.3f}" for r in rows.itertuples()]
     )
-    return wide.assign(**{"probe's chance": 1 / wide["left_out"]})
+    wide["probe's chance"] = 1 / wide["left_out"]
+    return wide
 
 
 def _overall(summary: pd.DataFrame, **equal: object) -> pd.DataFrame:

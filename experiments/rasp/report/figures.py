@@ -66,7 +66,9 @@ def exact_match(scores: pd.DataFrame) -> Figure:
         for index, rows in enumerate(by_seed(own)):
             seed = f"seed {rows['seed'].iloc[0]}" if "seed" in rows else "exact match"
             axes.errorbar(
-                *(rows[column] for column in ("length", "exact_match", "standard_error")),
+                rows["length"],
+                rows["exact_match"],
+                rows["standard_error"],
                 **plotting.series_style(index),
                 markersize=2,
                 linewidth=1,
@@ -115,7 +117,8 @@ def probes(table: pd.DataFrame) -> Figure:
 
 def _sites(erasure: pd.DataFrame) -> tuple[Figure, list[Axes], Iterator[tuple[Axes, pd.DataFrame]]]:
     """A row of panels for each variable, and a column for each layer."""
-    variables, layers = erasure["variable"].unique(), sorted(set(erasure["layer"]))
+    variables = erasure["variable"].unique()
+    layers = sorted(set(erasure["layer"]))
     figure, grid = panels(len(layers), len(variables))
     sites = [(variable, layer) for variable in variables for layer in layers]
     for axes, (variable, layer) in zip(grid, sites, strict=True):
@@ -136,7 +139,8 @@ def erasure_by_length(erasure: pd.DataFrame) -> Figure:
     for axes, rows in sites:
         _method_curves(axes, rows, "length")
         _mark_training_length(axes, rows)
-        rank, width = rows["rank"][rows["method"] != "leace"].max(), rows["width"].max()
+        rank = rows["rank"][rows["method"] != "leace"].max()
+        width = rows["width"].max()
         warning = ": tells nothing" if near_width(rank, width) else ""
         axes.set_title(f"{axes.get_title()}\nrank {rank} of {width}{warning}")
         axes.set_xlabel("Sequence length (tokens)")
@@ -152,7 +156,8 @@ def _rank_axis(axes: Axes, highest: int) -> None:
 def rank_sweep(erasure: pd.DataFrame) -> Figure:
     figure, grid, sites = _sites(erasure)
     for axes, rows in sites:
-        intact, width = rows["method"] == "intact", rows["width"].max()
+        intact = rows["method"] == "intact"
+        width = rows["width"].max()
         axes.axhline(rows["exact_match"][intact].mean(), **_METHODS["intact"])
         _method_curves(axes, rows[~intact], "rank")
         near = next(rank for rank in range(width + 1) if near_width(rank, width))
@@ -174,7 +179,8 @@ def interchange(table: pd.DataFrame) -> Figure:
             .mean()
             .reset_index()
         )
-        whole, learned = (where(means, condition=name) for name in ("whole", "learned"))
+        whole = where(means, condition="whole")
+        learned = where(means, condition="learned")
         axes.axhline(whole["accuracy"].mean(), color="black", lw=1, label="whole layer")
         for condition, style in _SWAPS.items():
             curve(axes, where(means, condition=condition), "rank", "accuracy", **style)

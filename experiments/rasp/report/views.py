@@ -62,7 +62,8 @@ def _across_seeds(table: pd.DataFrame, summarise: Callable[[pd.DataFrame], Row])
 
 def _length_groups(scores: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
     lengths = scores["length"]
-    trained, longest = scores["train_length"].max(), lengths.max()
+    trained = scores["train_length"].max()
+    longest = lengths.max()
     yield f"up to {trained} (trained)", scores[lengths <= trained]
     for length in sorted({*range(2 * trained, longest, trained), longest}):
         yield str(length), scores[lengths == length]
@@ -87,11 +88,17 @@ def exact_match_by_task(scores: pd.DataFrame) -> pd.DataFrame:
     rows = []
     for task, own in scores.groupby("task", sort=False):
         means = [exact_match_summary(rows)["exact_match"] for rows in by_seed(own)]
-        inside, overall = (pd.Series([mean.iloc[at] for mean in means]) for at in (0, -1))
+        inside = pd.Series([mean.iloc[0] for mean in means])
+        overall = pd.Series([mean.iloc[-1] for mean in means])
         rows.append(
-            {"task": task, "seeds": len(means), "training lengths": _cell(inside)}
-            | {"lowest seed": inside.min(), "all lengths": _cell(overall)}
-            | {"the paper's": where(_PUBLISHED, task=task)["baseline"].max()}
+            {
+                "task": task,
+                "seeds": len(means),
+                "training lengths": _cell(inside),
+                "lowest seed": inside.min(),
+                "all lengths": _cell(overall),
+                "the paper's": where(_PUBLISHED, task=task)["baseline"].max(),
+            }
         )
     return pd.DataFrame(rows)
 
@@ -112,7 +119,8 @@ def verdicts(table: pd.DataFrame) -> pd.DataFrame:
 def probes(table: pd.DataFrame) -> pd.DataFrame:
     def summarise(rows: pd.DataFrame) -> Row:
         best = where(rows, chosen=True).set_index("condition")
-        trained, plain = best.loc["trained"], rows.groupby("condition")["accuracy"].first()
+        trained = best.loc["trained"]
+        plain = rows.groupby("condition")["accuracy"].first()
         return {
             "layer": int(trained["layer"]),
             "accuracy": trained["accuracy"],
@@ -167,7 +175,8 @@ def published(table: pd.DataFrame) -> pd.DataFrame:
 
 def controlled_erasure(checks: pd.DataFrame) -> pd.DataFrame:
     def summarise(rows: pd.DataFrame) -> Row:
-        first, values = rows.iloc[0], rows.set_index("measure")["value"]
+        first = rows.iloc[0]
+        values = rows.set_index("measure")["value"]
         matched = where(rows, measure="variance_matched").iloc[0]
         return {key: first[key] for key in ("layer", "method", "rank")} | {
             "intact": values["intact"],
@@ -220,8 +229,9 @@ def ability(scores: pd.DataFrame) -> pd.DataFrame:
     short = scores.query("length <= train_length")
     groups = short.groupby(["task", "model"], sort=False)
     table = groups.agg(exact_match=("exact_match", "mean"), n=("n", "sum")).reset_index()
-    answers = np.where(table["exact_match"] < COMPETENT, "no, so no verdict on use", "yes")
-    return table.assign(**{"can do it": answers})
+    cannot = table["exact_match"] < COMPETENT
+    table["can do it"] = np.where(cannot, "no, so no verdict on use", "yes")
+    return table
 
 
 def headlines(tables: Tables, *, erasure: bool, swaps: bool = False) -> dict[str, pd.DataFrame]:
