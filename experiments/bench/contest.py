@@ -113,7 +113,7 @@ def run_contest(contest: Contest, repeats: int) -> Iterator[Row]:
         for name, entry in entries.items():
             taken, answers[name] = timed(entry.run)
             seconds[name].append(taken / entry.share)
-        note("  " + ", ".join(f"{name} {own[-1]:.3g} s" for name, own in seconds.items()))
+        note("  " + ", ".join(f"{name} {times[-1]:.3g} s" for name, times in seconds.items()))
     ours: Row = {"size": contest.size} | _spread("our", first["subspan"], seconds["subspan"])
     rate = np.max(rates)
     ours |= {"gflops": rate / 1e9, "rate_share": contest.flops / ours["our_seconds"] / rate}

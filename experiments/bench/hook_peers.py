@@ -84,7 +84,7 @@ def lens_forward(model: Model, tokenizer: Tokenizer) -> Forward:
         return hidden
 
     def forward(ids: Ids, patches: dict[int, tuple[slice, Tensor]]) -> Tensor:
-        hooks = [(f"blocks.{at}.hook_out", partial(write, *own)) for at, own in patches.items()]
+        hooks = [(f"blocks.{at}.hook_out", partial(write, *patch)) for at, patch in patches.items()]
         return bridge.run_with_hooks(ids, fwd_hooks=hooks, logits_to_keep=1, use_cache=False)[:, -1]
 
     return forward
@@ -100,14 +100,14 @@ def patch_in_batches(
 ) -> Float[np.ndarray, "prompt variant vocab"]:
     """One copy of the prompt for each variant, `size` of them a pass. The layers ascend."""
     logits = []
-    for prompt, own in zip(prompts, vectors, strict=True):
+    for prompt, variants in zip(prompts, vectors, strict=True):
         for start in range(0, len(layers), size):
             here = layers[start : start + size]
             patches = {}
             for layer in np.unique(here).tolist():
                 rows = slice(*np.searchsorted(here, [layer, layer + 1]).tolist())
-                patches[layer] = rows, own[start:][rows]
-            ids = torch.tensor([prompt] * len(here), device=own.device)
+                patches[layer] = rows, variants[start:][rows]
+            ids = torch.tensor([prompt] * len(here), device=variants.device)
             logits.append(forward(ids, patches))
     return torch.cat(logits).unflatten(0, (len(prompts), -1)).float().cpu().numpy()
 

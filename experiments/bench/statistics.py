@@ -49,7 +49,7 @@ def rsa(setup: Setup) -> Contest:
         def run(layers: np.ndarray) -> np.ndarray:
             test = partial(mantel, method="spearman", permutations=permutations, seed=setup.seed)
             matrices = (DistanceMatrix(layer, validate=False) for layer in layers)
-            return np.array([[test(own, model)[0] for model in theirs] for own in matrices])
+            return np.array([[test(matrix, model)[0] for model in theirs] for matrix in matrices])
 
         return Entry(partial(run, rdms), warm_up=partial(run, rdms[:1]))
 
@@ -88,12 +88,12 @@ def ridge(setup: Setup) -> Contest:
         for layer in layers:
             rows = x[:, layer].astype(np.float64)
             for source in range(forms):
-                own = design.form == source
+                train = design.form == source
                 scaler = StandardScaler()
                 probe = RidgeClassifier(alpha=0.1)
-                probe.fit(scaler.fit_transform(rows[own]), design.concept[own])
-                right = probe.predict(scaler.transform(rows[~own])) == design.concept[~own]
-                accuracy[layer, source] = np.bincount(design.form[~own], right, forms)
+                probe.fit(scaler.fit_transform(rows[train]), design.concept[train])
+                right = probe.predict(scaler.transform(rows[~train])) == design.concept[~train]
+                accuracy[layer, source] = np.bincount(design.form[~train], right, forms)
         return accuracy / np.bincount(design.form)
 
     return Contest(

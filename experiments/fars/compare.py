@@ -45,9 +45,9 @@ def _side(run: RunFolder, design: Design, settings: Settings) -> Side:
     if settings.controlled and "tables/choices.csv" in analysis["outputs"]:
         table = run.table("choices")
         for name in [name for name in array_stages.ARRAYS if name in set(table["features"])]:
-            own = trained if name == "trained" else array_stages.activations(run, name)
+            activations = trained if name == "trained" else array_stages.activations(run, name)
             choices = hidden_form_choices(table, core, name)
-            views[name] = dict(fars_views(own[rows], core, choices, settings.k))
+            views[name] = dict(fars_views(activations[rows], core, choices, settings.k))
     return Side(trained[:, best_layer(run.table("subspace"))].astype(float), views)
 
 
@@ -60,8 +60,8 @@ def ensure_comparison(out: RunFolder, runs: Mapping[str, RunFolder], settings: S
             found = align(side(first), side(second), design, settings)
             pair = first + PAIR_SEPARATOR + second
             tables = {
-                name: own.assign(model=first, other_model=second)
-                for name, own in found.tables.items()
+                name: table.assign(model=first, other_model=second)
+                for name, table in found.tables.items()
             }
             return Findings(
                 tables | {"alignment_evidence": evidence_table(found.evidence).assign(pair=pair)}

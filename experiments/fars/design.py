@@ -40,7 +40,9 @@ class Design:
         table = pd.DataFrame(map(vars, stimuli))
         concept, concepts = pd.factorize(table["concept"])
         form, forms = pd.factorize(table["form"])
-        instance = table.groupby("concept")["instance"].transform(lambda own: pd.factorize(own)[0])
+        instance = table.groupby("concept")["instance"].transform(
+            lambda labels: pd.factorize(labels)[0]
+        )
         return cls(stimuli, list(concepts), list(forms), concept, form, instance.to_numpy(int))
 
     @cached_property

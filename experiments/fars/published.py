@@ -75,14 +75,15 @@ def published(model: str) -> dict[str, tuple[float, str]]:
             value = values[place]
             if value is not None:
                 found[name] = (value, labels[place])
-    own = {name: value for name, (value, _) in found.items()}
+    reported = {name: value for name, (value, _) in found.items()}
     _, source = found["probe"]
     derived = {
-        "cka": (own["cka_linguistic"] + own["cka_symbolic"] + own["cka_structural"]) / 3,
-        "probe_boost": own["fars_probe"] - own["probe"],
-        "rsa_gain": own["fars_rsa"] - own["concept_rsa"],
-        "fars_rank": own["fars_rsa"],
-        "asymmetry": own["en-math"] / own["en-code"],
-        "over_pca": own["fars_overlap"] - own["pca_overlap"],
+        "cka": (reported["cka_linguistic"] + reported["cka_symbolic"] + reported["cka_structural"])
+        / 3,
+        "probe_boost": reported["fars_probe"] - reported["probe"],
+        "rsa_gain": reported["fars_rsa"] - reported["concept_rsa"],
+        "fars_rank": reported["fars_rsa"],
+        "asymmetry": reported["en-math"] / reported["en-code"],
+        "over_pca": reported["fars_overlap"] - reported["pca_overlap"],
     }
     return found | {name: (value, source) for name, value in derived.items()}

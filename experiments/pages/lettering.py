@@ -47,7 +47,7 @@ def make_drawable(figure: Figure) -> dict[Text, str]:
         wording = "\n".join(map(_shortened, text.get_text().split("\n")))
         fonts = {character: _font_with(character) for character in wording}
         text.set_fontfamily(list(dict.fromkeys([_DEFAULT_FONT, *filter(None, fonts.values())])))
-        text.set_text("".join(own if fonts[own] else ascii(own)[1:-1] for own in wording))
+        text.set_text("".join(char if fonts[char] else ascii(char)[1:-1] for char in wording))
         if None in fonts.values() and wording.replace("\n", "").isprintable():
             escaped[text] = wording
     return escaped

@@ -16,7 +16,7 @@ def gather(
     """Each run comes with the columns that mark its rows. `more` holds tables of no one run."""
     parts: dict[str, list[pd.DataFrame]] = {}
     marked = [
-        {name: own.assign(**marks) for name, own in run.tables().items()} for run, marks in runs
+        {name: table.assign(**marks) for name, table in run.tables().items()} for run, marks in runs
     ]
     for tables in (*marked, *more):
         for name, table in tables.items():

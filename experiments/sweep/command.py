@@ -92,7 +92,9 @@ def sweep_command(file: Path, out: Path | None, check: Callable[[Sequence[str]],
     with open_run(out, "sweep") as combined:
         executor = make_executor(out / "jobs" / "submitit", sweep.slurm if sweep.on_slurm else None)
         pending = {
-            name: own for name, own in launches.items() if not _is_finished(own, folders[name])
+            name: launch
+            for name, launch in launches.items()
+            if not _is_finished(launch, folders[name])
         }
         note(f"Running {len(pending)} of {len(launches)} jobs. Their logs are in {out / 'jobs'}")
         reasons = {}

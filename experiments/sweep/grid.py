@@ -72,8 +72,8 @@ def _flat(table: Mapping[str, Any]) -> Iterator[tuple[str, list[Any]]]:
     for key, given in table.items():
         is_settings = key == "set" and isinstance(given, dict)
         named = {f"set.{k}": v for k, v in given.items()} if is_settings else {key: given}
-        for name, own in named.items():
-            values = own if isinstance(own, list) else [own]
+        for name, entry in named.items():
+            values = entry if isinstance(entry, list) else [entry]
             if not values or not all(isinstance(value, str | int | float) for value in values):
                 raise InputError(
                     f"{name} takes a text, a number, true or false, or a list of them."
@@ -129,7 +129,8 @@ def read_sweep(path: Path) -> Sweep:
     if parallel < 1:
         raise InputError(f"parallel in {path} must be at least 1.")
     jobs = [
-        _job(command, dict(zip(axes, own, strict=True)), fixed) for own in product(*axes.values())
+        _job(command, dict(zip(axes, values, strict=True)), fixed)
+        for values in product(*axes.values())
     ]
     if len({job.name for job in jobs}) < len(jobs):
         raise InputError(f"A value comes twice on one line of [grid] in {path}.")

@@ -46,8 +46,8 @@ def from_first_host(arrays: PyTree) -> PyTree:
     return jax.tree.unflatten(
         tree,
         [
-            own.astype(np.uint8).view(leaf.dtype).reshape(leaf.shape)
-            for own, leaf in zip(raw, leaves, strict=True)
+            received.astype(np.uint8).view(leaf.dtype).reshape(leaf.shape)
+            for received, leaf in zip(raw, leaves, strict=True)
         ],
     )
 

@@ -36,11 +36,11 @@ def _compiles_exactly(program: Program, length: int) -> bool:
 def _one_by_one(program: Program, rows: Rows, replaced: Replaced) -> Traced:
     traces = []
     for number, length in enumerate(lengths_of(rows)):
-        own = {
+        row_replaced = {
             name: (marked[number, :length], values[number, :length])
             for name, (marked, values) in replaced.items()
         }
-        traces.append(trace_replacing(program, rows[number, :length], own))
+        traces.append(trace_replacing(program, rows[number, :length], row_replaced))
     names = list(traces[0].intermediates)
     if any(list(result.intermediates) != names for result in traces):
         raise InputError("The program must name the same intermediates on every input.")
@@ -59,7 +59,7 @@ def _compiled(program: Program, rows: Rows, replaced: Replaced) -> Traced:
     # Calls of one shape: the last repeats some rows.
     parts = np.resize(np.arange(len(rows)), (calls, -(-len(rows) // calls)))
     traces: list[Trace] = [
-        trace_replacing(program, rows[own], _take(replaced, own)) for own in parts
+        trace_replacing(program, rows[numbers], _take(replaced, numbers)) for numbers in parts
     ]
 
     def joined(arrays: list) -> Rows:
@@ -76,7 +76,7 @@ def _agree(fast: Traced, slow: Traced, numbers: np.ndarray, rows: Rows) -> bool:
     real = np.arange(rows.shape[1]) < lengths_of(rows[numbers])[:, None]
     pairs = zip(jax.tree.leaves(fast), jax.tree.leaves(slow), strict=False)
     same_names = list(fast.intermediates) == list(slow.intermediates)
-    return same_names and all((own[numbers] == truth)[real].all() for own, truth in pairs)
+    return same_names and all((compiled[numbers] == truth)[real].all() for compiled, truth in pairs)
 
 
 def trace_rows(program: Program, rows: Rows, replaced: Replaced | None = None) -> Traced:

@@ -90,7 +90,7 @@ def _findings(file: StimulusFile, table: pd.DataFrame) -> pd.DataFrame:
         ),
         "texts that end in white space": rows([text[-1].isspace() for text in table["text"]]),
     }
-    counted = {name: (len(own), own) for name, own in listed.items()}
+    counted = {name: (len(examples), examples) for name, examples in listed.items()}
     counted["missing cells"] = _missing_cells(table)
     return pd.DataFrame(
         {"finding": name, "count": count, "examples": "; ".join(examples[:_EXAMPLES])}
@@ -115,7 +115,9 @@ def _spelling(table: pd.DataFrame, seed: int) -> pd.DataFrame:
         order = np.random.default_rng(seed).permutation(items.max() + 1)[items]
         table = table.iloc[np.argsort(order, kind="stable")[:_NGRAM_ROWS]]
     concept = pd.factorize(table["concept"])[0]
-    instance = table.groupby("concept")["instance"].transform(lambda own: pd.factorize(own)[0])
+    instance = table.groupby("concept")["instance"].transform(
+        lambda labels: pd.factorize(labels)[0]
+    )
     part = instance.to_numpy(int) % _FOLDS
     forms = pd.factorize(table["form"])[0] % 6
     try:

@@ -124,7 +124,9 @@ def _json(path: Path, is_header: IsHeader) -> Rows | None:
     for number, record in enumerate(whole, 1):
         if not isinstance(record, dict):
             raise InputError(f"row {number} is not an object with named fields.")
-    records = [{name.strip().casefold(): value for name, value in own.items()} for own in whole]
+    records = [
+        {name.strip().casefold(): value for name, value in record.items()} for record in whole
+    ]
     names = list(dict.fromkeys(name for record in records for name in record))
     header: Cells = list(names)
     rows = ([_json_cell(record.get(name)) for name in names] for record in records)

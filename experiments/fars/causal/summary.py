@@ -93,7 +93,7 @@ def _patch_evidence(patching: pd.DataFrame, shared: pd.DataFrame | None) -> Evid
             overlaps = _asymmetry(shared, "full_strict", donor)
             if overlaps is not None:
                 found[f"asymmetry_gap_{donor}"] = Measure(overlaps[0] - overlaps[1])
-    return {name: own for name, own in found.items() if own is not None}
+    return {name: value for name, value in found.items() if value is not None}
 
 
 def _ablation_evidence(ablation: pd.DataFrame) -> Evidence:

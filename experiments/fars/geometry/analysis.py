@@ -108,8 +108,8 @@ def controlled_evidence(
     }
     for name, activations in features.items():
         for label, analyse in list(analyses.items()):
-            own = label if name == "trained" else f"{label} ({name})"
-            if not findings.attempt(own, analyse, activations, design, settings, name):
+            title = label if name == "trained" else f"{label} ({name})"
+            if not findings.attempt(title, analyse, activations, design, settings, name):
                 del analyses[label]  # a baseline is of no use without what it stands beside
         advance()
     if "untrained" in features:
@@ -163,7 +163,7 @@ def controlled_analysis(
         findings.skip(f"the held-out controls for {names}", f"they need at least {PARTS} instances")
     if "untrained" not in models:
         findings.skip("the untrained control", "there are no such activations. Give --untrained")
-    features = {name: own if rows.all() else own[rows] for name, own in models.items()}
+    features = {name: x if rows.all() else x[rows] for name, x in models.items()}
     try:
         features["ngram"] = ngram_features([row.text for row in core.stimuli])
     except InputError as error:

@@ -93,15 +93,15 @@ def nested(activations: Activations, design: Design, settings: Settings, feature
         }
         views = {
             "full": [
-                (fold, activations[:, own.full_layer].astype(np.float64))
-                for fold, own in choices.items()
+                (fold, activations[:, choice.full_layer].astype(np.float64))
+                for fold, choice in choices.items()
             ],
             "fars": fars_views(activations, design, choices),
         }
         rows = []
         evidence = {}
-        for space, own_views in views.items():
-            for metric, score in fold_scores.score_views(design, own_views, settings).items():
+        for space, space_views in views.items():
+            for metric, score in fold_scores.score_views(design, space_views, settings).items():
                 labels = {"features": features, "held_out": held, "space": space, "metric": metric}
                 rows.append(labels | score_row(score, settings))
                 if hide_form:
@@ -112,9 +112,9 @@ def nested(activations: Activations, design: Design, settings: Settings, feature
                 "features": features,
                 "part": fold.part,
                 "hidden_form": "" if fold.hidden_form is None else design.forms[fold.hidden_form],
-                **asdict(own),
+                **asdict(choice),
             }
-            for fold, own in choices.items()
+            for fold, choice in choices.items()
         )
         findings.add(Findings({"held_out": pd.DataFrame(rows), "choices": chosen}, evidence))
     return findings
@@ -140,7 +140,7 @@ def rank_sweep(
         rdm = fold_scores.held_out_rdm(design, ((fold, x[:, :k]) for fold, x in views))
         scores[k] = fold_scores.concept_rsa(design, rdm, settings)
     rows = [
-        {"k": k, "protocol": "held_out"} | score_row(own, settings) for k, own in scores.items()
+        {"k": k, "protocol": "held_out"} | score_row(score, settings) for k, score in scores.items()
     ]
     narrow, wide = scores[design.rank(settings.k)], scores[widest]
     evidence = {

@@ -78,11 +78,11 @@ def same_concept_sum(design: Design, sums: BlockSums, settings: Settings) -> Sco
     """The total of `sums` over pairs of blocks of one concept, by concept and under the null."""
     count = len(design.concepts)
     concept, part = np.divmod(np.arange(count * PARTS), PARTS)
-    own = np.bincount(concept, (sums * (concept[:, None] == concept)).sum(axis=1))
+    by_concept = np.bincount(concept, (sums * (concept[:, None] == concept)).sum(axis=1))
     orders = shuffles(part, settings.permutations, np.random.default_rng(settings.seed))
     members = np.argsort(orders, axis=1).reshape(-1, count, PARTS)  # the blocks given each label
     null = sums[members[..., :, None], members[..., None, :]].sum(axis=(1, 2, 3))
-    return Score(count * own, null)
+    return Score(count * by_concept, null)
 
 
 def probe(design: Design, views: Views, settings: Settings) -> Score:

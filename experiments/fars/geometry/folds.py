@@ -60,11 +60,12 @@ def concept_coordinates(x: Matrix, design: Design, fitted: RowMask, k: int) -> M
 
 
 def _separation(
-    cosines: Float[np.ndarray, "row concept *k"], own: Bool[np.ndarray, "row concept"]
+    cosines: Float[np.ndarray, "row concept *k"], same_concept: Bool[np.ndarray, "row concept"]
 ) -> Float[np.ndarray, "*k"]:
     """How far a row's cosine to its own centroid exceeds the rest, in standard deviations."""
     spread = cosines.std(axis=(0, 1))
-    return (cosines[own].mean(axis=0) - cosines.mean(axis=(0, 1))) / np.maximum(spread, 1e-12)
+    margin = cosines[same_concept].mean(axis=0) - cosines.mean(axis=(0, 1))
+    return margin / np.maximum(spread, 1e-12)
 
 
 def _cosines_by_rank(rows: Matrix, centroids: Matrix) -> Float[np.ndarray, "row concept k"]:
@@ -95,15 +96,15 @@ def choose(activations: Activations, design: Design, fitted: RowMask) -> Choice:
         return Choice(depth // 2, int(concept.max()), depth // 2)
     for layer in range(depth):
         x = activations[fitted, layer].astype(np.float64)
-        for asked, others, codes, own in comparisons:
+        for asked, others, codes, same_concept in comparisons:
             queries = x[asked]
             centroids = group_means(x[others], codes)
             norms = np.outer(np.linalg.norm(queries, axis=1), np.linalg.norm(centroids, axis=1))
             cosines = queries @ centroids.T / np.maximum(norms, 1e-300)
-            full_scores[layer] += _separation(cosines, own)
+            full_scores[layer] += _separation(cosines, same_concept)
             subspace = stats.pca(centroids)
             by_rank = _cosines_by_rank(subspace.project(queries), subspace.project(centroids))
-            scores = _separation(by_rank, own)
+            scores = _separation(by_rank, same_concept)
             subspace_scores[layer] += np.pad(scores, (0, concept.max() - len(scores)), mode="edge")
     best_layer, rank_index = np.unravel_index(subspace_scores.argmax(), subspace_scores.shape)
     return Choice(int(best_layer), int(rank_index) + 1, int(full_scores.argmax()))

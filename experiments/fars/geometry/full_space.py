@@ -151,7 +151,10 @@ def _centroid_grams(
     activations: Activations, design: Design, rows: RowMask, concepts: np.ndarray
 ) -> Float[np.ndarray, "layer concept concept"]:
     centroids = np.stack(
-        [activations[rows & (design.concept == own)].mean(axis=0, dtype=float) for own in concepts],
+        [
+            activations[rows & (design.concept == code)].mean(axis=0, dtype=float)
+            for code in concepts
+        ],
         axis=1,
     )
     centroids -= centroids.mean(axis=1, keepdims=True)

@@ -72,7 +72,7 @@ def paper_subspaces(activations: Activations, design: Design, settings: Settings
     shuffled = [design.shuffled_concepts(rng) for _ in range(refits)]
     labellings = [design.concept, *shuffled]
     probed = np.stack(
-        [probe_accuracy(activations, own, design.form, settings) for own in labellings]
+        [probe_accuracy(activations, concept, design.form, settings) for concept in labellings]
     )
     scores = pd.DataFrame(
         {"layer": layer, **row}

@@ -108,8 +108,8 @@ def protocols(tables: Tables) -> Figure:
 def cka(tables: Tables) -> Figure:
     estimators = list(tables["cka"].groupby("estimator", sort=False))
     figure, axes = panels(len(estimators), sharey=True)
-    for panel, (estimator, own) in zip(axes, estimators, strict=True):
-        for index, (dimension, rows) in enumerate(own.groupby("dimension", sort=False)):
+    for panel, (estimator, estimates) in zip(axes, estimators, strict=True):
+        for index, (dimension, rows) in enumerate(estimates.groupby("dimension", sort=False)):
             means = rows.groupby("layer")["cka"].mean().reset_index()
             curve(panel, means, "layer", "cka", label=dimension, **series_style(index))
         if estimator == "debiased":
@@ -232,14 +232,16 @@ def asymmetry(tables: Tables) -> Figure:
     pairs = _pairs(full)
     has_ratio = {"en-math", "en-code"} <= set(pairs)
     figure, axes = panels(len(endings) + 1 if has_ratio else len(endings))
-    for panel, (ending, own) in zip(axes, endings, strict=False):
+    for panel, (ending, ending_rows) in zip(axes, endings, strict=False):
         for index, pair in enumerate(pairs):
             style = series_style(index)
-            curve(panel, _by_layer(own, pair=pair, metric="overlap"), "layer", label=pair, **style)
-            for level in where(own, pair=pair, metric="unpatched_overlap", layer=ALL)["value"]:
+            overlap = _by_layer(ending_rows, pair=pair, metric="overlap")
+            curve(panel, overlap, "layer", label=pair, **style)
+            unpatched = where(ending_rows, pair=pair, metric="unpatched_overlap", layer=ALL)
+            for level in unpatched["value"]:
                 panel.axhline(level, color=style["color"], ls=":", lw=1)
         if len(pairs) > 1:
-            mean = _by_layer(own, pair=ALL, metric="overlap")
+            mean = _by_layer(ending_rows, pair=ALL, metric="overlap")
             curve(panel, mean, "layer", label="mean of the pairs", color="black")
         title = f"{ending.capitalize()} ending"
         panel.set(xlabel="Layer", ylabel="Top-10 overlap", ylim=(0, 1.03), title=title)
@@ -275,10 +277,12 @@ def ablation(tables: Tables) -> Figure:
         },
     }
     summary = where(tables["ablation_summary"], metric="kl")
-    groups = {title: own for title, own in groups.items() if summary["method"].isin(own).any()}
+    groups = {
+        title: methods for title, methods in groups.items() if summary["method"].isin(methods).any()
+    }
     figure, axes = panels(len(groups))
-    for panel, (title, own) in zip(axes, groups.items(), strict=True):
-        for method, (label, colour, marker) in own.items():
+    for panel, (title, methods) in zip(axes, groups.items(), strict=True):
+        for method, (label, colour, marker) in methods.items():
             curve(
                 panel,
                 _by_layer(summary, method=method),

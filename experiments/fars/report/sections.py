@@ -142,14 +142,16 @@ def _figures(tables: Tables) -> Iterator[Section]:
             figure=("across_models", partial(figures.across_models, tables)),
         )
     for model in models:
-        own = {
+        model_tables = {
             name: where(table, model=model) for name, table in tables.items() if "model" in table
         }
         suffix = f": {model}" if len(models) > 1 else ""
         for needed, draw, title, text in _FIGURES:
-            if len(own.get(needed, ())):
+            if len(model_tables.get(needed, ())):
                 yield Section(
-                    title + suffix, text, figure=(draw.__name__ + suffix, partial(draw, own))
+                    title + suffix,
+                    text,
+                    figure=(draw.__name__ + suffix, partial(draw, model_tables)),
                 )
 
 

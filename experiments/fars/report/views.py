@@ -119,10 +119,10 @@ def cka(table: pd.DataFrame) -> pd.DataFrame:
     curves = table.groupby(["model", "estimator", "dimension", "layer"], sort=False)["cka"].mean()
     peaks = curves.groupby(["model", "estimator", "dimension"], sort=False).max()
     ours: dict[str, dict[str, object]] = {}
-    for (model, estimator), own in peaks.groupby(["model", "estimator"], sort=False):
+    for (model, estimator), by_dimension in peaks.groupby(["model", "estimator"], sort=False):
         prefix = "cka" if estimator == "biased" else estimator
-        values = {f"{prefix}_{key[-1]}": value for key, value in own.items()}
-        values[f"{prefix}_spread"] = own.max() - own.min()
+        values = {f"{prefix}_{key[-1]}": value for key, value in by_dimension.items()}
+        values[f"{prefix}_spread"] = by_dimension.max() - by_dimension.min()
         ours.setdefault(model, {}).update(values)
     names = list(table["dimension"].unique())
     headings = {f"cka_{name}": name for name in names}

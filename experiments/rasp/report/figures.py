@@ -62,8 +62,8 @@ def _grid(count: int) -> tuple[Figure, list[Axes]]:
 
 def exact_match(scores: pd.DataFrame) -> Figure:
     figure, grid = _grid(scores["task"].nunique())
-    for axes, (task, own) in zip(grid, scores.groupby("task", sort=False), strict=True):
-        for index, rows in enumerate(by_seed(own)):
+    for axes, (task, task_rows) in zip(grid, scores.groupby("task", sort=False), strict=True):
+        for index, rows in enumerate(by_seed(task_rows)):
             seed = f"seed {rows['seed'].iloc[0]}" if "seed" in rows else "exact match"
             axes.errorbar(
                 rows["length"],
@@ -75,15 +75,15 @@ def exact_match(scores: pd.DataFrame) -> Figure:
                 elinewidth=0.5,
                 label=f"{seed} ± standard error",
             )
-        _mark_training_length(axes, own)
+        _mark_training_length(axes, task_rows)
         axes.set(xlabel="Sequence length (tokens)", ylabel="Exact match", ylim=_SHARE, title=task)
     return shared_legend(figure, grid)
 
 
 def loss(losses: pd.DataFrame) -> Figure:
     figure, grid = _grid(losses["task"].nunique())
-    for axes, (task, own) in zip(grid, losses.groupby("task", sort=False), strict=True):
-        for index, rows in enumerate(by_seed(own)):
+    for axes, (task, task_rows) in zip(grid, losses.groupby("task", sort=False), strict=True):
+        for index, rows in enumerate(by_seed(task_rows)):
             bins = (rows["step"] - 1) // max(1, len(rows) // 200)
             means = rows.groupby(bins)[["step", "loss"]].mean()
             axes.plot(means["step"], means["loss"], color=plotting.series_style(index)["color"])
@@ -95,8 +95,9 @@ def loss(losses: pd.DataFrame) -> Figure:
 def probes(table: pd.DataFrame) -> Figure:
     variables = table.groupby(["task", "variable"], sort=False)
     figure, grid = _grid(len(variables))
-    for axes, ((task, variable), own) in zip(grid, variables, strict=True):
-        means = own.groupby(["condition", "layer"])[["accuracy", "longer_accuracy"]].mean()
+    for axes, ((task, variable), variable_rows) in zip(grid, variables, strict=True):
+        groups = variable_rows.groupby(["condition", "layer"])
+        means = groups[["accuracy", "longer_accuracy"]].mean()
         lookup = means.loc[list(LOOKUPS), "accuracy"].max()
         axes.axhline(lookup, color=plotting.ORANGE, lw=4, alpha=0.5, label="best lookup")
         majority = means.loc["majority", "accuracy"].max()
@@ -109,7 +110,7 @@ def probes(table: pd.DataFrame) -> Figure:
         ):
             rows = means.loc[condition].reset_index()
             curve(axes, rows, "layer", column, color=colour, marker=marker, ls=line, label=label)
-        layers = sorted(set(own["layer"]))
+        layers = sorted(set(variable_rows["layer"]))
         axes.set_xticks(layers, ["embedding", *map(str, layers[1:])])
         axes.set(xlabel="Layer", ylabel="Accuracy", ylim=_SHARE, title=f"{task}: {variable}")
     return shared_legend(figure, grid, columns=3)

@@ -54,8 +54,8 @@ def _cell(values: pd.Series) -> Any:
 def _across_seeds(table: pd.DataFrame, summarise: Callable[[pd.DataFrame], Row]) -> pd.DataFrame:
     """One row for each variable, from `summarise` of its rows under each seed."""
     rows = []
-    for (task, variable), own in table.groupby(["task", "variable"], sort=False):
-        seeds = pd.DataFrame(map(summarise, by_seed(own)))
+    for (task, variable), variable_rows in table.groupby(["task", "variable"], sort=False):
+        seeds = pd.DataFrame(map(summarise, by_seed(variable_rows)))
         rows.append({"task": task, "variable": variable} | {c: _cell(seeds[c]) for c in seeds})
     return pd.DataFrame(rows)
 
@@ -86,8 +86,8 @@ def exact_match_summary(scores: pd.DataFrame) -> pd.DataFrame:
 
 def exact_match_by_task(scores: pd.DataFrame) -> pd.DataFrame:
     rows = []
-    for task, own in scores.groupby("task", sort=False):
-        means = [exact_match_summary(rows)["exact_match"] for rows in by_seed(own)]
+    for task, task_rows in scores.groupby("task", sort=False):
+        means = [exact_match_summary(rows)["exact_match"] for rows in by_seed(task_rows)]
         inside = pd.Series([mean.iloc[0] for mean in means])
         overall = pd.Series([mean.iloc[-1] for mean in means])
         rows.append(
