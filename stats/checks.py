@@ -28,6 +28,7 @@ def finite(x: Any, name: str, *axes: str) -> np.ndarray:
 
 
 def as_matrix(x: Any, name: str = "x") -> Matrix:
+    """`x` as a finite float64 `[row, column]`."""
     return finite(x, name, "row", "column")
 
 
@@ -44,5 +45,6 @@ def one_hot(codes: Int[np.ndarray, " row"]) -> Float[np.ndarray, "row label"]:
 
 
 def group_means(x: Matrix, codes: Int[np.ndarray, " row"]) -> Float[np.ndarray, "label width"]:
+    """The mean row of each label. Every code up to the largest must occur."""
     members = one_hot(codes)
     return (members / members.sum(axis=0)).T @ x

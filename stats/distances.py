@@ -11,6 +11,7 @@ _DECIMALS = 12  # coarser than rounding error, so that equal distances tie when 
 
 
 def unit_rows(x: Matrix, name: str = "x") -> Matrix:
+    """Each row scaled to length 1. A row of zeros is refused."""
     norms = np.linalg.norm(x, axis=1, keepdims=True)
     if not norms.all():
         raise InputError(
@@ -20,6 +21,7 @@ def unit_rows(x: Matrix, name: str = "x") -> Matrix:
 
 
 def cosine_distances(x: Matrix, y: Matrix) -> Float[np.ndarray, "x_row y_row"]:
+    """1 − cos(angle) between each row of `x` and each row of `y`."""
     return (1 - unit_rows(x) @ unit_rows(y).T).round(_DECIMALS).clip(0, 2)
 
 

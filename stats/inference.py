@@ -16,6 +16,8 @@ _TIE_TOLERANCE = 1e-10  # equal statistics summed in another order differ in the
 
 @dataclass(frozen=True)
 class Interval:
+    """An estimate, and the ends of its confidence interval."""
+
     estimate: float
     low: float
     high: float

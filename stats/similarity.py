@@ -15,6 +15,8 @@ Gram = Float[np.ndarray, "*batch row row"]
 
 @dataclass(frozen=True)
 class CCAResult:
+    """The canonical correlations, and the weights that give each side's variates."""
+
     correlations: Float[np.ndarray, " component"]
     """In descending order."""
     x_weights: Float[np.ndarray, "x_width component"]

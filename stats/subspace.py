@@ -18,6 +18,8 @@ _MAX_TILT = 12.0
 
 @dataclass(frozen=True)
 class Subspace:
+    """Principal directions through a mean, in order of falling variance."""
+
     basis: Basis
     mean: Float[np.ndarray, " width"]
     variance: Float[np.ndarray, " k"]
@@ -31,6 +33,7 @@ class Subspace:
 
 
 def numerical_rank(singular: Float[np.ndarray, " component"], precision: float = 1e-7) -> int:
+    """How many of the descending singular values exceed `precision` times the first."""
     return int((singular > precision * singular[0]).sum())
 
 

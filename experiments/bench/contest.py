@@ -14,6 +14,8 @@ Row = dict[str, Any]
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
+    """The options that every contest is built from."""
+
     small: bool
     """Tiny work, to try the command: its times mean nothing."""
     repeats: int
@@ -39,6 +41,8 @@ class Entry:
 
 @dataclass(frozen=True)
 class Peer:
+    """Another tool's entry. `target` is how many times faster ours should be."""
+
     name: str
     prepare: Callable[[], Entry]
     """Raises ModuleNotFoundError where the peer is not installed."""
@@ -47,6 +51,8 @@ class Peer:
 
 @dataclass(frozen=True, kw_only=True)
 class Contest:
+    """One piece of work: our entry, the peers, and the targets to meet."""
+
     size: str
     ours: Entry
     peers: Sequence[Peer] = ()
@@ -61,6 +67,7 @@ class Contest:
 
 
 def timed(work: Callable[[], Any]) -> tuple[float, Any]:
+    """The seconds that `work` takes, and its answer."""
     start = time.perf_counter()
     answer = work()
     return time.perf_counter() - start, answer

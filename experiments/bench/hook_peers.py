@@ -30,6 +30,7 @@ def _hidden(output: Any) -> Tensor:
 
 
 def hooks_forward(model: Model) -> Forward:
+    """Patch with PyTorch's forward hooks."""
     blocks = find_blocks(model)
 
     def write(rows: slice, vectors: Tensor, block: Any, inputs: Any, output: Any) -> None:
@@ -56,6 +57,7 @@ def _traced(model: Model) -> tuple[Any, Any]:
 
 
 def nnsight_forward(model: Model) -> Forward:
+    """Patch inside an nnsight trace."""
     traced, blocks = _traced(model)
 
     def forward(ids: Ids, patches: dict[int, tuple[slice, Tensor]]) -> Tensor:
@@ -69,6 +71,7 @@ def nnsight_forward(model: Model) -> Forward:
 
 
 def lens_forward(model: Model, tokenizer: Tokenizer) -> Forward:
+    """Patch with TransformerLens's hooks."""
     from transformer_lens import TransformerBridge
 
     bridge = TransformerBridge.boot_transformers(
@@ -114,6 +117,7 @@ def patch_in_batches(
 
 @torch.no_grad()
 def extract_by_hooks(model: Model, prompts: Prompts) -> Float[np.ndarray, "text layer width"]:
+    """Each block's last-token output, from one pass for each prompt."""
     found: list[Tensor] = []
     with ExitStack() as undo:
         for block in find_blocks(model):

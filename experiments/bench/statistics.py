@@ -75,6 +75,7 @@ def rsa(setup: Setup) -> Contest:
 
 
 def ridge(setup: Setup) -> Contest:
+    """The answers are the cross-form probes' accuracies, for each layer and pair of forms."""
     design, x = _planted(setup)
     layers = range(x.shape[1])
     forms = len(design.forms)

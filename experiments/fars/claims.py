@@ -14,6 +14,8 @@ from experiments.method.findings import Findings
 
 @dataclass(frozen=True)
 class Claim:
+    """One of the paper's claims, and the checks that it must pass."""
+
     name: str
     """Also names the published value, and our own under the paper's protocol."""
     text: str

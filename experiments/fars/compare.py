@@ -52,6 +52,8 @@ def _side(run: RunFolder, design: Design, settings: Settings) -> Side:
 
 
 def ensure_comparison(out: RunFolder, runs: Mapping[str, RunFolder], settings: Settings) -> None:
+    """Run the `compare` stage, which aligns every pair of runs, unless it is finished."""
+
     def compute() -> None:
         design = array_stages.design(next(iter(runs.values())))
         side = cache(lambda name: _side(runs[name], design, settings))
@@ -87,6 +89,7 @@ def ensure_comparison(out: RunFolder, runs: Mapping[str, RunFolder], settings: S
 
 
 def gather_tables(out: RunFolder, runs: Mapping[str, RunFolder], settings: Settings) -> None:
+    """Stack the runs' tables in `out`, with the verdicts on each pair's alignment."""
     evidence = out.tables().get("alignment_evidence", pd.DataFrame(columns=["pair"]))
     pairs = evidence.groupby("pair", sort=False)
     judged = [judge(read_evidence(rows), pair, settings).tables for pair, rows in pairs]

@@ -18,6 +18,7 @@ from stats.errors import InputError
 
 
 def audit_stimuli(path: Path, seed: int) -> Outcome:
+    """Describe a stimulus file's design, and what in it could mislead."""
     file = read_stimulus_file(path, unique=False)
     found = audit(file, seed)
     design = Design.of(file.stimuli)
@@ -40,6 +41,7 @@ def audit_stimuli(path: Path, seed: int) -> Outcome:
 
 
 def export_stimuli(out: Path, instances: int, seed: int) -> Outcome:
+    """Write TriForm as CSV. A file with other content is never overwritten."""
     if out.suffix.lower() != ".csv" or out.is_dir():
         raise InputError(f"--out must name a .csv file, not {out}.")
     stimuli = build_triform(instances, seed)

@@ -39,11 +39,13 @@ STYLE: dict[Any, Any] = {
 
 
 def panels(columns: int, rows: int = 1, **shared: Any) -> tuple[Figure, list[Axes]]:
+    """A figure and its axes, row by row. `shared` takes Matplotlib's `sharex` and `sharey`."""
     figure = Figure(figsize=(max(6.0, 3.0 * columns), 0.7 + 2.5 * rows), layout="constrained")
     return figure, list(figure.subplots(rows, columns, squeeze=False, **shared).flat)
 
 
 def series_style(index: int) -> Style:
+    """The colour and marker of the series with this number."""
     return {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)]}
 
 

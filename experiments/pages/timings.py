@@ -23,6 +23,7 @@ def _target(row: pd.Series) -> str | None:
 
 
 def summary(bench: pd.DataFrame) -> pd.DataFrame:
+    """A row of text for each piece of work and peer. A time is median [least, most]."""
     return pd.DataFrame(
         {
             "work": row["work"],

@@ -16,6 +16,7 @@ MAX_LENGTH = 512
 
 
 def run_program(task_name: str, items: Sequence[int]) -> Outcome:
+    """Every intermediate at every position, on `items` or else on the task's example."""
     task = make_plan(task_name).task
     inputs = list(items or task.example)
     if not all(0 <= item <= MAX_ITEM for item in inputs):

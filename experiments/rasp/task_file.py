@@ -23,6 +23,8 @@ _FUNCTIONS = {"sample": "rng, size", "answer": "inputs", "program": "x"}
 
 @dataclass(frozen=True)
 class TaskFile:
+    """What a task file defines, and the hashes that tell when it has changed."""
+
     recipe: Recipe
     settings: dict[str, str]
     source_hash: str

@@ -80,6 +80,7 @@ def write_table(path: Path, table: pd.DataFrame) -> None:
 
 
 def read_table(path: Path) -> pd.DataFrame:
+    """Read what `write_table` wrote, without the apostrophes that it added."""
     try:
         table = pd.read_csv(
             path,

@@ -61,12 +61,15 @@ def unique_slug(name: str) -> str:
 
 
 class RunFolder:
+    """A folder and its manifest. Get one from `open_run`."""
+
     def __init__(self, path: Path, manifest: Record) -> None:
         self.path = path
         self._manifest = manifest
 
     @property
     def finished(self) -> dict[str, Record]:
+        """The record of each finished stage, by name."""
         stages = self._manifest["stages"]
         return {name: record for name, record in stages.items() if record["state"] == "done"}
 
@@ -85,6 +88,7 @@ class RunFolder:
         return read_table(self.path / relative)
 
     def arrays(self, relative: str) -> dict[str, np.ndarray]:
+        """A finished stage's arrays, which must still have the hash that was recorded."""
         known = {k: v for record in self.finished.values() for k, v in record["outputs"].items()}
         if file_hash(self._existing(relative)) != known[relative]:
             raise self._damaged(relative)
@@ -219,6 +223,7 @@ class RunFolder:
         self.finish_move()
 
     def finish_move(self) -> None:
+        """Move the files of stages that were set aside, if the manifest notes such a move."""
         if "moving_to" not in self._manifest:
             return
         archive = self.path / "superseded" / slug(self._manifest.pop("moving_to"))

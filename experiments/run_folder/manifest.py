@@ -39,6 +39,7 @@ def library_versions() -> dict[str, str]:
 
 
 def read_manifest(path: Path) -> Record:
+    """Refuses a manifest that is damaged, or of a newer format."""
     try:
         manifest = json.loads(path.read_text(encoding="utf-8"))
         if manifest["format_version"] > FORMAT_VERSION:
@@ -58,6 +59,7 @@ def read_manifest(path: Path) -> Record:
 
 
 def listed_files(manifest: Record) -> list[str]:
+    """The stages' outputs and the derived files, relative to the folder."""
     owned = [name for stage in manifest["stages"].values() for name in stage["outputs"]]
     return [*owned, *manifest["derived"]]
 

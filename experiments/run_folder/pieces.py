@@ -18,6 +18,7 @@ _DIGEST = "sha256"
 
 
 def keep_nothing(number: int, compute: Callable[[], Piece]) -> Piece:
+    """A `Keep` that always computes."""
     return compute()
 
 
@@ -27,6 +28,8 @@ def _digest(piece: Piece) -> np.ndarray:
 
 
 def keep_in(folder: Path) -> Keep:
+    """A `Keep` that stores each piece in `folder`, with a checksum."""
+
     def keep(number: int, compute: Callable[[], Piece]) -> Piece:
         path = folder / f"{number}.safetensors"
         if path.exists():

@@ -38,6 +38,8 @@ _KINDS = {str: "a text in quotes", int: "a whole number", dict: "a table, under 
 
 @dataclass(frozen=True)
 class Job:
+    """One point of the grid, and the command line that runs it."""
+
     name: str
     point: Mapping[str, Any]
     """Its value on each axis of the grid."""
@@ -107,6 +109,7 @@ def _job(command: str, point: Mapping[str, Any], fixed: Mapping[str, list[Any]])
 
 
 def read_sweep(path: Path) -> Sweep:
+    """Check a sweep file, and make a job for each point of its grid."""
     file = _read(path)
     for key, value in file.items():
         require_choice(f"key in {path}", key, _KEYS)

@@ -61,6 +61,7 @@ class Launch:
 
 
 def make_executor(folder: Path, slurm: Mapping[str, Any] | None) -> Any:
+    """A submitit executor: for Slurm with these parameters, or local if `slurm` is None."""
     try:
         import submitit
     except ImportError as error:

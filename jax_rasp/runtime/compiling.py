@@ -24,6 +24,7 @@ def _is_known(option: str) -> bool:
 
 
 def options_for_width(width: int) -> dict[str, Any]:
+    """Compiler options that speed up a narrow model on a CPU, and none otherwise."""
     if current_device().platform != "cpu" or width > 64:
         return {}
     return {option: value for option, value in _SMALL_ARRAYS.items() if _is_known(option)}

@@ -34,6 +34,7 @@ def _first_local(devices: Sequence[jax.Device]) -> jax.Device:
 
 
 def choose_device(name: str = "auto") -> jax.Device:
+    """This host's first device among `choose_devices(name)`."""
     return _first_local(choose_devices(name))
 
 
@@ -61,6 +62,7 @@ def active_devices() -> Sequence[jax.Device]:
 
 
 def spans_hosts() -> bool:
+    """Whether the active devices belong to more than one host."""
     return len({device.process_index for device in active_devices()}) > 1
 
 

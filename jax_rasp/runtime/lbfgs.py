@@ -24,6 +24,8 @@ Values = Float[Array, " problem"]
 
 
 class Minimum(NamedTuple):
+    """Each problem's last accepted point, and whether it converged there."""
+
     point: Float[np.ndarray, "problem parameter"]
     converged: Bool[np.ndarray, " problem"]
 

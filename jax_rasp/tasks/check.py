@@ -18,16 +18,20 @@ _CAUSAL_ROWS = 24
 
 @dataclass(frozen=True)
 class Checked:
+    """The sequences that passed, and how many prefixes were tested for causality."""
+
     rows: Rows
     """The distinct sequences on which program and task agree, shortest first."""
     prefixes: int
 
 
 def spell(token: int) -> int | str:
+    """A marker's name, `.` for NULL, or else the token itself."""
     return {BOS: "BOS", EOS: "EOS", NULL: "."}.get(token, token)
 
 
 def spelled(tokens: Iterable[int]) -> str:
+    """The tokens as one line of text."""
     return " ".join(str(spell(int(token))) for token in tokens)
 
 

@@ -21,6 +21,8 @@ _SURVEY_DRAWS = 32
 
 @dataclass(frozen=True)
 class Recipe:
+    """The functions and limits from which `make_task` builds a task."""
+
     sample: Callable[[np.random.Generator, int], Any]
     answer: Callable[[list[int]], Any]
     program: Program
@@ -46,9 +48,11 @@ class Recipe:
         return [int(token) for token in tokens]
 
     def output(self, inputs: list[int], items: int | None) -> list[int]:
+        """The answer to `inputs`, checked to be tokens below `items`."""
         return self._tokens(self.answer(list(inputs)), "answer", items)
 
     def draw(self, rng: np.random.Generator, size: int, items: int | None) -> list[int]:
+        """One whole sequence: a sampled prompt, its answer and EOS."""
         inputs = self._tokens(self.sample(rng, size), "sample", items)
         return [*prompt(inputs), *self.output(inputs, items), EOS]
 

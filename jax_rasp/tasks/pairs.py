@@ -51,6 +51,7 @@ def _candidates(
 
 
 def is_only_the_output(traced: Traced, name: str, rows: Rows) -> bool:
+    """Whether an intermediate equals the program's output at every scored position."""
     return bool((traced.intermediates[name] == traced.output)[is_scored(rows)].all())
 
 

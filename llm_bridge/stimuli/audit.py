@@ -150,5 +150,6 @@ def _spelling(table: pd.DataFrame, seed: int) -> pd.DataFrame:
 
 
 def audit(file: StimulusFile, seed: int = 0) -> Audit:
+    """Flaws in the rows, each form's last characters, and what spelling alone predicts."""
     table = pd.DataFrame(map(vars, file.stimuli), index=file.rows)
     return Audit(_findings(file, table), _endings(table), _spelling(table, seed))

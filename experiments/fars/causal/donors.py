@@ -59,6 +59,7 @@ class Donors:
 
 
 def find_donors(design: Design, pair: str, settings: Settings) -> Donors:
+    """The donors for a pair such as `en-math`, of as many kinds as the design supports."""
     source, target = design.split_pair(pair)
     kinds = [("same", False), ("other", False), ("same", True), ("other", True)]
     if not settings.controlled:

@@ -121,6 +121,7 @@ def effect_evidence(tables: Mapping[str, pd.DataFrame]) -> Evidence:
 
 
 def summarise_effects(tables: Mapping[str, pd.DataFrame], settings: Settings) -> Findings:
+    """The summary tables and the evidence, from the tables that `effect_evidence` takes."""
     findings = Findings(evidence=effect_evidence(tables))
     keys = ["pair", "layer", "method", "donor"]
     for ending, name in (("own", "patching"), ("shared", "patching_shared_ending")):

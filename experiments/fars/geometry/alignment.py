@@ -119,6 +119,7 @@ _HELD_OUT = {"cca": _held_out_cca, "centroid_rsa": _held_out_centroid_rsa}
 
 
 def align(first: Side, second: Side, design: Design, settings: Settings) -> Findings:
+    """CCA and centroid RSA between two models: in sample as in the paper, and held out."""
     if len(design.concepts) < 3:
         raise InputError("it needs three concepts")
     rng = np.random.default_rng(settings.seed)

@@ -68,6 +68,7 @@ def paper_analysis(
     settings: Settings,
     advance: Advance,
 ) -> Findings:
+    """Every analysis under the paper's protocol. `advance` is called `PAPER_STEPS` times."""
     findings = Findings()
     findings.attempt("RSA", full_space.model_rsa, activations, design, surface, settings)
     cka = partial(full_space.form_cka, controlled=settings.controlled)

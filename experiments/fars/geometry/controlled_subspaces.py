@@ -18,6 +18,7 @@ from stats.inference import p_value
 
 
 def score_row(score: Score, settings: Settings) -> dict[str, float]:
+    """A score's table columns: its mean and interval over concepts, null, p and ceiling."""
     interval = unit_interval(score.values, resamples=settings.resamples, seed=settings.seed)
     return {
         "value": interval.estimate,
@@ -76,6 +77,7 @@ def by_layer(activations: Activations, design: Design, settings: Settings) -> pd
 def fars_views(
     activations: Activations, design: Design, choices: dict[Fold, Choice], k: int | None = None
 ) -> list[tuple[Fold, Matrix]]:
+    """Each fold's concept coordinates at its chosen layer, with its chosen rank unless `k`."""
     views = []
     for fold, choice in choices.items():
         x = activations[:, choice.layer]
@@ -121,6 +123,7 @@ def nested(activations: Activations, design: Design, settings: Settings, feature
 
 
 def hidden_form_choices(table: pd.DataFrame, design: Design, features: str) -> dict[Fold, Choice]:
+    """Read the choices of the folds that hide a form back from the `choices` table."""
     rows = table[(table["features"] == features) & (table["hidden_form"] != "")]
     return {
         Fold(row.part, design.forms.index(row.hidden_form)): Choice(
@@ -133,6 +136,7 @@ def hidden_form_choices(table: pd.DataFrame, design: Design, features: str) -> d
 def rank_sweep(
     activations: Activations, design: Design, choices: dict[Fold, Choice], settings: Settings
 ) -> Findings:
+    """Held-out concept RSA at every rank, and the evidence that `settings.k` is enough."""
     widest = len(design.concepts) - 1
     views = fars_views(activations, design, choices, widest)
     scores = {}

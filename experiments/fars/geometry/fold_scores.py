@@ -29,11 +29,14 @@ BlockSums = Float[np.ndarray, "block block"]
 
 @dataclass(frozen=True)
 class Score:
+    """One value a concept, whose mean is the score, and the score under each permutation."""
+
     values: Float[np.ndarray, " concept"]
     null: Float[np.ndarray, " permutation"]
     ceiling: float = np.nan
 
     def measure(self, chance: float) -> Measure:
+        """As evidence against `chance`, with the permutation test's p."""
         return Measure(self.values, chance, float(p_value(self.values.mean(), self.null)))
 
 
@@ -56,6 +59,7 @@ def held_out_rdm(design: Design, views: Views) -> Float[np.ndarray, "row row"]:
 
 
 def concept_rsa(design: Design, rdm: Float[np.ndarray, "row row"], settings: Settings) -> Score:
+    """RSA against the concept labels, over pairs that share neither part nor form."""
     pairs = crossing_pairs(design)
     result = stats.rsa(
         rdm,
@@ -70,6 +74,7 @@ def concept_rsa(design: Design, rdm: Float[np.ndarray, "row row"], settings: Set
 
 
 def form_rsa(design: Design, rdm: Float[np.ndarray, "row row"]) -> RSAResult:
+    """RSA against the form labels, over pairs from different parts, with no test."""
     pairs = design.part[:, None] != design.part
     return stats.rsa(rdm, stats.label_rdm(design.form), permutations=0, mask=pairs)
 
@@ -106,6 +111,7 @@ def probe(design: Design, views: Views, settings: Settings) -> Score:
 
 
 def score_views(design: Design, views: Views, settings: Settings) -> dict[str, Score]:
+    """Held-out concept RSA and probe accuracy, by the metric's name."""
     views = list(views)
     return {
         "concept_rsa": concept_rsa(design, held_out_rdm(design, views), settings),
@@ -114,4 +120,5 @@ def score_views(design: Design, views: Views, settings: Settings) -> dict[str, S
 
 
 def chance(metric: str, design: Design) -> float:
+    """What a metric scores without information: 1 / concepts for a probe, and 0 for RSA."""
     return 1 / len(design.concepts) if metric.endswith("probe") else 0.0

@@ -35,6 +35,7 @@ class Fold:
 
 
 def folds(design: Design, *, hide_form: bool) -> Iterator[Fold]:
+    """A fold for each part, or for each part and hidden form, that has rows to score."""
     hidden_forms = range(len(design.forms)) if hide_form else [None]
     for part in range(PARTS):
         for form in hidden_forms:

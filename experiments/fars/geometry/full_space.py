@@ -34,6 +34,7 @@ _FORM_PAIRS = {
 
 
 def surface_features(prompts: Sequence[Sequence[int]]) -> pd.DataFrame:
+    """The `SURFACE_COLUMNS` of each tokenized prompt, from which the bias RDM is made."""
     rows = []
     for ids in prompts:
         counts = list(Counter(ids).values())
@@ -99,6 +100,7 @@ def model_rsa(
 
 
 def agnostic_neurons(activations: Activations, design: Design, features: str) -> Findings:
+    """Each layer's share of format-agnostic neurons, and the share in the middle third."""
     agnostic = stats.agnostic_neurons(stats.format_entropy(activations, design.form))
     depth = len(agnostic)
     shares = agnostic.mean(axis=1)

@@ -17,16 +17,19 @@ from stats.errors import InputError
 
 
 def fars_coordinates(x: Matrix, concept: RowCodes, k: int) -> Matrix:
+    """Every row in the top `k` principal directions of the concept centroids."""
     return stats.centroid_pca(x, concept).project(x)[:, :k]
 
 
 def label_rho(rdm: Matrix, labels: RowCodes) -> RSAResult:
+    """Spearman's rho between `rdm` and the labels' RDM, with no test."""
     return stats.rsa(rdm, stats.label_rdm(labels), permutations=0)
 
 
 def probe_accuracy(
     x: Matrix | Activations, concept: RowCodes, form: RowCodes, settings: Settings
 ) -> Float[np.ndarray, "*layer"]:
+    """Cross-form probe accuracy, averaged over every source and other target form."""
     return np.nanmean(stats.cross_form_probe(x, concept, form, alpha=settings.alpha), axis=(-2, -1))
 
 

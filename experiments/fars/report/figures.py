@@ -48,6 +48,7 @@ def _by_layer(summary: pd.DataFrame, **equal: object) -> pd.DataFrame:
 
 
 def geometry(tables: Tables) -> Figure:
+    """RSA against each model RDM, and the share of agnostic neurons, by layer."""
     figure, (rsa, neurons) = panels(2)
     for index, (name, rows) in enumerate(tables["rsa"].groupby("rdm", sort=False)):
         curve(
@@ -94,6 +95,7 @@ def _protocol_panel(axes: Axes, rows: pd.DataFrame, metric: str) -> None:
 
 
 def protocols(tables: Tables) -> Figure:
+    """Concept RSA and probe accuracy by layer, under each protocol and beside the baselines."""
     figure, axes = panels(2, 2, sharey="row", sharex=True)
     figure.set_figwidth(7.5)
     cells = [(metric, space) for metric in _METRICS for space in ("full", "fars")]
@@ -155,6 +157,7 @@ def rank_sweep(tables: Tables) -> Figure:
 
 
 def leave_out(tables: Tables) -> Figure:
+    """Scores on concepts left out of the fit, by how many were left out."""
     series = {
         "paper's protocol": ("paper", "fars", "trained", VERMILION),
         "across instances": ("held_out", "fars", "trained", BLUE),
@@ -194,6 +197,7 @@ def _pairs(summary: pd.DataFrame) -> list[str]:
 
 
 def patching(tables: Tables) -> Figure:
+    """Top-10 overlap and KL by layer, for each pair and method."""
     summary = where(tables["patch_summary"], ending="own")
     pairs = _pairs(summary)
     labels = {"overlap": "Top-10 overlap", "kl": "KL(clean ‖ patched), nats"}
@@ -227,6 +231,7 @@ def _ratio_panel(axes: Axes, overall: pd.DataFrame) -> None:
 
 
 def asymmetry(tables: Tables) -> Figure:
+    """Overlap after full replacement for each pair, and the ratio of en-math to en-code."""
     full = where(tables["patch_summary"], method="full")
     endings = list(where(full, donor="same").groupby("ending"))
     pairs = _pairs(full)
@@ -252,6 +257,7 @@ def asymmetry(tables: Tables) -> Figure:
 
 
 def four_ways(tables: Tables) -> Figure:
+    """Each patching method's overlap, averaged over pairs and layers (the paper's Figure 6)."""
     figure, (axes,) = panels(1)
     summary = where(tables["patch_summary"], pair=ALL, layer=ALL, metric="overlap", ending="own")
     methods = [name for name in _METHODS if name in set(summary["method"])]
@@ -267,6 +273,7 @@ def four_ways(tables: Tables) -> Figure:
 
 
 def ablation(tables: Tables) -> Figure:
+    """KL by layer when a subspace is set to zero, or to its mean."""
     groups = {
         "Set to zero": {"fars": ("FARS", BLUE, "o"), "form": ("form subspace", VERMILION, "s")},
         "Set to the mean": {
@@ -297,6 +304,7 @@ def ablation(tables: Tables) -> Figure:
 
 
 def across_models(tables: Tables) -> Figure:
+    """Each model's full-space scores by relative depth."""
     figure, axes = panels(3)
     full = where(tables["subspace"], protocol="paper", space="full")
     for index, (model, rows) in enumerate(full.groupby("model", sort=False)):
@@ -314,6 +322,7 @@ def across_models(tables: Tables) -> Figure:
 
 
 def alignment(tables: Tables) -> Figure:
+    """CCA and centroid RSA for each pair of models."""
     series = {
         "paper's protocol": ("paper", "trained", "value", VERMILION),
         "the same, labels shuffled": ("paper", "trained", "null", ORANGE),

@@ -42,6 +42,7 @@ def _by_model(table: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
 
 
 def forms(stimuli: pd.DataFrame) -> pd.DataFrame:
+    """The number of stimuli in each form, and their lengths in tokens if those are known."""
     if "tokens" not in stimuli or stimuli["tokens"].isna().any():  # the activations were given
         return stimuli.groupby("form", sort=False).size().reset_index(name="stimuli")
     tokens = stimuli.groupby("form", sort=False)["tokens"]
@@ -53,6 +54,7 @@ def forms(stimuli: pd.DataFrame) -> pd.DataFrame:
 
 
 def skipped(tables: Tables) -> pd.DataFrame:
+    """Every stage's skipped analyses, in one table."""
     parts = [table for name, table in tables.items() if name.endswith("skipped")]
     return pd.concat([pd.DataFrame(), *parts]).reindex(columns=["model", "analysis", "reason"])
 
@@ -91,6 +93,7 @@ def checks(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def representation(tables: Tables) -> pd.DataFrame:
+    """The paper's Table 1: each score of the full space at its best layer."""
     ours: dict[str, dict[str, object]] = {}
     for model, rsa in _by_model(tables["rsa"]):
         concept = where(rsa, rdm="concept")
@@ -116,6 +119,7 @@ def representation(tables: Tables) -> pd.DataFrame:
 
 
 def cka(table: pd.DataFrame) -> pd.DataFrame:
+    """The paper's Table 2: each invariance dimension's CKA at its best layer."""
     curves = table.groupby(["model", "estimator", "dimension", "layer"], sort=False)["cka"].mean()
     peaks = curves.groupby(["model", "estimator", "dimension"], sort=False).max()
     ours: dict[str, dict[str, object]] = {}
@@ -134,6 +138,7 @@ def cka(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def subspaces(table: pd.DataFrame) -> pd.DataFrame:
+    """The paper's Table 4: FARS and the form subspace."""
     ours: dict[str, dict[str, object]] = {}
     for model, rows in _by_model(where(table, protocol="paper")):
         layer = best_layer(rows)
@@ -167,11 +172,13 @@ def _spread(table: pd.DataFrame, index: list[str], columns: str, cells: object) 
 
 
 def held_out(table: pd.DataFrame) -> pd.DataFrame:
+    """The held-out scores, with a column for the model and for each baseline."""
     rows = table.assign(held_out=table["held_out"].str.replace("_", " "))
     return _spread(rows, ["model", "held_out", "space", "metric"], "features", with_interval(rows))
 
 
 def rank_sweep(table: pd.DataFrame) -> pd.DataFrame:
+    """The paper's Table 9: concept RSA at some ranks."""
     rows = table[table["k"].isin((1, 3, 5, 8, 10, 14, 17))]
     shares = where(rows, protocol="paper").assign(protocol="share of centroid variance")
     rows = pd.concat([rows, shares.assign(value=shares["explained"])])
@@ -184,6 +191,7 @@ def rank_sweep(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def leave_out(table: pd.DataFrame) -> pd.DataFrame:
+    """The paper's Table 11: mean ± standard deviation over the splits."""
     keys = ["model", "left_out", "protocol", "space"]
     scores = where(table, features="trained").groupby([*keys, "metric"])["value"]
     rows = scores.agg(["mean", "std"]).reset_index()
@@ -199,6 +207,7 @@ def _overall(summary: pd.DataFrame, **equal: object) -> pd.DataFrame:
 
 
 def pairs(summary: pd.DataFrame) -> pd.DataFrame:
+    """The paper's Table 3: overlap after full replacement, for each pair of forms."""
     ours: dict[str, dict[str, object]] = {}
     full = _overall(summary, method="full", donor="same", metric="overlap", ending="own")
     for model, rows in _by_model(full):
@@ -213,6 +222,7 @@ def pairs(summary: pd.DataFrame) -> pd.DataFrame:
 
 
 def endings(summary: pd.DataFrame) -> pd.DataFrame:
+    """Overlap after full replacement for each pair and ending, beside its controls."""
     rows = _overall(summary, method="full")
     names = {
         ("overlap", "same"): "patched, same concept",
@@ -227,6 +237,7 @@ def endings(summary: pd.DataFrame) -> pd.DataFrame:
 
 
 def causal(tables: Tables) -> pd.DataFrame:
+    """The paper's Table 5: subspace patching and ablation."""
     ours: dict[str, dict[str, object]] = {}
     sources = {
         "overlap": _overall(
@@ -247,6 +258,7 @@ def causal(tables: Tables) -> pd.DataFrame:
 
 
 def methods(summary: pd.DataFrame, pair: str, metrics: tuple[str, ...]) -> pd.DataFrame:
+    """A row for each patching method and donor, averaged over layers."""
     rows = _overall(summary, pair=pair, ending="own")
     rows = pd.concat([where(rows, metric=metric) for metric in metrics])
     rows = rows.sort_values(

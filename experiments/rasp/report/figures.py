@@ -61,6 +61,7 @@ def _grid(count: int) -> tuple[Figure, list[Axes]]:
 
 
 def exact_match(scores: pd.DataFrame) -> Figure:
+    """Exact match by sequence length, with a line for each seed."""
     figure, grid = _grid(scores["task"].nunique())
     for axes, (task, task_rows) in zip(grid, scores.groupby("task", sort=False), strict=True):
         for index, rows in enumerate(by_seed(task_rows)):
@@ -81,6 +82,7 @@ def exact_match(scores: pd.DataFrame) -> Figure:
 
 
 def loss(losses: pd.DataFrame) -> Figure:
+    """Training loss by step, averaged in bins."""
     figure, grid = _grid(losses["task"].nunique())
     for axes, (task, task_rows) in zip(grid, losses.groupby("task", sort=False), strict=True):
         for index, rows in enumerate(by_seed(task_rows)):
@@ -93,6 +95,7 @@ def loss(losses: pd.DataFrame) -> Figure:
 
 
 def probes(table: pd.DataFrame) -> Figure:
+    """Probe accuracy by layer for each variable, beside the baselines."""
     variables = table.groupby(["task", "variable"], sort=False)
     figure, grid = _grid(len(variables))
     for axes, ((task, variable), variable_rows) in zip(grid, variables, strict=True):
@@ -136,6 +139,7 @@ def _method_curves(axes: Axes, rows: pd.DataFrame, x: str) -> None:
 
 
 def erasure_by_length(erasure: pd.DataFrame) -> Figure:
+    """Exact match by sequence length after each method erases the whole subspace."""
     figure, grid, sites = _sites(where(erasure, whole=True))
     for axes, rows in sites:
         _method_curves(axes, rows, "length")
@@ -155,6 +159,7 @@ def _rank_axis(axes: Axes, highest: int) -> None:
 
 
 def rank_sweep(erasure: pd.DataFrame) -> Figure:
+    """Exact match by the rank erased."""
     figure, grid, sites = _sites(erasure)
     for axes, rows in sites:
         intact = rows["method"] == "intact"
@@ -171,6 +176,7 @@ def rank_sweep(erasure: pd.DataFrame) -> Figure:
 
 
 def interchange(table: pd.DataFrame) -> Figure:
+    """Agreement with the program by the rank swapped."""
     figure, grid, sites = _sites(table)
     for axes, rows in sites:
         if rows.empty:

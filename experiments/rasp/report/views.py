@@ -35,6 +35,7 @@ _PUBLISHED = pd.DataFrame(
 
 
 def by_seed(table: pd.DataFrame) -> list[pd.DataFrame]:
+    """The rows of each seed, or the whole table if it has no `seed` column."""
     return [rows for _, rows in table.groupby("seed")] if "seed" in table else [table]
 
 
@@ -85,6 +86,7 @@ def exact_match_summary(scores: pd.DataFrame) -> pd.DataFrame:
 
 
 def exact_match_by_task(scores: pd.DataFrame) -> pd.DataFrame:
+    """Each task's exact match across seeds, beside the paper's."""
     rows = []
     for task, task_rows in scores.groupby("task", sort=False):
         means = [exact_match_summary(rows)["exact_match"] for rows in by_seed(task_rows)]
@@ -104,6 +106,8 @@ def exact_match_by_task(scores: pd.DataFrame) -> pd.DataFrame:
 
 
 def verdicts(table: pd.DataFrame) -> pd.DataFrame:
+    """Each variable's verdicts, with a count for each where the seeds disagree."""
+
     def tally(values: pd.Series) -> str:
         counts = values[values != ""].value_counts()
         if len(counts) == 1 and counts.iloc[0] == len(values):
@@ -117,6 +121,8 @@ def verdicts(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def probes(table: pd.DataFrame) -> pd.DataFrame:
+    """Each variable's probe accuracy at its chosen layer, beside the baselines."""
+
     def summarise(rows: pd.DataFrame) -> Row:
         best = where(rows, chosen=True).set_index("condition")
         trained = best.loc["trained"]
@@ -174,6 +180,8 @@ def published(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def controlled_erasure(checks: pd.DataFrame) -> pd.DataFrame:
+    """Each variable's exact match after erasure, beside the random controls."""
+
     def summarise(rows: pd.DataFrame) -> Row:
         first = rows.iloc[0]
         values = rows.set_index("measure")["value"]
@@ -235,6 +243,7 @@ def ability(scores: pd.DataFrame) -> pd.DataFrame:
 
 
 def headlines(tables: Tables, *, erasure: bool, swaps: bool = False) -> dict[str, pd.DataFrame]:
+    """The tables that a command prints, by title."""
     shown = {}
     if "model" in tables["exact_match"]:
         shown["Can the model do the task?"] = ability(tables["exact_match"])
