@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 if TYPE_CHECKING:
+    from experiments.console import Outcome
     from experiments.fars.options import Options
-    from experiments.pages.console import Outcome
 
 VERSION = "0.1.0"
 
@@ -48,7 +48,7 @@ def command(
 
         @functools.wraps(work)
         def run(as_json: bool, distributed: bool = False, **arguments: Any) -> None:
-            from experiments.pages.console import show
+            from experiments.console import show
             from stats.errors import InputError
 
             try:

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from experiments.console import Outcome
 from experiments.fars.report import sections as fars
 from experiments.pages import timings
-from experiments.pages.console import Outcome
 from experiments.pages.page import Section, Tables
 from experiments.pages.report import draw_report
 from experiments.rasp.report import sections as rasp

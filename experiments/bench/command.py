@@ -14,7 +14,7 @@ import pandas as pd
 import torch
 
 from experiments.bench.contest import Setup, run_contest
-from experiments.pages.console import Outcome, note
+from experiments.console import Outcome, note
 from experiments.pages.report import draw_report
 from experiments.pages.timings import sections, summary
 from experiments.run_folder.folder import RUNS, Stage, open_run

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from experiments.pages.console import note
+from experiments.console import note
 
 Row = dict[str, Any]
 

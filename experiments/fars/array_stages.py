@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 import stats
+from experiments.console import note, progress
 from experiments.fars.causal.summary import summarise_effects
 from experiments.fars.claims import judge
 from experiments.fars.design import Activations, Design
@@ -14,7 +15,6 @@ from experiments.fars.geometry import analysis
 from experiments.fars.geometry.full_space import SURFACE_COLUMNS
 from experiments.fars.settings import Settings
 from experiments.method.checks import read_evidence
-from experiments.pages.console import note, progress
 from experiments.run_folder.files import write_arrays
 from experiments.run_folder.folder import RunFolder, Stage
 from llm_bridge.stimuli.stimulus import Stimulus

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from experiments.console import Outcome, note
 from experiments.fars import array_stages, compare
 from experiments.fars.design import Design
 from experiments.fars.geometry.analysis import check_analysis_size
@@ -15,7 +16,6 @@ from experiments.fars.report import views
 from experiments.fars.report.sections import sections
 from experiments.fars.settings import Settings
 from experiments.fars.user_arrays import UserArrays
-from experiments.pages.console import Outcome, note
 from experiments.pages.report import draw_report
 from experiments.run_folder.folder import RUNS, RunFolder, open_run, slug
 from llm_bridge.loading.prompts import PromptFormat

@@ -6,6 +6,7 @@ from itertools import combinations
 
 import pandas as pd
 
+from experiments.console import progress
 from experiments.fars import array_stages
 from experiments.fars.claims import judge
 from experiments.fars.design import Design
@@ -16,7 +17,6 @@ from experiments.fars.published import PAIR_SEPARATOR
 from experiments.fars.settings import Settings
 from experiments.method.checks import evidence_table, read_evidence
 from experiments.method.findings import Findings
-from experiments.pages.console import progress
 from experiments.run_folder.folder import RunFolder, Stage
 from experiments.run_folder.gather import gather
 from stats.errors import InputError

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 
+from experiments.console import Outcome
 from experiments.fars.commands import run_study
 from experiments.fars.geometry.analysis import check_analysis_size
 from experiments.fars.model_stages import ModelStages
 from experiments.fars.options import load_design, make_options
-from experiments.pages.console import Outcome
 from experiments.resources.language_model import Loaded
 from experiments.resources.loading import Layers
 from experiments.run_folder.folder import RUNS, slug

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from experiments.console import note, progress
 from experiments.fars import array_stages
 from experiments.fars.causal.ablate import ablate_form
 from experiments.fars.causal.donors import find_donors
@@ -16,7 +17,6 @@ from experiments.fars.causal.patch import SHARED_ENDING, patch_pair, replace_who
 from experiments.fars.design import Activations, Design, DesignError
 from experiments.fars.geometry.full_space import surface_features
 from experiments.fars.options import Options
-from experiments.pages.console import note, progress
 from experiments.resources.language_model import Loaded, ModelSource
 from experiments.resources.loading import choose_layers, evenly_spaced
 from experiments.resources.memory import require_memory

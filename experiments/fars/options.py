@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
 
+from experiments.console import note
 from experiments.fars.design import Design
 from experiments.fars.published import MODELS
 from experiments.fars.settings import Settings, make_settings
-from experiments.pages.console import note
 from experiments.resources.loading import DEFAULT_MODEL, Layers, Loading, with_revision
 from llm_bridge.loading.prompts import PromptFormat
 from llm_bridge.stimuli.reader import TableSource, read_stimulus_file

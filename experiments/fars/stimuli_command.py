@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pandas as pd
 
+from experiments.console import Outcome
 from experiments.fars.design import Design
-from experiments.pages.console import Outcome
 from experiments.run_folder.files import atomic
 from llm_bridge.stimuli.audit import audit
 from llm_bridge.stimuli.reader import read_stimulus_file

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 
+from experiments.console import progress
 from experiments.method.checks import Measure
 from experiments.method.controls import Effort, Erasers, Erasure, papers_projection, random_bases
 from experiments.method.examples import Examples, Trials, all_correct
@@ -14,7 +15,6 @@ from experiments.method.findings import Findings
 from experiments.method.model import Model
 from experiments.method.probe import Row, accuracies, basis_key, fit_details, fit_probes, read_both
 from experiments.method.verdicts import USED, check_table
-from experiments.pages.console import progress
 from jax_rasp.probe import Activations, fitted_rows
 from stats.edits import Edit, Site
 from stats.inference import sign_flip_p

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from experiments.console import note
 from experiments.method.checks import Evidence, evidence_table
-from experiments.pages.console import note
 from experiments.run_folder.files import write_arrays
 from experiments.run_folder.folder import RunFolder
 from stats.errors import InputError

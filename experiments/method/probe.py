@@ -8,12 +8,12 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool
 
+from experiments.console import note, progress
 from experiments.method.checks import Evidence, Measure, by_unit
 from experiments.method.examples import Examples
 from experiments.method.findings import Findings
 from experiments.method.model import Model, Models
 from experiments.method.verdicts import DECODABLE, check_table
-from experiments.pages.console import note, progress
 from jax_rasp.probe import Activations, ProbeSweep, probe_sweep
 from stats.edits import EMBEDDING, Site
 from stats.lookup import balanced_accuracy

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 
+from experiments.console import progress
 from experiments.method.checks import Measure, by_unit
 from experiments.method.controls import Effort, random_bases, swept_ranks
 from experiments.method.examples import Pairs, all_correct
@@ -17,7 +18,6 @@ from experiments.method.findings import Findings
 from experiments.method.model import Model, Models
 from experiments.method.probe import Row, basis_key
 from experiments.method.verdicts import FOLLOWED, check_table
-from experiments.pages.console import progress
 from stats.edits import Edit, Site
 from stats.inputs import Search
 from stats.subspace import Basis

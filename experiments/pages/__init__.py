@@ -1,1 +1,1 @@
-"""What a person sees: the console, the figures and the report's page."""
+"""A report: its page, and the look of its figures."""

@@ -12,7 +12,7 @@ import pandas as pd
 from jinja2 import Environment, StrictUndefined
 from matplotlib.figure import Figure
 
-from experiments.pages.console import as_text
+from experiments.console import as_text
 from experiments.pages.lettering import make_drawable
 from experiments.pages.plotting import STYLE
 from experiments.run_folder.files import atomic, write_text

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from experiments.pages.console import Outcome
+from experiments.console import Outcome
 from experiments.rasp.plan import Plan
 from jax_rasp.tasks.check import check_program
 from jax_rasp.tasks.data import lengths_up_to

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pandas as pd
 
+from experiments.console import note
 from experiments.method.examples import Pairs
 from experiments.method.swap import PairSets
 from experiments.method.verdicts import ONLY_OUTPUT
-from experiments.pages.console import note
 from experiments.rasp.encoding import Encoding
 from experiments.rasp.examples import draw_sequences
 from experiments.rasp.plan import Plan

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from experiments.pages.console import Outcome
+from experiments.console import Outcome
 from experiments.rasp.plan import Plan, make_plan
 from experiments.rasp.subject import Subject
 from jax_rasp.decoder.train import Snapshot, initial_snapshot, train

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from experiments.console import Outcome, note
 from experiments.method.controls import Effort
 from experiments.method.findings import Findings
 from experiments.method.verdicts import COMPETENT
-from experiments.pages.console import Outcome, note
 from experiments.rasp.as_text import AsText, render, worked_examples
 from experiments.rasp.check import check_plan
 from experiments.rasp.plan import Plan, make_plan

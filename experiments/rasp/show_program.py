@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from experiments.pages.console import Outcome
+from experiments.console import Outcome
 from experiments.rasp.plan import make_plan
 from jax_rasp.rasp import generate, trace
 from jax_rasp.tasks.check import spell, spelled

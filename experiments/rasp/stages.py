@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import pandas as pd
 
-from experiments.pages.console import note, progress
+from experiments.console import note, progress
 from experiments.pages.page import Tables
 from experiments.rasp.hosts import with_others
 from experiments.rasp.plan import Plan

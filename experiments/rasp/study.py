@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from experiments.pages.console import Outcome, note
+from experiments.console import Outcome, note
 from experiments.pages.report import draw_report
 from experiments.rasp.check import check_plan
 from experiments.rasp.plan import make_plan, recorded_settings, task_name, was_trained_on

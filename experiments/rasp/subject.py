@@ -7,6 +7,7 @@ from functools import cached_property
 import pandas as pd
 from jaxtyping import PyTree
 
+from experiments.console import progress
 from experiments.method.controls import Effort
 from experiments.method.erase import erase_variables
 from experiments.method.examples import all_correct
@@ -14,7 +15,6 @@ from experiments.method.findings import Findings
 from experiments.method.model import Models
 from experiments.method.probe import probe_variables
 from experiments.method.swap import swap_variables
-from experiments.pages.console import progress
 from experiments.rasp.counterfactuals import swap_pairs
 from experiments.rasp.encoding import AsIds, Encoding, with_outputs
 from experiments.rasp.examples import erasure_trials, probe_examples

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from experiments.pages.console import Outcome
+from experiments.console import Outcome
 from experiments.rasp.plan import make_plan
 from experiments.rasp.report import views
 from experiments.rasp.stages import run_stages

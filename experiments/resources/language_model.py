@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from experiments.pages.console import note
+from experiments.console import note
 from experiments.resources.loading import Loading
 from experiments.resources.memory import free_memory, require_memory
 from llm_bridge.forward.hooked_model import HookedModel

@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 from filelock import FileLock, Timeout
 
-from experiments.pages.console import note
+from experiments.console import note
 from experiments.run_folder.files import file_hash, read_arrays, read_table, write_table, write_text
 from experiments.run_folder.manifest import (
     CONTENTS,

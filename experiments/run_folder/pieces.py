@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from experiments.pages.console import note
+from experiments.console import note
 from experiments.run_folder.files import read_arrays, write_arrays
 from stats.errors import InputError
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from experiments.pages.console import Outcome, note
+from experiments.console import Outcome, note
 from experiments.pages.report import draw_report
 from experiments.report import sections_of_any_study
 from experiments.run_folder.files import file_hash

@@ -10,9 +10,9 @@ import pandas as pd
 import torch
 from jaxtyping import Float
 
+from experiments.console import progress
 from experiments.fars.causal.donors import Rows
 from experiments.fars.design import Activations, Design
-from experiments.pages.console import progress
 from experiments.run_folder.pieces import Keep, Piece, keep_nothing
 from llm_bridge.forward.effects import measure_effects
 from llm_bridge.forward.hooked_model import HookedModel

@@ -8,12 +8,12 @@ from itertools import product
 import numpy as np
 
 import stats
+from experiments.console import note
 from experiments.fars.causal.donors import Donors, Rows, find_donors
 from experiments.fars.causal.effects import Measured, Recording, Variant, measure_variants
 from experiments.fars.design import PARTS, Design, DesignError, RowMask
 from experiments.fars.geometry.folds import Fold
 from experiments.fars.settings import Settings
-from experiments.pages.console import note
 from experiments.run_folder.pieces import Keep, keep_nothing
 from stats.checks import Matrix
 from stats.subspace import Basis

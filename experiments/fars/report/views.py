@@ -2,10 +2,10 @@
 
 import pandas as pd
 
+from experiments.console import as_text, with_interval
 from experiments.fars.causal.summary import ALL
 from experiments.fars.geometry.paper_subspaces import best_layer
 from experiments.fars.published import published
-from experiments.pages.console import as_text, with_interval
 from experiments.pages.page import Tables
 from experiments.run_folder.files import where
 
