@@ -1,7 +1,7 @@
 """Progress and notes on stderr; a command's result on stdout."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,6 +19,8 @@ class Outcome:
     paths: dict[str, Path] = field(default_factory=dict)
     status: int = 0
     """The exit status: 1 when some of the work failed."""
+    answer: Sequence[str] = ()
+    """The sentences that the report opens with."""
 
 
 def _stderr() -> Console:
@@ -71,12 +73,14 @@ def show(outcome: Outcome, *, as_json: bool) -> None:
             for title, table in outcome.tables.items()
         }
         paths = {name: str(path) for name, path in outcome.paths.items()}
-        print(json.dumps({"tables": tables, **paths}))
+        print(json.dumps({"tables": tables, **paths, "answer": list(outcome.answer)}))
         return
     for title, table in outcome.tables.items():
         rows = [list(map(str, table.columns)), *as_text(table).to_numpy().tolist()]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         print(title, *lines, "", sep="\n")
+    if outcome.answer:
+        print(*outcome.answer, "", sep="\n")
     for name, path in outcome.paths.items():
         print(f"{name.capitalize()}: {path}")

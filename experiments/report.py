@@ -6,20 +6,34 @@ from pathlib import Path
 from experiments.console import Outcome
 from experiments.fars.report import sections as fars
 from experiments.pages import timings
-from experiments.pages.page import Section, Tables
-from experiments.pages.report import draw_report
+from experiments.pages.page import Opening, Section, Tables
+from experiments.pages.report import Presentation, draw_report
 from experiments.rasp.report import sections as rasp
 from experiments.run_folder.folder import open_run
 
 
-def sections_of_any_study(tables: Tables) -> Iterator[Section]:
+def _study(tables: Tables) -> Presentation:
+    if "bench" in tables:
+        return timings.PRESENTATION
+    is_of_tasks = any("task" in table for name, table in tables.items() if name != "runs")
+    return rasp.PRESENTATION if is_of_tasks else fars.PRESENTATION
+
+
+def _opening(tables: Tables) -> Opening:
+    return _study(tables).opening(tables)
+
+
+def _sections(tables: Tables) -> Iterator[Section]:
     if "runs" in tables:
         text = "The sweep's jobs. The sections below gather those that are done."
         yield Section("Runs", text, tables["runs"])
-    for study in (timings, fars, rasp):
-        yield from study.sections(tables)
+    yield from _study(tables).sections(tables)
+
+
+ANY_STUDY = Presentation(_opening, _sections)
 
 
 def redraw(path: Path) -> Outcome:
     with open_run(path, create=False) as run:
-        return Outcome({}, {"report": draw_report(run, sections_of_any_study)})
+        report = draw_report(run, ANY_STUDY)
+        return Outcome({}, {"report": report}, answer=_opening(run.tables()).answer)

@@ -13,7 +13,7 @@ from experiments.fars.design import Design
 from experiments.fars.geometry.analysis import check_analysis_size
 from experiments.fars.options import Options, load_design
 from experiments.fars.report import views
-from experiments.fars.report.sections import sections
+from experiments.fars.report.sections import PRESENTATION
 from experiments.fars.settings import Settings
 from experiments.fars.user_arrays import UserArrays
 from experiments.pages.report import draw_report
@@ -56,7 +56,7 @@ def _extracted(
 def _report(run: RunFolder, settings: Settings) -> dict[str, Path]:
     def make() -> None:
         array_stages.derive_tables(run, settings)
-        draw_report(run, sections)
+        draw_report(run, PRESENTATION)
 
     return {"report": run.ensure_derived(make)}
 
@@ -200,6 +200,6 @@ def compare_command(folders: Sequence[Path], options: Options, out: Path | None)
 
         def make() -> None:
             compare.gather_tables(combined, runs, settings)
-            draw_report(combined, sections)
+            draw_report(combined, PRESENTATION)
 
         return _verdicts(combined, {"report": combined.ensure_derived(make, opened)})

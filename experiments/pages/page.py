@@ -3,8 +3,8 @@
 import base64
 import io
 import warnings
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import matplotlib
@@ -31,6 +31,18 @@ class Section:
     folded: bool = False
 
 
+@dataclass(frozen=True)
+class Opening:
+    """A report's first screen. The terminal ends with the same sentences."""
+
+    answer: Sequence[str]
+    """Three or four plain sentences."""
+    facts: Mapping[str, str] = field(default_factory=dict)
+    """What was run, such as the model, a sample text and the layers."""
+    figure: tuple[str, Callable[[], Figure]] | None = None
+    caption: str = ""
+
+
 def _save_figure(run: RunFolder, name: str, draw: Callable[[], Figure]) -> str:
     """Write the PNG and the PDF, and return the page's picture as a data URL."""
     files = {kind: f"figures/{slug(name)}.{kind}" for kind in ("png", "pdf")}
@@ -52,7 +64,7 @@ def _save_figure(run: RunFolder, name: str, draw: Callable[[], Figure]) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(picture).decode()}"
 
 
-def write_page(run: RunFolder, title: str, sections: Iterable[Section]) -> Path:
+def write_page(run: RunFolder, title: str, opening: Opening, sections: Iterable[Section]) -> Path:
     blocks = [
         {
             "section": section,
@@ -63,6 +75,14 @@ def write_page(run: RunFolder, title: str, sections: Iterable[Section]) -> Path:
     ]
     source = Path(__file__).with_name("page.html.jinja").read_text(encoding="utf-8")
     template = Environment(autoescape=True, undefined=StrictUndefined).from_string(source)
-    write_text(run.path / REPORT, template.render(title=title, blocks=blocks, stages=run.finished))
+    page = template.render(
+        title=title,
+        opening=opening,
+        facts={**opening.facts, **run.about},
+        image=opening.figure and _save_figure(run, *opening.figure),
+        blocks=blocks,
+        stages=run.finished,
+    )
+    write_text(run.path / REPORT, page)
     run.record_derived([REPORT])
     return run.path / REPORT

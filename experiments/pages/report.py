@@ -2,10 +2,18 @@
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import NamedTuple
 
-from experiments.pages.page import Section, Tables, write_page
+from experiments.pages.page import Opening, Section, Tables, write_page
 from experiments.run_folder.folder import RunFolder
 from stats.errors import InputError
+
+
+class Presentation(NamedTuple):
+    """How one study shows its tables."""
+
+    opening: Callable[[Tables], Opening]
+    sections: Callable[[Tables], Iterable[Section]]
 
 
 def _title(tables: Tables) -> str:
@@ -19,9 +27,8 @@ def _title(tables: Tables) -> str:
     return f"subspan: {', '.join(dict.fromkeys(subjects or tables))}"
 
 
-def draw_report(run: RunFolder, sections: Callable[[Tables], Iterable[Section]]) -> Path:
-    """`sections` is the study's way to show its tables."""
+def draw_report(run: RunFolder, study: Presentation) -> Path:
     tables = run.tables()
     if not tables:
         raise InputError(f"{run.path} has no finished stage. Run its command again first.")
-    return write_page(run, _title(tables), sections(tables))
+    return write_page(run, _title(tables), study.opening(tables), study.sections(tables))

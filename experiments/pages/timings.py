@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from experiments.pages.page import Section, Tables
+from experiments.pages.page import Opening, Section, Tables
+from experiments.pages.report import Presentation
 
 
 def _seconds(row: pd.Series, side: str) -> str | None:
@@ -57,3 +58,6 @@ def sections(tables: Tables) -> Iterator[Section]:
         "share below 1 did that much of the work, and its time was scaled up.",
         shown.join(small.map("{:.2g}".format, na_action="ignore")),
     )
+
+
+PRESENTATION = Presentation(lambda tables: Opening([]), sections)

@@ -7,7 +7,7 @@ from experiments.method.findings import Findings
 from experiments.method.verdicts import judge_variables
 from experiments.pages.page import Tables
 from experiments.pages.report import draw_report
-from experiments.rasp.report.sections import sections
+from experiments.rasp.report.sections import PRESENTATION
 from experiments.rasp.subject import Subject
 from experiments.run_folder.folder import RunFolder
 
@@ -56,7 +56,7 @@ class Results:
         if "probes" in tables:
             verdicts = judge_variables(tables, self.exact_match())
             Findings({"verdicts": verdicts}).write(self.run, self.labels, derived=True)
-        draw_report(self.run, sections)
+        draw_report(self.run, PRESENTATION)
 
     def report(self) -> tuple[Tables, Path]:
         path = self.run.ensure_derived(self._judge_and_draw)

@@ -10,7 +10,7 @@ from experiments.pages.report import draw_report
 from experiments.rasp.check import check_plan
 from experiments.rasp.plan import make_plan, recorded_settings, task_name, was_trained_on
 from experiments.rasp.report import views
-from experiments.rasp.report.sections import sections
+from experiments.rasp.report.sections import PRESENTATION
 from experiments.rasp.stages import run_stages
 from experiments.run_folder.folder import MANIFEST, RUNS, RunFolder, open_run, slug
 from experiments.run_folder.gather import gather
@@ -53,7 +53,7 @@ def analyse_command(
 
 def _gather(combined: RunFolder, runs: Sequence[RunFolder]) -> None:
     gather(combined, [(run, {"seed": run.finished["train"]["seed"]}) for run in runs])
-    draw_report(combined, sections)
+    draw_report(combined, PRESENTATION)
 
 
 def study_command(

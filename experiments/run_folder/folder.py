@@ -73,6 +73,17 @@ class RunFolder:
         stages = self._manifest["stages"]
         return {name: record for name, record in stages.items() if record["state"] == "done"}
 
+    @property
+    def about(self) -> dict[str, str]:
+        """What the command was given that no stage records, such as a preset or a file's name."""
+        return self._manifest.get("about", {})
+
+    def describe(self, about: Mapping[str, str]) -> None:
+        """Add to `about`. The report shows it, so a change has the report drawn again."""
+        if self.about | dict(about) != self.about:
+            self._manifest.update(about=self.about | dict(about), derived_from=None)
+            self._save()
+
     def is_whole(self) -> bool:
         """Whether every stage is finished, and no file is missing."""
         present = all((self.path / name).exists() for name in listed_files(self._manifest))

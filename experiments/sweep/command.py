@@ -11,7 +11,7 @@ import pandas as pd
 
 from experiments.console import Outcome, note
 from experiments.pages.report import draw_report
-from experiments.report import sections_of_any_study
+from experiments.report import ANY_STUDY
 from experiments.run_folder.files import file_hash
 from experiments.run_folder.folder import RUNS, RunFolder, open_run, slug
 from experiments.run_folder.gather import gather
@@ -124,7 +124,7 @@ def sweep_command(file: Path, out: Path | None, check: Callable[[Sequence[str]],
             gather(
                 combined, [(run, _labels(job, run)) for job, run in zip(done, runs, strict=True)]
             )
-            draw_report(combined, sections_of_any_study)
+            draw_report(combined, ANY_STUDY)
 
         report = combined.ensure_derived(make, runs, also=table.to_csv())
     shown = table.assign(ran=["now" if name in pending else "earlier" for name in launches])

@@ -6,7 +6,8 @@ from functools import partial
 from experiments.fars.causal.summary import ALL
 from experiments.fars.report import figures, views
 from experiments.method.checks import RULE
-from experiments.pages.page import Section, Tables
+from experiments.pages.page import Opening, Section, Tables
+from experiments.pages.report import Presentation
 from experiments.run_folder.files import where
 
 _HOW_TO_READ = (
@@ -220,3 +221,6 @@ def sections(tables: Tables) -> Iterator[Section]:
                 instances=("instance", "nunique"), stimuli=("text", "size")
             )
             yield Section(f"Concepts: {model}", "", counts.reset_index(), folded=True)
+
+
+PRESENTATION = Presentation(lambda tables: Opening([]), sections)

@@ -6,7 +6,8 @@ from functools import partial
 import pandas as pd
 
 from experiments.method.verdicts import RULE
-from experiments.pages.page import Section, Tables
+from experiments.pages.page import Opening, Section, Tables
+from experiments.pages.report import Presentation
 from experiments.rasp.report import figures, views
 from experiments.rasp.report.views import exact_match_summary
 
@@ -161,3 +162,6 @@ def sections(tables: Tables) -> Iterator[Section]:
         )
     if "probes" in tables:
         yield from _details(tables)
+
+
+PRESENTATION = Presentation(lambda tables: Opening([]), sections)
