@@ -88,7 +88,8 @@ DEVICE = click.option("--device", default="auto", help="auto, cpu, cuda, or one 
 DTYPE = click.option(
     "--dtype", type=click.Choice(["auto", "float32", "bfloat16", "float16"]), default="auto"
 )
-_MODEL_HELP = "A hub name, NAME@REVISION, or a folder.  [default: openai-community/gpt2]"
+_MODEL_KINDS = "A hub name, NAME@REVISION, or a folder."
+_MODEL_HELP = f"{_MODEL_KINDS}  [default: openai-community/gpt2]"
 MODEL = click.option(
     "--model",
     "models",
@@ -129,12 +130,7 @@ DEVICE_MAP = click.option(
     type=click.Choice(["auto", "balanced", "balanced_low_0", "sequential"]),
     help="Spreads the model over the GPUs and the CPU. Needs the large extra.",
 )
-LLM = (
-    STIMULI,
-    OUT,
-    PRESET,
-    SEED,
-    INSTANCES,
+MODEL_OPTIONS = (
     DEVICE,
     DTYPE,
     click.option("--revision", help="The model's branch, tag or commit on the hub."),
@@ -148,6 +144,7 @@ LLM = (
     click.option("--chat-template", is_flag=True, help="Make each text a user's turn in a chat."),
     click.option("--suffix", default="", help="Added to every text, so that all end alike."),
 )
+LLM = (STIMULI, OUT, PRESET, SEED, INSTANCES, *MODEL_OPTIONS)
 CHANGES = click.option(
     "--set",
     "changes",
@@ -184,6 +181,89 @@ def _overrides(seed: int, changes: tuple[str, ...]) -> dict[str, str]:
     pairs = (change.partition("=") for change in changes)
     named = {name.strip().replace("-", "_"): value for name, _, value in pairs}
     return ({"seed": str(seed)} if _given("seed") else {}) | named
+
+
+@command(
+    "ask",
+    click.argument("table", type=PATH),
+    click.option("--model", default="openai-community/gpt2", help=_MODEL_KINDS),
+    click.option(
+        "--at",
+        multiple=True,
+        metavar="POSITION",
+        help="Repeatable: last, mean, changed, or a column whose cells quote a part of the text.  "
+        "[default: last and, for pairs, the changed word and some tokens between]",
+    ),
+    click.option(
+        "--parts", default="block", help="A comma list of block, attention, mlp and head."
+    ),
+    click.option("--layers", help="A comma list, or all.  [default: up to 16, evenly spaced]"),
+    click.option(
+        "--column",
+        "columns",
+        multiple=True,
+        metavar="NAME=HEADER",
+        help="Repeatable. The table's header for text, label, answer, foil, pair or group.",
+    ),
+    click.option("--match", metavar="COLUMN", help="Draw sources that agree in this column."),
+    click.option("--out", type=PATH, help="The run folder.  [default: runs/<table>-<model>]"),
+    PRESET,
+    SEED,
+    *MODEL_OPTIONS,
+)
+def ask(
+    table: Path,
+    model: str,
+    at: tuple[str, ...],
+    parts: str,
+    layers: str | None,
+    columns: tuple[str, ...],
+    match: str | None,
+    out: Path | None,
+    preset: str,
+    seed: int,
+    device: str,
+    dtype: str,
+    revision: str | None,
+    device_map: str | None,
+    bos: str,
+    chat_template: bool,
+    suffix: str,
+) -> "Outcome":
+    """Ask whether a model holds a variable of your own, and uses it.
+
+    TABLE has the columns text and label. With answer, and optionally foil, pair and group, use is
+    tested too.
+    """
+    if stray := [column for column in columns if "=" not in column]:
+        raise click.UsageError(
+            f"--column takes NAME=HEADER, such as text=statement, not {stray[0]}."
+        )
+    from experiments.ask import ask
+    from experiments.console import Outcome
+    from experiments.table.report.sections import short_verdicts
+
+    result = ask(
+        table,
+        columns=dict(column.split("=", 1) for column in columns),
+        model=model,
+        at=at,
+        parts=parts,
+        layers=layers,
+        match=match,
+        out=out,
+        preset=preset,
+        seed=seed,
+        device=device,
+        dtype=dtype,
+        revision=revision,
+        device_map=device_map,
+        bos=bos,
+        chat_template=chat_template,
+        suffix=suffix,
+    )
+    verdicts = short_verdicts(result.verdicts)
+    return Outcome({"Verdicts": verdicts}, {"report": result.report}, answer=result.answer)
 
 
 @command("rasp-run", TASK, click.argument("tokens", nargs=-1, type=int, metavar="[TOKEN]..."))

@@ -10,12 +10,15 @@ from experiments.pages.page import Opening, Section, Tables
 from experiments.pages.report import Presentation, draw_report
 from experiments.rasp.report import sections as rasp
 from experiments.run_folder.folder import open_run
+from experiments.table.report import sections as table
 
 
 def _study(tables: Tables) -> Presentation:
+    if "examples" in tables:
+        return table.PRESENTATION
     if "bench" in tables:
         return timings.PRESENTATION
-    is_of_tasks = any("task" in table for name, table in tables.items() if name != "runs")
+    is_of_tasks = any("task" in rows for name, rows in tables.items() if name != "runs")
     return rasp.PRESENTATION if is_of_tasks else fars.PRESENTATION
 
 

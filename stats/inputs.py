@@ -40,6 +40,8 @@ class Inputs:
     """The tokens expected after each text's last positions, one for each. There may be none."""
     prefix: Sequence[int] = ()
     """Tokens that come before every text, such as worked examples. Positions do not count them."""
+    foils: Ragged | None = None
+    """A rival token for each answer. An answer is then scored against its foil alone."""
 
     def __post_init__(self) -> None:
         if not len(self.ids) == len(self.marks) == len(self.answers) > 0:
@@ -52,6 +54,8 @@ class Inputs:
                 )
             if len(self.answers[text]) > len(ids):
                 raise InputError(f"Text {text} has more answers than tokens.")
+        if self.foils is not None and [*map(len, self.foils)] != [*map(len, self.answers)]:
+            raise InputError("Give a foil for each answer.")
 
     @classmethod
     def at_last_tokens(cls, ids: Ragged) -> "Inputs":
@@ -95,6 +99,7 @@ class Inputs:
             [self.marks[text] for text in texts],
             [self.answers[text] for text in texts],
             self.prefix,
+            None if self.foils is None else [self.foils[text] for text in texts],
         )
 
     def marked_everywhere(self) -> "Inputs":
@@ -105,8 +110,9 @@ class Scores(NamedTuple):
     """How each expected token fares under each edit, given the true tokens before it."""
 
     correct: Bool[np.ndarray, "edit answer"]
-    """Whether it is the likeliest token."""
+    """Whether it is the likeliest token, or likelier than its foil."""
     log_probability: Float[np.ndarray, "edit answer"]
+    """With a foil, less that of the foil: the difference of their logits."""
 
 
 @dataclass(frozen=True, eq=False)

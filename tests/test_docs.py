@@ -4,6 +4,7 @@ Tiny models stand in a hub cache of our own under the names that the manual uses
 in test_rasp_study.py, and the two commands of scale.md in test_sweep.py and test_layouts.py.
 """
 
+import json
 import re
 import shutil
 from contextlib import chdir
@@ -106,6 +107,16 @@ def test_every_python_example_prints_what_it_says(page, in_workspace, capsys):
     exec(program.replace('preset="quick"', 'preset="smoke", protocol="paper"'), {})
     expected = re.findall(r"^print\(.*\)  # (.*)$", program, re.M)
     assert capsys.readouterr().out.splitlines() == expected != []
+
+
+def test_the_notebook_runs(in_workspace):
+    cells = json.loads((DOCS / "examples" / "ask.ipynb").read_text(encoding="utf-8"))["cells"]
+    program = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+    names = {}
+    with chdir("docs/examples"):
+        exec(program.replace('preset="quick"', 'preset="smoke"'), names)
+    assert set(names["number"].means) == {"singular", "plural"}
+    assert "of 192 texts" in names["result"]._repr_html_()
 
 
 def test_no_command_or_example_escapes_these_tests():

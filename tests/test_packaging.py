@@ -12,7 +12,8 @@ def test_the_wheel_is_whole_and_hides_no_users_experiments_folder(tmp_path):
     source = tmp_path / "source"
     for name in PACKAGES:
         shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
-    shutil.copy(ROOT / "cli.py", source)
+    for name in ("cli.py", "subspan.py"):
+        shutil.copy(ROOT / name, source)
     expected = {str(file.relative_to(source)) for file in source.rglob("*") if file.is_file()}
     for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
@@ -26,3 +27,9 @@ def test_the_wheel_is_whole_and_hides_no_users_experiments_folder(tmp_path):
     assert "experiments/__init__.py" not in expected
     assert b"subspan = cli:main" in about["entry_points.txt"]
     assert b"Requires-Dist: torch" in about["METADATA"]
+
+
+def test_importing_subspan_loads_no_framework():
+    program = "import sys, subspan; subspan.rsa, subspan.load; print(*sys.modules)"
+    printed = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True)
+    assert {"stats", "torch", "jax", "transformers"} & set(printed.split()) == {"stats"}

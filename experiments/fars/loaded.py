@@ -13,7 +13,7 @@ from experiments.resources.language_model import Loaded
 from experiments.resources.loading import Layers
 from experiments.run_folder.folder import RUNS, slug
 from llm_bridge.loading.models import Model, Tokenizer
-from llm_bridge.stimuli.reader import TableSource
+from llm_bridge.stimuli.table import TableSource
 
 __all__ = ["study_model"]
 

@@ -10,7 +10,8 @@ from experiments.fars.published import MODELS
 from experiments.fars.settings import Settings, make_settings
 from experiments.resources.loading import DEFAULT_MODEL, Layers, Loading, with_revision
 from llm_bridge.loading.prompts import PromptFormat
-from llm_bridge.stimuli.reader import TableSource, read_stimulus_file
+from llm_bridge.stimuli.reader import read_stimulus_file
+from llm_bridge.stimuli.table import TableSource
 from llm_bridge.triform import build_triform
 from stats.errors import InputError
 

@@ -26,6 +26,20 @@ class Model(Protocol):
         """For each rank, the subspace whose swap makes the answers likeliest."""
 
 
+class Differentiable(Model, Protocol):
+    """A model that also takes foils, and gives the gradient of its answers' scores."""
+
+    def gradients(
+        self, inputs: Inputs, sites: Sequence[Site]
+    ) -> dict[Site, Float[np.ndarray, "mark width"]]:
+        """With respect to the marked activations of each site."""
+
+    def gradients_under(
+        self, inputs: Inputs, edits: Sequence[Edit]
+    ) -> Float[np.ndarray, "edit mark width"]:
+        """The same after each edit, at its site."""
+
+
 class Models(Protocol):
     """A model and its control. Asking for one may unload the other, so hold only one at a time."""
 

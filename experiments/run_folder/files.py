@@ -33,7 +33,18 @@ _TEXT_COLUMNS = (
     "variable",
     "run",
     "reason",
+    "label",
+    "group",
+    "answer",
+    "foil",
+    "answer_tokens",
+    "table",
+    "position",
+    "token",
+    "note",
+    "detail",
 )
+USER_COLUMN = "table."  # starts the name of a column that is kept from a user's table
 _FORMULA_START = r"^(?=[=+\-@\t\r'])"
 
 
@@ -63,8 +74,12 @@ def file_hash(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def _text_columns(table: pd.DataFrame) -> list[str]:
+    return [name for name in table if name in _TEXT_COLUMNS or str(name).startswith(USER_COLUMN)]
+
+
 def _replace_in_text(table: pd.DataFrame, pattern: str, replacement: str) -> pd.DataFrame:
-    columns = [name for name in _TEXT_COLUMNS if name in table]
+    columns = _text_columns(table)
     text = table[columns].astype(object).fillna("").astype(str)
     return table.assign(
         **{name: text[name].str.replace(pattern, replacement, regex=True) for name in columns}
@@ -84,7 +99,7 @@ def read_table(path: Path) -> pd.DataFrame:
     try:
         table = pd.read_csv(
             path,
-            dtype=dict.fromkeys(_TEXT_COLUMNS, str),
+            dtype=dict.fromkeys(_text_columns(pd.read_csv(path, nrows=0)), str),
             keep_default_na=False,
             na_values=[""],
             low_memory=False,

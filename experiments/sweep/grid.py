@@ -15,6 +15,7 @@ from stats.errors import InputError, require_choice
 MAX_BYTES = 2**20
 MAX_JOBS = 1000
 COMMANDS = (
+    "ask",
     "rasp-train",
     "rasp-probe",
     "rasp-erase",
@@ -96,7 +97,7 @@ def _words(name: str, value: Any) -> list[str]:
 
 def _job(command: str, point: Mapping[str, Any], fixed: Mapping[str, list[Any]]) -> Job:
     given = {**fixed, **{name: [value] for name, value in point.items()}}
-    tasks = [str(task) for task in given.pop("task", [])]
+    arguments = [str(value) for name in ("task", "table") for value in given.pop(name, [])]
     options = []
     for name, values in given.items():
         for value in values:
@@ -105,7 +106,7 @@ def _job(command: str, point: Mapping[str, Any], fixed: Mapping[str, list[Any]])
         str(value) if name in ("task", "model") else f"{name.removeprefix('set.')}-{value}"
         for name, value in sorted(point.items(), key=lambda item: (item[0] != "task", item[0]))
     )
-    return Job(unique_slug("-".join(parts)), point, (command, *options, "--", *tasks))
+    return Job(unique_slug("-".join(parts)), point, (command, *options, "--", *arguments))
 
 
 def read_sweep(path: Path) -> Sweep:
@@ -124,7 +125,8 @@ def read_sweep(path: Path) -> Sweep:
     count = math.prod(map(len, axes.values()))
     if count > MAX_JOBS:
         raise InputError(f"{path} has {count:,} jobs, and the limit is {MAX_JOBS:,}.")
-    command = file.get("command", "rasp-study" if "task" in axes | fixed else "llm-study")
+    usual = "ask" if "table" in axes | fixed else "llm-study"
+    command = file.get("command", "rasp-study" if "task" in axes | fixed else usual)
     require_choice("command for a sweep", command, COMMANDS)
     launcher = file.get("launcher", "local")
     require_choice("launcher", launcher, ("local", "slurm"))

@@ -135,9 +135,9 @@ class FrozenDecoder:
     def _batches(self, inputs: Inputs) -> Iterator[tuple[np.ndarray, _Padded, dict[int, Residual]]]:
         """Some texts' numbers, their tokens, and their clean residual stream by layer."""
         lengths = np.array([len(ids) for ids in inputs.ids])
-        if len(inputs.prefix) or lengths.max() > self._config.positions:
+        if len(inputs.prefix) or inputs.foils or lengths.max() > self._config.positions:
             raise InputError(
-                f"This decoder takes no prefix, and up to {self._config.positions} tokens."
+                f"This decoder takes no prefix or foils, and up to {self._config.positions} tokens."
             )
         widths = np.minimum(lengths + -lengths % _LENGTH_STEP, self._config.positions)
         for width in np.unique(widths):

@@ -25,6 +25,8 @@ from stats.subspace import Basis
 
 Result = TypeVar("Result")
 BySite = dict[Site, Float[np.ndarray, "mark width"]]
+Path = Callable[[Inputs, Sequence[Edit]], Logits]
+Measure = Callable[[Path, Inputs, list[Edit]], Tensor]
 
 _MARKS_ON_DEVICE = 512  # the host waits for the device no more often than this
 
@@ -35,13 +37,18 @@ def _expected(inputs: Inputs, device: torch.device) -> Int[Tensor, " answer"]:
 
 
 def _log_probabilities(logits: Logits, inputs: Inputs) -> Float[Tensor, "edit answer"]:
+    if inputs.foils is not None:
+        return logits[..., 0] - logits[..., 1]
     expected = _expected(inputs, logits.device)[None, :, None]
     return logits.take_along_dim(expected, dim=2)[..., 0] - logits.logsumexp(dim=2)
 
 
 def _with_an_answer(inputs: Inputs) -> Inputs:
     """A text without answers still has logits at its last token."""
-    return replace(inputs, answers=[answers if len(answers) else [0] for answers in inputs.answers])
+    if all(map(len, inputs.answers)):
+        return inputs
+    answers = [answers if len(answers) else [0] for answers in inputs.answers]
+    return replace(inputs, answers=answers, foils=None)
 
 
 def _gather(
@@ -100,9 +107,9 @@ class HookedModel:
         return in_batches(sizes, budget, in_state)
 
     def _edited(
-        self, inputs: Inputs, edits: Sequence[Edit], reduce: Callable[[Logits, Inputs], Tensor]
-    ) -> Iterator[tuple[list[int], Float[Tensor, "edit answer *value"]]]:
-        """What `reduce` keeps of the logits, for each batch of texts."""
+        self, inputs: Inputs, edits: Sequence[Edit], measure: Measure, *, gradients: bool = False
+    ) -> Iterator[tuple[list[int], Float[Tensor, "edit token *value"]]]:
+        """What `measure` finds on the chosen path, for each batch of texts."""
         if not edits:
             raise InputError("Give at least one edit. Edit(site) changes nothing.")
         widths = {site: self.sites.width(site) for site in {edit.site for edit in edits}}
@@ -117,22 +124,31 @@ class HookedModel:
             batch, marks = inputs.take(texts), inputs.marks_of(texts)
             ordered = [edits[at].at_marks(marks) for at in order]
             choice = self.path = choice or self._paths.choose(_with_an_answer(batch), ordered)
+            # A cache is updated in place, which a backward pass cannot always follow.
+            path = (
+                self._paths.plain_hooks
+                if gradients and not choice.is_packed
+                else self._paths[choice]
+            )
             parts = [
-                reduce(self._paths[choice](batch, ordered[first : first + per_call]), batch)
+                measure(path, batch, ordered[first : first + per_call])
                 for first in range(0, len(edits), per_call)
             ]
             return (torch.cat(parts) if len(parts) > 1 else parts[0])[restore]
 
         tails = zip(inputs.ids, tail_lengths(inputs), strict=True)
         sizes = [len(ids) + (per_call - 1) * tail for ids, tail in tails]
-        return self._in_batches(inputs, sizes, work)
+        return self._in_batches(inputs, sizes, work, gradients=gradients)
 
     def run(self, inputs: Inputs, edits: Sequence[Edit]) -> Scores:
         """Score the answers under each edit, on the fastest path that agrees with plain hooks."""
 
-        def score(logits: Logits, batch: Inputs) -> Float[Tensor, "edit answer 2"]:
-            correct = logits.argmax(dim=2) == _expected(batch, logits.device)
-            return torch.stack([correct, _log_probabilities(logits, batch)], dim=2)
+        def score(path: Path, batch: Inputs, some: list[Edit]) -> Float[Tensor, "edit answer 2"]:
+            logits = path(batch, some)
+            values = _log_probabilities(logits, batch)
+            if batch.foils is None:
+                return torch.stack([logits.argmax(2) == _expected(batch, logits.device), values], 2)
+            return torch.stack([values > 0, values], dim=2)
 
         found = np.empty((len(edits), inputs.answer_starts[-1], 2), np.float32)
         for texts, scores in self._edited(inputs, edits, score):
@@ -143,7 +159,9 @@ class HookedModel:
         """As `run`, but each text's number and its whole logits, which stay on the device. A text
         without answers gets those of its last token. The longest text comes first."""
         inputs = _with_an_answer(inputs)
-        for texts, logits in self._edited(inputs, edits, lambda logits, _: logits):
+        for texts, logits in self._edited(
+            inputs, edits, lambda path, batch, some: path(batch, some)
+        ):
             counts = [len(inputs.answers[text]) for text in texts]
             yield from zip(texts, logits.split(counts, dim=1), strict=True)
 
@@ -216,6 +234,27 @@ class HookedModel:
 
         batches = self._single_passes(inputs, work, gradients=True)
         return _gather(inputs, sites, batches, lambda count: None)
+
+    def gradients_under(
+        self, inputs: Inputs, edits: Sequence[Edit]
+    ) -> Float[np.ndarray, "edit mark width"]:
+        """As `gradients`, for each edit by itself, at the activations that it leaves at its site.
+        The sites must have one width."""
+        device, width = input_device(self.module), self.sites.width(edits[0].site)
+
+        def gradient(path: Path, batch: Inputs, some: list[Edit]) -> Tensor:
+            shifts: Any = np.zeros((len(some), batch.mark_starts[-1], width), np.float32)
+            for shift, edit in zip(shifts, some, strict=True):
+                shift += 0 if edit.shift is None else edit.shift
+            shifts = to_device(torch.from_numpy(shifts), device).requires_grad_()
+            shifted = [replace(edit, shift=shift) for edit, shift in zip(some, shifts, strict=True)]
+            total = _log_probabilities(path(batch, shifted), batch).sum()
+            return torch.autograd.grad(total, shifts)[0]
+
+        found = np.empty((len(edits), inputs.mark_starts[-1], width), np.float32)
+        for texts, gradients in self._edited(inputs, edits, gradient, gradients=True):
+            found[:, inputs.marks_of(texts)] = gradients.cpu().numpy()
+        return found
 
     def search(self, inputs: Inputs, search: Search, ranks: Sequence[int]) -> list[Basis]:
         """A subspace of each rank."""

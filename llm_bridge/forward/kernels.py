@@ -96,10 +96,11 @@ def _head_in_parts(head: nn.Linear, x: Float[Tensor, "*row width"]) -> Float[Ten
 
 @contextmanager
 def faster_kernels(model: Model) -> Iterator[None]:
-    """For use without gradients. A module that is subclassed or already wrapped is left alone."""
+    """A module that is subclassed or already wrapped is left alone. So are all of them while
+    gradients are on, since these kernels work in place."""
     head, onednn = model.get_output_embeddings(), prefers_onednn()
     with ExitStack() as undo:
-        for module in model.modules():
+        for module in () if torch.is_grad_enabled() else model.modules():
             if "forward" in vars(module):
                 continue
             if type(module) is NewGELUActivation:

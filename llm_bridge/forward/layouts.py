@@ -44,6 +44,8 @@ class Layout:
     arguments: dict[str, Any]
     marks: Slots
     answering: Slots
+    contrasts: Int[np.ndarray, "answer answer_and_foil"] | None
+    """The only tokens whose logits are wanted, if there are foils."""
     growth: Growth | None = None
 
     @property
@@ -75,15 +77,27 @@ def pad_right(texts: Ragged, device: torch.device) -> Int[Tensor, "batch seq"]:
     return to_device(torch.tensor(rows), device)
 
 
-def _slots(inputs: Inputs, locate: Callable[[np.ndarray, np.ndarray], Any]) -> tuple[Slots, Slots]:
-    """Those of the marks and the answers. `locate(texts, positions)` gives rows and columns."""
+def _layout(
+    arguments: dict[str, Any],
+    inputs: Inputs,
+    locate: Callable[[np.ndarray, np.ndarray], Any],
+    growth: Growth | None = None,
+) -> Layout:
+    """`locate(texts, positions)` gives rows and columns."""
 
     def slots(texts: np.ndarray, positions: Ragged) -> Slots:
         rows, columns = locate(texts, np.array([at for text in positions for at in text], int))
         return np.stack(np.broadcast_arrays(np.atleast_2d(rows), columns))
 
     answering = [inputs.answering(text) for text in range(len(inputs))]
-    return slots(inputs.text_of_mark, inputs.marks), slots(inputs.text_of_answer, answering)
+    contrasts = None
+    if inputs.foils is not None:
+        contrasts = np.stack([np.concatenate(inputs.answers), np.concatenate(inputs.foils)], axis=1)
+    marks, answers = (
+        slots(inputs.text_of_mark, inputs.marks),
+        slots(inputs.text_of_answer, answering),
+    )
+    return Layout(arguments, marks, answers, contrasts, growth)
 
 
 def whole_texts(model: Model, inputs: Inputs) -> Layout:
@@ -98,8 +112,8 @@ def whole_texts(model: Model, inputs: Inputs) -> Layout:
         mask = to_device(real.long(), ids.device)
     # Columns count from the end, because some wrappers put tokens of their own in front.
     start = len(inputs.prefix) - ids.shape[1]
-    slots = _slots(inputs, lambda rows, positions: (rows, start + positions))
-    return Layout({"input_ids": ids, "attention_mask": mask, "use_cache": False}, *slots)
+    arguments = {"input_ids": ids, "attention_mask": mask, "use_cache": False}
+    return _layout(arguments, inputs, lambda rows, positions: (rows, start + positions))
 
 
 def tails_after_cache(model: Model, text: Inputs, start: int, cache: Cache, count: int) -> Layout:
@@ -110,8 +124,8 @@ def tails_after_cache(model: Model, text: Inputs, start: int, cache: Cache, coun
     for copied in copies.values():
         copied.reorder_cache(torch.zeros_like(ids[:, 0]))
     rows = np.arange(count)[:, None]
-    slots = _slots(text, lambda _, positions: (rows, positions - len(text.ids[0])))
-    return Layout({"input_ids": ids, "use_cache": bool(cache)} | copies, *slots)
+    arguments = {"input_ids": ids, "use_cache": bool(cache)} | copies
+    return _layout(arguments, text, lambda _, positions: (rows, positions - len(text.ids[0])))
 
 
 def _additive_mask(
@@ -179,4 +193,4 @@ def packed(model: Model, inputs: Inputs, after_layers: Sequence[int], prefix: Ca
         tails[rows[in_tail], columns[0, in_tail] - width] = columns[-1, in_tail]
         growth = Growth(to_device(torch.from_numpy(tails), device), after_layers, int(width))
     # A pass adds to the cache that it is given, so it gets a copy.
-    return Layout(arguments | copy.deepcopy(prefix), *_slots(inputs, locate), growth)
+    return _layout(arguments | copy.deepcopy(prefix), inputs, locate, growth)

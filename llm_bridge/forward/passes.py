@@ -22,6 +22,7 @@ from llm_bridge.loading.models import Model
 from stats.edits import Edit, Site
 
 Logits = Float[Tensor, "edit answer vocab"]
+"""With foils, the last axis has only the answer and its foil."""
 Rows = Float[Tensor, "token width"]
 Index = Int[Tensor, "row_and_column token"]
 
@@ -109,23 +110,50 @@ def _growing(sites: Sites, growth: Growth) -> Iterator[None]:
         yield
 
 
-def answer_logits(model: Model, layout: Layout) -> Logits:
-    """The head runs on the answering slots alone."""
-    index, narrowed = _index(layout.answering, input_device(model)), False
+def _two_logits(
+    head: nn.Linear, words: Int[Tensor, "token 2"], x: Float[Tensor, "1 token width"]
+) -> Float[Tensor, "1 token 2"]:
+    words = words.to(head.weight.device)
+    logits = (head.weight[words].float() * x[0, :, None].float()).sum(dim=2)
+    return (logits if head.bias is None else logits + head.bias[words])[None]
+
+
+def answer_logits(model: Model, layout: Layout, *, skip_vocabulary: bool = False) -> Logits:
+    """The head runs on the answering slots alone. With `skip_vocabulary` and foils, a plain linear
+    head computes only the two logits that are wanted, which may halve the cost of a pass."""
+    device, head = input_device(model), model.get_output_embeddings()
+    index, narrowed, words = _index(layout.answering, device), False, None
+    if layout.contrasts is not None:
+        each_variant = np.tile(layout.contrasts, (layout.answering.shape[1], 1))
+        words = to_device(torch.from_numpy(each_variant), device)
 
     def narrow(_: nn.Module, args: Any) -> Any:
         nonlocal narrowed
         narrowed = True
         return (_take(args[0], index)[None], *args[1:])
 
-    with model.get_output_embeddings().register_forward_pre_hook(narrow):
+    is_plain = type(head) is nn.Linear and type(head.weight) is nn.Parameter
+    skipping = skip_vocabulary and words is not None and is_plain and not head.weight.is_meta
+    with ExitStack() as undo:
+        undo.enter_context(head.register_forward_pre_hook(narrow))
+        if skipping and words is not None:
+            undo.enter_context(replaced_forward(head, partial(_two_logits, head, words)))
         logits = model(**layout.arguments).logits
     # A model may use its head's weights without calling it.
     logits = logits[0] if narrowed else _take(logits, index)
+    if words is not None and not (skipping and narrowed):
+        logits = logits.take_along_dim(words.to(logits.device), dim=1)
     return logits.unflatten(0, layout.answering.shape[1:]).float()
 
 
-def edited_logits(model: Model, sites: Sites, layout: Layout, edits: Sequence[Edit]) -> Logits:
+def edited_logits(
+    model: Model,
+    sites: Sites,
+    layout: Layout,
+    edits: Sequence[Edit],
+    *,
+    skip_vocabulary: bool = False,
+) -> Logits:
     """Edit i applies to the layout's variant i."""
     variants_by_site: dict[Site, list[int]] = {}
     for variant, edit in enumerate(edits):
@@ -138,7 +166,7 @@ def edited_logits(model: Model, sites: Sites, layout: Layout, edits: Sequence[Ed
             index = _index(layout.marks[:, variants], input_device(model))
             change = partial(_edit_variants, [edits[variant] for variant in variants], index)
             undo.enter_context(sites.hook(site, change, layout.batch))
-        return answer_logits(model, layout)
+        return answer_logits(model, layout, skip_vocabulary=skip_vocabulary)
 
 
 def _only_at(mlp: nn.Module, index: Index) -> Callable[..., Any]:

@@ -129,9 +129,13 @@ def _from_config(config: Any, dtype: torch.dtype, place: torch.device) -> Model:
         )
 
 
+def build_empty(config: Any) -> Model:
+    """The model's modules and shapes, without loading or allocating any weights."""
+    return _from_config(config, torch.float32, torch.device("meta"))
+
+
 def count_parameters(config: Any) -> int:
-    """Without loading or allocating any."""
-    return _from_config(config, torch.float32, torch.device("meta")).num_parameters()
+    return build_empty(config).num_parameters()
 
 
 def build_untrained(

@@ -28,23 +28,31 @@ class PromptFormat:
         if not isinstance(self.suffix, str):
             raise InputError(f"The suffix is a text, not {self.suffix!r}.")
 
-    def encode(self, tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
-        texts, bos = [text + self.suffix for text in texts], tokenizer.bos_token_id
+    def write(self, tokenizer: Any, texts: Sequence[str]) -> list[str]:
+        """Each text with its suffix, and in the chat template."""
+        texts = [text + self.suffix for text in texts]
+        if not self.chat_template:
+            return texts
+        if not tokenizer.chat_template:
+            raise InputError("This tokenizer has no chat template. Name a chat model.")
+        chats = [[{"role": "user", "content": text}] for text in texts]
+        return tokenizer.apply_chat_template(chats, tokenize=False, add_generation_prompt=True)
+
+    def with_bos(self, tokenizer: Any, ids: list[int]) -> list[int]:
+        """`ids` with one BOS in front or with none, as the policy says."""
+        bos = tokenizer.bos_token_id
         if self.bos == "always" and bos is None:
             raise InputError("This tokenizer has no BOS token to add. Use the policy tokenizer.")
-        if self.chat_template:
-            if not tokenizer.chat_template:
-                raise InputError("This tokenizer has no chat template. Name a chat model.")
-            chats = [[{"role": "user", "content": text}] for text in texts]
-            texts = tokenizer.apply_chat_template(chats, tokenize=False, add_generation_prompt=True)
+        start = next((at for at, token in enumerate(ids) if token != bos), len(ids))
+        wanted = self.bos == "always" or (self.bos == "tokenizer" and start > 0)
+        return [bos, *ids[start:]] if wanted else ids[start:]
+
+    def encode(self, tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
         # A template writes its own special tokens.
-        encoded = tokenizer(texts, add_special_tokens=not self.chat_template, verbose=False)
-        prompts = []
-        for ids in encoded["input_ids"]:
-            start = next((at for at, token in enumerate(ids) if token != bos), len(ids))
-            wanted = self.bos == "always" or (self.bos == "tokenizer" and start > 0)
-            prompts.append([bos, *ids[start:]] if wanted else ids[start:])
-        return prompts
+        encoded = tokenizer(
+            self.write(tokenizer, texts), add_special_tokens=not self.chat_template, verbose=False
+        )
+        return [self.with_bos(tokenizer, ids) for ids in encoded["input_ids"]]
 
 
 PLAIN = PromptFormat()

@@ -175,7 +175,9 @@ def _excel(path: Path, is_header: IsHeader) -> Rows | None:
     except Exception as error:  # a broken workbook fails in zip, XML or openpyxl itself
         raise InputError("it is damaged, locked, or no xlsx workbook. Save it again.") from error
     if len(sheets) > 1:
-        raise InputError(f"the sheets {', '.join(map(repr, sheets))} all hold stimuli. Keep one.")
+        raise InputError(
+            f"the sheets {', '.join(map(repr, sheets))} all have the header. Keep one."
+        )
     if not sheets:
         return None
     (only,) = sheets.values()

@@ -125,7 +125,7 @@ FAULTS = {
         workbook([HEADER, ["=2+2", "1", "f", "x"]]),
         "row 2, column concept is a formula",
     ),
-    "sheets.xlsx": (workbook([HEADER], [HEADER]), "all hold stimuli"),
+    "sheets.xlsx": (workbook([HEADER], [HEADER]), "all have the header"),
     "text.xlsx": (TOP, "no xlsx workbook"),
     "table.pkl": ("", r"\.csv"),
 }

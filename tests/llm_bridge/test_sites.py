@@ -1,6 +1,7 @@
 """Reads, edits and gradients at any position and part, against hooks written out by hand."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -160,6 +161,33 @@ def test_reads_and_gradients_match_plain_hooks(family, prefix, device):
         expected = torch.cat([x.grad for x in seen]).cpu()
         np.testing.assert_allclose(gradients[site], expected, atol=1e-3, rtol=1e-3)
         assert expected.abs().max() > 1e-3
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", ["gpt2", "gemma2", "bloom"])
+def test_foils_and_gradients_under_edits_match_plain_hooks(family, device):
+    model, inputs = tiny_model(family).to(device), some_inputs()
+    rivals = replace(inputs, answers=[[token + 50 for token in text] for text in inputs.answers])
+    hooked, contrasted = HookedModel(model), replace(inputs, foils=rivals.answers)
+    shift = np.random.default_rng(0).normal(size=(7, 32))
+    edits = [Edit.steer(site, shift) for site in (Site(1), Site(0, "mlp"), Site(0))]
+    scores, gradients = hooked.run(contrasted, edits), hooked.gradients_under(contrasted, edits)
+    for at, edit in enumerate(edits):
+        moved, margins = torch.tensor(shift, device=device, requires_grad=True), []
+        for text in range(len(inputs)):
+
+            def steer(x, rows=moved[inputs.marks_of([text])]):
+                return x + rows
+
+            answer, foil = (
+                plain_pass(model, family, side, text, edit.site, steer) for side in (inputs, rivals)
+            )
+            margins.append(answer - foil)
+        expected = torch.cat(margins)
+        expected.sum().backward(inputs=[moved])
+        np.testing.assert_allclose(scores.log_probability[at], expected.detach().cpu(), atol=1e-3)
+        assert scores.correct[at].tolist() == (expected > 0).tolist()
+        np.testing.assert_allclose(gradients[at], moved.grad.cpu(), atol=1e-3)
 
 
 def test_what_lies_below_an_edit_or_before_its_mark_runs_once():

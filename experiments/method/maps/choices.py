@@ -1,0 +1,83 @@
+"""How much a model prefers each text's answer to its foil, with or without an edit."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from experiments.method.maps.design import BySite, Codes, Rows
+from experiments.method.model import Differentiable
+from stats.edits import Edit, Site
+from stats.inputs import Inputs, Ragged
+
+
+class _Texts(NamedTuple):
+    inputs: Inputs
+    places: Int[np.ndarray, " text"]
+    """Of each text's row among the chosen ones."""
+    sign: int
+
+
+@dataclass(frozen=True)
+class Choices:
+    """A row's *margin* is the log-probability of its whole answer less that of its whole foil.
+
+    For single tokens that is the difference of two logits. An edit has a mark for each chosen row.
+    """
+
+    prompts: Ragged
+    answers: Ragged
+    foils: Ragged
+    positions: Codes
+    """The token of each prompt that is edited."""
+
+    def _texts(self, rows: Rows) -> Iterator[_Texts]:
+        """An answer and a foil that differ only in their last token share one text."""
+
+        def fed(chosen: Rows, written: Ragged) -> tuple[Ragged, Ragged]:
+            ids = [[*self.prompts[row], *written[row][:-1]] for row in chosen]
+            return ids, [[self.positions[row]] for row in chosen]
+
+        shared = np.array([self.answers[row][:-1] == self.foils[row][:-1] for row in rows])
+        if shared.any():
+            answers = [self.answers[row][-1:] for row in rows[shared]]
+            foils = [self.foils[row][-1:] for row in rows[shared]]
+            inputs = Inputs(*fed(rows[shared], self.answers), answers, foils=foils)
+            yield _Texts(inputs, np.flatnonzero(shared), 1)
+        if not shared.all():
+            for written, sign in ((self.answers, 1), (self.foils, -1)):
+                inputs = Inputs(*fed(rows[~shared], written), [written[at] for at in rows[~shared]])
+                yield _Texts(inputs, np.flatnonzero(~shared), sign)
+
+    def margins(
+        self, model: Differentiable, rows: Rows, edits: Sequence[Edit]
+    ) -> Float[np.ndarray, "edit chosen"]:
+        found = np.zeros((len(edits), len(rows)))
+        for inputs, places, sign in self._texts(rows):
+            scores = model.run(inputs, [edit.at_marks(places) for edit in edits])
+            totals = np.add.reduceat(scores.log_probability, inputs.answer_starts[:-1], axis=1)
+            found[:, places] += sign * totals
+        return found
+
+    def gradients(self, model: Differentiable, rows: Rows, sites: Sequence[Site]) -> BySite:
+        """Of each chosen row's margin."""
+        found: BySite = {}
+        for inputs, places, sign in self._texts(rows):
+            for site, gradient in model.gradients(inputs, sites).items():
+                found.setdefault(site, np.zeros((len(rows), gradient.shape[1]), np.float32))
+                found[site][places] += sign * gradient
+        return found
+
+    def gradients_under(
+        self, model: Differentiable, rows: Rows, edits: Sequence[Edit]
+    ) -> Float[np.ndarray, "edit chosen width"]:
+        found = None
+        for inputs, places, sign in self._texts(rows):
+            gradients = model.gradients_under(inputs, [edit.at_marks(places) for edit in edits])
+            if found is None:
+                found = np.zeros((len(edits), len(rows), gradients.shape[2]), np.float32)
+            found[:, places] += sign * gradients
+        assert found is not None
+        return found

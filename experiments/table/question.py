@@ -1,0 +1,138 @@
+"""From a user's table and options to all that the study needs. Mistakes are refused here, before
+any weights are loaded."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from experiments.console import note
+from experiments.method.maps.choices import Choices
+from experiments.method.maps.design import Design
+from experiments.resources.language_model import ModelSource
+from experiments.resources.loading import Layers, choose_layers, evenly_spaced
+from experiments.resources.memory import require_memory
+from experiments.table.audit import audit_table, words_are_right
+from experiments.table.positions import Positions, default_positions, find_positions, quoted_ends
+from experiments.table.rows import LabelledTexts, read_texts
+from experiments.table.splits import foil_texts, make_design
+from experiments.table.tokens import Prompt, tokenize_answers, tokenize_texts
+from llm_bridge.forward.sites import Sites
+from llm_bridge.loading.models import build_empty
+from llm_bridge.loading.prompts import PromptFormat
+from llm_bridge.stimuli.table import TableSource
+from stats.edits import Site
+from stats.errors import InputError
+from stats.inputs import Ragged
+
+_LAYERS, _SMOKE_LAYERS = 16, 2
+
+
+@dataclass(frozen=True)
+class StudyTable:
+    """All that is known without a model."""
+
+    texts: LabelledTexts
+    design: Design
+    foils: list[str] | None
+    position_names: Sequence[str]
+    quoted_ends: Mapping[str, Sequence[int]]
+    audit: pd.DataFrame
+    words: np.ndarray
+    """Where the words alone give a test row's label."""
+
+
+@dataclass(frozen=True)
+class Question:
+    table: StudyTable
+    prompts: Ragged
+    choices: Choices | None
+    positions: Positions
+    sites: Mapping[str, Sequence[Site]]
+    """By part."""
+    layers: Sequence[int]
+    refine: bool
+    """Whether learned subspaces go beyond their closed form."""
+
+
+def read_study_table(
+    source: TableSource,
+    columns: Mapping[str, str],
+    positions: Sequence[str],
+    match: str | None,
+    seed: int,
+) -> StudyTable:
+    texts = read_texts(source, columns, [*positions, *([match] if match else [])])
+    ends, design = quoted_ends(texts, positions), make_design(texts, match, seed)
+    foils = foil_texts(texts.table, design) if "answer" in texts.table else None
+    words = words_are_right(texts.table["text"], design)
+    return StudyTable(
+        texts, design, foils, positions, ends, audit_table(texts, design, words), words
+    )
+
+
+def _choices(studied: StudyTable, prompts: list[Prompt], source: ModelSource) -> Choices:
+    table = studied.texts.table
+    answers = tokenize_answers(table["answer"], prompts, source, "answer")
+    foils = tokenize_answers(pd.Series(studied.foils, table.index), prompts, source, "foil")
+    for row, answer, foil in zip(table.index, answers, foils, strict=True):
+        shorter = min(len(answer), len(foil))
+        if foil and answer[:shorter] == foil[:shorter]:
+            raise InputError(
+                f"In row {row}, the tokens of the answer or the foil begin the other, which is "
+                "then never likelier. End both with the same sign, such as a full stop."
+            )
+    ids = [prompt.ids for prompt in prompts]
+    return Choices(ids, answers, foils, np.array([len(text) - 1 for text in ids]))
+
+
+def _sites(
+    source: ModelSource, parts: Sequence[str], layers: Sequence[int]
+) -> dict[str, list[Site]]:
+    """A part that the model lacks is refused, by the shape of a model that has no weights."""
+    found, sites = Sites(build_empty(source.config)), {}
+    for part in parts:
+        for layer in layers:
+            found.module(Site(layer, part, 0 if part == "head" else None))
+        heads: Sequence[int | None] = range(found.heads) if part == "head" else [None]
+        sites[part] = [Site(layer, part, head) for layer in layers for head in heads]
+    return sites
+
+
+def _announce(studied: StudyTable, choices: Choices | None, source: ModelSource) -> None:
+    note(f"Audit of {len(studied.texts.table)} texts")
+    for finding, detail in studied.audit.itertuples(index=False):
+        note(f"  {finding}: {detail}")
+    if choices is None:
+        note("The table has no column answer, so use is not tested.")
+        return
+    tokens = [source.tokenizer.decode(token) for token in choices.answers[0]]
+    note(f"The answer of row {studied.texts.table.index[0]} is tokenised as {tokens}")
+    if not studied.design.can_swap:
+        note("Too few rows have a source, so use is not tested.")
+
+
+def make_question(
+    studied: StudyTable,
+    source: ModelSource,
+    form: PromptFormat,
+    parts: Sequence[str],
+    layers: Layers | None,
+    *,
+    smoke: bool,
+) -> Question:
+    table = studied.texts.table
+    default_layers = evenly_spaced(source.depth, _SMOKE_LAYERS if smoke else _LAYERS)
+    chosen = choose_layers(layers, source.depth, default_layers)
+    prompts = tokenize_texts(table["text"], source, form)
+    names = studied.position_names or default_positions(table, prompts)
+    positions = find_positions(names, table, prompts, studied.quoted_ends)
+    choices = None if studied.foils is None else _choices(studied, prompts, source)
+    sites = _sites(source, parts, chosen)
+    # Both models' activations, and the copies that one position and part is worked on in.
+    values = len(table) * len(chosen) * source.width * (2 * len(positions) * len(parts) + 8)
+    require_memory(4 * values, f"The study of {len(table)} texts", "Give fewer --layers or --at.")
+    _announce(studied, choices, source)
+    ids = [prompt.ids for prompt in prompts]
+    return Question(studied, ids, choices, positions, sites, chosen, refine=not smoke)

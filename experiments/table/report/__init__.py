@@ -1,0 +1,1 @@
+"""The sentences, figures and sections that show the result of `ask`."""

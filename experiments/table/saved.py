@@ -1,0 +1,53 @@
+"""The label's subspaces in a run folder."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Float
+
+from experiments.method.maps.subspaces import LabelSubspace
+from experiments.run_folder.folder import RunFolder, unique_slug
+from stats.edits import Site
+from stats.errors import InputError
+from stats.subspace import Basis
+
+
+@dataclass(frozen=True)
+class Subspace:
+    site: Site
+    basis: Basis
+    """Orthonormal rows. With two labels it is one row, which points from the mean of the first in
+    sorted order to that of the second."""
+    means: dict[str, Float[np.ndarray, " width"]]
+    """Each label's mean activation, over the rows of the fit."""
+
+
+def subspace_file(position: str, part: str) -> str:
+    return f"arrays/subspaces-{part}-{unique_slug(position)}.safetensors"
+
+
+def _key(site: Site, field: str) -> str:
+    return f"{site.layer}/{field}" if site.head is None else f"{site.layer}.{site.head}/{field}"
+
+
+def subspace_arrays(site: Site, subspace: LabelSubspace) -> dict[str, np.ndarray]:
+    return {
+        _key(site, "basis"): subspace.basis.astype(np.float32),
+        _key(site, "means"): subspace.means.astype(np.float32),
+        "labels": subspace.labels,
+    }
+
+
+def load_subspace(run: RunFolder, position: str, site: Site) -> Subspace:
+    file = subspace_file(position, site.part)
+    is_there = any(file in stage["outputs"] for stage in run.finished.values())
+    arrays = run.arrays(file) if is_there else {}
+    if _key(site, "basis") not in arrays:
+        raise InputError(
+            f"{run.path} has no subspace for {site} at the position {position!r}. "
+            "Its table sites lists those that were studied."
+        )
+    names = sorted(set(run.table("examples")["label"]))
+    labels = [names[code] for code in arrays["labels"]]
+    means = dict(zip(labels, arrays[_key(site, "means")], strict=True))
+    return Subspace(site, arrays[_key(site, "basis")], means)

@@ -1,0 +1,246 @@
+"""`ask` from end to end: against plain hooks, on planted truths, and as its users meet it."""
+
+import copy
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import subspan
+from experiments.method.maps import learned, swaps
+from experiments.run_folder.files import where
+from llm_bridge.loading.models import find_blocks
+from tests.command_line import subspan as run_command
+from tests.command_line import succeed
+from tests.experiments import ask_simulation
+from tests.manual import DOCS
+from tests.tiny_models import tiny_model
+
+AGREEMENT = pd.read_csv(DOCS / "examples" / "agreement.csv")
+TEMPLATE = "Q: {{ messages[0].content }}{{ '\\nA:' if add_generation_prompt }}"
+LAYER = 1
+
+
+class ByHand:
+    """One text at a time, with one hook on one block."""
+
+    def __init__(self, model, tokenizer):
+        self.model, self.tokenizer = model, tokenizer
+
+    def tokens(self, text):
+        return self.tokenizer(text)["input_ids"]
+
+    def subject(self, row):
+        return len(self.tokens(f"Q: The {row.subject}")) - 1
+
+    @torch.no_grad()
+    def run(self, row, written="", change=lambda x: x):
+        """The log-probability of what is written, and the subject's activation."""
+        prompt, seen = self.tokens(f"Q: {row.text}\nA:"), []
+        ids = self.tokens(f"Q: {row.text}\nA: {written}".rstrip())
+
+        def hook(block, inputs, output):
+            seen.append(output[0, self.subject(row)].numpy().copy())
+            output[0, self.subject(row)] = torch.tensor(change(seen[0]))
+
+        with find_blocks(self.model)[LAYER].register_forward_hook(hook):
+            logs = self.model(torch.tensor([ids])).logits[0].log_softmax(dim=1)
+        return sum(logs[at - 1, ids[at]].item() for at in range(len(prompt), len(ids))), seen[0]
+
+    def margin(self, row, change=lambda x: x):
+        return self.run(row, row.answer, change)[0] - self.run(row, row.foil, change)[0]
+
+
+@pytest.mark.usefixtures("without_figures")
+def test_every_effect_is_what_plain_hooks_give(tokenizer, tmp_path, monkeypatch):
+    """With texts of unequal length, a chat template, and answers of one token and of several."""
+    tokenizer, model = copy.deepcopy(tokenizer), tiny_model("llama")
+    tokenizer.chat_template = TEMPLATE
+    hand, table = ByHand(model, tokenizer), AGREEMENT[:56].copy()
+    table.loc[::3, ["answer", "foil"]] = "was quick", "jumped"
+    # A random model can do the task once its own preferences are called right.
+    wrong = np.array([hand.margin(row) < 0 for row in table.itertuples()])
+    table.loc[wrong, ["answer", "foil"]] = table.loc[wrong, ["foil", "answer"]].to_numpy()
+    edits, make_edit = {}, swaps._Swaps._edit
+
+    def keep_edit(self, measure, site, rows):
+        edits[measure] = make_edit(self, measure, site, rows)
+        return edits[measure]
+
+    monkeypatch.setattr(swaps._Swaps, "_edit", keep_edit)
+    options = {"at": "subject", "layers": LAYER, "chat_template": True, "out": tmp_path}
+    result = subspan.ask(table, model, tokenizer, **options)
+
+    examples, rows = result.tables["examples"], list(table.itertuples())
+    assert examples["tokens"].nunique() > 3
+    assert {1} < {len(hand.tokens(f" {answer}")) for answer in table["answer"]}
+    x, clean = np.stack([hand.run(row)[1] for row in rows]), np.array([*map(hand.margin, rows)])
+    behaviour = result.tables["behaviour"].iloc[0]
+    assert (behaviour["accuracy"], behaviour["n"]) == (1, 56)
+    assert behaviour["logit_difference"] == pytest.approx(clean.mean(), abs=1e-4)
+
+    fit, test = (np.flatnonzero(examples["split"] == name) for name in ("fit", "test"))
+    plural, singular = (x[fit][table["label"][fit] == n].mean(0) for n in ("plural", "singular"))
+    direction = (singular - plural) / np.linalg.norm(singular - plural)
+    saved = result.subspace(at="subject", layer=LAYER)
+    np.testing.assert_allclose(saved.basis, [direction], atol=1e-4)
+    np.testing.assert_allclose(saved.means["plural"], plural, atol=1e-4)
+
+    def along(v, toward):
+        return lambda h: h + (toward - h) @ v * v
+
+    drops = {measure: [] for measure in swaps.MEASURES}
+    for place, at in enumerate(test):
+        source, alike = x[at ^ 1], examples["same_label_row"][at]
+        assert table["label"][alike] == rows[at].label and table["group"][alike] != rows[at].group
+        noise = edits["random"].shift[place]
+        assert np.linalg.norm(noise) == pytest.approx(abs((source - x[at]) @ direction), rel=1e-3)
+        changes = {
+            "whole": lambda h, source=source: source,
+            "subspace": along(direction, source),
+            "learned": along(edits["learned"].read[0], source),
+            "erased": along(direction, (plural + singular) / 2),
+            "random": lambda h, noise=noise: h + noise,
+            "same_label": along(direction, x[alike]),
+        }
+        for measure, change in changes.items():
+            drops[measure].append(clean[at] - hand.margin(rows[at], change))
+    for measure, found in drops.items():
+        reported = where(result.sites, measure=measure).iloc[0]
+        assert np.abs(found).max() > 0.01
+        assert reported["logits"] == pytest.approx(np.mean(found), abs=1e-4)
+        assert reported["value"] == pytest.approx(np.mean(found) / clean[test].mean() / 2, abs=1e-4)
+
+
+def test_the_closed_form_is_the_eigenvector_of_the_whole_matrix():
+    gradients, differences = np.random.default_rng(0).normal(size=(2, 6, 40))
+    product = gradients.T @ differences
+    expected = np.linalg.eigh(product + product.T)[1][:, :2]
+    found = learned.steepest_subspace(gradients, differences, 2)
+    np.testing.assert_allclose(found.T @ found, expected @ expected.T, atol=1e-8)
+
+
+@pytest.mark.usefixtures("without_figures")
+@pytest.mark.parametrize(
+    ("world", "verdicts"),
+    [
+        ("random labels", {"inconclusive", "not decodable"}),
+        ("unread", {"decodable"}),
+        ("used", {"decodable and used"}),
+    ],
+)
+def test_a_planted_truth_gets_its_verdict(world, verdicts, tmp_path):
+    result = ask_simulation.ask(world, 0, tmp_path)
+    assert result.verdicts["verdict"].item() in verdicts
+    assert result.tables["behaviour"]["can_do_task"].item()
+    assert any(line.startswith("The model uses it") for line in result.answer) == (world == "used")
+
+
+@pytest.mark.usefixtures("without_figures")
+def test_gradients_pick_the_heads_that_are_measured_and_many_labels_work(tmp_path, monkeypatch):
+    """The planted model's head 0.1 copies b."""
+    monkeypatch.setattr(swaps, "EXACT_HEADS", 3)
+    table = ask_simulation.table("used", 0)
+    table["label"] = "b is " + table["text"].str.split().str[2]
+    model, tokenizer = ask_simulation.model_and_tokenizer(0)
+    result = subspan.ask(table, model, tokenizer, parts="head", out=tmp_path)
+    verdict = result.verdicts.iloc[0]
+    assert (verdict["verdict"], verdict["layer"], verdict["head"]) == ("decodable and used", 0, 1)
+    assert where(result.sites, measure="whole")["estimated"].value_counts().tolist() == [5, 3]
+    assert result.subspace(layer=0, part="head", head=1).basis.shape == (3, 12)
+    assert "0.1" in result.answer[-1]
+
+
+@pytest.fixture(scope="module")
+def asked(model_folders, tmp_path_factory):
+    """Labels and texts that a page, a plot or a spreadsheet could take for code."""
+    folder = tmp_path_factory.mktemp("ask")
+    table = AGREEMENT[:64].rename(columns={"label": "<i>$x_{"})
+    table["<i>$x_{"] = table["<i>$x_{"].map({"singular": "=1+1", "plural": "<script>NA"})
+    table["text"], table["note"] = "<b>" + table["text"], "@cmd"
+    table.drop(columns=["answer", "foil"]).to_csv(folder / "odd.csv", index=False)
+    command = ["ask", folder / "odd.csv", "--model", model_folders[0], "--preset=smoke"]
+    command += ["--column", "label=<i>$x_{", "--at", "subject,mean"]
+    return folder / "run", command, succeed(*command, "--out", folder / "run")
+
+
+def test_a_variable_without_answers_gets_its_verdict_on_decoding(asked):
+    folder, _, printed = asked
+    result = subspan.load(folder)
+    assert list(result.verdicts)[:6] == ["variable", "position", "part", "layer", "verdict", "note"]
+    assert list(result.sites)[:9] == [
+        "position",
+        "part",
+        "layer",
+        "head",
+        "measure",
+        "value",
+        "low",
+        "high",
+        "logits",
+    ]
+    assert set(result.sites["measure"]) == {"probe", "untrained"}
+    assert set(result.verdicts["position"]) == {"subject", "mean"}
+    assert "decodable and used" not in set(result.verdicts["verdict"])
+    assert "add a column answer" in result.answer[-1]
+    assert printed.out.endswith("\n".join([*result.answer, "", f"Report: {result.report}", ""]))
+
+
+def test_labels_and_texts_stay_text(asked):
+    result = subspan.load(asked[0])
+    page = result.report.read_text(encoding="utf-8")
+    assert "This is a smoke run" in page and "odd.csv" in page and "&lt;b&gt;The key" in page
+    for shown in (page, result._repr_html_()):
+        assert "&lt;script&gt;NA" in shown and "data:image/png" in shown
+        assert not any(tag in shown for tag in ("<script", "<b>", "<i>"))
+    raw = pd.read_csv(asked[0] / "tables/examples.csv")
+    assert set(raw["label"]) == {"'=1+1", "<script>NA"} and set(raw["table.note"]) == {"'@cmd"}
+    assert set(result.subspace(at="mean", layer=0).means) == {"=1+1", "<script>NA"}
+    with pytest.raises(subspan.InputError, match="no subspace for the block of layer 1"):
+        result.subspace(at="mean", layer=1)
+
+
+@pytest.mark.usefixtures("without_figures")
+def test_finished_stages_are_reused_and_an_interrupted_study_carries_on(
+    asked, tmp_path, monkeypatch
+):
+    folder = shutil.copytree(asked[0], tmp_path / "run")
+    command = [*asked[1], "--out", folder]
+    assert "Running" not in succeed(*command).err
+
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patched:
+        patched.setattr("experiments.table.stages.probe_sites", interrupt)
+        assert run_command(*command, "--at=last").status == 130
+    resumed = succeed(*command, "--at=last").err
+    assert "Resuming probe-block-last" in resumed and "Running" not in resumed
+    assert subspan.load(folder).verdicts["position"].tolist() == ["mean", "subject", "last"]
+    assert "Moved the earlier examples" in succeed(*command, "--suffix=!").err
+
+
+@pytest.mark.usefixtures("without_figures")
+def test_a_model_that_cannot_do_the_task_is_not_intervened_on(tokenizer, tmp_path):
+    model = tiny_model()
+    result = subspan.ask(
+        AGREEMENT[:64].to_dict("records"), model, tokenizer, out=tmp_path, preset="smoke"
+    )
+    assert "does not show that it can do the task" in result.answer[0]
+    assert set(result.sites["measure"]) == {"probe", "untrained"}
+    assert result.verdicts["position"].tolist()[::3] == ["changed", "last"]
+    assert not any(module._forward_hooks for module in model.modules())
+
+
+def test_a_sweep_takes_tables(model_folders, tmp_path):
+    AGREEMENT[:64][["text", "label"]].to_csv(tmp_path / "plain.csv", index=False)
+    options = f'model = {json.dumps(str(model_folders[0]))}\npreset = "smoke"'
+    (tmp_path / "grid.toml").write_text(f'[grid]\ntable = ["plain.csv"]\n[options]\n{options}')
+    succeed("sweep", tmp_path / "grid.toml", "--out", tmp_path / "sweep")
+    gathered = subspan.load(tmp_path / "sweep")
+    assert gathered.verdicts["table"].tolist() == ["plain.csv"]
+    assert "Every check" in Path(gathered.report).read_text(encoding="utf-8")
