@@ -4,9 +4,10 @@ BIN := .venv/bin
 .PHONY: demo test lint pytest install
 
 demo: install
+	$(BIN)/subspan ask docs/examples/agreement.csv
 	$(BIN)/subspan rasp-train count
 	$(BIN)/subspan llm-patch --pair en-math
-	@echo "Results: runs/count/report.html and runs/gpt2/report.html"
+	@echo "Results: runs/agreement-gpt2/report.html, runs/count/report.html and runs/gpt2/report.html"
 
 # Side by side, since mypy uses one core and takes a minute without its cache.
 test: install

@@ -176,8 +176,8 @@ def test_foils_and_gradients_under_edits_match_plain_hooks(family, device):
         moved, margins = torch.tensor(shift, device=device, requires_grad=True), []
         for text in range(len(inputs)):
 
-            def steer(x, rows=moved[inputs.marks_of([text])]):
-                return x + rows
+            def steer(x, moved=moved, text=text):
+                return x + moved[inputs.marks_of([text])]
 
             answer, foil = (
                 plain_pass(model, family, side, text, edit.site, steer) for side in (inputs, rivals)
