@@ -459,12 +459,12 @@ def llm_analyze(
 
     if activations is None:
         if untrained:
-            raise click.UsageError(
+            raise click.ClickException(
                 "--untrained goes with --activations. A model's control is made for you."
             )
         return analyze_command(options, out)
     if _given("models") or options.form.suffix or options.form.chat_template:
-        raise click.UsageError("--activations takes the place of a model, and of its options.")
+        raise click.ClickException("--activations takes the place of a model, and of its options.")
     return analyze_arrays_command(activations, untrained, options, out)
 
 

@@ -19,7 +19,6 @@ from stats.edits import Edit, Site
 from stats.subspace import Basis
 
 _MOST_PAIRS = 256
-_ROUNDS = 6
 _PAIRS_A_ROUND = 32
 
 Pairs = Float[np.ndarray, "pair width"]
@@ -43,6 +42,7 @@ class LearnedSubspaces:
         self._rank, self._rng = rank, np.random.default_rng(design.seed)
         self._rows = self._rng.permutation(design.swappable(FIT))[:_MOST_PAIRS]
         self._gradients = choices.gradients(model, self._rows, list(x))
+        self._along_the_swap: dict[Site, list[tuple[Rows, Pairs]]] = {site: [] for site in x}
 
     def _differences(self, site: Site, rows: Rows) -> Pairs:
         return self._x[site][self._design.sources[rows]] - self._x[site][rows]
@@ -56,21 +56,23 @@ class LearnedSubspaces:
         swapped = self._differences(site, self._rows) @ basis.T
         return float(-(self._gradients[site] @ basis.T * swapped).sum(axis=1).mean())
 
-    def refined(self, start: Mapping[Site, Basis]) -> dict[Site, Basis]:
+    def refined(self, start: Mapping[Site, Basis], rounds: int) -> dict[Site, Basis]:
         """Where the response is far from linear, the gradient at the base misleads. So it is taken
-        again at a random point along the swap, on a few pairs at a time, and averaged."""
-        bases, seen = dict(start), np.empty(0, dtype=int)
-        gradients: dict[Site, list[Pairs]] = {site: [] for site in start}
-        for _ in range(_ROUNDS):
+        again at a random point along the swap, on a few pairs at a time, and averaged with
+        those of earlier rounds."""
+        bases = dict(start)
+        for _ in range(rounds):
             rows = self._rng.permutation(self._rows)[:_PAIRS_A_ROUND]
-            seen, shares = np.concatenate([seen, rows]), self._rng.random((len(rows), 1))
+            shares = self._rng.random((len(rows), 1))
             edits = [
                 Edit.swap(site, self._x[site][rows] + shares * self._differences(site, rows), basis)
                 for site, basis in bases.items()
             ]
             found = self._choices.gradients_under(self._model, rows, edits)
             for site, gradient in zip(start, found, strict=True):
-                gradients[site].append(gradient)
-                so_far = np.concatenate(gradients[site])
-                bases[site] = steepest_subspace(so_far, self._differences(site, seen), self._rank)
+                self._along_the_swap[site].append((rows, gradient))
+                seen, gradients = map(np.concatenate, zip(*self._along_the_swap[site], strict=True))
+                bases[site] = steepest_subspace(
+                    gradients, self._differences(site, seen), self._rank
+                )
         return bases

@@ -26,6 +26,8 @@ EXACT_HEADS = 12
 
 _CONTROLS = {"random": "a random change", "same_label": "a source of the same label"}
 _FAR_FROM_LINEAR = 0.25  # the first-order prediction's error, as a share of it
+_LEAST_GAIN = 1.02
+_REFINING_ROUNDS = (2, 4)  # a site gets the second lot only if it gained from the first
 
 Values = Float[np.ndarray, " chosen"]
 Wanted = Sequence[tuple[str, Site]]
@@ -86,22 +88,28 @@ class _Swaps:
         rank = max(1, *(len(self._subspaces[site].basis) for site in sites))
         activations = {site: self._x[site] for site in sites}
         search = LearnedSubspaces(self._model, self._choices, activations, self._design, rank)
-        self.learned = closed = {site: search.closed_form(site) for site in sites}
+        self.learned = {site: search.closed_form(site) for site in sites}
         if not refine:
             return
-        clean, before = self.measure(VALIDATION, [("learned", site) for site in sites])
-        doubtful = {}
-        for site, basis in closed.items():
-            predicted, found = search.predicted_drop(site, basis), before["learned", site].mean()
+        clean, drops = self.measure(VALIDATION, [("learned", site) for site in sites])
+        hopeful = {}  # each site's best drop so far
+        for site, basis in self.learned.items():
+            predicted, found = search.predicted_drop(site, basis), drops["learned", site].mean()
             matters = max(predicted, found) >= LEAST_EFFECT * 2 * clean.mean()
             if matters and abs(found - predicted) > _FAR_FROM_LINEAR * predicted:
-                doubtful[site] = basis
-        if doubtful:
-            self.learned = closed | search.refined(doubtful)
-            _, after = self.measure(VALIDATION, [("learned", site) for site in doubtful])
-            for key, drops in after.items():
-                if drops.mean() <= before[key].mean():
-                    self.learned[key[1]] = closed[key[1]]
+                hopeful[site] = found
+        for rounds in _REFINING_ROUNDS:
+            if not hopeful:
+                break
+            earlier = {site: self.learned[site] for site in hopeful}
+            self.learned |= search.refined(earlier, rounds)
+            _, drops = self.measure(VALIDATION, [("learned", site) for site in earlier])
+            for site, basis in earlier.items():
+                if drops["learned", site].mean() > _LEAST_GAIN * hopeful[site]:
+                    hopeful[site] = drops["learned", site].mean()
+                else:
+                    self.learned[site] = basis
+                    del hopeful[site]
 
 
 def _effect(drops: Values, clean: Values, design: Design) -> Measure:
