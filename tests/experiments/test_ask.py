@@ -1,9 +1,7 @@
 """`ask` from end to end: against plain hooks, on planted truths, and as its users meet it."""
 
 import copy
-import json
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -234,13 +232,3 @@ def test_a_model_that_cannot_do_the_task_is_not_intervened_on(tokenizer, tmp_pat
     assert set(result.sites["measure"]) == {"probe", "untrained"}
     assert result.verdicts["position"].tolist()[::3] == ["changed", "last"]
     assert not any(module._forward_hooks for module in model.modules())
-
-
-def test_a_sweep_takes_tables(model_folders, tmp_path):
-    AGREEMENT[:64][["text", "label"]].to_csv(tmp_path / "plain.csv", index=False)
-    options = f'model = {json.dumps(str(model_folders[0]))}\npreset = "smoke"'
-    (tmp_path / "grid.toml").write_text(f'[grid]\ntable = ["plain.csv"]\n[options]\n{options}')
-    succeed("sweep", tmp_path / "grid.toml", "--out", tmp_path / "sweep")
-    gathered = subspan.load(tmp_path / "sweep")
-    assert gathered.verdicts["table"].tolist() == ["plain.csv"]
-    assert "Every check" in Path(gathered.report).read_text(encoding="utf-8")

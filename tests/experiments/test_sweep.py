@@ -8,10 +8,11 @@ import pandas as pd
 import pytest
 import submitit  # noqa: F401 (importing it closes logging streams, which must not happen in a test)
 
+from experiments.result import load
 from experiments.sweep import launch
 from experiments.sweep.grid import read_sweep
 from tests.command_line import subspan, succeed
-from tests.manual import SCALE, TUTORIAL_FILE, blocks, commands
+from tests.manual import DOCS, SCALE, TUTORIAL_FILE, blocks, commands
 
 (GRID,) = blocks(SCALE, "toml")
 GRID = GRID.replace('"sort", "count"]', '"gaps.py", "sort"]  # é').replace("[0, 1]", "[0]")
@@ -135,3 +136,15 @@ def test_a_bad_file_is_refused_before_any_job(text, cause):
     assert (result.status, len(result.err.splitlines())) == (2, 1)
     assert cause in result.err
     assert not Path("runs").exists()
+
+
+def test_a_sweep_takes_tables(model_folders, tmp_path):
+    pd.read_csv(DOCS / "examples" / "sentiment.csv")[:40].to_csv(
+        tmp_path / "plain.csv", index=False
+    )
+    options = f'model = {json.dumps(str(model_folders[0]))}\npreset = "smoke"'
+    (tmp_path / "grid.toml").write_text(f'[grid]\ntable = ["plain.csv"]\n[options]\n{options}')
+    succeed("sweep", tmp_path / "grid.toml", "--out", tmp_path / "sweep")
+    gathered = load(tmp_path / "sweep")
+    assert gathered.verdicts["table"].tolist() == ["plain.csv"]
+    assert "Every check" in gathered.report.read_text(encoding="utf-8")
