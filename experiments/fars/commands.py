@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,10 +14,12 @@ from experiments.fars.design import Design
 from experiments.fars.geometry.analysis import check_analysis_size
 from experiments.fars.options import Options, load_design
 from experiments.fars.report import views
+from experiments.fars.report.opening import opening
 from experiments.fars.report.sections import PRESENTATION
-from experiments.fars.settings import Settings
+from experiments.fars.settings import Settings, make_settings
 from experiments.fars.user_arrays import UserArrays
 from experiments.pages.report import draw_report
+from experiments.pages.wording import counted
 from experiments.run_folder.folder import RUNS, RunFolder, open_run, slug
 from llm_bridge.loading.prompts import PromptFormat
 from llm_bridge.stimuli.reader import read_stimulus_file
@@ -53,6 +56,33 @@ def _extracted(
         yield stages, run
 
 
+def _preset(runs: Sequence[RunFolder], options: Options) -> str:
+    """Commands with different presets may fill one folder, and one smoke stage makes it rough."""
+    stages = [stage["settings"] for run in runs for stage in run.finished.values()]
+    resamples = [settings["resamples"] for settings in stages if "resamples" in settings]
+    if make_settings("smoke").resamples in (resamples or [options.settings.resamples]):
+        return "smoke"
+    # The other two have the same sizes, and differ in their precision on a GPU.
+    return "paper" if options.loading.gpu_dtype == "float16" else "quick"
+
+
+def _stimuli_name(options: Options) -> str:
+    if options.stimuli is None:
+        return "TriForm (built in)"
+    if isinstance(options.stimuli, str | PathLike):
+        return Path(options.stimuli).name
+    return "a table given in Python"
+
+
+def _describe(run: RunFolder, options: Options, activations: Path | None = None) -> None:
+    source = _stimuli_name(options)
+    if activations:
+        source = f"{activations.name}, with {source}"
+    _, depth, width = run.finished["extract"]["details"]["shape"]
+    saved = f"{counted(depth, 'layer')} of width {width}"
+    run.describe({"activations": saved, "input": source, "preset": _preset([run], options)})
+
+
 def _report(run: RunFolder, settings: Settings) -> dict[str, Path]:
     def make() -> None:
         array_stages.derive_tables(run, settings)
@@ -67,7 +97,7 @@ def _verdicts(run: RunFolder, paths: dict[str, Path]) -> Outcome:
     shown = {f"Claims: {model}": views.short_claims(rows) for model, rows in claims}
     if len(skipped := views.skipped(tables)):
         shown["Skipped"] = skipped[["analysis", "reason"]].drop_duplicates()
-    return Outcome(shown, paths)
+    return Outcome(shown, paths, answer=opening(tables).answer)
 
 
 def _analyse(stages: "ModelStages", run: RunFolder) -> None:
@@ -78,10 +108,11 @@ def _analyse(stages: "ModelStages", run: RunFolder) -> None:
 
 def extract_command(options: Options, out: Path | None) -> Outcome:
     with _extracted(options, out) as (stages, run):
-        paths = {"activations": run.path / array_stages.ARRAYS["trained"]} | _report(
-            run, stages.settings
-        )
-        return Outcome({"Stimuli": views.forms(run.table("stimuli"))}, paths)
+        _describe(run, options)
+        paths = {"activations": run.path / array_stages.ARRAYS["trained"]}
+        paths |= _report(run, stages.settings)
+        shown = {"Stimuli": views.forms(run.table("stimuli"))}
+        return Outcome(shown, paths, answer=opening(run.tables()).answer)
 
 
 def analyze_arrays_command(
@@ -94,12 +125,14 @@ def analyze_arrays_command(
     with open_run(out or RUNS / slug(arrays.name), "model") as run:
         arrays.store(run, settings)
         array_stages.ensure_analysis(run, settings)
+        _describe(run, options, activations)
         return _verdicts(run, _report(run, settings))
 
 
 def analyze_command(options: Options, out: Path | None) -> Outcome:
     with _extracted(options, out, analysing=True) as (stages, run):
         _analyse(stages, run)
+        _describe(run, options)
         return _verdicts(run, _report(run, stages.settings))
 
 
@@ -110,12 +143,13 @@ def patch_command(options: Options, out: Path | None) -> Outcome:
         if not stages.pairs:
             raise InputError("Patching needs two forms, and the stimuli have only one.")
         stages.intervene(run, stages.targets)
+        _describe(run, options)
         paths, tables = _report(run, stages.settings), {}
         for pair in stages.pairs:
             if path := run.finished[stage_name("patch", pair)]["details"].get("path"):
                 title = f"Patching {pair} on the {path} path: means over layers, with 95% intervals"
                 tables[title] = views.short_patching(run.table("patch_summary"), pair)
-        return Outcome(tables, paths)
+        return Outcome(tables, paths, answer=opening(run.tables()).answer)
 
 
 def run_study(stages: "ModelStages", folder: Path) -> Outcome:
@@ -124,6 +158,7 @@ def run_study(stages: "ModelStages", folder: Path) -> Outcome:
         stages.extract(run)
         stages.intervene(run, stages.design.forms)
         _analyse(stages, run)
+        _describe(run, stages._options)
         return _verdicts(run, _report(run, stages.settings))
 
 
@@ -193,10 +228,16 @@ def compare_command(folders: Sequence[Path], options: Options, out: Path | None)
                 if run.finished.get("extract", {}).get("inputs", {}).get("stimuli") != wanted:
                     raise InputError(f"{run.path} was not made from {options.stimuli}.")
         for run in opened:
+            earlier = run.finished.get("analyze")
             _ensure_analysed(run, options)
+            if run.finished["analyze"] != earlier:
+                run.describe({"preset": _preset([run], options)})
             _report(run, settings)
         runs, combined = compare.by_name(opened), stack.enter_context(open_run(out, "comparison"))
         compare.ensure_comparison(combined, runs, settings)
+        sources = dict.fromkeys(run.about.get("input", "not recorded") for run in opened)
+        preset = _preset([combined, *opened], options)
+        combined.describe({"input": "; ".join(sources), "preset": preset})
 
         def make() -> None:
             compare.gather_tables(combined, runs, settings)

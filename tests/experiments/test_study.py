@@ -107,7 +107,8 @@ def test_the_report_is_one_offline_file_drawn_from_the_tables_alone(copy):
     succeed("report", run)
     page = (run / "report.html").read_text()
     assert page == before
-    assert re.search("<h2>(.*?)<", page)[1].startswith("The paper&#39;s claims")
+    assert re.search("<section.*?<h2>(.*?)<", page)[1].startswith("The paper&#39;s claims")
+    assert "This is a smoke run" in page
     assert "<script" not in page
     assert set(re.findall(r'(?:src|href)="(\w+:)', page)) == {"data:"}
     assert page.count("<img") == len(list(run.glob("figures/*.pdf"))) == 10

@@ -5,8 +5,9 @@ from functools import partial
 
 from experiments.fars.causal.summary import ALL
 from experiments.fars.report import figures, views
+from experiments.fars.report.opening import lead_figure, opening
 from experiments.method.checks import RULE
-from experiments.pages.page import Opening, Section, Tables
+from experiments.pages.page import Section, Tables
 from experiments.pages.report import Presentation
 from experiments.run_folder.files import where
 
@@ -127,15 +128,14 @@ def _claims(tables: Tables) -> Iterator[Section]:
 
 
 def _figures(tables: Tables) -> Iterator[Section]:
-    drawn = [tables[needed]["model"] for needed, *_ in _FIGURES if needed in tables]
-    models = list(dict.fromkeys(model for column in drawn for model in column))
+    """Every figure but the one that the report opens with."""
+    models, lead = views.drawn_models(tables), lead_figure(tables)
     if "alignment" in tables:
         yield Section(
             "Alignment between models",
-            "Table 10 and Figure 9. Held out, one model's rows are paired with the other's rows "
-            "of the same concept in another instance and form.",
+            "Table 10, and the numbers of the figure at the top. Held out, one model's rows are "
+            "paired with the other's rows of the same concept in another instance and form.",
             views.alignment(tables["alignment"]),
-            ("alignment", partial(figures.alignment, tables)),
         )
         yield Section(
             "The models side by side",
@@ -148,12 +148,10 @@ def _figures(tables: Tables) -> Iterator[Section]:
         }
         suffix = f": {model}" if len(models) > 1 else ""
         for needed, draw, title, text in _FIGURES:
-            if len(model_tables.get(needed, ())):
-                yield Section(
-                    title + suffix,
-                    text,
-                    figure=(draw.__name__ + suffix, partial(draw, model_tables)),
-                )
+            name = draw.__name__ + suffix
+            is_lead = lead is not None and name == lead.name
+            if len(model_tables.get(needed, ())) and not is_lead:
+                yield Section(title + suffix, text, figure=(name, partial(draw, model_tables)))
 
 
 def _analysis_tables(tables: Tables) -> Iterator[Section]:
@@ -223,4 +221,4 @@ def sections(tables: Tables) -> Iterator[Section]:
             yield Section(f"Concepts: {model}", "", counts.reset_index(), folded=True)
 
 
-PRESENTATION = Presentation(lambda tables: Opening([]), sections)
+PRESENTATION = Presentation(opening, sections)

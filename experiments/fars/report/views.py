@@ -20,6 +20,8 @@ _METHOD_ORDER = (
     "fars_strict",
     "equal_norm",
 )
+# Any other table that a figure is drawn from comes with one of these.
+_DRAWN_TABLES = ("subspace", "rsa", "cka", "patch_summary", "ablation_summary")
 
 
 def _with_published(ours: dict[str, dict[str, object]], headings: dict[str, str]) -> pd.DataFrame:
@@ -39,6 +41,12 @@ def _peak(rows: pd.DataFrame, column: str = "value") -> str:
 
 def _by_model(table: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
     return list(table.groupby("model", sort=False))
+
+
+def drawn_models(tables: Tables) -> list[str]:
+    """The models that have figures. Where there are several, a figure's name has its model's."""
+    drawn = [tables[name]["model"] for name in _DRAWN_TABLES if name in tables]
+    return list(dict.fromkeys(model for column in drawn for model in column))
 
 
 def forms(stimuli: pd.DataFrame) -> pd.DataFrame:
