@@ -19,7 +19,8 @@ from experiments.rasp.check import check_plan
 from experiments.rasp.plan import Plan, make_plan
 from experiments.rasp.presets import PRETRAINED_SETTINGS, pretrained_sizes
 from experiments.rasp.report import views
-from experiments.rasp.results import OUTPUTS, Results
+from experiments.rasp.report.opening import opening
+from experiments.rasp.results import OUTPUTS, Results, task_source
 from experiments.rasp.subject import Subject
 from experiments.resources.language_model import ModelSource
 from experiments.resources.loading import Layers, Loading, choose_layers
@@ -111,10 +112,11 @@ def pretrained_command(
 
         run.ensure(_prompt_stage(plan, source, examples, shots), show_prompt)
         run.ensure(stage("evaluate"), evaluate)
+        run.describe({"input": task_source(plan), "preset": preset})
         if (ability := results.exact_match()) < COMPETENT:
             note(f"{model} cannot do {plan.task.name} (exact match {ability:.2f}).")
         for name in steps:
             run.ensure(stage(name), partial(results.measure, name, subject))
         tables, report = results.report()
     shown = views.headlines(tables, erasure="erase" in steps, swaps="interchange" in steps)
-    return Outcome(shown, {"report": report})
+    return Outcome(shown, {"report": report}, answer=opening(tables).answer)

@@ -7,9 +7,11 @@ from experiments.method.findings import Findings
 from experiments.method.verdicts import judge_variables
 from experiments.pages.page import Tables
 from experiments.pages.report import draw_report
+from experiments.rasp.plan import Plan
 from experiments.rasp.report.sections import PRESENTATION
 from experiments.rasp.subject import Subject
 from experiments.run_folder.folder import RunFolder
+from jax_rasp.tasks import TASKS
 
 _ARRAYS = {"probe": "arrays/probes.safetensors", "interchange": "arrays/interchange.safetensors"}
 
@@ -29,6 +31,11 @@ OUTPUTS = {
         *_tables("interchange", "interchange_pairs", "interchange_checks"),
     ],
 }
+
+
+def task_source(plan: Plan) -> str:
+    """Where a task came from, as its report says."""
+    return "built-in task" if plan.argument in TASKS else Path(plan.argument).name
 
 
 @dataclass(frozen=True)

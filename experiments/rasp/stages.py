@@ -14,7 +14,7 @@ from experiments.console import note, progress
 from experiments.pages.page import Tables
 from experiments.rasp.hosts import with_others
 from experiments.rasp.plan import Plan
-from experiments.rasp.results import OUTPUTS, Results
+from experiments.rasp.results import OUTPUTS, Results, task_source
 from experiments.rasp.subject import Subject
 from experiments.run_folder.folder import RunFolder, open_run
 from jax_rasp.decoder import checkpoint
@@ -64,14 +64,22 @@ def _measure_stage(results: Results, plan: Plan, stage: str) -> None:
         results.measure(stage, Subject.decoder(plan, final.params))
 
 
-def run_stages(plan: Plan, folder: Path, device: str, steps: Sequence[str]) -> tuple[Tables, Path]:
-    """Run or reuse training, scoring and `steps`. Returns the folder's tables and its report."""
+def run_stages(
+    plan: Plan, folder: Path, device: str, steps: Sequence[str], *, preset: str | None
+) -> tuple[Tables, Path]:
+    """Run or reuse training, scoring and `steps`. Returns the folder's tables and its report.
+
+    `preset` is None where the plan has the folder's settings, whose preset then still holds.
+    """
     keep_compiled()
     devices = choose_devices(device)
     kind = devices[0].device_kind
     with open_run(folder, "task") as run, using(devices):
         results = Results(run, {"task": plan.task.name})
         run.ensure(plan.stage("train", OUTPUTS["train"], kind), partial(_train_stage, run, plan))
+        run.describe({"input": task_source(plan)})
+        if preset:
+            run.describe({"preset": preset})
         for name in ("evaluate", *steps):
             stage = plan.stage(name, OUTPUTS[name], kind)
             run.ensure(stage, partial(_measure_stage, results, plan, name))

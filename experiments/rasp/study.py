@@ -10,6 +10,7 @@ from experiments.pages.report import draw_report
 from experiments.rasp.check import check_plan
 from experiments.rasp.plan import make_plan, recorded_settings, task_name, was_trained_on
 from experiments.rasp.report import views
+from experiments.rasp.report.opening import opening
 from experiments.rasp.report.sections import PRESENTATION
 from experiments.rasp.stages import run_stages
 from experiments.run_folder.folder import MANIFEST, RUNS, RunFolder, open_run, slug
@@ -46,9 +47,9 @@ def analyse_command(
         recorded.pop("dataset_size", None)
     plan = make_plan(task, preset, {**recorded, **overrides})
     check_plan(plan, for_probing=True)
-    tables, report = run_stages(plan, folder, device, steps)
+    tables, report = run_stages(plan, folder, device, steps, preset=None if recorded else preset)
     shown = views.headlines(tables, erasure="erase" in steps, swaps="interchange" in steps)
-    return Outcome(shown, {"report": report})
+    return Outcome(shown, {"report": report}, answer=opening(tables).answer)
 
 
 def _gather(combined: RunFolder, runs: Sequence[RunFolder]) -> None:
@@ -83,13 +84,17 @@ def study_command(
     if several:
         with open_run(gathered, "tasks"):
             pass
+    steps = ("probe", "erase", "interchange")
     for folder, plan in plans.items():
         note(f"Studying {plan.task.name} in {folder}")
-        tables, report = run_stages(plan, folder, device, ("probe", "erase", "interchange"))
+        tables, report = run_stages(plan, folder, device, steps, preset=preset)
     if several:
         with ExitStack() as stack:
             runs = [stack.enter_context(open_run(folder, "task")) for folder in plans]
             combined = stack.enter_context(open_run(gathered, "tasks"))
+            sources = dict.fromkeys(run.about["input"] for run in runs)
+            combined.describe({"input": ", ".join(sources), "preset": preset})
             report = combined.ensure_derived(partial(_gather, combined, runs), runs)
             tables = combined.tables()
-    return Outcome(views.headlines(tables, erasure=True, swaps=True), {"report": report})
+    shown = views.headlines(tables, erasure=True, swaps=True)
+    return Outcome(shown, {"report": report}, answer=opening(tables).answer)

@@ -6,6 +6,7 @@ from pathlib import Path
 from experiments.console import Outcome
 from experiments.rasp.plan import make_plan
 from experiments.rasp.report import views
+from experiments.rasp.report.opening import opening
 from experiments.rasp.stages import run_stages
 from experiments.run_folder.folder import RUNS, slug
 
@@ -14,6 +15,8 @@ def train_task(
     task_name: str, *, preset: str, overrides: Mapping[str, str], device: str, out: Path | None
 ) -> Outcome:
     plan = make_plan(task_name, preset, overrides)
-    tables, report = run_stages(plan, out or RUNS / slug(plan.task.name), device, steps=())
+    folder = out or RUNS / slug(plan.task.name)
+    tables, report = run_stages(plan, folder, device, steps=(), preset=preset)
     summary = views.exact_match_summary(tables["exact_match"])
-    return Outcome({"Exact match on unseen sequences": summary}, {"report": report})
+    shown = {"Exact match on unseen sequences": summary}
+    return Outcome(shown, {"report": report}, answer=opening(tables).answer)

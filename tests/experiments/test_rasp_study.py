@@ -121,4 +121,6 @@ def test_a_model_saved_in_format_1_is_probed_as_it_is(tmp_path):
     result = succeed("rasp-probe", "count", "--out", folder, "--set", "probe_tokens=100")
     assert "Reusing train\nReusing evaluate\nRunning probe" in result.err
     assert not (folder / "superseded").exists()
-    assert "count_end_num" in (folder / "report.html").read_text(encoding="utf-8")
+    page = (folder / "report.html").read_text(encoding="utf-8")
+    assert "count_end_num" in page
+    assert "<dt>preset" not in page  # the default preset is not the one that trained this model

@@ -6,20 +6,21 @@ from functools import partial
 import pandas as pd
 
 from experiments.method.verdicts import RULE
-from experiments.pages.page import Opening, Section, Tables
+from experiments.pages.page import Section, Tables
 from experiments.pages.report import Presentation
 from experiments.rasp.report import figures, views
+from experiments.rasp.report.opening import opening
 from experiments.rasp.report.views import exact_match_summary
 
 
-def _exact_match(scores: pd.DataFrame) -> Section:
+def _exact_match(scores: pd.DataFrame, *, with_figure: bool) -> Section:
     return Section(
         "Exact match by length",
         "The share of sequences whose whole output is right under greedy decoding (the "
         "paper's Figure 2). A length counts every token, markers included. No scored "
         "sequence was trained on, and none is counted twice.",
         (views.exact_match_by_task if "seed" in scores else exact_match_summary)(scores),
-        ("exact_match", partial(figures.exact_match, scores)),
+        ("exact_match", partial(figures.exact_match, scores)) if with_figure else None,
     )
 
 
@@ -136,18 +137,21 @@ def sections(tables: Tables) -> Iterator[Section]:
     if "prompt" in tables:
         yield from _pretrained(tables)
     if "verdicts" in tables:
-        seeds = " Brackets below are 95% intervals across seeds." * ("seed" in tables["verdicts"])
-        yield Section("Verdicts", RULE + seeds, views.verdicts(tables["verdicts"]))
+        text = RULE
+        if "seed" in tables["verdicts"]:
+            text += " Brackets below are 95% intervals across seeds."
+        yield Section("Verdicts", text, views.verdicts(tables["verdicts"]))
     if "exact_match" in tables:
-        yield _exact_match(tables["exact_match"])
+        # The report opens with the probes' figure, or without probes with this one.
+        yield _exact_match(tables["exact_match"], with_figure="probes" in tables)
     if "probes" in tables:
         yield Section(
             "Probes",
-            "Accuracy on the output tokens of unseen sequences (the paper's Figure 3). The table "
-            "takes each probe's best layer on validation sequences; −1 is the embedding. Longer "
-            "sequences are past the training length, where a variable may take new values.",
+            "Accuracy on the output tokens of unseen sequences, as in the figure at the top (the "
+            "paper's Figure 3). The table takes each probe's best layer on validation sequences; "
+            "−1 is the embedding. Longer sequences are past the training length, where a variable "
+            "may take new values.",
             views.probes(tables["probes"]),
-            ("probes", partial(figures.probes, tables["probes"])),
         )
     if "erasure" in tables:
         yield from _erasure_tables(tables)
@@ -164,4 +168,4 @@ def sections(tables: Tables) -> Iterator[Section]:
         yield from _details(tables)
 
 
-PRESENTATION = Presentation(lambda tables: Opening([]), sections)
+PRESENTATION = Presentation(opening, sections)

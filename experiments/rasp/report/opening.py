@@ -1,0 +1,191 @@
+"""The first screen of a RASP-L report: can the model do the task, and does it hold and use the
+program's variables?"""
+
+from dataclasses import replace
+from functools import partial
+
+import pandas as pd
+
+from experiments.method.verdicts import COMPETENT
+from experiments.pages.page import Opening, Tables
+from experiments.pages.wording import counted, layer_list, listed, spanned
+from experiments.rasp.report import figures
+from experiments.run_folder.files import where
+
+_USED = "decodable and used"
+_UNTESTED = "use not tested: "
+
+
+def _run_keys(table: pd.DataFrame) -> list[str]:
+    """The columns that tell one model's rows from another's."""
+    return [key for key in ("task", "seed") if key in table]
+
+
+def _mean_by_run(scores: pd.DataFrame) -> pd.Series:
+    return scores.groupby(_run_keys(scores))["exact_match"].mean()
+
+
+def _names(chosen: pd.DataFrame, verdicts: pd.DataFrame) -> str:
+    """The variables in some rows of `verdicts`, with a count where other runs disagree."""
+    runs = verdicts["variable"].value_counts()
+    # Quoted, since a user's name may be a common word, such as "first".
+    return listed(
+        f'"{name}"' if len(rows) == runs[name] else f'"{name}" ({len(rows)} of {runs[name]} runs)'
+        for name, rows in chosen.groupby("variable", sort=False)
+    )
+
+
+def _checks_of(chosen: pd.DataFrame, checks: pd.DataFrame) -> pd.DataFrame:
+    return checks.merge(chosen[[*_run_keys(chosen), "variable"]])
+
+
+def _beside_best_control(chosen: pd.DataFrame, checks: pd.DataFrame) -> tuple[str, str]:
+    by_variable = _checks_of(chosen, checks).groupby([*_run_keys(chosen), "variable"])
+    return spanned(by_variable["value"].first()), spanned(by_variable["baseline"].max())
+
+
+def _ability(scores: pd.DataFrame) -> str:
+    tasks, runs = listed(scores["task"]), len(_mean_by_run(scores))
+    if "model" in scores:
+        subject = f"After worked examples of {tasks}, {listed(scores['model'])} scored"
+        familiar = "the examples' lengths"
+    else:
+        models = "a transformer" if runs == 1 else f"{runs} transformers"
+        subject = f"After training on {tasks}, {models} scored"
+        familiar = "the training lengths"
+    is_longer = scores["length"] > scores["train_length"]
+    groups = {familiar: scores[~is_longer], "greater lengths": scores[is_longer]}
+    shares = [
+        f"{spanned(_mean_by_run(rows))} at {lengths}"
+        for lengths, rows in groups.items()
+        if len(rows)
+    ]
+    return f"{subject} {' and '.join(shares)}, counting unseen sequences that are wholly right."
+
+
+def _readable(verdicts: pd.DataFrame, checks: pd.DataFrame) -> str:
+    variables = counted(verdicts["variable"].nunique(), "intermediate variable")
+    start = f"The reference code, in the language RASP-L, has {variables}"
+    trivial = where(verdicts, verdict="trivial")
+    if len(trivial) == len(verdicts):
+        return (
+            f"{start}, but a probe can show nothing here: {_names(trivial, verdicts)} can be "
+            "guessed from the token, the step or the next token alone."
+        )
+    if len(trivial):
+        start += f" ({trivial['variable'].nunique()} trivial to guess)"
+    decodable = verdicts[verdicts["verdict"].isin(["decodable", _USED])]
+    if len(decodable):
+        accuracy, control = _beside_best_control(decodable, checks)
+        return (
+            f"{start}; a linear probe reads {_names(decodable, verdicts)} from the activations "
+            f"with {accuracy} accuracy, against {control} for the best control: a clear lead."
+        )
+    unread = verdicts[verdicts["verdict"] != "trivial"]
+    accuracy, control = _beside_best_control(unread, checks)
+    return (
+        f"{start}; a linear probe reads {_names(unread, verdicts)} from the activations with "
+        f"{accuracy} accuracy, against {control} for the best control: no clear lead."
+    )
+
+
+def _erased(tables: Tables) -> list[str]:
+    verdicts = tables["verdicts"]
+    used, decodable = where(verdicts, verdict=_USED), where(verdicts, verdict="decodable")
+    reasons = decodable["reason"].astype(str)
+    tested = used if len(used) else decodable[~reasons.str.startswith(_UNTESTED)]
+    if len(tested):
+        checks = _checks_of(tested, tables["erasure_checks"])
+        intact = where(checks, measure="intact")
+        random = where(checks, measure="variance_matched")["value"]
+        meaning = "use is not shown"
+        if len(used):
+            meaning = "this suggests use, though an unused but correlated variable can pass too"
+        return [
+            f"Erasing {_names(tested, verdicts)} takes the share of right outputs from "
+            f"{spanned(intact['value'])} to {spanned(intact['baseline'])}, against "
+            f"{spanned(random)} for a random erasure of equal variance: {meaning}."
+        ]
+    familiar = tables["exact_match"].query("length <= train_length")
+    if (_mean_by_run(familiar) < COMPETENT).all():
+        return ["With so few outputs right, no erasure or swap can show that a variable is used."]
+    if len(decodable):
+        why = "; ".join(reasons.str.removeprefix(_UNTESTED).unique())
+        return [f"Use was not tested by erasure: {why}."]
+    return []
+
+
+def _swapped(tables: Tables) -> list[str]:
+    verdicts = tables["verdicts"]
+    if "interchange" not in verdicts:
+        return []
+    follows = verdicts[verdicts["interchange"].isin(["follows the program", "follows in part"])]
+    tested = follows if len(follows) else where(verdicts, interchange="does not follow")
+    if tested.empty:
+        return []
+    agreement, control = _beside_best_control(tested, tables["interchange_checks"])
+    meaning = "no clear lead"
+    if len(follows):
+        meaning = "a clear lead, though a variable that only mirrors the output can pass too"
+    return [
+        f"Swapping {_names(tested, verdicts)} between two inputs gives {agreement} of the changed "
+        f"tokens that the code predicts, against {control} for the best control: {meaning}."
+    ]
+
+
+def _answer(tables: Tables) -> list[str]:
+    if "exact_match" not in tables:
+        return ["The run stopped before the model was scored. Run its command again."]
+    answer = [_ability(tables["exact_match"])]
+    if "verdicts" in tables:
+        readable = _readable(tables["verdicts"], tables["probe_checks"])
+        return [*answer, readable, *_erased(tables), *_swapped(tables)]
+    if "probes" in tables:
+        return [*answer, "The run stopped before its probes were judged. Run its command again."]
+    return [*answer, "Nothing inside has been probed yet: rasp-probe does that."]
+
+
+def _facts(tables: Tables) -> dict[str, str]:
+    first = next(tables[name] for name in ("exact_match", "loss", "prompt") if name in tables)
+    facts = {"task": listed(first["task"])}
+    if "model" in first:
+        facts["model"] = listed(first["model"])
+    if "loss" in tables:
+        steps = tables["loss"].groupby(_run_keys(tables["loss"]))["step"].max()
+        facts["model"] = f"trained from scratch for {spanned(steps, '{:,}')} steps"
+    if "seed" in first:
+        facts["seeds"] = listed(first["seed"])
+    if "exact_match" in tables:
+        scores = tables["exact_match"]
+        fitted = "examples" if "model" in scores else "training"
+        facts["lengths"] = (
+            f"{fitted} up to {spanned(scores['train_length'], '{}')} tokens, "
+            f"tests up to {scores['length'].max()}"
+        )
+    if "prompt" in tables:
+        facts["sample text"] = "\n".join(tables["prompt"]["text"].iloc[:2])
+    if "probes" in tables:
+        facts["variables"] = listed(tables["probes"]["variable"])
+        blocks = tables["probes"].query("layer >= 0")["layer"]
+        facts["layers probed"] = f"{layer_list(blocks)} and the embedding"
+    return facts
+
+
+def opening(tables: Tables) -> Opening:
+    words = Opening(_answer(tables), _facts(tables))
+    if "probes" in tables:
+        caption = (
+            "How well a linear probe reads each variable at each layer, on unseen sequences. "
+            "See whether the trained model's solid blue line rises above the untrained "
+            "model, shuffled labels and the best lookup from the tokens."
+        )
+        draw = partial(figures.probes, tables["probes"])
+        return replace(words, figure=("probes", draw), caption=caption)
+    if "exact_match" in tables:
+        caption = (
+            "The share of unseen sequences whose whole output is right, by their length. A curve "
+            "that stays high to the right of the dashed line generalises to longer sequences."
+        )
+        draw = partial(figures.exact_match, tables["exact_match"])
+        return replace(words, figure=("exact_match", draw), caption=caption)
+    return words
