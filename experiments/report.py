@@ -1,6 +1,7 @@
 """`report`: draw any run folder again, whichever study filled it."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from experiments.console import Outcome
@@ -23,7 +24,16 @@ def _study(tables: Tables) -> Presentation:
 
 
 def _opening(tables: Tables) -> Opening:
-    return _study(tables).opening(tables)
+    if "runs" not in tables:
+        return _study(tables).opening(tables)
+    states = tables["runs"]["state"]
+    done = states.eq("done").sum()
+    jobs = f"Of the sweep's jobs, {done} finished and {len(states) - done} failed"
+    if not done:
+        return Opening([f"{jobs}, so there are no results.", "The table Runs says why."])
+    opening = _study(tables).opening(tables)
+    first, *rest = opening.answer
+    return replace(opening, answer=[f"{jobs}; {first[0].lower()}{first[1:]}", *rest])
 
 
 def _sections(tables: Tables) -> Iterator[Section]:

@@ -16,7 +16,7 @@ import torch
 from experiments.bench.contest import Setup, run_contest
 from experiments.console import Outcome, note
 from experiments.pages.report import draw_report
-from experiments.pages.timings import PRESENTATION, summary
+from experiments.pages.timings import PRESENTATION, opening, summary
 from experiments.run_folder.folder import RUNS, Stage, open_run
 from jax_rasp.runtime.devices import choose_device, using
 from llm_bridge.loading import models
@@ -99,10 +99,10 @@ def bench_command(
             name="bench", settings=settings, seed=setup.seed, outputs=outputs, device=setup.device
         )
         run.ensure(stage, compute)
-        report, table = (
-            run.ensure_derived(lambda: draw_report(run, PRESENTATION)),
-            run.table("bench"),
-        )
+        run.describe({"preset": preset})
+        report = run.ensure_derived(lambda: draw_report(run, PRESENTATION))
+        table = run.table("bench")
     title = f"Median seconds [least, most] on {hardware}"
     status = int(table["result"].eq("answers differ").any())
-    return Outcome({title: summary(table)}, {"report": report}, status)
+    answer = opening({"bench": table}).answer
+    return Outcome({title: summary(table)}, {"report": report}, status, answer)

@@ -1,11 +1,15 @@
 """The benchmark's table, as the console and the report show it."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import pandas as pd
+from matplotlib.figure import Figure
 
 from experiments.pages.page import Opening, Section, Tables
+from experiments.pages.plotting import BLUE, panels
 from experiments.pages.report import Presentation
+from experiments.pages.wording import listed, spanned
 
 
 def _seconds(row: pd.Series, side: str) -> str | None:
@@ -40,6 +44,57 @@ def summary(bench: pd.DataFrame) -> pd.DataFrame:
     )
 
 
+def _ratios(compared: pd.DataFrame) -> Figure:
+    figure, (axes,) = panels(1)
+    figure.set_figheight(1 + 0.3 * len(compared))
+    places = range(len(compared))
+    axes.plot(compared["ratio"], places, "o", color=BLUE, markersize=6)
+    axes.axvline(1, color="black", lw=0.6)
+    axes.set_yticks(places, compared["work"] + ": " + compared["peer"])
+    axes.set(xscale="log", xlabel="Their time ÷ ours", ylim=(len(compared) - 0.5, -0.5))
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.xaxis.set_minor_formatter("")
+    return figure
+
+
+def _targets(bench: pd.DataFrame) -> list[str]:
+    met, missed = bench["result"].eq("met").sum(), bench[bench["result"] == "missed"]
+    if bench["result"].eq("too small to judge").any():
+        return ["The work was too small to judge against the speed targets."]
+    if len(missed):
+        total = met + len(missed)
+        return [f"It met {met} of {total} speed targets, and missed in {listed(missed['work'])}."]
+    return [f"It met {met} of {met} speed targets."] if met else []
+
+
+def opening(tables: Tables) -> Opening:
+    bench = tables["bench"]
+    differs = bench["result"] == "answers differ"
+    # A ratio means nothing where the answers differ.
+    compared = bench[~differs].dropna(subset="ratio") if "ratio" in bench else bench.iloc[:0]
+    answer = [f"We timed subspan at {listed(bench['work'])}."]
+    if len(compared):
+        answer.append(
+            f"It ran at {spanned(compared['ratio'], '{:.1f}')} times the speed of the other tools "
+            f"that gave the same answers: {listed(compared['peer'])}."
+        )
+    elif not differs.any():
+        answer.append("No other tool ran beside it.")
+    if differs.any():
+        rows = bench[differs]
+        rivals = listed(rows["peer"] + " in " + rows["work"])
+        answer.append(f"Its answers differ from those of {rivals}, so those times do not compare.")
+    answer += _targets(bench)
+    facts = {"hardware": bench["hardware"].iloc[0], "repeats": str(bench["repeats"].iloc[0])}
+    if compared.empty:
+        return Opening(answer, facts)
+    caption = (
+        "Each tool's median time as a multiple of subspan's, on a logarithmic axis. To the right "
+        "of the line, subspan is the faster."
+    )
+    return Opening(answer, facts, ("ratios", partial(_ratios, compared)), caption)
+
+
 def sections(tables: Tables) -> Iterator[Section]:
     if "bench" not in tables:
         return
@@ -60,4 +115,4 @@ def sections(tables: Tables) -> Iterator[Section]:
     )
 
 
-PRESENTATION = Presentation(lambda tables: Opening([]), sections)
+PRESENTATION = Presentation(opening, sections)

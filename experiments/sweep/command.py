@@ -130,4 +130,5 @@ def sweep_command(file: Path, out: Path | None, check: Callable[[Sequence[str]],
     shown = table.assign(ran=["now" if name in pending else "earlier" for name in launches])
     paths = {"table": out / "tables" / "runs.csv", "report": report}
     status = 1 if reasons else 0
-    return Outcome({"Runs": shown[["run", "state", "ran", "seconds", "reason"]]}, paths, status)
+    shown = shown[["run", "state", "ran", "seconds", "reason"]]
+    return Outcome({"Runs": shown}, paths, status, ANY_STUDY.opening(combined.tables()).answer)

@@ -1,0 +1,194 @@
+"""The sentences that reports open with, for tables whose meaning is known."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from experiments.pages.wording import layer_list, listed, spanned
+from experiments.report import ANY_STUDY
+from experiments.run_folder.folder import open_run
+from tests.command_line import succeed
+
+FORMAT_1 = Path(__file__).parent.parent / "fixtures" / "format-1"
+
+
+def answer(tables):
+    return ANY_STUDY.opening(tables).answer
+
+
+def table(columns, *rows):
+    return pd.DataFrame(rows, columns=columns.split())
+
+
+def stacked(column, **runs):
+    """Several runs' tables, as a folder that gathers them has them."""
+    marked = [
+        {name: rows.assign(**{column: mark}) for name, rows in tables.items()}
+        for mark, tables in runs.items()
+    ]
+    return {name: pd.concat([run[name] for run in marked], ignore_index=True) for name in marked[0]}
+
+
+def fars_tables(*, probe=0.6, passed=True, spelling=0.8):
+    tables = {
+        "stimuli": table("concept form text", ("sum", "en", "1 and 2"), ("gap", "math", "3 - 1")),
+        "claims": table(
+            "claim paper paper_null value null verdict",
+            ("fars_probe", 0.9, 0.3, probe, 0.1, "not supported"),
+            ("fars_overlap", 0.9, 0.8, 0.7, 0.69, "inconclusive"),
+        ),
+        "checks": table(
+            "claim against baseline passed",
+            ("fars_probe", "chance", 0.1, True),
+            ("fars_probe", "an untrained model", 0.2, passed),
+            ("fars_probe", "character n-grams", spelling, False),
+        ),
+        "held_out": table(
+            "features held_out space metric value low null",
+            ("ngram", "instance_and_form", "fars", "probe", spelling, spelling - 0.05, 0.1),
+        ),
+    }
+    return {name: rows.assign(model="tiny") for name, rows in tables.items()}
+
+
+def rasp_tables(verdict="decodable and used", reason=np.nan, swap="follows the program", score=1.0):
+    tables = {
+        "exact_match": table("length exact_match train_length", (8, score, 10), (20, 0.4, 10)),
+        "verdicts": table("verdict reason interchange", (verdict, reason, swap)),
+        "probe_checks": table("value baseline", (0.95, 0.1), (0.95, 0.3)),
+        "erasure_checks": table(
+            "measure value baseline", ("intact", 0.7, 0.05), ("variance_matched", 0.6, 0.05)
+        ),
+        "interchange_checks": table("value baseline", (0.92, 0.25), (0.92, 0.02)),
+    }
+    return {name: rows.assign(task="count", variable="end") for name, rows in tables.items()}
+
+
+def test_lists_and_ranges():
+    assert listed("abca") == "a, b and c"
+    assert listed(range(9)) == "0, 1, 2, 3, 4 and 4 more"
+    assert (spanned([0.5, 0.201]), spanned([0.2, 0.201])) == ("20% to 50%", "20%")
+    assert (layer_list([2, 0, 1]), layer_list([0, 4, 8])) == ("0 to 2", "0, 4, 8")
+
+
+def test_losing_to_spelling_is_not_held_against_the_subspace():
+    _, probe, spelling, patch = answer(fars_tables())
+    assert probe.endswith(
+        "60% of the time, against 10% by chance and 20% in an untrained model: a clear lead."
+    )
+    assert spelling.startswith(
+        "Spelling also tells these stimuli apart (character n-grams score 80%)"
+    )
+    assert patch.endswith("against 69% from a text of another concept: no clear lead.")
+    assert "not clearly above chance" in answer(fars_tables(spelling=0.12))[2]
+
+
+def test_compared_models_get_ranges_and_their_agreement():
+    tables = stacked("model", a=fars_tables(), b=fars_tables(probe=0.25, passed=False))
+    tables["alignment"] = table(
+        "metric protocol features value null",
+        ("cca", "held_out", "trained", 0.4, 0.0),
+        ("cca", "held_out", "untrained", 0.1, 0.0),
+    )
+    opening = ANY_STUDY.opening(tables)
+    first, probe, _, _ = opening.answer
+    assert first.endswith("correlate at 0.40 (CCA), against 0.10 between untrained models.")
+    assert "25% to 60% of the time" in probe
+    assert probe.endswith("a clear lead in 1 of 2 models.")
+    assert (opening.facts["model"], opening.figure[0]) == ("a and b", "alignment")
+
+
+def test_an_extraction_claims_nothing():
+    opening = ANY_STUDY.opening({"stimuli": fars_tables()["stimuli"]})
+    assert opening.answer == [
+        "We saved the activations of tiny on 2 texts of 2 concepts in 2 forms.",
+        "Nothing has been tested yet: llm-analyze and llm-patch do that.",
+    ]
+    assert (opening.facts["sample text"], opening.figure) == ("1 and 2", None)
+
+
+def test_a_verdict_of_use_comes_with_its_control_and_its_limit():
+    ability, probe, erasure, swap = answer(rasp_tables())
+    assert "100% at the training lengths and 40% at greater lengths" in ability
+    assert 'reads "end" from the activations with 95% accuracy, against 30%' in probe
+    assert "from 70% to 5%, against 60%" in erasure
+    assert "correlated variable can pass" in erasure
+    assert "92% of the changed tokens that the code predicts, against 25%" in swap
+    assert "mirrors the output can pass" in swap
+
+
+@pytest.mark.parametrize(
+    ("verdict", "reason", "score", "ending"),
+    [
+        ("decodable", "fails: erasing hurts", 1.0, "use is not shown."),
+        ("decodable", "use not tested: run rasp-erase", 1.0, "by erasure: run rasp-erase."),
+        ("not decodable", "fails: beats shuffled labels", 1.0, "best control: no clear lead."),
+        ("not decodable", "fails: beats shuffled labels", 0.1, "show that a variable is used."),
+        ("trivial", "follows from the token", 1.0, "the next token alone."),
+    ],
+)
+def test_no_other_verdict_reads_as_use(verdict, reason, score, ending):
+    sentences = answer(rasp_tables(verdict, reason, "not tested", score))
+    assert sentences[-1].endswith(ending)
+    assert "suggests use" not in " ".join(sentences)
+
+
+def test_seeds_that_disagree_are_counted():
+    unused = rasp_tables("decodable", "fails: erasing hurts", "does not follow", 0.8)
+    ability, probe, erasure, swap = answer(stacked("seed", a=rasp_tables(), b=unused))
+    assert "2 transformers scored 80% to 100%" in ability
+    assert 'reads "end" from' in probe
+    assert erasure.startswith('Erasing "end" (1 of 2 runs)')
+    assert swap.startswith('Swapping "end" (1 of 2 runs)')
+
+
+def test_a_sweep_counts_its_jobs():
+    runs = table("run state", ("a", "done"), ("b", "failed"))
+    first, *rest = answer(rasp_tables() | {"runs": runs})
+    assert first.startswith("Of the sweep's jobs, 1 finished and 1 failed; after training on count")
+    assert rest == answer(rasp_tables())[1:]
+    none = answer({"runs": runs.assign(state="failed")})
+    assert none[0] == "Of the sweep's jobs, 0 finished and 2 failed, so there are no results."
+
+
+def test_a_benchmark_compares_only_equal_answers():
+    bench = table(
+        "work peer ratio result",
+        ("rsa", "slow", 12.0, "met"),
+        ("ridge", "close", 0.5, "missed"),
+        ("ridge", "wrong", 99.0, "answers differ"),
+        ("ridge", "absent", np.nan, "absent is not installed"),
+    ).assign(hardware="a CPU", repeats=3)
+    _, speed, differing, targets = answer({"bench": bench})
+    assert "0.5 to 12.0 times the speed" in speed
+    assert "wrong in ridge" in differing
+    assert targets == "It met 1 of 2 speed targets, and missed in ridge."
+    assert answer({"bench": bench.iloc[3:].drop(columns="ratio")})[1:] == [
+        "No other tool ran beside it."
+    ]
+
+
+@pytest.mark.parametrize(
+    ("kind", "figure", "phrases"),
+    [
+        ("task", "exact_match", ["0% at the training lengths", "rasp-probe does that"]),
+        ("model", "protocols", ["8% of the time, against 6% by guessing", "flatters", "keeps 11%"]),
+    ],
+)
+def test_an_old_folder_opens_with_an_answer_and_draws_no_figure_twice(
+    kind, figure, phrases, tmp_path, monkeypatch
+):
+    drawn = []
+    monkeypatch.setattr(
+        "experiments.pages.page._save_figure", lambda _, name, __: drawn.append(name)
+    )
+    folder = shutil.copytree(FORMAT_1 / kind, tmp_path / kind)
+    printed = succeed("report", folder).out
+    assert all(phrase in printed for phrase in phrases)
+    assert drawn.count(figure) == 1
+    assert "smoke run" not in (folder / "report.html").read_text(encoding="utf-8")
+    with open_run(folder) as run:
+        assert ANY_STUDY.opening(run.tables()).figure[0] == figure
