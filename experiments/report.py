@@ -32,8 +32,7 @@ def _opening(tables: Tables) -> Opening:
     if not done:
         return Opening([f"{jobs}, so there are no results.", "The table Runs says why."])
     opening = _study(tables).opening(tables)
-    first, *rest = opening.answer
-    return replace(opening, answer=[f"{jobs}; {first[0].lower()}{first[1:]}", *rest])
+    return replace(opening, answer=[f"{jobs}.", *opening.answer])
 
 
 def _sections(tables: Tables) -> Iterator[Section]:

@@ -158,7 +158,7 @@ def run_study(stages: "ModelStages", folder: Path) -> Outcome:
         stages.extract(run)
         stages.intervene(run, stages.design.forms)
         _analyse(stages, run)
-        _describe(run, stages._options)
+        _describe(run, stages.options)
         return _verdicts(run, _report(run, stages.settings))
 
 

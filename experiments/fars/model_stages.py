@@ -72,7 +72,7 @@ class ModelStages:
 
     def __init__(self, model: str | Loaded, options: Options, design: Design) -> None:
         settings = options.settings
-        self.design, self.settings, self._options = design, settings, options
+        self.design, self.settings, self.options = design, settings, options
         self.pairs = choose_pairs(design, options)
         self.targets = [design.split_pair(pair)[1] for pair in self.pairs]
         self.source = ModelSource(model, options.loading, settings.seed)
@@ -105,7 +105,7 @@ class ModelStages:
         if self.source.given:
             settings["source"] = "loaded"
         # Listed only when set, so that a folder which never recorded them stays reusable.
-        given = asdict(self._options.form) | {"instances": self._options.instances}
+        given = asdict(self.options.form) | {"instances": self.options.instances}
         stage = self._stage(
             name="extract",
             settings=settings | {name: value for name, value in given.items() if value},
@@ -186,7 +186,7 @@ class ModelStages:
         for form in self.design.split_pair(pair):
             rows = self.design.rows_of(form)
             texts = [self._texts[row] + SHARED_ENDING for row in rows]
-            tokenized = self.source.tokenize(texts, self._options.form)
+            tokenized = self.source.tokenize(texts, self.options.form)
             if form not in self._ended:
                 self._ended[form] = _extract(self.source.trained(), tokenized)
             ended[rows] = self._ended[form]

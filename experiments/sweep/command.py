@@ -11,6 +11,7 @@ import pandas as pd
 
 from experiments.console import Outcome, note
 from experiments.pages.report import draw_report
+from experiments.pages.wording import listed
 from experiments.report import ANY_STUDY
 from experiments.run_folder.files import file_hash
 from experiments.run_folder.folder import RUNS, RunFolder, open_run, slug
@@ -126,6 +127,8 @@ def sweep_command(file: Path, out: Path | None, check: Callable[[Sequence[str]],
             )
             draw_report(combined, ANY_STUDY)
 
+        presets = {run.about["preset"] for run in runs if "preset" in run.about}
+        combined.describe({"input": file.name, "preset": listed(sorted(presets)) or "not recorded"})
         report = combined.ensure_derived(make, runs, also=table.to_csv())
     shown = table.assign(ran=["now" if name in pending else "earlier" for name in launches])
     paths = {"table": out / "tables" / "runs.csv", "report": report}

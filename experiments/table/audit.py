@@ -10,6 +10,7 @@ from sklearn.linear_model import RidgeClassifier
 
 from experiments.method.maps.design import FIT, NO_SOURCE, SPLIT_NAMES, TEST, Design
 from experiments.method.maps.verdicts import FEWEST_TEST_GROUPS
+from experiments.pages.wording import counted, spanned
 from experiments.run_folder.files import USER_COLUMN
 from experiments.table.rows import LabelledTexts
 from experiments.table.splits import DEALING
@@ -32,7 +33,7 @@ def words_are_right(texts: pd.Series, design: Design) -> Bool[np.ndarray, " test
 
 def _rows(marked: pd.Series) -> str:
     rows = ", ".join(map(str, marked.index[marked][:_EXAMPLES]))
-    return f"{marked.sum()} rows, such as {rows}"
+    return f"{counted(marked.sum(), 'row')}, such as {rows}"
 
 
 def _counts(table: pd.DataFrame, design: Design) -> Iterator[Finding]:
@@ -43,7 +44,7 @@ def _counts(table: pd.DataFrame, design: Design) -> Iterator[Finding]:
         f"{count} for {name}" for count, name in zip(groups, SPLIT_NAMES, strict=True)
     )
     sizes = np.bincount(design.groups)
-    yield "groups", f"{sum(groups)} of {sizes.min()} to {sizes.max()} rows: {shares}"
+    yield "groups", f"{sum(groups)} of size {spanned(sizes, '{}')}: {shares}"
     if groups[TEST] < FEWEST_TEST_GROUPS:
         dealt = np.resize(DEALING, len(DEALING) * FEWEST_TEST_GROUPS)
         needed = np.flatnonzero(dealt == TEST)[FEWEST_TEST_GROUPS - 1] + 1

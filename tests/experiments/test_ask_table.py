@@ -124,7 +124,7 @@ def test_match_holds_a_column_fixed_and_the_audit_names_a_column_that_predicts_t
     assert (sides[found.design.sources] == sides).all()
     predictors = found.audit.query("finding == 'a column predicts the label'")["detail"]
     assert [detail.split(":")[0] for detail in predictors] == ["answer", "twin"]
-    assert "1 rows, such as 60" in found.audit.set_index("finding")["detail"]["duplicate texts"]
+    assert "1 row, such as 60" in found.audit.set_index("finding")["detail"]["duplicate texts"]
     assert "too few groups" in set(read(AGREEMENT[:44]).audit["finding"])
     assert "too few groups" not in set(read(AGREEMENT[:48]).audit["finding"])
 

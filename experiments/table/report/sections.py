@@ -9,6 +9,7 @@ from experiments.console import with_interval
 from experiments.method.maps.verdicts import RULE, overreaching, site_name
 from experiments.pages.page import Opening, Section, Tables
 from experiments.pages.report import Presentation
+from experiments.pages.wording import layer_list
 from experiments.run_folder.files import where
 from experiments.run_folder.folder import unique_slug
 from experiments.table.report import figures
@@ -66,7 +67,7 @@ def opening(tables: Tables) -> Opening:
     facts["its label"] = sample["label"]
     if sample.get("answer_tokens"):
         facts["its answer's tokens"] = sample["answer_tokens"]
-    facts["layers"] = ", ".join(map(str, sorted(set(first["sites"]["layer"]))))
+    facts["layers"] = layer_list(first["sites"]["layer"])
     facts["parts"] = ", ".join(first["verdicts"]["part"].unique())
     figure = ("map", partial(figures.site_map, first, main_part(first)))
     if len(runs) == 1:
