@@ -148,8 +148,8 @@ def test_seeds_that_disagree_are_counted():
 def test_a_sweep_counts_its_jobs():
     runs = table("run state", ("a", "done"), ("b", "failed"))
     first, *rest = answer(rasp_tables() | {"runs": runs})
-    assert first.startswith("Of the sweep's jobs, 1 finished and 1 failed; after training on count")
-    assert rest == answer(rasp_tables())[1:]
+    assert first.startswith("Of the sweep's jobs, 1 finished and 1 failed")
+    assert rest == answer(rasp_tables())
     none = answer({"runs": runs.assign(state="failed")})
     assert none[0] == "Of the sweep's jobs, 0 finished and 2 failed, so there are no results."
 

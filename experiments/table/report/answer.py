@@ -91,8 +91,8 @@ def _reading(tables: Tables, part: str) -> str:
     places = []
     for position in told:
         rows = where(tables["sites"], position=position, part=part, measure="probe")
-        nearly_best = chance + 0.8 * (rows["value"].max() - chance)
-        places.append(f"{_place(tables, position)} in {_strong(rows, nearly_best)}")
+        halfway = (chance + rows["value"].max()) / 2
+        places.append(f"{_place(tables, position)} in {_strong(rows, halfway)}")
     tested = where(tables["site_checks"], part=part, check="beats chance")
     best = chance + tested["value"][tested["position"].isin(told)].max()
     return (
@@ -117,12 +117,12 @@ def _use(tables: Tables, part: str) -> str | None:
         tested = where(tables["site_checks"], position=position, part=part, measure="subspace")
         layers = _strong(rows, max(LEAST_EFFECT, rows["value"].max() / 2))
         places.append(
-            f"{_place(tables, position)} in {layers} (effect {tested['value'].iloc[0]:.2f})"
+            f"{_place(tables, position)} in {layers} (effect up to {tested['value'].iloc[0]:.2f})"
         )
     what = "one direction" if tables["examples"]["label"].nunique() == 2 else "its subspace"
     return (
-        f"The model uses it: swapping {what} moves the answer {_joined(places)}, where an effect "
-        "of 1 reverses the choice."
+        f"The model uses it: swapping {what} moves the answer most {_joined(places)}, where an "
+        "effect of 1 reverses the choice."
     )
 
 

@@ -37,7 +37,7 @@ def _heat(axes: Axes, grid: pd.DataFrame, colours: str, low: float, high: float)
     for (row, column), value in np.ndenumerate(grid.to_numpy(float)):
         if step == 1 and np.isfinite(value):
             brightness = np.mean(image.to_rgba(np.array(value))[:3])
-            ink = "white" if brightness < 0.45 else "black"
+            ink = "white" if brightness < 0.5 else "black"
             axes.text(column, row, f"{value:z.2f}", ha="center", va="center", size=7.5, color=ink)
 
 
@@ -55,11 +55,11 @@ def site_map(tables: Tables, part: str) -> Figure:
     maps = [
         (
             "probe",
-            f"Where it can be read: probe accuracy (chance is {chance:.2f})",
+            "Where it can be read (probe accuracy)",
             "Blues",
             chance,
         ),
-        ("subspace", "Where swapping it works: effect (1 reverses the choice)", "RdBu_r", -1),
+        ("subspace", "Where swapping it works (1 is a reversal)", "RdBu_r", -1),
     ]
     maps = [described for described in maps if described[0] in set(sites["measure"])]
     figure, grid = panels(1, len(maps), sharex=True)
