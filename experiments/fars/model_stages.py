@@ -17,6 +17,7 @@ from experiments.fars.causal.patch import SHARED_ENDING, patch_pair, replace_who
 from experiments.fars.design import Activations, Design, DesignError
 from experiments.fars.geometry.full_space import surface_features
 from experiments.fars.options import Options
+from experiments.fars.token_reuse import token_digest, token_inputs
 from experiments.resources.language_model import Loaded, ModelSource
 from experiments.resources.loading import choose_layers, evenly_spaced
 from experiments.resources.memory import require_memory
@@ -87,6 +88,15 @@ class ModelStages:
         require_memory(needed, f"Extracting {len(self._texts)} stimuli", "Give fewer.")
         self._prompts = self.source.tokenize(self._texts, options.form)
 
+    @property
+    def _has_control(self) -> bool:
+        return self.settings.controlled and not self.design.why_no_controls
+
+    def expect_analysis(self, run: RunFolder) -> None:
+        """Its untrained control comes last, and must not be found too large only then."""
+        if self._has_control and "untrained" not in run.finished:
+            self.source.expect_control()
+
     def extract(self, run: RunFolder) -> None:
         def compute() -> Mapping[str, Any]:
             activations = _extract(self.source.trained(), self._prompts, run.pieces("extract"))
@@ -99,8 +109,11 @@ class ModelStages:
             return {
                 "shape": list(activations.shape),
                 "adds_bos": all(ids[0] == bos for ids in self._prompts),
+                "tokens": token_digest(self._prompts),
             }
 
+        self.source.adopt_dtype(run, "extract")
+        tokens = token_inputs(run, self._prompts, self.source, self.options.form)
         settings = {"model": self.source.name, "dtype": self.source.dtype}
         if self.source.given:
             settings["source"] = "loaded"
@@ -109,7 +122,7 @@ class ModelStages:
         stage = self._stage(
             name="extract",
             settings=settings | {name: value for name, value in given.items() if value},
-            inputs={"model": self.source.version, "stimuli": digest(self.design.stimuli)},
+            inputs={"model": self.source.version, "stimuli": digest(self.design.stimuli)} | tokens,
             outputs=[array_stages.ARRAYS["trained"], "tables/stimuli.csv"],
         )
         run.ensure(stage, compute)
@@ -120,7 +133,7 @@ class ModelStages:
             activations = _extract(self.source.untrained(), self._prompts, run.pieces("untrained"))
             write_arrays(run.path / array_stages.ARRAYS["untrained"], {"activations": activations})
 
-        if self.settings.controlled and not self.design.why_no_controls:
+        if self._has_control:
             outputs = [array_stages.ARRAYS["untrained"]]
             run.ensure(
                 self._stage(name="untrained", settings={}, needs=["extract"], outputs=outputs),
@@ -137,6 +150,7 @@ class ModelStages:
         require_memory(needed, f"Patching {largest} texts of one form", "Give fewer --layers.")
         # All of them hang on this stage, so that one table never mixes different settings.
         shared = self.settings.pick("k", "random_draws", "protocol", "resamples")
+        shared |= self.source.method_settings
         plan = self._stage(
             name="plan", settings={"layers": self.layers, **shared}, needs=["extract"], outputs=[]
         )

@@ -54,6 +54,7 @@ def _prompt_stage(plan: Plan, source: ModelSource, examples: str, shots: int) ->
             "train_length": data.train_length,
             "vocab_size": data.vocab_size,
             "holdout": data.holdout,
+            **source.method_settings,
         },
         seed=data.seed,
         inputs={
@@ -110,6 +111,9 @@ def pretrained_command(
                 planned = replace(planned, settings={**planned.settings, "layers": chosen})
             return replace(planned, needs=["prompt"]) if planned.needs == ["train"] else planned
 
+        source.adopt_dtype(run, "prompt")
+        if "probe" in steps and "probe" not in run.finished:
+            source.expect_control()
         run.ensure(_prompt_stage(plan, source, examples, shots), show_prompt)
         run.ensure(stage("evaluate"), evaluate)
         run.describe({"input": task_source(plan), "preset": preset})

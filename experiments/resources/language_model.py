@@ -2,15 +2,16 @@
 
 import gc
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 
 from experiments.console import note
-from experiments.resources.loading import Loading
+from experiments.resources.loading import DTYPES, Loading
 from experiments.resources.memory import free_memory, require_memory
+from experiments.run_folder.folder import RunFolder
 from llm_bridge.forward.hooked_model import HookedModel
 from llm_bridge.forward.state import input_device
 from llm_bridge.loading import models
@@ -27,6 +28,16 @@ class Loaded(NamedTuple):
     name: str
 
 
+def _plain_tensors(value: Any) -> Iterator[torch.Tensor]:
+    """A quantised model's state also holds packed tensors, tuples of them, and dtypes."""
+    if isinstance(value, tuple):
+        for part in value:
+            yield from _plain_tensors(part)
+    elif isinstance(value, torch.Tensor):
+        is_packed = value.is_quantized or type(value) not in (torch.Tensor, torch.nn.Parameter)
+        yield value.dequantize() if is_packed else value
+
+
 def _fingerprint(model: models.Model, tokenizer: models.Tokenizer) -> str:
     """Changes with any weight, with the adapters in use, and with the tokenizer."""
     switches = [
@@ -38,12 +49,13 @@ def _fingerprint(model: models.Model, tokenizer: models.Tokenizer) -> str:
     ]
     words = sorted(tokenizer.get_vocab().items()), tokenizer.chat_template, tokenizer("a").input_ids
     digest = hashlib.sha256(repr((model.config.to_json_string(), switches, words)).encode())
-    for name, tensor in model.state_dict().items():
-        if tensor.is_meta:
-            raise InputError(
-                f"{name} is offloaded. Pass the model's name and a device_map instead."
-            )
-        digest.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
+    for name, value in model.state_dict().items():
+        for tensor in _plain_tensors(value):
+            if tensor.is_meta:
+                raise InputError(
+                    f"{name} is offloaded. Pass the model's name and a device_map instead."
+                )
+            digest.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
     return digest.hexdigest()
 
 
@@ -63,8 +75,27 @@ class ModelSource:
             on_gpu = loading.dtype == "auto" and self.device.type == "cuda"
             dtype = models.choose_dtype(loading.gpu_dtype if on_gpu else loading.dtype, self.device)
         self.dtype = str(dtype).removeprefix("torch.")
-        if loading.device_map:
-            models.require_accelerate()
+        self._needs_control = False
+
+    def adopt_dtype(self, run: RunFolder, stage: str) -> None:
+        """`auto` means the dtype of this model's finished stage, so that work done on a GPU is
+        not done again on a CPU."""
+        earlier = run.finished.get(stage, {}).get("settings", {})
+        asked = self._loading.gpu_dtype if self.device.type == "cuda" else "auto"
+        is_open = not self.given and self._loading.dtype == asked == "auto"
+        if is_open and earlier.get("model") == self.name and earlier.get("dtype") in DTYPES:
+            if earlier["dtype"] != self.dtype:
+                note(f"Keeping to {earlier['dtype']}, as in {run.path}. --dtype would change it.")
+            self.dtype = earlier["dtype"]
+
+    @property
+    def method_settings(self) -> dict[str, str]:
+        """For the key of a stage that takes logits. In half precision they depend on the head's."""
+        return {} if self.dtype == "float32" else {"head_dtype": "float32"}
+
+    def expect_control(self) -> None:
+        """Room for the untrained control is then checked before the trained model does any work."""
+        self._needs_control = True
 
     @cached_property
     def config(self) -> Any:
@@ -97,7 +128,12 @@ class ModelSource:
         return prompts
 
     def _require_room(self, *, trained: bool) -> None:
-        needed = models.count_parameters(self.config) * getattr(torch, self.dtype).itemsize
+        dtype = getattr(torch, self.dtype)
+        if trained:
+            what, needed = self.name, models.weight_bytes(self.config, dtype)
+        else:  # random weights are never quantised
+            what = f"The untrained control of {self.name}"
+            needed = models.count_parameters(self.config) * dtype.itemsize
         gpus = [self.device] if self.device.type == "cuda" else []
         if self._loading.device_map:  # random weights are made on the host, then spread
             gpus = [torch.device(at) for at in range(torch.cuda.device_count())] if trained else []
@@ -105,11 +141,13 @@ class ModelSource:
         if self._loading.device_map or not gpus:
             free += free_memory()
         mend = "Try --dtype bfloat16, --device-map auto or a smaller model."
-        require_memory(1.1 * needed, f"{self.name} in {self.dtype}", mend, free)
+        require_memory(1.1 * needed, f"{what} in {self.dtype}", mend, free)
 
     def trained(self) -> HookedModel:
         if "trained" not in self._held:
             self.release()
+            if self._needs_control:
+                self._require_room(trained=False)
             self._held["trained"] = HookedModel(self.given.module if self.given else self._load())
         return self._held["trained"]
 

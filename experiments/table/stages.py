@@ -174,6 +174,8 @@ class AskStages:
     def run_all(self) -> None:
         """The swaps come before the probes, whose control takes the trained model's place."""
         question, choices = self._question, self._question.choices
+        self._source.adopt_dtype(self._run, "examples")
+        self._source.expect_control()
         self._ensure_examples()
         can_do_task = choices is not None and self._can_do_task(choices)
         if choices and not can_do_task:

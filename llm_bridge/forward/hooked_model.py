@@ -1,6 +1,7 @@
 """A Hugging Face model that is read and edited at any sites and positions."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -10,10 +11,12 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from llm_bridge.forward import layouts, passes
-from llm_bridge.forward.batches import in_batches
+from llm_bridge.forward.batches import in_batches, is_out_of_memory
+from llm_bridge.forward.batching import Batching
 from llm_bridge.forward.kernels import faster_kernels
 from llm_bridge.forward.passes import Logits
-from llm_bridge.forward.paths import PathChoice, Paths, edits_per_call, tail_lengths
+from llm_bridge.forward.paths import Path, PathChoice, Paths, edits_per_call, tail_lengths
+from llm_bridge.forward.requirements import require_a_row_a_token, require_finite, require_gradients
 from llm_bridge.forward.sites import Sites
 from llm_bridge.forward.state import frozen, input_device, rows_per_call, to_device
 from llm_bridge.loading.models import Model, text_config
@@ -25,7 +28,6 @@ from stats.subspace import Basis
 
 Result = TypeVar("Result")
 BySite = dict[Site, Float[np.ndarray, "mark width"]]
-Path = Callable[[Inputs, Sequence[Edit]], Logits]
 Measure = Callable[[Path, Inputs, list[Edit]], Tensor]
 
 _MARKS_ON_DEVICE = 512  # the host waits for the device no more often than this
@@ -77,7 +79,8 @@ def _gather(
 class HookedModel:
     """The weights must not change while this is in use. They are left as they came.
 
-    Texts run in batches of similar lengths, which are halved if memory runs out.
+    Texts run in batches of similar lengths, which are halved if memory runs out. They run one at a
+    time in a model whose batches fail a check against single texts.
     """
 
     def __init__(self, module: Model) -> None:
@@ -85,8 +88,26 @@ class HookedModel:
         self.sites = Sites(module)
         self.depth = len(self.sites.blocks)
         self._paths = Paths(module, self.sites)
+        self._batching = Batching(module, self.sites)
+        self._has_gradients = False
+        self._once(lambda: require_a_row_a_token(module, self.sites))
         self.path: PathChoice | None = None
         """The path of the last call that had a choice."""
+
+    def _once(self, work: Callable[[], Result], *, gradients: bool = False) -> Result:
+        """One pass outside the batches, with their message if memory runs out."""
+        with frozen(self.module, gradients=gradients):
+            return next(in_batches([1], 1, lambda _: work()))[1]
+
+    def _may_batch(self, inputs: Inputs) -> bool:
+        require_runnable([[*inputs.prefix, *ids] for ids in inputs.ids], text_config(self.module))
+        try:
+            with frozen(self.module):
+                return self._batching.is_safe(inputs)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            return False  # two texts do not fit at once
 
     def _in_batches(
         self,
@@ -94,6 +115,7 @@ class HookedModel:
         sizes: Sequence[int],
         work: Callable[[list[int]], Result],
         *,
+        batched: bool,
         gradients: bool = False,
     ) -> Iterator[tuple[list[int], Result]]:
         def in_state(texts: list[int]) -> Result:
@@ -101,7 +123,7 @@ class HookedModel:
                 return work(texts)
 
         require_runnable([[*inputs.prefix, *ids] for ids in inputs.ids], text_config(self.module))
-        budget = rows_per_call(self.module)
+        budget = rows_per_call(self.module) if batched else 0
         if len(inputs.prefix):  # the texts then share one row, and attention is quadratic in it
             budget //= 2
         return in_batches(sizes, budget, in_state)
@@ -138,7 +160,8 @@ class HookedModel:
 
         tails = zip(inputs.ids, tail_lengths(inputs), strict=True)
         sizes = [len(ids) + (per_call - 1) * tail for ids, tail in tails]
-        return self._in_batches(inputs, sizes, work, gradients=gradients)
+        batched = len(inputs) > 1 and self._may_batch(inputs)
+        return self._in_batches(inputs, sizes, work, batched=batched, gradients=gradients)
 
     def run(self, inputs: Inputs, edits: Sequence[Edit]) -> Scores:
         """Score the answers under each edit, on the fastest path that agrees with plain hooks."""
@@ -170,6 +193,7 @@ class HookedModel:
         inputs: Inputs,
         work: Callable[[list[int], layouts.Layout], Result],
         *,
+        batched: bool,
         gradients: bool = False,
     ) -> Iterator[tuple[list[int], Result]]:
         """`work` on batches with one variant of each text. A prefix runs once, if that is right."""
@@ -181,7 +205,7 @@ class HookedModel:
 
         is_packed = False
         if len(inputs.prefix):
-            self.path = next(self._in_batches(inputs, lengths, check))[1]
+            self.path = next(self._in_batches(inputs, lengths, check, batched=batched))[1]
             is_packed = self.path.is_packed
 
         def lay_out_and_work(texts: list[int]) -> Result:
@@ -190,7 +214,9 @@ class HookedModel:
             return work(texts, layouts.whole_texts(self.module, inputs.take(texts)))
 
         sizes = lengths if is_packed else [len(inputs.prefix) + length for length in lengths]
-        return self._in_batches(inputs, sizes, lay_out_and_work, gradients=gradients)
+        return self._in_batches(
+            inputs, sizes, lay_out_and_work, batched=batched, gradients=gradients
+        )
 
     def read(
         self,
@@ -202,24 +228,23 @@ class HookedModel:
         sites = list(dict.fromkeys(sites))
         for site in sites:
             self.sites.module(site)
-        for shortcut in (True, False):
+        is_safe = self._may_batch(inputs)
 
-            def work(_: list[int], layout: layouts.Layout, shortcut: bool = shortcut) -> Any:
-                with faster_kernels(self.module):
-                    return passes.read_marks(
-                        self.module, self.sites, layout, sites, shortcut=shortcut
-                    )
+        def work(_: list[int], layout: layouts.Layout) -> list[Tensor]:
+            with faster_kernels(self.module) if is_safe else nullcontext():
+                return passes.read_marks(self.module, self.sites, layout, sites, shortcut=is_safe)
 
-            found = _gather(inputs, sites, self._single_passes(inputs, work), on_progress)
-            broken = [site.layer for site in sites if not np.isfinite(found[site]).all()]
-            if not broken:
-                return found
-            if min(broken) < max(site.layer for site in sites):  # below the shortcut
-                break
-        raise InputError(
-            f"Layer {min(broken)} gives values that are not finite in {self.module.dtype}. "
-            "Half precision can overflow: use the dtype bfloat16 or float32."
-        )
+        batches = self._single_passes(inputs, work, batched=is_safe)
+        found = _gather(inputs, sites, batches, on_progress)
+        for site in sorted(sites, key=lambda site: site.layer):
+            require_finite(self.module, site.layer, np.isfinite(found[site]).all())
+        return found
+
+    def _require_gradients(self, inputs: Inputs) -> None:
+        ids = max(inputs.ids, key=len)
+        if not self._has_gradients and len(ids) > 1:
+            self._once(lambda: require_gradients(self.module, self.sites, ids), gradients=True)
+            self._has_gradients = True
 
     def gradients(self, inputs: Inputs, sites: Sequence[Site]) -> BySite:
         """Of the log-probability of a text's answers, with respect to each marked activation. One
@@ -232,7 +257,8 @@ class HookedModel:
 
             return passes.mark_gradients(self.module, self.sites, layout, sites, objective)
 
-        batches = self._single_passes(inputs, work, gradients=True)
+        self._require_gradients(inputs)
+        batches = self._single_passes(inputs, work, batched=self._may_batch(inputs), gradients=True)
         return _gather(inputs, sites, batches, lambda count: None)
 
     def gradients_under(
@@ -258,6 +284,7 @@ class HookedModel:
 
     def search(self, inputs: Inputs, search: Search, ranks: Sequence[int]) -> list[Basis]:
         """A subspace of each rank."""
+        self._require_gradients(inputs)
         return [self._search_rank(inputs, search, rank) for rank in ranks]
 
     def _search_rank(self, inputs: Inputs, search: Search, rank: int) -> Basis:
@@ -265,6 +292,7 @@ class HookedModel:
         columns = torch.tensor(search.start[:, :rank], dtype=torch.float32, device=device)
         optimizer = torch.optim.Adam([columns.requires_grad_()], lr=search.rate)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(search.batches))
+        batched = self._may_batch(inputs)
         for step in search.batches:
 
             def gradient(texts: list[int], layout: layouts.Layout, step: Any = step) -> Tensor:
@@ -276,7 +304,9 @@ class HookedModel:
                 loss = -found @ found.new_tensor(search.weights[inputs.answers_of(chosen)])
                 return torch.autograd.grad(loss / len(step), columns)[0]
 
-            batches = self._single_passes(inputs.take(step), gradient, gradients=True)
+            batches = self._single_passes(
+                inputs.take(step), gradient, batched=batched, gradients=True
+            )
             columns.grad = torch.stack([part for _, part in batches]).sum(dim=0)
             optimizer.step()
             schedule.step()

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from llm_bridge.forward.kernels import replaced_forward
 from llm_bridge.forward.layouts import Growth, Layout, Slots
+from llm_bridge.forward.precision import in_float32
 from llm_bridge.forward.sites import Hidden, Sites
 from llm_bridge.forward.state import input_device, to_device
 from llm_bridge.loading.models import Model
@@ -27,7 +28,7 @@ Rows = Float[Tensor, "token width"]
 Index = Int[Tensor, "row_and_column token"]
 
 
-class _AllRead(Exception):
+class AllRead(Exception):
     """Ends a forward pass once nothing more is wanted from it."""
 
 
@@ -113,14 +114,14 @@ def _growing(sites: Sites, growth: Growth) -> Iterator[None]:
 def _two_logits(
     head: nn.Linear, words: Int[Tensor, "token 2"], x: Float[Tensor, "1 token width"]
 ) -> Float[Tensor, "1 token 2"]:
-    words = words.to(head.weight.device)
+    words, x = words.to(head.weight.device), x.to(head.weight.device)
     logits = (head.weight[words].float() * x[0, :, None].float()).sum(dim=2)
     return (logits if head.bias is None else logits + head.bias[words])[None]
 
 
 def answer_logits(model: Model, layout: Layout, *, skip_vocabulary: bool = False) -> Logits:
-    """The head runs on the answering slots alone. With `skip_vocabulary` and foils, a plain linear
-    head computes only the two logits that are wanted, which may halve the cost of a pass."""
+    """The head runs in float32, on the answering slots alone. With `skip_vocabulary` and foils, a
+    plain linear head computes only the two logits that are wanted, which may halve the cost."""
     device, head = input_device(model), model.get_output_embeddings()
     index, narrowed, words = _index(layout.answering, device), False, None
     if layout.contrasts is not None:
@@ -138,6 +139,8 @@ def answer_logits(model: Model, layout: Layout, *, skip_vocabulary: bool = False
         undo.enter_context(head.register_forward_pre_hook(narrow))
         if skipping and words is not None:
             undo.enter_context(replaced_forward(head, partial(_two_logits, head, words)))
+        elif model.dtype != torch.float32:
+            undo.enter_context(in_float32(head))
         logits = model(**layout.arguments).logits
     # A model may use its head's weights without calling it.
     logits = logits[0] if narrowed else _take(logits, index)
@@ -195,7 +198,7 @@ def read_marks(
     def keep(site: Site, hidden: Hidden) -> Hidden:
         found[site] = _take(hidden, index).to(device, torch.float32)
         if len(found) == len(wanted):
-            raise _AllRead
+            raise AllRead
         return hidden
 
     top = max(0, *(site.layer for site in wanted))
@@ -207,7 +210,7 @@ def read_marks(
             mixes_positions = any(isinstance(part, nn.Conv1d) for part in mlp.modules())
             if not mixes_positions:
                 undo.enter_context(replaced_forward(mlp, _only_at(mlp, index)))
-        with suppress(_AllRead):
+        with suppress(AllRead):
             model(**layout.arguments)
     return [found[site] for site in wanted]
 
@@ -231,4 +234,7 @@ def mark_gradients(
         for site in wanted:
             undo.enter_context(sites.hook(site, partial(nudge, site), layout.batch))
         value = objective(answer_logits(model, layout))
-    return list(torch.autograd.grad(value, [nudges[site] for site in wanted]))
+    leaves = [nudges[site] for site in wanted]
+    if not value.requires_grad:
+        return [torch.zeros_like(leaf) for leaf in leaves]
+    return list(torch.autograd.grad(value, leaves, materialize_grads=True))

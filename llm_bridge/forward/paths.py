@@ -4,24 +4,27 @@ Each takes edits in the order of the layers that they leave untouched.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from llm_bridge.forward import layouts
+from llm_bridge.forward import agreement, layouts
 from llm_bridge.forward.batches import is_out_of_memory
 from llm_bridge.forward.kernels import faster_kernels
 from llm_bridge.forward.passes import Logits, edited_logits
 from llm_bridge.forward.sites import Sites
 from llm_bridge.loading.models import Model, text_config
-from stats.edits import Edit
+from stats.edits import Edit, Site
 from stats.errors import InputError
 from stats.inputs import Inputs
 
-_TOLERANCE = 1e-3
+Path = Callable[[Inputs, Sequence[Edit]], Logits]
+
+_TAKE_ANY_MASK = ("sdpa", "eager")
 _COPIED_SLOTS = 384  # in one packed call, whose attention is quadratic in them
 _CACHED_ROWS = 64  # in one call, where each row holds a copy of the cache
 
@@ -54,8 +57,29 @@ def exceeds_window(model: Model, length: int) -> bool:
     return window is not None and 0 < window < length
 
 
-def _tolerance(model: Model, truth: Float[Tensor, "*row vocab"]) -> float:
-    return max(_TOLERANCE, 4 * torch.finfo(model.dtype).eps * truth.abs().max().item())
+def _why_not_packed(model: Model, length: int) -> str | None:
+    """What a trial cannot be trusted to show."""
+    attention = text_config(model)._attn_implementation
+    if attention not in _TAKE_ANY_MASK:  # flash attention would read out of bounds, and crash
+        return f"the attention {attention} does not take an arbitrary mask"
+    if exceeds_window(model, length):  # half precision's rounding could hide it
+        return "a prompt is longer than the model's attention window"
+    return None
+
+
+def _for_first_text(edit: Edit, batch: Inputs) -> Edit:
+    """The other texts are not compared, so any of the first one's vectors will do for them."""
+    return edit.at_marks(np.arange(batch.mark_starts[-1]) % batch.mark_starts[1])
+
+
+def _contrast_error(
+    path: Path, text: Inputs, patch: Edit, truth: Float[Tensor, "answer vocab"]
+) -> float:
+    """With foils a path may skip the rest of the vocabulary. The error is a share of the range."""
+    assert text.foils is not None
+    words = torch.tensor([text.answers[0], text.foils[0]], device=truth.device).T
+    error = path(text, [patch])[0].diff() - truth.take_along_dim(words, dim=1).diff()
+    return (error.abs().max() / (truth.max() - truth.median())).item()
 
 
 class _Reach(NamedTuple):
@@ -89,7 +113,7 @@ class Paths:
         self._passed: dict[_Reach, PathChoice] = {}
         self._prefix_cache: dict[tuple[int, ...], layouts.Cache] = {}
 
-    def __getitem__(self, choice: PathChoice) -> Callable[[Inputs, Sequence[Edit]], Logits]:
+    def __getitem__(self, choice: PathChoice) -> Path:
         return getattr(self, choice.name)
 
     def packed_layout(self, inputs: Inputs, after_layers: Sequence[int] = ()) -> layouts.Layout:
@@ -135,7 +159,7 @@ class Paths:
         return torch.cat([edited_logits(self._model, self._sites, layout, [e]) for e in edits])
 
     def choose(self, batch: Inputs, edits: Sequence[Edit]) -> PathChoice:
-        """Compare each path with plain hooks, on the first text of the largest batch.
+        """Compare each path with plain hooks, by large patches of the largest batch's first text.
 
         The packed path is checked again only for a call that asks more of it than one that passed.
         """
@@ -147,35 +171,38 @@ class Paths:
         for known, choice in self._passed.items():
             if known.covers(reach):
                 return choice
-        first_marks = batch.marks_of([0])
-        truth = self.plain_hooks(
-            batch.take([0]), [edits[at].at_marks(first_marks) for at in checked]
-        )
-        if not truth.isfinite().all():
+        first = replace(batch.take([0]), foils=None)
+        places = [edits[at].site for at in checked]
+        patches = agreement.large_patches(self._model, self._sites, first, places)
+        plain = self.plain_hooks(first, [*patches, Edit(Site(0))])
+        if not plain.isfinite().all():
             raise InputError(
                 f"The logits are not finite in {self._model.dtype}. Use the dtype float32."
             )
+        truth, clean = plain[:-1], plain[-1:]
+        patched = {at: _for_first_text(p, batch) for at, p in zip(checked, patches, strict=True)}
+        trial = [patched.get(at, edits[at]) for at in tried]
         rejected = {}
         for path in (self.shared_prefix, self.copied_cache):
-            name = path.__name__
-            # Half precision's rounding could hide a window from the comparison.
-            longest = reach.prefix + reach.length
-            if path == self.shared_prefix and exceeds_window(self._model, longest):
-                rejected[name] = "a prompt is longer than the model's attention window"
+            name, longest = path.__name__, reach.prefix + reach.length
+            if path == self.shared_prefix and (reason := _why_not_packed(self._model, longest)):
+                rejected[name] = reason
                 continue
             try:
-                logits = path(batch, [edits[at] for at in tried])
+                logits = path(replace(batch, foils=None), trial)
                 found = logits[[tried.index(at) for at in checked], : truth.shape[1]]
-                error = (found - truth).abs().max().item()
+                share = agreement.relative_error(found, truth, clean)
+                if batch.foils is not None:
+                    share = max(share, _contrast_error(path, batch.take([0]), patches[0], truth[0]))
             except Exception as failure:  # a family can refuse these inputs with any exception
                 if is_out_of_memory(failure):
                     raise
                 rejected[name] = f"{type(failure).__name__}: {failure}".splitlines()[0]
                 continue
-            if error <= _tolerance(self._model, truth):
-                choice = PathChoice(name, error, rejected)
+            if share <= agreement.tolerance(self._model.dtype):
+                choice = PathChoice(name, (found - truth).abs().max().item(), rejected)
                 if choice.is_packed:
                     self._passed[reach] = choice
                 return choice
-            rejected[name] = f"logits differ from plain hooks by {error:.2g}"
+            rejected[name] = f"logits differ from plain hooks by {share:.2g} of a patch's effect"
         return PathChoice(self.plain_hooks.__name__, 0.0, rejected)

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
-from importlib.util import find_spec
 from typing import Any, TypeAlias
 
 import torch
@@ -17,7 +16,7 @@ from transformers import (
     AutoTokenizer,
 )
 
-from llm_bridge.loading.hub import model_version, split_revision
+from llm_bridge.loading.hub import locate, split_revision
 from llm_bridge.loading.prompts import PLAIN, PromptFormat, require_runnable
 from stats.errors import InputError, require_choice
 
@@ -26,6 +25,11 @@ Model: TypeAlias = Any
 Tokenizer: TypeAlias = Any
 
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
+_NO_SAFETENSORS = (
+    "no safetensors weights were found, and pickled ones (.bin) are never opened. If you trust "
+    "those, load them with transformers, call save_pretrained, and name that folder. If a download "
+    "was cut short, connect and run this again."
+)
 
 
 def choose_device(name: str = "auto") -> torch.device:
@@ -56,18 +60,23 @@ def _loading(name: str) -> Iterator[None]:
         yield
     except InputError:
         raise
+    except torch.OutOfMemoryError as error:
+        raise InputError(
+            f"{name} does not fit on the device. Try --dtype bfloat16, --device-map auto or a "
+            "smaller model."
+        ) from error
     except (OSError, ValueError, ImportError, RuntimeError, SafetensorError) as error:
         cause = (str(error).strip() or repr(error)).splitlines()[0]
+        if "file named model.safetensors" in cause:
+            cause = _NO_SAFETENSORS
         raise InputError(f"Cannot load {name!r} as a causal language model: {cause}") from error
 
 
 def _source(name: str) -> dict[str, Any]:
-    repository, revision = split_revision(name)
-    return {
-        "pretrained_model_name_or_path": repository,
-        "revision": revision,
-        "trust_remote_code": False,
-    }
+    """Naming the commit keeps all files to one version. It also stops transformers from asking
+    the hub to convert pickled weights, which it does for the branch main."""
+    source, commit = locate(name)
+    return {"pretrained_model_name_or_path": source, "revision": commit, "trust_remote_code": False}
 
 
 def load_tokenizer(name: str) -> Tokenizer:
@@ -76,7 +85,6 @@ def load_tokenizer(name: str) -> Tokenizer:
 
 
 def load_config(name: str) -> Any:
-    model_version(name)  # says why a name cannot be found, which transformers does not
     with _loading(name):
         config = AutoConfig.from_pretrained(**_source(name))
     encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(
@@ -88,9 +96,9 @@ def load_config(name: str) -> Any:
     return config
 
 
-def require_accelerate() -> None:
-    if find_spec("accelerate") is None:
-        raise InputError('A device map needs accelerate. Install it with pip install ".[large]".')
+def _whole_on(place: torch.device) -> dict[str, torch.device] | None:
+    """Each tensor then goes straight to a GPU, and a change of dtype needs no room on the host."""
+    return None if place.type == "cpu" else {"": place}
 
 
 def load_model(
@@ -102,14 +110,12 @@ def load_model(
     weights are read, and no code from the model's repository is run.
     """
     name, place = str(name), choose_device(device)
-    if device_map:
-        require_accelerate()
     with _loading(name):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             **_source(name),
             config=load_config(name),
             dtype=choose_dtype(dtype, place),
-            device_map=device_map,
+            device_map=device_map or _whole_on(place),
             use_safetensors=True,
             output_loading_info=True,
         )
@@ -119,7 +125,8 @@ def load_model(
             f"{name!r} has no weights for {missing[0]}, which would be left random. "
             "Name a complete causal language model."
         )
-    return (model if device_map else model.to(place)).eval(), load_tokenizer(name)
+    model.name_or_path = model.config.name_or_path = split_revision(name)[0]  # not the cache's
+    return model.eval(), load_tokenizer(name)
 
 
 def _from_config(config: Any, dtype: torch.dtype, place: torch.device) -> Model:
@@ -138,11 +145,30 @@ def count_parameters(config: Any) -> int:
     return build_empty(config).num_parameters()
 
 
+def _bits_a_weight(config: Any) -> int | None:
+    """In the linear layers of a quantised checkpoint. The formats name it in different ways."""
+    quantisation = getattr(config, "quantization_config", None)
+    if not quantisation:
+        return None
+    settings = quantisation if isinstance(quantisation, dict) else quantisation.to_dict()
+    is_8_bit = settings.get("load_in_8bit") or "fp8" in str(settings.get("quant_method"))
+    return settings.get("bits") or (8 if is_8_bit else 4)
+
+
+def weight_bytes(config: Any, dtype: torch.dtype) -> int:
+    """Of the loaded checkpoint. If it is quantised, only the blocks' matrices are."""
+    model, bits = build_empty(config), _bits_a_weight(config)
+    if bits is None:
+        return model.num_parameters() * dtype.itemsize
+    packed = sum(part.numel() for part in find_blocks(model).parameters() if part.ndim > 1)
+    return (model.num_parameters() - packed) * dtype.itemsize + packed * bits // 8
+
+
 def build_untrained(
     config: Any, *, seed: int, device: str, dtype: str, device_map: str | None = None
 ) -> Model:
     place = choose_device(device)
-    with torch.random.fork_rng():
+    with torch.random.fork_rng(), _loading("The untrained control"):
         torch.manual_seed(seed)
         start = torch.device("cpu") if device_map else place
         model = _from_config(config, choose_dtype(dtype, place), start).eval()

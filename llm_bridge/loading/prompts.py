@@ -2,11 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 from stats.errors import InputError, require_choice
 
 BOS_POLICIES = ("tokenizer", "always", "never")
+
+_TEMPLATE_DATE = datetime(2024, 7, 26)
+_DATE_CODES = [f"%{code}" for code in (*"aAbBcdeFHIjmMpSTuwxXyYzZ", "-d", "-m")]
 
 
 class TextError(InputError):
@@ -15,6 +19,19 @@ class TextError(InputError):
     def __init__(self, index: int, problem: str) -> None:
         super().__init__(f"Text {index} {problem}")
         self.index, self.problem = index, problem
+
+
+def _with_fixed_date(template: str) -> str:
+    """A macro hides the `strftime_now` of transformers, which passes a template no functions."""
+    filters = [f"replace({code!r}, {_TEMPLATE_DATE.strftime(code)!r})" for code in _DATE_CODES]
+    body = "{{ format | " + " | ".join(filters) + " }}"
+    macro = "{% macro strftime_now(format) %}" + body + "{% endmacro %}\n"
+    return macro + template if "strftime_now" in template else template
+
+
+def _without_appended(ids: list[int], added: Sequence[int]) -> list[int]:
+    written = [at for at, is_added in enumerate(added) if not is_added]
+    return ids[: written[-1] + 1] if written else ids[:1]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +53,10 @@ class PromptFormat:
         if not tokenizer.chat_template:
             raise InputError("This tokenizer has no chat template. Name a chat model.")
         chats = [[{"role": "user", "content": text}] for text in texts]
-        return tokenizer.apply_chat_template(chats, tokenize=False, add_generation_prompt=True)
+        template = _with_fixed_date(tokenizer.get_chat_template())
+        return tokenizer.apply_chat_template(
+            chats, chat_template=template, tokenize=False, add_generation_prompt=True
+        )
 
     def with_bos(self, tokenizer: Any, ids: list[int]) -> list[int]:
         """`ids` with one BOS in front or with none, as the policy says."""
@@ -48,11 +68,15 @@ class PromptFormat:
         return [bos, *ids[start:]] if wanted else ids[start:]
 
     def encode(self, tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
-        # A template writes its own special tokens.
+        """Each ends with its own last token, also if the tokenizer appends EOS."""
         encoded = tokenizer(
-            self.write(tokenizer, texts), add_special_tokens=not self.chat_template, verbose=False
+            self.write(tokenizer, texts),
+            add_special_tokens=not self.chat_template,  # a template writes its own
+            return_special_tokens_mask=True,
+            verbose=False,
         )
-        return [self.with_bos(tokenizer, ids) for ids in encoded["input_ids"]]
+        both = zip(encoded["input_ids"], encoded["special_tokens_mask"], strict=True)
+        return [self.with_bos(tokenizer, _without_appended(ids, added)) for ids, added in both]
 
 
 PLAIN = PromptFormat()

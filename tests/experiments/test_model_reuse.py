@@ -1,0 +1,72 @@
+"""An extraction is reused exactly when it would come out the same."""
+
+import json
+import os
+import shutil
+
+import pytest
+
+from experiments.fars.model_stages import ModelStages
+from experiments.fars.options import load_design, make_options
+from experiments.run_folder.folder import open_run
+from llm_bridge.loading.prompts import PromptFormat
+from tests.own_stimuli import arithmetic
+
+
+@pytest.fixture
+def model(model_folders, tmp_path):
+    folder = shutil.copytree(model_folders[1], tmp_path / "model")
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }} A")
+    return folder
+
+
+def extracts_again(model, capsys, **changes):
+    options = make_options(stimuli=arithmetic()[:24], preset="smoke", device="cpu", **changes)
+    with open_run(model.parent / "run", "model") as run:
+        ModelStages(str(model), options, load_design(options)).extract(run)
+    return "Reusing extract" not in capsys.readouterr().err
+
+
+def forget_the_tokens(model, monkeypatch, capsys, **changes):
+    """Leaves a folder whose extraction recorded no digest, as format 1 allows."""
+    with monkeypatch.context() as patch:
+        patch.setattr("experiments.fars.model_stages.token_inputs", lambda *arguments: {})
+        assert extracts_again(model, capsys, **changes)
+    path = model.parent / "run/manifest.json"
+    manifest = json.loads(path.read_text())
+    del manifest["stages"]["extract"]["details"]["tokens"]
+    path.write_text(json.dumps(manifest))
+
+
+@pytest.mark.parametrize("has_digest", [True, False])
+def test_an_edited_chat_template_is_extracted_again(has_digest, model, capsys, monkeypatch):
+    if has_digest:
+        assert extracts_again(model, capsys, chat_template=True)
+    else:
+        forget_the_tokens(model, monkeypatch, capsys, chat_template=True)
+    assert not extracts_again(model, capsys, chat_template=True)
+    template = model / "chat_template.jinja"
+    template.write_text("{{ messages[0].content }} B")  # as many tokens as before
+    os.utime(template, (template.stat().st_mtime + 5,) * 2)
+    assert extracts_again(model, capsys, chat_template=True)
+    assert not extracts_again(model, capsys, chat_template=True)
+
+
+@pytest.mark.parametrize("has_digest", [True, False])
+def test_other_tokens_from_the_same_files_are_extracted_again(
+    has_digest, model, capsys, monkeypatch
+):
+    if has_digest:
+        assert extracts_again(model, capsys)
+    else:
+        forget_the_tokens(model, monkeypatch, capsys)
+    assert not extracts_again(model, capsys)
+    monkeypatch.setattr(PromptFormat, "with_bos", lambda form, tokenizer, ids: [7, *ids])
+    assert extracts_again(model, capsys)
+    assert not extracts_again(model, capsys)
+
+
+def test_auto_keeps_to_the_dtype_of_the_folder(model, capsys):
+    assert extracts_again(model, capsys, dtype="bfloat16")  # what auto means on a GPU
+    assert not extracts_again(model, capsys)
+    assert extracts_again(model, capsys, dtype="float32")
