@@ -77,6 +77,30 @@ def command(
     return register
 
 
+def _headers(context: click.Context, option: click.Parameter, given: Sequence[str]) -> dict:
+    if stray := [column for column in given if "=" not in column]:
+        raise click.UsageError(
+            f"--column takes NAME=HEADER, such as text=statement, not {stray[0]}.", context
+        )
+    return dict(column.split("=", 1) for column in given)
+
+
+def _table_options(names: str) -> tuple[Decorator, Decorator]:
+    """How to read a table whose columns have these `names`."""
+    columns = click.option(
+        "--column",
+        "columns",
+        multiple=True,
+        callback=_headers,
+        metavar="NAME=HEADER",
+        help=f"Repeatable. The table's header for {names}.",
+    )
+    encoding = click.option(
+        "--encoding", help="The table's encoding, such as cp1251.  [default: detected]"
+    )
+    return columns, encoding
+
+
 PATH = click.Path(path_type=Path)
 TASK = click.argument("task")
 OUT = click.option("--out", type=PATH, help="The run folder.  [default: runs/<task or model>]")
@@ -106,6 +130,7 @@ STIMULI = click.option(
     type=PATH,
     help="A table of concept, instance, form and text.  [default: TriForm]",
 )
+STIMULI_TABLE = _table_options("concept, instance, form, text or domain")
 PROTOCOL = click.option(
     "--protocol",
     type=click.Choice(["controlled", "paper"]),
@@ -144,7 +169,7 @@ MODEL_OPTIONS = (
     click.option("--chat-template", is_flag=True, help="Make each text a user's turn in a chat."),
     click.option("--suffix", default="", help="Added to every text, so that all end alike."),
 )
-LLM = (STIMULI, OUT, PRESET, SEED, INSTANCES, *MODEL_OPTIONS)
+LLM = (STIMULI, *STIMULI_TABLE, OUT, PRESET, SEED, INSTANCES, *MODEL_OPTIONS)
 CHANGES = click.option(
     "--set",
     "changes",
@@ -198,13 +223,7 @@ def _overrides(seed: int, changes: tuple[str, ...]) -> dict[str, str]:
         "--parts", default="block", help="A comma list of block, attention, mlp and head."
     ),
     click.option("--layers", help="A comma list, or all.  [default: up to 16, evenly spaced]"),
-    click.option(
-        "--column",
-        "columns",
-        multiple=True,
-        metavar="NAME=HEADER",
-        help="Repeatable. The table's header for text, label, answer, foil, pair or group.",
-    ),
+    *_table_options("text, label, answer, foil, pair or group"),
     click.option("--match", metavar="COLUMN", help="Draw sources that agree in this column."),
     click.option("--out", type=PATH, help="The run folder.  [default: runs/<table>-<model>]"),
     PRESET,
@@ -217,7 +236,8 @@ def ask(
     at: tuple[str, ...],
     parts: str,
     layers: str | None,
-    columns: tuple[str, ...],
+    columns: dict[str, str],
+    encoding: str | None,
     match: str | None,
     out: Path | None,
     preset: str,
@@ -235,17 +255,14 @@ def ask(
     TABLE has the columns text and label. With answer, and optionally foil, pair and group, use is
     tested too.
     """
-    if stray := [column for column in columns if "=" not in column]:
-        raise click.UsageError(
-            f"--column takes NAME=HEADER, such as text=statement, not {stray[0]}."
-        )
     from experiments.ask import ask
     from experiments.console import Outcome
     from experiments.table.report.sections import short_verdicts
 
     result = ask(
         table,
-        columns=dict(column.split("=", 1) for column in columns),
+        columns=columns,
+        encoding=encoding,
         model=model,
         at=at,
         parts=parts,
@@ -410,18 +427,28 @@ def rasp_study(
     "llm-stimuli",
     click.option("--out", type=PATH, default="triform.csv", help="The CSV file to write."),
     STIMULI,
+    *STIMULI_TABLE,
     INSTANCES,
     SEED,
 )
-def llm_stimuli(out: Path, stimuli: Path | None, instances: int | None, seed: int) -> "Outcome":
+def llm_stimuli(
+    out: Path,
+    stimuli: Path | None,
+    columns: dict[str, str],
+    encoding: str | None,
+    instances: int | None,
+    seed: int,
+) -> "Outcome":
     """Export TriForm, or audit the table that --stimuli names."""
+    from experiments.fars.options import require_table
     from experiments.fars.stimuli_command import audit_stimuli, export_stimuli
 
+    require_table(stimuli, columns, encoding)
     if stimuli is None:
         return export_stimuli(out, 3 if instances is None else instances, seed)
     if _given("out") or _given("instances"):
         raise click.UsageError("--out and --instances export TriForm. An audit writes nothing.")
-    return audit_stimuli(stimuli, seed)
+    return audit_stimuli(stimuli, columns, encoding, seed)
 
 
 def _fars_options() -> Callable[..., "Options"]:
@@ -444,7 +471,8 @@ def llm_extract(options: "Options", out: Path | None) -> "Outcome":
     click.option(
         "--activations",
         type=PATH,
-        help="[row, layer, width] in npy, npz or safetensors, in place of a model.",
+        help="In place of a model: [row, layer, width], or one array a layer, in npy, npz or "
+        "safetensors.",
     ),
     click.option("--untrained", type=PATH, help="The same from an untrained model, as a control."),
     PROTOCOL,
@@ -492,6 +520,7 @@ def llm_study(options: "Options", out: Path | None) -> "Outcome":
     click.argument("runs", nargs=-1, required=True, type=PATH, metavar="RUN..."),
     click.option("--out", type=PATH, help="The comparison's folder.  [default: runs/<models>]"),
     click.option("--stimuli", type=PATH, help="Refuses a run that was not made from this table."),
+    *STIMULI_TABLE,
     PROTOCOL,
     PRESET,
     SEED,

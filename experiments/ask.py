@@ -49,6 +49,7 @@ def ask(
     parts: str | Sequence[str] = "block",
     layers: Layers | None = None,
     columns: Mapping[str, str] | None = None,
+    encoding: str | None = None,
     match: str | None = None,
     out: str | PathLike[str] | None = None,
     name: str | None = None,
@@ -77,7 +78,7 @@ def ask(
     gpu_dtype = "float16" if preset == "paper" else "auto"
     loading = Loading(device=device, dtype=dtype, gpu_dtype=gpu_dtype, device_map=device_map)
     named = _model(model, tokenizer, revision, name)
-    studied = read_study_table(table, columns or {}, positions, match, seed)
+    studied = read_study_table(table, columns, positions, match, seed, encoding)
     source = ModelSource(named, loading, seed)
     question = make_question(studied, source, form, chosen_parts, layers, smoke=preset == "smoke")
 

@@ -22,7 +22,6 @@ from experiments.pages.report import draw_report
 from experiments.pages.wording import counted
 from experiments.run_folder.folder import RUNS, RunFolder, open_run, slug
 from llm_bridge.loading.prompts import PromptFormat
-from llm_bridge.stimuli.reader import read_stimulus_file
 from llm_bridge.stimuli.stimulus import digest
 from stats.errors import InputError
 
@@ -223,7 +222,7 @@ def compare_command(folders: Sequence[Path], options: Options, out: Path | None)
             stack.enter_context(open_run(folder, "model", create=False)) for folder in folders
         ]
         if options.stimuli is not None:
-            wanted = digest(read_stimulus_file(options.stimuli).stimuli)
+            wanted = digest(load_design(options).stimuli)
             for run in opened:
                 if run.finished.get("extract", {}).get("inputs", {}).get("stimuli") != wanted:
                     raise InputError(f"{run.path} was not made from {options.stimuli}.")

@@ -1,6 +1,6 @@
 """The whole study on a model that is already loaded."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 
@@ -25,6 +25,8 @@ def study_model(
     name: str = "model",
     out: str | PathLike[str] | None = None,
     stimuli: TableSource | None = None,
+    columns: Mapping[str, str] | None = None,
+    encoding: str | None = None,
     instances: int | None = None,
     pairs: str | Sequence[str] | None = None,
     layers: Layers | None = None,
@@ -42,8 +44,9 @@ def study_model(
     """`llm-study` on a loaded model, PEFT-wrapped or not, which is left as it came.
 
     The options are the command's, and None stands for an option's default. `stimuli` may also be
-    a DataFrame or a list of rows. The model is already loaded, so `revision`, `device` and `dtype`
-    change nothing. The result has `.tables` and `.paths["report"]`.
+    a DataFrame or a list of rows, and `columns` is `--column` as a dictionary. The model is already
+    loaded, so `revision`, `device` and `dtype` change nothing. The result has `.tables` and
+    `.paths["report"]`.
     """
     options = make_options(
         revision=revision,
@@ -51,6 +54,8 @@ def study_model(
         protocol="controlled" if protocol is None else protocol,
         seed=0 if seed is None else seed,
         stimuli=stimuli,
+        columns=columns,
+        encoding=encoding,
         instances=instances,
         pairs=pairs,
         layers=layers,

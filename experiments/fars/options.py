@@ -1,6 +1,6 @@
 """What a user asks of a FARS study. The shell and Python both come through `make_options`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 
@@ -10,7 +10,7 @@ from experiments.fars.published import MODELS
 from experiments.fars.settings import Settings, make_settings
 from experiments.resources.loading import DEFAULT_MODEL, Layers, Loading, with_revision
 from llm_bridge.loading.prompts import PromptFormat
-from llm_bridge.stimuli.reader import read_stimulus_file
+from llm_bridge.stimuli.reader import StimulusFile, read_stimulus_file
 from llm_bridge.stimuli.table import TableSource
 from llm_bridge.triform import build_triform
 from stats.errors import InputError
@@ -25,6 +25,8 @@ class Options:
     loading: Loading
     form: PromptFormat
     stimuli: TableSource | None
+    columns: Mapping[str, str] | None
+    encoding: str | None
     instances: int | None
     """Of each TriForm concept. None when there is a table of `stimuli` instead."""
     pairs: Sequence[str]
@@ -39,6 +41,13 @@ def _pair_names(pairs: str | Sequence[str] | None) -> list[str]:
     return names
 
 
+def require_table(
+    stimuli: TableSource | None, columns: Mapping[str, str] | None, encoding: str | None
+) -> None:
+    if stimuli is None and (columns or encoding is not None):
+        raise InputError("--column and --encoding describe a table, so they need --stimuli.")
+
+
 def make_options(
     *,
     models: Sequence[str] = (),
@@ -47,6 +56,8 @@ def make_options(
     protocol: str = "controlled",
     seed: int = 0,
     stimuli: TableSource | None = None,
+    columns: Mapping[str, str] | None = None,
+    encoding: str | None = None,
     instances: int | None = None,
     pairs: str | Sequence[str] | None = None,
     layers: Layers | None = None,
@@ -60,6 +71,7 @@ def make_options(
     """Refuses what is wrong whatever the model and the stimuli. docs/fars.md has each option."""
     if stimuli is not None and instances is not None:
         raise InputError("--instances sizes TriForm, so it cannot go with --stimuli.")
+    require_table(stimuli, columns, encoding)
     if instances is not None and not isinstance(instances, Integral):
         raise InputError(f"instances is a whole number, not {instances!r}.")
     if stimuli is None:
@@ -76,16 +88,31 @@ def make_options(
         ),
         form=PromptFormat(bos=bos, chat_template=chat_template, suffix=suffix),
         stimuli=stimuli,
+        columns=columns,
+        encoding=encoding,
         instances=instances,
         pairs=_pair_names(pairs),
         layers=layers,
     )
 
 
+def read_with_notes(
+    source: TableSource,
+    columns: Mapping[str, str] | None,
+    encoding: str | None,
+    *,
+    unique: bool = True,
+) -> StimulusFile:
+    file = read_stimulus_file(source, columns=columns, encoding=encoding, unique=unique)
+    for message in file.notes:
+        note(message)
+    return file
+
+
 def load_design(options: Options) -> Design:
     if options.stimuli is None:
         return Design.of(build_triform(options.instances or 0, options.settings.seed))
-    file = read_stimulus_file(options.stimuli)
+    file = read_with_notes(options.stimuli, options.columns, options.encoding)
     if empty := file.without_text:
         note(f"Leaving out {len(empty)} rows without a text, the first of them row {empty[0]}")
     return Design.of(file.stimuli)

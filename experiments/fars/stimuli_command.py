@@ -2,6 +2,7 @@
 
 import csv
 import io
+from collections.abc import Mapping
 from dataclasses import astuple, fields
 from pathlib import Path
 
@@ -9,17 +10,19 @@ import pandas as pd
 
 from experiments.console import Outcome
 from experiments.fars.design import Design
+from experiments.fars.options import read_with_notes
 from experiments.run_folder.files import atomic
 from llm_bridge.stimuli.audit import audit
-from llm_bridge.stimuli.reader import read_stimulus_file
 from llm_bridge.stimuli.stimulus import Stimulus, digest
 from llm_bridge.triform import build_triform
 from stats.errors import InputError
 
 
-def audit_stimuli(path: Path, seed: int) -> Outcome:
+def audit_stimuli(
+    path: Path, columns: Mapping[str, str], encoding: str | None, seed: int
+) -> Outcome:
     """Describe a stimulus file's design, and what in it could mislead."""
-    file = read_stimulus_file(path, unique=False)
+    file = read_with_notes(path, columns, encoding, unique=False)
     found = audit(file, seed)
     design = Design.of(file.stimuli)
     shape = {

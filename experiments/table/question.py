@@ -58,12 +58,13 @@ class Question:
 
 def read_study_table(
     source: TableSource,
-    columns: Mapping[str, str],
+    columns: Mapping[str, str] | None,
     positions: Sequence[str],
     match: str | None,
     seed: int,
+    encoding: str | None = None,
 ) -> StudyTable:
-    texts = read_texts(source, columns, [*positions, *([match] if match else [])])
+    texts = read_texts(source, columns, [*positions, *([match] if match else [])], encoding)
     ends, design = quoted_ends(texts, positions), make_design(texts, match, seed)
     foils = foil_texts(texts.table, design) if "answer" in texts.table else None
     words = words_are_right(texts.table["text"], design)

@@ -5,13 +5,15 @@ from dataclasses import dataclass
 
 import pandas as pd
 
+from experiments.console import note
 from experiments.run_folder.files import USER_COLUMN
 from llm_bridge.stimuli.table import (
     Record,
+    Table,
     TableSource,
     column_name,
+    given_headers,
     label_cell,
-    open_table,
     reading,
     text_cell,
 )
@@ -49,13 +51,10 @@ class LabelledTexts:
         return [name for name in self.table if name.startswith(USER_COLUMN)]
 
 
-def _headers(renamed: Mapping[str, str]) -> dict[str, str]:
-    given = {column_name(name): column_name(header) for name, header in renamed.items()}
-    for name in given:
-        require_choice("name for --column", name, (*REQUIRED, *OPTIONAL))
+def _headers(given: Mapping[str, str]) -> dict[str, str]:
     # A column that was given another meaning loses its usual one.
     usual = {name: name for name in OPTIONAL if name not in given.values()}
-    return {name: name for name in REQUIRED} | usual | given
+    return {name: name for name in REQUIRED} | usual | dict(given)
 
 
 def _row(record: Record, row: int, headers: Mapping[str, str], used: Sequence[str]) -> dict:
@@ -119,19 +118,27 @@ def _require_contrasts(table: pd.DataFrame) -> None:
 
 
 def read_texts(
-    source: TableSource, renamed: Mapping[str, str], used: Sequence[str] = ()
+    source: TableSource,
+    renamed: Mapping[str, str] | None,
+    used: Sequence[str] = (),
+    encoding: str | None = None,
 ) -> LabelledTexts:
     """`renamed` gives the header of any known column, and `used` other columns that are needed."""
-    headers, used = _headers(renamed), [column_name(header) for header in used]
-    named = [headers[column_name(name)] for name in renamed]
-    required = list(dict.fromkeys([headers["text"], headers["label"], *named]))
+    given = given_headers(renamed, (*REQUIRED, *OPTIONAL))
+    headers, used = _headers(given), [column_name(header) for header in used]
+    required = list(dict.fromkeys([headers["text"], headers["label"], *given.values()]))
+    verbatim = [header for name, header in headers.items() if name in _VERBATIM]
     with reading(source):
-        opened = open_table(source, required, [*headers.values(), *used])
+        opened = Table(source, required, encoding=encoding)
         rows = {}
-        for row, record in opened.records:
+        for row, record in opened.records(
+            required, [*headers.values(), *used], text=headers["text"], verbatim=verbatim
+        ):
             rows[row] = _row(record, row, headers, used)
             if len(rows) > MAX_ROWS:
                 raise InputError(f"it has more than {MAX_ROWS:,} texts, the limit.")
+        for message in opened.notes:  # before the checks, whose errors they may explain
+            note(message)
         if not rows:
             raise InputError("it has a header but no texts.")
         table = pd.DataFrame(list(rows.values()), index=list(rows)).fillna("")

@@ -12,10 +12,14 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from llm_bridge.stimuli.decoding import decode
 from stats.errors import InputError, require_choice
 
 MAX_BYTES = 128 * 2**20
 _TITLE_ROWS = 50
+_DELIMITED = (".csv", ".tsv", ".tab", ".txt")
+_JSON = (".json", ".jsonl", ".ndjson")
+_EXCEL = ".xlsx"
 
 
 @dataclass(frozen=True)
@@ -28,19 +32,6 @@ class Unreadable:
 Cells = list[str | Unreadable]
 Rows = Iterator[tuple[int, Cells]]  # with the number that the user's program shows
 IsHeader = Callable[[Cells], bool]
-
-
-def _decode(data: bytes) -> str:
-    try:
-        return data.decode(json.detect_encoding(data))  # tells UTF-8, -16 and -32 apart
-    except UnicodeDecodeError as error:
-        # Western text has no long runs of accents, and no UTF-8 pairs. Other encodings do.
-        if re.search(rb"[\x80-\xff]{4}|\xc3[\x80-\xbf]|[\x00\x81\x8d\x8f\x90\x9d]", data):
-            line = data.count(b"\n", 0, error.start) + 1
-            raise InputError(
-                f"line {line} is not UTF-8, UTF-16 or Windows-1252. Save the file as UTF-8."
-            ) from error
-        return data.decode("cp1252")
 
 
 def _from_header(rows: Rows, is_header: IsHeader) -> Rows | None:
@@ -68,8 +59,7 @@ def _parsed(text: str, first: int, *, delimiter: str, padded: bool) -> Rows:
         csv.field_size_limit(before)
 
 
-def _delimited(path: Path, is_header: IsHeader) -> Rows | None:
-    text = _decode(path.read_bytes())
+def _delimited(text: str, is_header: IsHeader) -> Rows | None:
     for number, line in enumerate(islice(io.StringIO(text, newline=None), _TITLE_ROWS), 1):
         for delimiter in ",;\t|":
             if is_header([cell.strip('" \n') for cell in line.split(delimiter)]):
@@ -104,8 +94,8 @@ def _json_records(text: str) -> list[Any]:
     return values
 
 
-def _json(path: Path, is_header: IsHeader) -> Rows | None:
-    records = _json_records(_decode(path.read_bytes()))
+def _json(text: str, is_header: IsHeader) -> Rows | None:
+    records = _json_records(text)
     whole = records[0] if len(records) == 1 else records
     if isinstance(whole, dict):
         parts = list(whole.values())
@@ -155,10 +145,10 @@ def _sheet_rows(sheet: Any, formulas: Any) -> Rows:
         yield number, list(map(_excel_cell, *row))
 
 
-def _excel(path: Path, is_header: IsHeader) -> Rows | None:
+def _excel(content: bytes, is_header: IsHeader) -> Rows | None:
     import openpyxl  # slow to import, and seldom needed
 
-    data = io.BytesIO(path.read_bytes())
+    data = io.BytesIO(content)
     try:
         if sum(entry.file_size for entry in zipfile.ZipFile(data).infolist()) > MAX_BYTES:
             raise InputError(f"it unpacks to more than {MAX_BYTES // 2**20} MB, the limit.")
@@ -184,15 +174,28 @@ def _excel(path: Path, is_header: IsHeader) -> Rows | None:
     return iter(only)
 
 
-_READERS = {".xlsx": _excel, ".json": _json, ".jsonl": _json, ".ndjson": _json}
-_READERS |= dict.fromkeys((".csv", ".tsv", ".tab", ".txt"), _delimited)
+class TableFile:
+    """Reads and decodes the file when it is made. Errors leave the path out."""
 
+    def __init__(self, path: Path, encoding: str | None) -> None:
+        kind = path.suffix.lower()
+        require_choice("kind of file", kind, sorted([*_DELIMITED, *_JSON, _EXCEL]))
+        if not path.is_file():
+            raise InputError("there is no such file.")
+        if path.stat().st_size > MAX_BYTES:
+            raise InputError(f"it is larger than {MAX_BYTES // 2**20} MB, the limit.")
+        self.is_delimited = kind in _DELIMITED
+        self.notes: list[str] = []
+        self._content: bytes | str = path.read_bytes()
+        if kind != _EXCEL:
+            decoded = decode(self._content, encoding, "give its --encoding or save it as UTF-8")
+            self._content = decoded.text
+            self.notes = [decoded.note] if decoded.note else []
+        elif encoding is not None:
+            raise InputError("a workbook has no encoding to choose. Leave out --encoding.")
 
-def read_cells(path: Path, is_header: IsHeader) -> Rows | None:
-    """The header and each later row, or None without a header. Errors leave the path out."""
-    require_choice("kind of file", path.suffix.lower(), sorted(_READERS))
-    if not path.is_file():
-        raise InputError("there is no such file.")
-    if path.stat().st_size > MAX_BYTES:
-        raise InputError(f"it is larger than {MAX_BYTES // 2**20} MB, the limit.")
-    return _READERS[path.suffix.lower()](path, is_header)
+    def rows(self, is_header: IsHeader) -> Rows | None:
+        """The header and each later row, or None without a header."""
+        if isinstance(self._content, bytes):
+            return _excel(self._content, is_header)
+        return (_delimited if self.is_delimited else _json)(self._content, is_header)

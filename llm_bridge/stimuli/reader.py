@@ -1,14 +1,27 @@
 """Read a user's stimulus table. docs/own-stimuli.md lists what is accepted."""
 
+import warnings
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from os import PathLike
 
 from llm_bridge.stimuli.stimulus import Stimulus
-from llm_bridge.stimuli.table import Table, TableSource, label_cell, open_table, reading, text_cell
+from llm_bridge.stimuli.table import (
+    Table,
+    TableSource,
+    given_headers,
+    label_cell,
+    reading,
+    text_cell,
+)
 from stats.errors import InputError
 
 REQUIRED = ("concept", "instance", "form", "text")
 MAX_ROWS = 100_000
+
+_LABELS = ("concept", "instance", "form", "domain")
+_AUTHORS_HEADERS = {"concept": "concept_name", "form": "form_name"}  # of the FARS paper's files
 
 
 @dataclass(frozen=True)
@@ -18,6 +31,8 @@ class StimulusFile:
     """Each stimulus's row, as a spreadsheet numbers it. In JSON, records count from 1."""
     without_text: list[int]
     """Rows with labels but no text. They are missing cells of the design."""
+    notes: list[str]
+    """What the user should check about how the table was read."""
 
     def repeated_cells(self) -> list[tuple[int, int]]:
         """Pairs of rows with the same concept, instance and form."""
@@ -29,13 +44,53 @@ class StimulusFile:
         return repeated
 
 
-def _collect(table: Table) -> StimulusFile:
-    found = StimulusFile([], [], [])
-    for row, record in table.records:
-        values = {name: label_cell(record, name, row) for name in (*REQUIRED[:3], "domain")}
-        values["text"] = text_cell(record, "text", row)
-        if empty := [name for name in REQUIRED[:3] if not values[name]]:
+def _headers(table: Table, given: Mapping[str, str]) -> dict[str, str]:
+    """The header of each column. Where instances are told by their order, they have none."""
+    headers = {name: name for name in REQUIRED}
+    if "domain" not in given.values():  # a column with another meaning loses its usual one
+        headers["domain"] = "domain"
+    if set(_AUTHORS_HEADERS.values()) <= set(table.names):
+        absent = [name for name in REQUIRED if name not in table.names and name not in given]
+        renamed = {name: header for name, header in _AUTHORS_HEADERS.items() if name in absent}
+        headers |= renamed
+        readings = [f"{header} is the {name}" for name, header in renamed.items()]
+        if "instance" in absent:
+            del headers["instance"]
+            readings.append("a concept's rows in each form are its instances 1, 2, 3 in order")
+        if readings:
+            table.add_note(
+                f"read in the FARS authors' layout, where {', and '.join(readings)}. "
+                "--column NAME=HEADER chooses other columns."
+            )
+    return headers | dict(given)
+
+
+def _require_equal_counts(counts: Mapping[tuple[str, str], int]) -> None:
+    """After a missing row, order would pair each text with another instance's."""
+    first: dict[str, tuple[str, int]] = {}
+    for (concept, form), count in counts.items():
+        first_form, expected = first.setdefault(concept, (form, count))
+        if count != expected:
+            raise InputError(
+                f"the concept {concept!r} has {expected} rows in {first_form!r} but {count} in "
+                f"{form!r}, so their order cannot tell its instances. Add a column instance."
+            )
+
+
+def _collect(table: Table, given: Mapping[str, str]) -> StimulusFile:
+    headers = _headers(table, given)
+    required = [header for name, header in headers.items() if name in REQUIRED or name in given]
+    labels = {name: header for name, header in headers.items() if name in _LABELS}
+    found = StimulusFile([], [], [], [])
+    counts: Counter[tuple[str, str]] = Counter()
+    for row, record in table.records(required, list(headers.values()), text=headers["text"]):
+        values = {name: label_cell(record, header, row) for name, header in labels.items()}
+        values["text"] = text_cell(record, headers["text"], row)
+        if empty := [labels[name] for name in labels if name in REQUIRED and not values[name]]:
             raise InputError(f"row {row}, column {empty[0]} is empty. Fill it, or delete the row.")
+        if "instance" not in headers:
+            counts[values["concept"], values["form"]] += 1
+            values["instance"] = str(counts[values["concept"], values["form"]])
         if not values["text"].strip():
             found.without_text.append(row)
             continue
@@ -45,12 +100,24 @@ def _collect(table: Table) -> StimulusFile:
             raise InputError(f"it has more than {MAX_ROWS:,} stimuli, the limit.")
     if not found.stimuli:
         raise InputError("it has a header but no texts.")
+    _require_equal_counts(counts)
+    found.notes.extend(table.notes)
     return found
 
 
-def read_stimulus_file(source: TableSource, *, unique: bool = True) -> StimulusFile:
+def read_stimulus_file(
+    source: TableSource,
+    *,
+    columns: Mapping[str, str] | None = None,
+    encoding: str | None = None,
+    unique: bool = True,
+) -> StimulusFile:
+    given = given_headers(columns, (*REQUIRED, "domain"))
+    expected = [given.get(name, name) for name in REQUIRED]
+    alternatives = list(_AUTHORS_HEADERS.values())
     with reading(source):
-        found = _collect(open_table(source, REQUIRED, ["domain"]))
+        table = Table(source, expected, alternatives=alternatives, encoding=encoding)
+        found = _collect(table, given)
         if unique and (repeated := found.repeated_cells()):
             raise InputError(
                 "rows {} and {} have the same concept, instance and form. ".format(*repeated[0])
@@ -59,7 +126,19 @@ def read_stimulus_file(source: TableSource, *, unique: bool = True) -> StimulusF
     return found
 
 
-def read_stimuli(path: str | PathLike[str]) -> list[Stimulus]:
+def read_stimuli(
+    path: str | PathLike[str],
+    *,
+    columns: Mapping[str, str] | None = None,
+    encoding: str | None = None,
+) -> list[Stimulus]:
     """The rows of a CSV, TSV, JSON, JSON Lines or xlsx file, each with `.concept`, `.instance`,
-    `.form`, `.text` and `.domain`. Rows without a text are left out."""
-    return read_stimulus_file(path).stimuli
+    `.form`, `.text` and `.domain`. Rows without a text are left out.
+
+    `columns` gives the file's header for any of those names, and `encoding` replaces the guess at
+    the file's encoding. What you should check about the reading comes as a warning.
+    """
+    file = read_stimulus_file(path, columns=columns, encoding=encoding)
+    for note in file.notes:
+        warnings.warn(note, stacklevel=2)
+    return file.stimuli

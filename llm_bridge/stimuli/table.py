@@ -4,32 +4,26 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import pandas as pd
 
-from llm_bridge.stimuli.cells import Cells, Rows, Unreadable, read_cells
+from llm_bridge.stimuli.cells import Cells, Rows, TableFile, Unreadable
+from llm_bridge.stimuli.cut_texts import CutTexts
 from llm_bridge.stimuli.stimulus import Stimulus
-from stats.errors import InputError
+from stats.errors import InputError, require_choice
 
 MAX_TEXT = 50_000
 MAX_LABEL = 200
+
+_RENAME = "--column NAME=HEADER reads a column under another header."
 
 TableSource: TypeAlias = (
     str | PathLike[str] | pd.DataFrame | Sequence[Stimulus] | Sequence[Mapping[str, Any]]
 )
 Record = dict[str, str | Unreadable]
-
-
-@dataclass(frozen=True)
-class Table:
-    names: list[str]
-    """Of the columns, trimmed and in lower case."""
-    records: Iterator[tuple[int, Record]]
-    """Each with its row: as a spreadsheet numbers it, in JSON from 1, and in memory from 0."""
 
 
 def path_of(source: TableSource) -> Path | None:
@@ -47,6 +41,19 @@ def reading(source: TableSource) -> Iterator[None]:
 
 def column_name(header: str | Unreadable) -> str:
     return header.strip().casefold() if isinstance(header, str) else ""
+
+
+def given_headers(columns: Mapping[str, str] | None, known: Sequence[str]) -> dict[str, str]:
+    """The headers that a user gave for some of the `known` columns, spelled as a table's are."""
+    columns = {} if columns is None else columns
+    if not isinstance(columns, Mapping):
+        raise InputError(f"columns is a dictionary from names to headers, not {columns!r}.")
+    given = {column_name(str(name)): column_name(str(header)) for name, header in columns.items()}
+    for name, header in given.items():
+        require_choice("name for --column", name, known)
+        if not header:
+            raise InputError(f"--column {name}= lacks its header. Write {name}=HEADER.")
+    return given
 
 
 def _names(cells: Cells) -> list[str]:
@@ -78,53 +85,92 @@ def _rows_in_memory(source: Any) -> Rows:
         yield number, [_cell_in_memory(value) for value in values]
 
 
-def _rows_in_file(path: Path, required: Sequence[str]) -> Rows:
+def _rows_in_file(file: TableFile, required: Sequence[str], others: Sequence[str]) -> Rows:
     # Two names are enough, so that the message can name the columns that are missing.
-    rows = read_cells(path, lambda cells: len(set(required) & set(_names(cells))) >= 2)
+    rows = file.rows(lambda cells: len({*required, *others} & set(_names(cells))) >= 2)
     if rows is not None:
         return rows
     problem = f"no header row names the columns {', '.join(required)}."
     try:
-        first = read_cells(path, lambda cells: sum(map(bool, _names(cells))) >= 2)
-        seen = f" Its first row has: {_listed(_names(next(first)[1]))}." if first else ""
+        first = file.rows(lambda cells: sum(map(bool, _names(cells))) >= 2)
+        if first:
+            problem += f" Its first row has: {_listed(_names(next(first)[1]))}. {_RENAME}"
     except InputError:  # it is no table at all
-        seen = ""
-    raise InputError(problem + seen)
+        pass
+    raise InputError(problem)
 
 
-def _records(
-    rows: Rows, names: list[str], used: Collection[str], ragged: bool
-) -> Iterator[tuple[int, Record]]:
-    places = {name: names.index(name) for name in names if name}
-    for row, cells in rows:
-        spelled = _names(cells)
-        if not any(spelled) or all(spelled[places[name] :][:1] == [name] for name in used):
-            continue  # empty, or the header again where files were joined
-        if not ragged and any(spelled[len(names) :]):
+class Table:
+    """Make and read one inside `reading`."""
+
+    def __init__(
+        self,
+        source: TableSource,
+        expected: Sequence[str],
+        *,
+        alternatives: Sequence[str] = (),
+        encoding: str | None = None,
+    ) -> None:
+        """A file's header is the first row with two of the `expected` names or `alternatives`."""
+        self._path = path_of(source)
+        self._notes: list[str] = []
+        self._is_delimited = False
+        if self._path:
+            file = TableFile(self._path, encoding)
+            self._rows = _rows_in_file(file, expected, alternatives)
+            self._notes, self._is_delimited = file.notes, file.is_delimited
+        elif encoding is None:
+            self._rows = _rows_in_memory(source)
+        else:
+            raise InputError("only a file has an encoding. Leave that out.")
+        self.names = _names(next(self._rows)[1])
+        """Of the columns, trimmed and in lower case."""
+
+    def add_note(self, note: str) -> None:
+        self._notes.append(note)
+
+    @property
+    def notes(self) -> list[str]:
+        """What the user should check. They are complete once the records have been read."""
+        return [f"{self._path or 'The table'}: {note}" for note in self._notes]
+
+    def _used(self, required: Sequence[str], optional: Sequence[str]) -> list[str]:
+        if missing := [name for name in required if name not in self.names]:
             raise InputError(
-                f"row {row} has {len(cells)} cells, but the header has {len(names)}. "
-                "Put a text that holds the separator in quotes."
+                f"it has no column {' or '.join(missing)}. "
+                f"Its columns are: {_listed(self.names)}. {_RENAME}"
             )
-        record = {name: cells[at] if at < len(cells) else "" for name, at in places.items()}
-        if any(str(record[name]).strip() for name in used):
-            yield row, record
+        used = [name for name in (*required, *optional) if name in self.names]
+        if twice := [name for name in used if self.names.count(name) > 1]:
+            raise InputError(f"two columns are named {twice[0]}. Rename one.")
+        return used
 
+    def records(
+        self,
+        required: Sequence[str],
+        optional: Sequence[str],
+        *,
+        text: str,
+        verbatim: Collection[str] = (),
+    ) -> Iterator[tuple[int, Record]]:
+        """Each with its row: as a spreadsheet numbers it, in JSON from 1, and in memory from 0.
 
-def open_table(source: TableSource, required: Sequence[str], optional: Sequence[str]) -> Table:
-    """Rows that are empty in all of these columns are left out. Use it inside `reading`."""
-    path = path_of(source)
-    rows = _rows_in_file(path, required) if path else _rows_in_memory(source)
-    names = _names(next(rows)[1])
-    if missing := [name for name in required if name not in names]:
-        raise InputError(
-            f"it has no column {' or '.join(missing)}. Its columns are: {_listed(names)}."
-        )
-    used = [name for name in (*required, *optional) if name in names]
-    if twice := [name for name in used if names.count(name) > 1]:
-        raise InputError(f"two columns are named {twice[0]}. Rename one.")
-    # In a workbook, a note beside the table cannot be a piece of a split text.
-    ragged = path is not None and path.suffix.lower() == ".xlsx"
-    return Table(names, _records(rows, names, used, ragged))
+        Rows that are empty in all of these columns are left out. `text` is the column of the
+        texts, and `verbatim` are those whose leading spaces count.
+        """
+        used = self._used(required, optional)
+        places = {name: self.names.index(name) for name in self.names if name}
+        cuts = CutTexts(self.names, text, verbatim)
+        for row, cells in self._rows:
+            spelled = _names(cells)
+            if not any(spelled) or all(spelled[places[name] :][:1] == [name] for name in used):
+                continue  # empty, or the header again where files were joined
+            if self._is_delimited:
+                cuts.check(row, cells)
+            record = {name: cells[at] if at < len(cells) else "" for name, at in places.items()}
+            if any(str(record[name]).strip() for name in used):
+                yield row, record
+        self._notes += cuts.notes()
 
 
 def text_cell(record: Record, column: str, row: int, limit: int = MAX_TEXT) -> str:
