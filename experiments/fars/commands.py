@@ -105,6 +105,11 @@ def _analyse(stages: "ModelStages", run: RunFolder) -> None:
     array_stages.ensure_analysis(run, stages.settings)
 
 
+def _intervene(stages: "ModelStages", run: RunFolder, forms: Sequence[str]) -> None:
+    stages.layers = array_stages.layers_to_patch(run, stages.layers)
+    stages.intervene(run, forms)
+
+
 def extract_command(options: Options, out: Path | None) -> Outcome:
     with _extracted(options, out) as (stages, run):
         _describe(run, options)
@@ -141,7 +146,7 @@ def patch_command(options: Options, out: Path | None) -> Outcome:
     with _extracted(options, out) as (stages, run):
         if not stages.pairs:
             raise InputError("Patching needs two forms, and the stimuli have only one.")
-        stages.intervene(run, stages.targets)
+        _intervene(stages, run, stages.targets)
         _describe(run, options)
         paths, tables = _report(run, stages.settings), {}
         for pair in stages.pairs:
@@ -155,7 +160,7 @@ def run_study(stages: "ModelStages", folder: Path) -> Outcome:
     note(f"Studying {stages.source.name} in {folder}")
     with open_run(folder, "model") as run:
         stages.extract(run)
-        stages.intervene(run, stages.design.forms)
+        _intervene(stages, run, stages.design.forms)
         _analyse(stages, run)
         _describe(run, stages.options)
         return _verdicts(run, _report(run, stages.settings))

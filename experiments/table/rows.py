@@ -7,6 +7,7 @@ import pandas as pd
 
 from experiments.console import note
 from experiments.run_folder.files import USER_COLUMN
+from llm_bridge.stimuli.look_alikes import label_notes, text_notes
 from llm_bridge.stimuli.table import (
     Record,
     Table,
@@ -137,11 +138,14 @@ def read_texts(
             rows[row] = _row(record, row, headers, used)
             if len(rows) > MAX_ROWS:
                 raise InputError(f"it has more than {MAX_ROWS:,} texts, the limit.")
-        for message in opened.notes:  # before the checks, whose errors they may explain
-            note(message)
         if not rows:
             raise InputError("it has a header but no texts.")
         table = pd.DataFrame(list(rows.values()), index=list(rows)).fillna("")
+        opened.add_notes(text_notes(table["text"]))
+        for name in [name for name in headers if name not in _VERBATIM]:
+            opened.add_notes(label_notes(table[name], headers[name]))
+        for message in opened.notes:  # before the checks, whose errors they may explain
+            note(message)
         table = _without_empty_columns(table, headers)
         _require_labels(table["label"])
         _require_contrasts(table)

@@ -10,6 +10,7 @@ from jaxtyping import Float
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import RidgeClassifier
 
+from llm_bridge.stimuli.look_alikes import has_invisible_characters
 from llm_bridge.stimuli.reader import StimulusFile
 from stats.errors import InputError
 from stats.lookup import balanced_accuracy
@@ -85,9 +86,7 @@ def _findings(file: StimulusFile, table: pd.DataFrame) -> pd.DataFrame:
         "texts that name their concept": rows(
             list(map(_names_its_concept, table["concept"], table["text"]))
         ),
-        "texts with invisible characters": rows(
-            [not re.sub("[\n\t]", "", text).isprintable() for text in table["text"]]
-        ),
+        "texts with invisible characters": rows(list(map(has_invisible_characters, table["text"]))),
         "texts that end in white space": rows([text[-1].isspace() for text in table["text"]]),
     }
     counted = {name: (len(examples), examples) for name, examples in listed.items()}

@@ -22,7 +22,7 @@ class CutTexts:
         if self._after_text >= min(len(cells), len(self._names)):
             return None
         cell, column = cells[self._after_text], self._names[self._after_text]
-        is_spaced = cell.startswith(" ") and column not in self._verbatim
+        is_spaced = cell[:1] == " " and cell[-1] != " " and column not in self._verbatim
         return cell if cell.strip() and (is_spaced or not column) else None
 
     def check(self, row: int, read: Cells) -> None:

@@ -55,6 +55,6 @@ def decode(data: bytes, encoding: str | None = None, advice: str = "save it as U
         raise InputError(
             f"{name!r} is not an encoding. Give one such as utf-8, cp1252 or gb18030."
         ) from error
-    if encoding is not None or name in _UTF_8:
+    if encoding is not None or name in _UTF_8 or (name in _LEGACY and data.isascii()):
         return Decoded(text, None)
     return Decoded(text, f"read as {name}, as in {_sample(text)!r}. If that is garbled, {advice}.")

@@ -6,6 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from os import PathLike
 
+import pandas as pd
+
+from llm_bridge.stimuli.look_alikes import label_notes, text_notes
 from llm_bridge.stimuli.stimulus import Stimulus
 from llm_bridge.stimuli.table import (
     Table,
@@ -58,10 +61,8 @@ def _headers(table: Table, given: Mapping[str, str]) -> dict[str, str]:
             del headers["instance"]
             readings.append("a concept's rows in each form are its instances 1, 2, 3 in order")
         if readings:
-            table.add_note(
-                f"read in the FARS authors' layout, where {', and '.join(readings)}. "
-                "--column NAME=HEADER chooses other columns."
-            )
+            layout = f"read in the FARS authors' layout: {'; '.join(readings)}."
+            table.add_notes([f"{layout} --column NAME=HEADER chooses other columns."])
     return headers | dict(given)
 
 
@@ -101,6 +102,10 @@ def _collect(table: Table, given: Mapping[str, str]) -> StimulusFile:
     if not found.stimuli:
         raise InputError("it has a header but no texts.")
     _require_equal_counts(counts)
+    cells = pd.DataFrame(map(vars, found.stimuli), index=found.rows)
+    table.add_notes(text_notes(cells["text"]))
+    for name, header in labels.items():
+        table.add_notes(label_notes(cells[name], header))
     found.notes.extend(table.notes)
     return found
 

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
@@ -126,8 +126,8 @@ class Table:
         self.names = _names(next(self._rows)[1])
         """Of the columns, trimmed and in lower case."""
 
-    def add_note(self, note: str) -> None:
-        self._notes.append(note)
+    def add_notes(self, notes: Iterable[str]) -> None:
+        self._notes += notes
 
     @property
     def notes(self) -> list[str]:

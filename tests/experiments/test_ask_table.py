@@ -55,6 +55,7 @@ MISTAKES = {
     "no such position": (AGREEMENT, "--at verb", "Unknown column 'verb'. Choose from: text"),
     "no such name": (AGREEMENT, "--column word=subject", "Unknown name for --column"),
     "no equals sign": (AGREEMENT, "--column subject", "NAME=HEADER"),
+    "other encoding": (changed(3, text="clé"), "--encoding ascii", "line 3 is not ascii"),
     "no pairs": (AGREEMENT.drop(columns="pair"), "--at changed", "needs pairs"),
     "match and pairs": (AGREEMENT, "--match subject", "pairs already name them"),
     "no foils": (AGREEMENT.drop(columns="foil").assign(answer="is"), "", "Add a column foil"),
@@ -95,6 +96,26 @@ def test_a_table_reads_the_same_however_it_was_saved(kind, tmp_path):
     found, clean = read(path, {"text": "statement"}), read(AGREEMENT)
     assert found.texts.table.to_dict("list") == clean.texts.table.to_dict("list")
     assert found.design.splits.tolist() == clean.design.splits.tolist()
+
+
+def test_a_cut_text_is_named_but_an_answer_may_start_with_a_space(tmp_path, capsys):
+    table = AGREEMENT[["label", "text", "answer", "foil"]]
+    table.assign(answer=" " + table["answer"]).to_csv(tmp_path / "t.csv", index=False)
+    read(tmp_path / "t.csv")
+    assert capsys.readouterr().err == ""
+    content = table[["label", "text"]].assign(note="").to_csv(index=False, lineterminator="\n")
+    (tmp_path / "t.csv").write_text(content + "plural,Well, the keys\n")
+    read(tmp_path / "t.csv")
+    assert "row 62 has ' the keys' in the column after its text" in capsys.readouterr().err
+    (tmp_path / "t.csv").write_text(content + "plural,Well, the keys,\n")
+    with pytest.raises(ValueError, match="row 62 has 4 cells"):
+        read(tmp_path / "t.csv")
+
+
+def test_a_label_or_text_that_only_looks_usual_is_named(capsys):
+    read(changed(4, text="The\xa0key", label="singular."))
+    notes = capsys.readouterr().err
+    assert "row 2 has an invisible" in notes and "'singular.' in row 2" in notes
 
 
 @pytest.mark.parametrize("name", ["agreement", "capitals", "sentiment"])

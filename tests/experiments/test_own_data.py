@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from safetensors.numpy import load_file
 from safetensors.torch import save_file
 
 from experiments.fars.causal.donors import find_donors
@@ -25,8 +26,11 @@ from experiments.pages import lettering
 from experiments.resources import memory
 from experiments.run_folder.files import read_table, where
 from llm_bridge.stimuli.stimulus import Stimulus
+from stats import InputError
+from subspan import study_model
 from tests.command_line import subspan, succeed
 from tests.own_stimuli import FORMS, activations, arithmetic, save, unbalanced
+from tests.tiny_models import tiny_model
 
 ROOT = Path(__file__).parents[2]
 ODD = {"sum": "<script>", "mean": "=1+1", "power": "$x_{", "least": "最小值", "joined": "NA"}
@@ -110,6 +114,108 @@ def test_every_array_format_gives_the_same_values():
         np.testing.assert_array_equal(read_activations(Path(name), len(x)), x.float().numpy())
 
 
+@pytest.mark.parametrize("key", ["layer_{}", "blocks.{}.hook_resid_post", "gpt2-{}", "{}"])
+def test_one_key_a_layer_is_read_in_the_order_of_the_numbers(key, capsys):
+    x = np.random.default_rng(0).normal(size=(12, 12, 3)).astype(np.float32)
+    layers = {key.format(layer): x[:, layer].copy() for layer in reversed(range(12))}
+    np.savez("a.npz", labels=np.array([None]), **layers)
+    save_file({name: torch.tensor(layer) for name, layer in layers.items()}, "b.safetensors")
+    for name in ("a.npz", "b.safetensors"):
+        np.testing.assert_array_equal(read_activations(Path(name), 12), x)
+    said = f"from {key.format(0)} to {key.format(11)} as layers 0 to 11, and left out labels"
+    assert said in capsys.readouterr().err
+
+
+def test_the_row_count_tells_which_axis_has_the_layers(capsys):
+    x = activations(arithmetic())
+    np.save("a.npy", x.swapaxes(0, 1))
+    np.testing.assert_array_equal(read_activations(Path("a.npy"), len(x)), x)
+    assert "as [layer, row, width]" in capsys.readouterr().err
+    np.save("square.npy", x[:2])
+    np.testing.assert_array_equal(read_activations(Path("square.npy"), 2), x[:2])
+    assert "as [row, layer, width]" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arrays", "cause"),
+    [
+        ({"pre_0": np.ones((4, 3)), "post_1": np.ones((4, 3))}, "differ only in the layer's"),
+        ({"l0_h0": np.ones((4, 3)), "l1_h1": np.ones((4, 3))}, "differ only in the layer's"),
+        ({"l0": np.ones((4, 3)), "l1": np.ones((4, 2))}, r"l1 has the shape \(4, 2\)"),
+        ({"l0": np.ones((3, 4)), "l1": np.ones((3, 4))}, r"l0 has the shape \(3, 4\)"),
+        ({"l0": np.ones((4, 3)), "l1": np.full((4, 3), None)}, "holds objects"),
+    ],
+    ids=range(5),
+)
+def test_keys_that_are_not_one_array_a_layer_are_refused(arrays, cause):
+    np.savez("a.npz", **arrays)
+    with pytest.raises(InputError, match=cause):
+        read_activations(Path("a.npz"), 4)
+
+
+@pytest.mark.usefixtures("without_figures")
+def test_constant_layers_are_named_and_change_only_the_numbers_of_the_others():
+    rows = only(concepts=5, forms=3)
+    command = ["llm-analyze", "--stimuli", save(Path("own.csv"), rows), "--preset", "smoke"]
+    # As an embedding is: it varies only in the one form whose texts end differently.
+    embedding = activations(rows, seed=2)[:, 0]
+    embedding[[row.form != "Python" for row in rows]] = 1
+    for name, x in (("x", activations(rows, concept=2)), ("u", activations(rows, seed=1))):
+        np.save(f"{name}2.npy", x)
+        np.save(f"{name}4.npy", np.stack([embedding, x[:, 0], 0 * x[:, 0], x[:, 1]], axis=1))
+    for depth in (2, 4):
+        succeed(*command, "--activations", f"x{depth}.npy", "--untrained", f"u{depth}.npy")
+
+    for path in Path("runs/x2/tables").glob("*.csv"):
+        expected = read_table(path).drop(columns="model")
+        found = read_table(Path("runs/x4/tables", path.name)).drop(columns="model")
+        if path.stem == "skipped":
+            assert found[:2].to_numpy().tolist() == [
+                ["layer 0", "it is the same for every text of the form plain words"],
+                ["layer 2", "it is the same for every text"],
+            ]
+            found = found[2:].reset_index(drop=True)
+        for column in {"layer", "full_layer"} & set(expected):
+            is_model = expected.get("features", pd.Series("", expected.index)) != "ngram"
+            expected[column] = expected[column].mask(is_model, 2 * expected[column] + 1)
+        pd.testing.assert_frame_equal(found, expected)
+    two, four = (load_file(f"runs/x{depth}/arrays/bases.safetensors") for depth in (2, 4))
+    for name in two:
+        np.testing.assert_array_equal(four[name][1::2], two[name])
+    assert not four["fars_basis"][::2].any()
+
+
+@pytest.mark.usefixtures("without_figures")
+def test_a_model_with_a_constant_layer_is_studied_in_the_others(tokenizer, capsys):
+    model = tiny_model("llama")
+    # The first block then sees only the last token, which the suffix makes the same.
+    model.model.layers[0].self_attn.o_proj.weight.data.zero_()
+    table = pd.DataFrame(only(concepts=3, forms=2)).rename(columns={"text": "sentence"})
+    study_model(
+        model,
+        tokenizer,
+        stimuli=table,
+        columns={"text": "sentence"},
+        suffix=" End",
+        layers="all",
+        preset="smoke",
+        protocol="paper",
+    )
+    assert "Leaving layer 0 out of patching" in capsys.readouterr().err
+    for name in ("subspace", "patching", "ablation"):
+        assert set(read_table(Path(f"runs/model/tables/{name}.csv"))["layer"]) == {1, 2}
+
+
+@pytest.mark.parametrize(
+    "command", ["llm-stimuli", "llm-extract", "llm-analyze", "llm-patch", "llm-study"]
+)
+def test_every_command_reads_its_table_with_the_given_columns_and_encoding(command):
+    Path("own.csv").write_text("тема,instance,form,text\n,1,a,x\n", encoding="koi8-r")
+    options = ["--stimuli", "own.csv", "--column", "concept=тема", "--encoding", "koi8-r"]
+    assert "row 2, column тема is empty" in subspan(command, *options).err
+    assert "they need --stimuli" in subspan(command, *options[2:]).err
+
+
 def spoiled(at, value):
     x = activations(arithmetic())
     x[at] = value
@@ -121,8 +227,8 @@ def spoiled(at, value):
     [
         (spoiled((7, 1, 3), np.nan), "row 7, layer 1 is not finite"),
         (spoiled((5, 0), 0), "row 5, layer 0 is all zeros"),
-        (spoiled((slice(None), 1), 2), "layer 1 is the same for every row"),
-        (activations(arithmetic()).swapaxes(0, 1), "Swap its first two axes"),
+        (spoiled(slice(None), 2), "every layer is constant"),
+        (np.ones((120, 0, 4)), "holds no values"),
         (np.ones((3, 2, 4)), "120 stimuli need"),
         (np.array([{"a": 1}]), "holds objects"),
         (np.array(["a"]), "not real numbers"),

@@ -312,7 +312,7 @@ def across_models(tables: Tables) -> Figure:
         series = [where(rows, metric=metric) for metric in _METRICS]
         series.append(neurons.assign(value=neurons["agnostic_share"]))
         for panel, by_layer in zip(axes, series, strict=True):
-            by_depth = by_layer.assign(depth=(by_layer["layer"] + 1) / len(by_layer))
+            by_depth = by_layer.assign(depth=(by_layer["layer"] + 1) / (rows["layer"].max() + 1))
             curve(panel, by_depth, "depth", label=model, **series_style(index))
             curve(panel, by_depth, "depth", "null", label="null", **_NULL)
     axes[2].axhline(0.1, **_NULL)
