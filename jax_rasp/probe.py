@@ -20,9 +20,23 @@ from jax_rasp.runtime.devices import (
     spans_hosts,
 )
 from jax_rasp.runtime.hosts import from_first_host
-from stats.checks import Labels, encode
+from stats.checks import (
+    Labels,
+    as_floats,
+    as_labels,
+    as_numpy,
+    encode,
+    encode_classes,
+    generator,
+    real_number,
+    require_finite,
+    require_measurable,
+    share,
+    whole_number,
+)
 from stats.errors import InputError
-from stats.subspace import Basis, fix_signs, numerical_rank, pca
+from stats.spectrum import numerical_rank
+from stats.subspace import Basis, fix_signs, pca
 
 __all__ = ["ProbeSweep", "probe_sweep"]
 
@@ -31,6 +45,7 @@ Activations = Float[np.ndarray, "row layer width"]
 _TOLERANCE = 3e-5
 _CURVATURE = 0.03  # of the loss near its minimum, as a share of that at the start: a rough guess
 _VALIDATION = 0.2
+_WEAKEST, _STRONGEST = 1e-12, 1e12  # the fit is in float32, and squares a penalty's inverse
 # Logits in one call: few enough for a CPU's cache, or enough to keep an accelerator busy.
 _LOGITS_ON_CPU, _LOGITS_ELSEWHERE = 2**21, 2**27
 
@@ -46,6 +61,8 @@ class ProbeSweep:
     converged: Bool[np.ndarray, "layer seed strength"]
     validation_accuracy: Float[np.ndarray, "layer seed strength"]
     fitted_rows: Bool[np.ndarray, "seed row"]
+    scales: Float[np.ndarray, "layer width"]
+    """What each feature was multiplied by for the fit: 0 for a constant one."""
 
     @property
     def chosen(self) -> Int[np.ndarray, " layer"]:
@@ -66,21 +83,26 @@ class ProbeSweep:
 
     def basis(self, layer: int, seed: int = 0) -> Basis:
         """The directions that a probe reads, by falling singular value of its weights."""
+        layers, seeds = self.weights.shape[:2]
+        layer = whole_number(layer, "layer", -layers, layers - 1)
+        seed = whole_number(seed, "seed, which counts through the seeds,", -seeds, seeds - 1)
         weights = self.weights[layer, seed, self.chosen[layer]].astype(np.float64)
-        # Adding one vector to every class's weights changes no prediction.
-        _, singular, axes = np.linalg.svd(weights - weights.mean(axis=0), full_matrices=False)
-        return fix_signs(axes[: numerical_rank(singular, precision=1e-5)])
+        weights -= weights.mean(axis=0)  # adding one vector to every class's changes no prediction
+        # The rank is judged in the fit's units, or one feature of tiny spread would hide the rest.
+        as_fitted = weights / np.where(self.scales[layer] > 0, self.scales[layer], 1)
+        rank = numerical_rank(np.linalg.svd(as_fitted, compute_uv=False), precision=1e-5)
+        return fix_signs(np.linalg.svd(weights, full_matrices=False)[2][:rank])
 
 
 def _as_activations(x: ArrayLike) -> Activations:
-    x = np.asarray(x)  # no copy, so that a memory-mapped file stays on disk
+    x = as_numpy(x, "x")  # no copy, so that a memory-mapped file stays on disk
     if x.ndim != 3 or x.size == 0 or x.dtype.kind not in "fiu":
         raise InputError(f"x must be numbers shaped [row, layer, width], not {x.dtype} {x.shape}.")
     return x
 
 
 def _layer(x: Activations, layer: int) -> Float[np.ndarray, "row width"]:
-    rows = x[:, layer].astype(np.float64)
+    rows = as_floats(x[:, layer], "x")
     broken = np.flatnonzero(~np.isfinite(rows).all(axis=1))
     if len(broken):
         raise InputError(f"x is not finite at row {broken[0]}, layer {layer}.")
@@ -104,12 +126,17 @@ class _Axes(NamedTuple):
     mean: Float[np.ndarray, " width"]
     matrix: Float[np.ndarray, "k width"]
     variance: Float[np.ndarray, " k"]
+    scale: Float[np.ndarray, " width"]
 
 
 def _axes(rows: Float[np.ndarray, "row width"], standardise: bool) -> _Axes:
+    require_finite(rows, "x", ("row", "column"))
     k = min(rows.shape)
     mean = rows.mean(axis=0)
-    varies = np.ptp(rows, axis=0) > 0
+    spreads = np.ptp(rows, axis=0)
+    require_measurable(spreads if standardise else spreads.max(), "A column of x")
+    varies = spreads > 0
+    scale = np.zeros(rows.shape[1])
     matrix = np.zeros((k, rows.shape[1]))
     variance = np.zeros(k)
     if varies.any():
@@ -119,7 +146,7 @@ def _axes(rows: Float[np.ndarray, "row width"], standardise: bool) -> _Axes:
         rank = len(fit.basis)
         matrix[:rank] = fit.basis * scale
         variance[:rank] = fit.variance
-    return _Axes(mean, matrix, variance)
+    return _Axes(mean, matrix, variance, scale)
 
 
 class _Block(NamedTuple):
@@ -166,7 +193,7 @@ def _blocks(
     for start in range(0, len(x), size):
         rows = np.minimum(np.arange(start, start + size), len(x) - 1)
         features = np.ones((len(axes), size, len(axes[0].variance) + 1), np.float32)
-        for layer, (mean, matrix, _) in enumerate(axes):
+        for layer, (mean, matrix, *_) in enumerate(axes):
             features[layer, :, :-1] = (x[rows, layer] - mean) @ matrix.T
         real = np.arange(start, start + size) < len(x)
         yield _Block(place(features, 1), place(codes[rows], 0), place(shares[:, rows] * real, 1))
@@ -234,7 +261,7 @@ def fitted_rows(
     if count < 2:
         raise InputError("Probing needs at least two groups: one to fit, and one to validate.")
     held = np.clip(round(validation * count), 1, count - 1)
-    return np.random.default_rng(seed).permutation(count)[members] >= held
+    return generator(seed).permutation(count)[members] >= held
 
 
 def probe_sweep(
@@ -262,23 +289,29 @@ def probe_sweep(
     ([False, True], True)
     """
     x = _as_activations(x)
-    strength = np.array(strengths, dtype=np.float64)
-    codes = encode(labels, len(x)).astype(np.int32)
+    strength = as_floats(strengths, "strengths").copy()
+    codes = encode_classes(labels, len(x)).astype(np.int32)
     members = np.arange(len(x)) if groups is None else encode(groups, len(x), "groups")
-    if strength.ndim != 1 or not (len(strength) and ((strength > 0) & (strength < np.inf)).all()):
-        raise InputError("strengths must be one or more numbers above 0.")
-    if not (len(seeds) and 0 < validation < 1 and max_iterations >= 1):
-        raise InputError("Give at least one seed and one iteration, and a validation in (0, 1).")
+    is_allowed = (strength >= _WEAKEST) & (strength <= _STRONGEST)
+    if strength.ndim != 1 or not (len(strength) and is_allowed.all()):
+        raise InputError(
+            f"strengths must be one or more numbers above 0, from {_WEAKEST:g} to {_STRONGEST:g}."
+        )
+    seeds = as_numpy(seeds, "seeds").tolist()
+    if not (isinstance(seeds, list) and seeds):
+        raise InputError("seeds must be a list of at least one seed.")
+    validation = share(validation, "validation")
+    max_iterations = whole_number(max_iterations, "max_iterations", 1)
     fitted = np.stack([fitted_rows(members, seed, validation) for seed in seeds])
     rows, layers, width = x.shape
-    memory = memory or memory_to_use()
+    memory = memory_to_use() if memory is None else int(real_number(memory, "memory", 1, 1e18))
     k = min(rows, width) + 1
     probes = len(seeds) * len(strength) * (int(codes.max()) + 1)
     layer_bytes = (
         4 * k * (rows // len(active_devices()) + (2 * lbfgs.MEMORY + 8) * probes) + 8 * k * width
     )
     at_once = max(1, memory // layer_bytes)
-    parts = []
+    parts, scales = [], []
     for first in range(0, layers, at_once):
         axes = [
             _axes(_layer(x, layer), standardise)
@@ -296,6 +329,7 @@ def probe_sweep(
             max_iterations=max_iterations,
         )
         parts.append(part)
+        scales += [layer.scale for layer in axes]
     weights, biases, converged = map(np.concatenate, zip(*parts, strict=True))
     accuracy = np.empty(converged.shape)
     for layer in range(layers):
@@ -303,4 +337,7 @@ def probe_sweep(
         for seed, held in enumerate(~fitted):
             guesses = _likeliest(every_row[held], weights[layer, seed], biases[layer, seed])
             accuracy[layer, seed] = (guesses == codes[held]).mean(axis=1)
-    return ProbeSweep(np.unique(labels), strength, weights, biases, converged, accuracy, fitted)
+    classes = np.unique(as_labels(labels))
+    return ProbeSweep(
+        classes, strength, weights, biases, converged, accuracy, fitted, np.stack(scales)
+    )

@@ -14,7 +14,16 @@ from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 from scipy.spatial.distance import squareform
 
-from stats.checks import Labels, encode, finite
+from stats.checks import (
+    MOST_DRAWS,
+    Labels,
+    as_floats,
+    as_numpy,
+    encode,
+    finite,
+    generator,
+    whole_number,
+)
 from stats.errors import InputError
 from stats.inference import p_value, shuffles
 
@@ -39,7 +48,8 @@ class RSAResult:
 
 
 def _as_square(matrix: ArrayLike, name: str) -> Square:
-    if np.ndim(matrix) == 1:
+    matrix = as_numpy(matrix, name)
+    if matrix.ndim == 1:
         pairs = finite(matrix, name, "pair")
         if math.isqrt(8 * len(pairs) + 1) ** 2 != 8 * len(pairs) + 1:
             raise InputError(f"{name} has {len(pairs)} entries, which is no condensed RDM's size.")
@@ -181,6 +191,8 @@ def _used_pairs(mask: ArrayLike | None, rows: int) -> Bool[np.ndarray, "row row"
     used = np.ones((rows, rows)) if mask is None else _as_square(mask, "mask")
     if len(used) != rows:
         raise InputError(f"model covers {rows} rows, but mask covers {len(used)}.")
+    if mask is not None and (used != used.round()).any():
+        raise InputError("mask must say True or False for each pair. It cannot weigh them.")
     return np.triu(used != 0, k=1)
 
 
@@ -223,16 +235,17 @@ def rsa_of_models(
     seed: int = 0,
 ) -> list[RSAResult]:
     """`rsa` against each of several models of one size, with `rdm` ranked only once."""
-    if permutations < 0:
-        raise InputError(f"permutations cannot be {permutations}.")
+    permutations = whole_number(permutations, "permutations", 0, MOST_DRAWS)
     uppers = [np.triu(_as_square(model, "model"), k=1) for model in models]
     rows = len(uppers[0])
-    layers, stacked = _layers(np.asarray(rdm), rows)
+    layers, stacked = _layers(as_floats(rdm, "rdm"), rows)
     used = _used_pairs(mask, rows)
     each_model = [unit_ranks(upper[used], "model") for upper in uppers]
     ranks = np.stack(
         [unit_ranks(layer[used], f"Layer {at} of rdm") for at, layer in enumerate(layers)]
     )
+    block_codes = np.arange(rows) if blocks is None else encode(blocks, rows, "blocks")
+    stratum_codes = np.zeros(rows, dtype=int) if strata is None else encode(strata, rows, "strata")
     results = []
     for upper, model_ranks in zip(uppers, each_model, strict=True):
         rho = (ranks @ model_ranks).clip(-1, 1)
@@ -240,11 +253,7 @@ def rsa_of_models(
         null = np.empty((0, len(layers)))
         if permutations:
             units, between, orders = _permuted_units(
-                upper + upper.T,
-                np.arange(rows) if blocks is None else encode(blocks, rows, "blocks"),
-                np.zeros(rows, dtype=int) if strata is None else encode(strata, rows, "strata"),
-                permutations,
-                np.random.default_rng(seed),
+                upper + upper.T, block_codes, stratum_codes, permutations, generator(seed)
             )
             low, high = np.sort(units[np.stack(used.nonzero())], axis=0)
             cells, cell_of_pair = np.unique(low * len(between) + high, return_inverse=True)

@@ -4,15 +4,24 @@ import numpy as np
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
-from stats.checks import Labels, Matrix, as_matrix, encode, finite
+from stats.checks import SMALLEST, Labels, Matrix, as_labels, as_matrix, as_numpy, encode, finite
 from stats.errors import InputError, require_choice
+from stats.spectrum import centre
 
 _DECIMALS = 12  # coarser than rounding error, so that equal distances tie when ranked
+_CLOSE = 1e-6  # of the largest square: below it, too few of those decimals are left
+
+
+def _lengths(x: Matrix) -> Float[np.ndarray, " row"]:
+    lengths = np.linalg.norm(x, axis=1)
+    is_tiny = lengths < SMALLEST  # their squares may have vanished
+    lengths[is_tiny] = np.hypot.reduce(np.abs(x[is_tiny]), axis=1)
+    return lengths
 
 
 def unit_rows(x: Matrix, name: str = "x") -> Matrix:
     """Each row scaled to length 1. A row of zeros is refused."""
-    norms = np.linalg.norm(x, axis=1, keepdims=True)
+    norms = _lengths(x)[:, None]
     if not norms.all():
         raise InputError(
             f"Row {norms.argmin()} of {name} has no direction, so no angle to another."
@@ -25,18 +34,32 @@ def cosine_distances(x: Matrix, y: Matrix) -> Float[np.ndarray, "x_row y_row"]:
     return (1 - unit_rows(x) @ unit_rows(y).T).round(_DECIMALS).clip(0, 2)
 
 
+def _euclidean(x: Matrix) -> Float[np.ndarray, "row row"]:
+    """The distances above the diagonal. Those on and below it are rough."""
+    centred = centre(x)[0]  # a large common offset would cancel away the digits that matter
+    radius = _lengths(centred).max()
+    if radius == 0:
+        return np.zeros((len(x), len(x)))
+    centred /= radius
+    gram = centred @ centred.T
+    squared = gram.diagonal() + gram.diagonal()[:, None] - 2 * gram
+    distances = radius * np.sqrt(squared.round(_DECIMALS).clip(min=0))
+    # Beside a far outlier, or within a tight cluster, only subtracting the rows is accurate.
+    is_close = np.triu(squared < _CLOSE, k=1)
+    for row in np.flatnonzero(is_close.any(axis=1)):
+        fractions, exponents = np.frexp(_lengths(x[is_close[row]] - x[row]))
+        distances[row, is_close[row]] = np.ldexp(fractions.round(_DECIMALS), exponents)
+    return distances
+
+
 def _square_rdm(x: Matrix, metric: str, name: str) -> Float[np.ndarray, "row row"]:
     if metric == "euclidean":
-        x = x - x.mean(axis=0)  # a large common offset would cancel away the digits that matter
-        gram = x @ x.T
-        scale = gram.diagonal().max() or 1.0
-        squared = (gram.diagonal() + gram.diagonal()[:, None] - 2 * gram) / scale
-        distances = np.sqrt(squared.round(_DECIMALS).clip(min=0) * scale)
+        distances = _euclidean(x)
     else:
-        if metric == "correlation":
-            x = (x - x.mean(axis=1, keepdims=True)) * (np.ptp(x, axis=1, keepdims=True) > 0)
-        x = unit_rows(x, name)
+        x = unit_rows(centre(x.T)[0].T if metric == "correlation" else x, name)
         distances = (1 - x @ x.T).round(_DECIMALS).clip(0, 2)
+        if 0 < distances.max() < _CLOSE:  # a large offset has made all the rows nearly parallel
+            distances = _euclidean(x) ** 2 / 2
     upper = np.triu(distances, k=1)
     return upper + upper.T
 
@@ -50,7 +73,8 @@ def rdm(x: ArrayLike, metric: str = "cosine") -> Float[np.ndarray, "*layer row r
     [[0.0, 1.0, 2.0], [1.0, 0.0, 1.0], [2.0, 1.0, 0.0]]
     """
     require_choice("metric", metric, ("cosine", "correlation", "euclidean"))
-    if np.ndim(x) != 3:
+    x = as_numpy(x, "x")
+    if x.ndim != 3:
         return _square_rdm(as_matrix(x), metric, "x")
     layers = finite(x, "x", "row", "layer", "column").swapaxes(0, 1)
     return np.stack([_square_rdm(rows, metric, f"layer {at}") for at, rows in enumerate(layers)])
@@ -58,5 +82,6 @@ def rdm(x: ArrayLike, metric: str = "cosine") -> Float[np.ndarray, "*layer row r
 
 def label_rdm(labels: Labels) -> Float[np.ndarray, "row row"]:
     """0 between rows with the same label, and 1 between the others."""
+    labels = as_labels(labels)
     codes = encode(labels, len(labels))
     return (codes[:, None] != codes).astype(np.float64)

@@ -1,11 +1,11 @@
 """Where in a model, and what change. Plain NumPy, so that both frameworks take the same edit."""
 
 from dataclasses import dataclass, replace
-from numbers import Integral
 
 import numpy as np
 from jaxtyping import Float, Int
 
+from stats.checks import as_numpy, require_finite, whole_number
 from stats.erasure import Eraser
 from stats.errors import InputError, require_choice
 from stats.subspace import Basis
@@ -35,12 +35,11 @@ class Site:
     def __post_init__(self) -> None:
         require_choice("part", self.part, PARTS)
         lowest = EMBEDDING if self.part == "block" else 0
-        if not isinstance(self.layer, Integral) or self.layer < lowest:
-            raise InputError(f"A layer is a whole number from {lowest}, not {self.layer!r}.")
-        if self.part != "head" and self.head is not None:
+        object.__setattr__(self, "layer", whole_number(self.layer, "A layer", lowest))
+        if self.part == "head":
+            object.__setattr__(self, "head", whole_number(self.head, "A head", 0))
+        elif self.head is not None:
             raise InputError(f"Only the part head takes a head's number, and not {self.part}.")
-        if self.part == "head" and not (isinstance(self.head, Integral) and int(self.head) >= 0):
-            raise InputError(f"A head is a whole number from 0, not {self.head!r}.")
 
     def __str__(self) -> str:
         if self.layer == EMBEDDING:
@@ -59,7 +58,8 @@ class Edit:
     """At a site's marked positions, x becomes x + (toward − x) readᵀ write + shift.
 
     Without `read` and `write`, all of x becomes `toward`. `Edit(site)` changes nothing, and so
-    gives the clean output beside other edits.
+    gives the clean output beside other edits. The fields are kept as they are given, so that a
+    model can put tensors in them and take their gradients.
     """
 
     site: Site
@@ -75,13 +75,18 @@ class Edit:
 
     @classmethod
     def swap(cls, site: Site, source: Vectors, basis: Basis | None = None) -> "Edit":
-        """Take the part in `basis`, or else the whole vector, from `source`."""
-        return cls(site, basis, basis, source)
+        """Take the part in `basis`, or else the whole vector, from `source`.
+
+        Tensors become arrays, except for a basis that requires gradients: a search is training it.
+        """
+        if basis is not None and not getattr(basis, "requires_grad", False):
+            basis = as_numpy(basis, "basis")
+        return cls(site, basis, basis, as_numpy(source, "source"))
 
     @classmethod
     def steer(cls, site: Site, shift: Vectors) -> "Edit":
         """Add `shift`."""
-        return cls(site, shift=shift)
+        return cls(site, shift=as_numpy(shift, "shift"))
 
     def at_marks(self, marks: Int[np.ndarray, " chosen"]) -> "Edit":
         """The same edit for some of the marked positions."""
@@ -92,7 +97,7 @@ class Edit:
         return replace(self, toward=chosen(self.toward), shift=chosen(self.shift))
 
     def require_fit(self, marks: int, width: int) -> None:
-        """Refuse arrays that do not match the site's width and the number of marks."""
+        """Refuse arrays that are not finite, or do not fit the site's width and the marks."""
         for name, vectors in (("toward", self.toward), ("shift", self.shift)):
             if vectors is not None and vectors.shape not in ((width,), (marks, width)):
                 raise InputError(
@@ -105,3 +110,7 @@ class Edit:
                     f"An edit of {self.site} needs {name} shaped [k, {width}], "
                     f"not {list(matrix.shape)}."
                 )
+        for name in ("read", "write", "toward", "shift"):
+            values = getattr(self, name)
+            if values is not None:
+                require_finite(as_numpy(values), f"In an edit of {self.site}, {name}")

@@ -5,7 +5,7 @@ from jaxtyping import Bool, Float
 from numpy.typing import ArrayLike
 from scipy.special import entr
 
-from stats.checks import Labels, encode, finite, group_means
+from stats.checks import Labels, as_numpy, encode, finite, group_means, real_number
 from stats.errors import InputError
 
 
@@ -18,7 +18,8 @@ def format_entropy(x: ArrayLike, forms: Labels) -> Float[np.ndarray, "*layer wid
     >>> format_entropy([[1, 3], [-1, 0]], ["en", "code"]).round(3).tolist()
     [0.693, 0.0]
     """
-    axes = ("row", "layer", "column") if np.ndim(x) == 3 else ("row", "column")
+    x = as_numpy(x, "x")
+    axes = ("row", "layer", "column") if x.ndim == 3 else ("row", "column")
     x = finite(x, "x", *axes)
     means = group_means(np.abs(x).reshape(len(x), -1), encode(forms, len(x), "forms"))
     if len(means) < 2:
@@ -35,4 +36,4 @@ def agnostic_neurons(
     A percentile within each layer would mark the same share of every layer.
     """
     entropy = finite(entropy, "entropy", "layer", "neuron")
-    return entropy > np.percentile(entropy, percentile)
+    return entropy > np.percentile(entropy, real_number(percentile, "percentile", 0, 100))

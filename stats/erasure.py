@@ -6,9 +6,32 @@ import numpy as np
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
-from stats.checks import Labels, as_matrix, encode, one_hot
+from stats.checks import (
+    Labels,
+    Matrix,
+    as_floats,
+    as_matrix,
+    as_numpy,
+    as_vectors,
+    encode_classes,
+    one_hot,
+    require_measurable,
+    whole_number,
+)
 from stats.errors import InputError
-from stats.subspace import numerical_rank, pca
+from stats.spectrum import (
+    FINEST,
+    Axes,
+    Singular,
+    above_rounding,
+    axes_by_gram,
+    centre,
+    refined,
+    rounding_of,
+)
+
+_ORTHONORMAL = 0.02  # a basis that was rounded to bfloat16 is this close
+_SURELY_SIGNAL = 1e-5  # of the largest spread: far above float32's rounding
 
 
 def edited(
@@ -21,6 +44,30 @@ def edited(
     return x + (toward - x) @ read.T @ write
 
 
+def _moved(
+    x: ArrayLike, toward: ArrayLike, basis: ArrayLike, x_name: str, toward_name: str
+) -> Float[np.ndarray, "*row width"]:
+    basis = as_matrix(basis, "basis")
+    gram, width = basis @ basis.T, basis.shape[1]
+    read = basis
+    if np.abs(gram - np.eye(len(basis))).max() > 1e-12:
+        if np.abs(np.linalg.eigvalsh(gram) - 1).max() > _ORTHONORMAL:
+            raise InputError(
+                "The rows of basis must be orthonormal. np.linalg.qr(basis.T)[0].T makes them so."
+            )
+        read = np.linalg.solve(gram, basis)  # so that a rounded basis still projects exactly
+    x, toward = as_vectors(x, x_name, width), as_floats(toward, toward_name)
+    toward = as_vectors(np.full(width, toward) if toward.ndim == 0 else toward, toward_name, width)
+    try:
+        np.broadcast_shapes(x.shape, toward.shape)
+    except ValueError as error:
+        raise InputError(
+            f"{toward_name} must be one vector, or one for each of {x_name}'s: "
+            f"{toward.shape} does not fit {x.shape}."
+        ) from error
+    return edited(x, read, basis, toward)
+
+
 def patch(
     target: ArrayLike, source: ArrayLike, basis: ArrayLike
 ) -> Float[np.ndarray, "*row width"]:
@@ -29,12 +76,7 @@ def patch(
     >>> patch([1, 2, 3], [7, 8, 9], [[0, 1, 0]]).tolist()
     [1.0, 8.0, 3.0]
     """
-    basis, target = as_matrix(basis, "basis"), np.asarray(target, dtype=np.float64)
-    if not np.allclose(basis @ basis.T, np.eye(len(basis)), atol=1e-4):
-        raise InputError("The rows of basis must be orthonormal.")
-    if {target.shape[-1:], np.shape(source)[-1:]} - {(), basis.shape[1:]}:
-        raise InputError(f"The activations must have the width of basis, {basis.shape[1]}.")
-    return edited(target, basis, basis, np.asarray(source))
+    return _moved(target, source, basis, "target", "source")
 
 
 def ablate(
@@ -45,7 +87,7 @@ def ablate(
     >>> ablate([1, 2, 3], [[0, 1, 0]]).tolist()
     [1.0, 0.0, 3.0]
     """
-    return patch(x, mean, basis)
+    return _moved(x, mean, basis, "x", "mean")
 
 
 @dataclass(frozen=True)
@@ -61,11 +103,34 @@ class Eraser:
         return len(self.read)
 
     def top(self, k: int) -> "Eraser":
-        """Erases only the first `k` directions."""
+        """Erases only the first `k` directions, or all of them if there are fewer."""
+        k = whole_number(k, "k", 0)
         return Eraser(self.read[:k], self.write[:k], self.mean)
 
     def erase(self, x: ArrayLike) -> Float[np.ndarray, "*row width"]:
-        return edited(np.asarray(x, dtype=np.float64), self.read, self.write, self.mean)
+        return edited(as_vectors(x, "x", len(self.mean)), self.read, self.write, self.mean)
+
+
+def _axes_to_whiten(given: np.ndarray, centred: Matrix) -> tuple[Singular, Axes]:
+    """The principal axes, but for those of mere rounding, which whitening would make a signal."""
+    rows, spreads = len(centred), np.ptp(centred, axis=0)
+    require_measurable(spreads.max(), "x")
+    most = min(rows - 1, np.count_nonzero(spreads))
+    singular, axes = refined(centred, *axes_by_gram(centred), most)
+    singular, axes = singular[:most], axes[:most]
+    kept = singular > _SURELY_SIGNAL * singular[0]
+    is_faint = (spreads > 0) & (np.linalg.norm(centred, axis=0) < 10 * FINEST * singular[0])
+    if kept.all() and not is_faint.any():
+        return singular, axes
+    rounding = rounding_of(given)
+    is_lost = is_faint & (spreads > rounding)
+    if is_lost.any():
+        raise InputError(
+            f"Column {is_lost.argmax()} of x varies too little beside column {spreads.argmax()} "
+            "to be erased. Put the columns on one scale, or leave that one out."
+        )
+    kept |= above_rounding(singular, axes, rounding, rows)
+    return singular[kept], axes[kept]
 
 
 def leace(x: ArrayLike, labels: Labels) -> Eraser:
@@ -78,16 +143,16 @@ def leace(x: ArrayLike, labels: Labels) -> Eraser:
     >>> leace(x, ["a", "a", "b", "b"]).erase(x).round(6).tolist()
     [[1.0, 1.0], [1.0, -1.0], [1.0, 1.0], [1.0, -1.0]]
     """
-    x = as_matrix(x)
-    members = one_hot(encode(labels, len(x)))
-    if not np.ptp(x, axis=0).any():
-        return Eraser(x[:0], x[:0], x[0])
-    axes = pca(x)
-    # Whitening would blow float32's rounding noise up to the size of a signal.
-    kept = numerical_rank(np.sqrt(axes.variance), precision=1e-5)
-    basis, spread = axes.basis[:kept], np.sqrt(axes.variance[:kept, None])
-    whitened = (x - axes.mean) @ (basis / spread).T
-    cross = (members / np.sqrt(members.sum(axis=0) * len(x))).T @ whitened
+    given = as_numpy(x, "x")
+    centred, mean = centre(as_matrix(given))
+    members = one_hot(encode_classes(labels, len(centred)))
+    if not centred.any():
+        return Eraser(centred[:0], centred[:0], mean)
+    singular, axes = _axes_to_whiten(given, centred)
+    spread = singular[:, None] / np.sqrt(len(centred) - 1)
+    # Centred labels leave no room for rounding to add a direction to the labels − 1 that exist.
+    contrasts = (members - members.mean(axis=0)) / np.sqrt(members.sum(axis=0) * len(centred))
+    cross = contrasts.T @ (centred @ (axes / spread).T)
     _, correlations, directions = np.linalg.svd(cross, full_matrices=False)
     directions = directions[correlations > 1e-8]
-    return Eraser(directions @ (basis / spread), directions @ (basis * spread), axes.mean)
+    return Eraser(directions @ (axes / spread), directions @ (axes * spread), mean)

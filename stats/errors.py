@@ -19,6 +19,7 @@ def require_choice(kind: str, value: object, choices: Collection[object]) -> Non
 
 def require_seed(seed: Any) -> int:
     """`seed` as a plain integer, which a manifest can hold."""
-    if not isinstance(seed, Integral) or not 0 <= int(seed) <= _HIGHEST_SEED:
+    is_whole = isinstance(seed, Integral) and not isinstance(seed, bool)
+    if not is_whole or not 0 <= int(seed) <= _HIGHEST_SEED:
         raise InputError(f"A seed is a whole number from 0 to {_HIGHEST_SEED}, not {seed!r}.")
     return int(seed)

@@ -8,7 +8,16 @@ from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 from scipy.stats import false_discovery_control, t
 
-from stats.checks import Labels, encode, finite
+from stats.checks import (
+    MOST_DRAWS,
+    Labels,
+    as_numpy,
+    encode,
+    finite,
+    generator,
+    share,
+    whole_number,
+)
 from stats.errors import InputError
 
 _TIE_TOLERANCE = 1e-10  # equal statistics summed in another order differ in their last bits
@@ -41,12 +50,12 @@ def bootstrap_ci(
     sums, sizes = np.bincount(codes, weights=values), np.bincount(codes)
     if len(sizes) < 2:
         raise InputError("A bootstrap needs at least two groups.")
-    if resamples < 1 or not 0 < confidence < 1:
-        raise InputError("resamples must be positive, and confidence between 0 and 1.")
+    resamples = whole_number(resamples, "resamples", 1, MOST_DRAWS)
+    confidence, rng = share(confidence, "confidence"), generator(seed)
     if np.ptp(values) == 0:
         constant = float(values[0])
         return Interval(constant, constant, constant)
-    drawn = np.random.default_rng(seed).integers(len(sizes), size=(resamples, len(sizes)))
+    drawn = rng.integers(len(sizes), size=(resamples, len(sizes)))
     means = sums[drawn].sum(axis=1) / sizes[drawn].sum(axis=1)
     low, high = np.quantile(means, [(1 - confidence) / 2, (1 + confidence) / 2])
     estimate = float(values.mean())
@@ -105,7 +114,8 @@ def fdr(p: ArrayLike) -> np.ndarray:
     >>> fdr([0.01, 0.02, 0.9]).round(2).tolist()
     [0.03, 0.03, 0.9]
     """
-    flat = finite(np.ravel(p), "p", "entry")
+    p = as_numpy(p, "p")
+    flat = finite(p.ravel(), "p", "entry")
     if flat.min() < 0 or flat.max() > 1:
         raise InputError("p-values lie between 0 and 1.")
-    return np.reshape(false_discovery_control(flat), np.shape(p))
+    return np.reshape(false_discovery_control(flat), p.shape)

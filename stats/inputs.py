@@ -52,6 +52,8 @@ class Inputs:
                 raise InputError(
                     f"Text {text} needs rising marks from 0 to {len(ids) - 1}, not {list(marks)}."
                 )
+            if np.asarray(marks).dtype.kind not in "iu":
+                raise InputError(f"Text {text} needs whole numbers as marks, not {list(marks)}.")
             if len(self.answers[text]) > len(ids):
                 raise InputError(f"Text {text} has more answers than tokens.")
         if self.foils is not None and [*map(len, self.foils)] != [*map(len, self.answers)]:

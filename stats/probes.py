@@ -10,14 +10,29 @@ from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 from threadpoolctl import ThreadpoolController
 
-from stats.checks import Labels, Matrix, as_matrix, encode
+from stats.checks import (
+    SMALLEST,
+    Labels,
+    Matrix,
+    as_matrix,
+    as_numpy,
+    encode,
+    encode_classes,
+    real_number,
+    require_measurable,
+)
 from stats.errors import InputError
+
+# Outside these, rounding outweighs either the penalty or the data.
+_LOWEST_ALPHA, _HIGHEST_ALPHA = 1e-10, 1e10
 
 
 class _Ridge(NamedTuple):
     classes: Int[np.ndarray, " label"]
     weights: Float[np.ndarray, "label width"]
-    biases: Float[np.ndarray, " label"]
+    origin: Float[np.ndarray, " width"]
+    """A training row. Rows are measured from it, so that a large offset costs no digits."""
+    at_origin: Float[np.ndarray, " label"]
 
 
 def _fit_ridge(
@@ -25,8 +40,7 @@ def _fit_ridge(
 ) -> _Ridge:
     """Passes over the features cost more than the solve, so they are made in place in `scratch`.
     When features outnumber rows, the system is solved in the dual, which is then the smaller."""
-    if not alpha > 0:
-        raise InputError(f"alpha must be above 0, not {alpha}.")
+    alpha = real_number(alpha, "alpha", _LOWEST_ALPHA, _HIGHEST_ALPHA)
     rows, width = x.shape
     features = scratch[:rows]
     features[:] = x
@@ -35,6 +49,7 @@ def _fit_ridge(
     mean = np.full(rows, 1 / rows) @ features
     features -= mean
     variance = np.einsum("rw,rw->w", features, features) / rows
+    require_measurable(np.ptp(features[:, variance < SMALLEST**2], axis=0), "A column of x")
     scale = 1 / np.sqrt(np.where(variance > 0, variance, np.inf))
     features *= scale
     classes = np.unique(codes)
@@ -47,11 +62,11 @@ def _fit_ridge(
         scatter = features.T @ features + alpha * np.eye(width)
         weights = np.linalg.solve(scatter, features.T @ (targets - prior)).T
     weights *= scale
-    return _Ridge(classes, weights, prior - weights @ (origin + mean))
+    return _Ridge(classes, weights, origin, prior - weights @ mean)
 
 
 def _predict(fit: _Ridge, x: np.ndarray) -> Int[np.ndarray, " row"]:
-    return fit.classes[(x @ fit.weights.T + fit.biases).argmax(axis=1)]
+    return fit.classes[((x - fit.origin) @ fit.weights.T + fit.at_origin).argmax(axis=1)]
 
 
 def ridge_predict(
@@ -73,7 +88,7 @@ def _predict_all(
     # Twice the worst error of a dot product, for vectors of norm one.
     rounding = (x.shape[1] + 2) * np.finfo(x.dtype).eps
     for fit, products in zip(fits, np.split(every, ends), strict=True):
-        scores = products + fit.biases[:, None]
+        scores = products + (fit.at_origin - fit.weights @ fit.origin)[:, None]
         guesses = fit.classes[scores.argmax(axis=0)]
         slack = rounding * np.einsum("lw,lw->l", fit.weights, fit.weights).max() ** 0.5 * norms
         unsure = (scores >= scores.max(axis=0) - slack).sum(axis=0) != 1
@@ -81,9 +96,9 @@ def _predict_all(
         yield guesses
 
 
-def _with_norms(x: ArrayLike, name: str) -> tuple[np.ndarray, Float[np.ndarray, " row"]]:
+def _with_norms(x: np.ndarray, name: str) -> tuple[np.ndarray, Float[np.ndarray, " row"]]:
     """Float32 stays as it is, if its size leaves products far from the ends of its range."""
-    if isinstance(x, np.ndarray) and x.dtype == np.float32 and x.ndim == 2 and x.size:
+    if x.dtype == np.float32 and x.ndim == 2 and x.size:
         norms = np.sqrt(np.einsum("rw,rw->r", x, x))
         if ((norms > 1e-9) & (norms < 1e9)).all():
             return x, norms
@@ -91,9 +106,9 @@ def _with_norms(x: ArrayLike, name: str) -> tuple[np.ndarray, Float[np.ndarray, 
     return x, np.sqrt(np.einsum("rw,rw->r", x, x))
 
 
-def _transfer(x: ArrayLike, name: str, labels: Labels, forms: Labels, alpha: float) -> Matrix:
+def _transfer(x: np.ndarray, name: str, labels: Labels, forms: Labels, alpha: float) -> Matrix:
     x, norms = _with_norms(x, name)
-    codes, form_codes = encode(labels, len(x)), encode(forms, len(x), "forms")
+    codes, form_codes = encode_classes(labels, len(x)), encode(forms, len(x), "forms")
     sizes = np.bincount(form_codes)
     if len(sizes) < 2 or codes.max() < 1:
         raise InputError("A cross-form probe needs at least two forms and two labels.")
@@ -123,9 +138,10 @@ def cross_form_probe(
     >>> cross_form_probe(x, ["a", "b", "a", "b"], ["en", "en", "fr", "fr"]).tolist()
     [[nan, 1.0], [1.0, nan]]
     """
-    if np.ndim(x) != 3 or np.size(x) == 0:
+    x = as_numpy(x, "x")
+    if x.ndim != 3 or x.size == 0:
         return _transfer(x, "x", labels, forms, alpha)
-    layers = np.asarray(x).swapaxes(0, 1)
+    layers = x.swapaxes(0, 1)
     blas = _blas()
 
     def one(at: int) -> Matrix:

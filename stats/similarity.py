@@ -6,9 +6,10 @@ import numpy as np
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
-from stats.checks import Matrix, as_matrix
+from stats.checks import Matrix, as_matrix, as_numpy, require_measurable
 from stats.errors import InputError
-from stats.subspace import fix_signs, numerical_rank
+from stats.spectrum import above_rounding, centre, numerical_rank, rounding_of
+from stats.subspace import fix_signs
 
 Gram = Float[np.ndarray, "*batch row row"]
 
@@ -31,7 +32,7 @@ def _centred_pair(x: ArrayLike, y: ArrayLike) -> list[Matrix]:
     for name, matrix in pair.items():
         if not np.ptp(matrix, axis=0).any():
             raise InputError(f"Every row of {name} is the same, so it resembles nothing.")
-    return [matrix - matrix.mean(axis=0) for matrix in pair.values()]
+    return [centre(matrix)[0] for matrix in pair.values()]
 
 
 def _u_centred(gram: Gram) -> Gram:
@@ -69,17 +70,23 @@ def cka(x: ArrayLike, y: ArrayLike, *, debiased: bool = True) -> float:
     >>> round(cka(x, 3 * x[:, ::-1]), 6)
     1.0
     """
-    first, second = (matrix @ matrix.T for matrix in _centred_pair(x, y))
+    # CKA ignores scale, and its fourth powers would overflow or vanish far from 1.
+    scaled = [matrix / np.abs(matrix).max() for matrix in _centred_pair(x, y)]
+    first, second = (matrix @ matrix.T for matrix in scaled)
     return float(gram_alignment(first, second, debiased=debiased))
 
 
-def _whiten(x: Matrix) -> tuple[Matrix, Float[np.ndarray, "width rank"]]:
+def _whiten(
+    given: np.ndarray, centred: Matrix, name: str
+) -> tuple[Matrix, Float[np.ndarray, "width rank"]]:
     """An orthonormal basis of the columns' span, and the weights that give it."""
-    norms = np.linalg.norm(x, axis=0)
-    norms[np.ptp(x, axis=0) == 0] = np.inf  # the columns' units must not decide the rank
-    left, singular, right = np.linalg.svd(x / norms, full_matrices=False)
-    rank = numerical_rank(singular)
-    return left[:, :rank], right[:rank].T / singular[:rank] / norms[:, None]
+    require_measurable(np.ptp(centred, axis=0), f"A column of {name}")
+    norms = np.linalg.norm(centred, axis=0)
+    norms[norms == 0] = np.inf  # the columns' units must not decide the rank
+    left, singular, right = np.linalg.svd(centred / norms, full_matrices=False)
+    kept = above_rounding(singular, right, rounding_of(given) / norms, len(centred))
+    kept[: numerical_rank(singular)] = True
+    return left[:, kept], right[kept].T / singular[kept] / norms[:, None]
 
 
 def cca(x: ArrayLike, y: ArrayLike) -> CCAResult:
@@ -89,14 +96,15 @@ def cca(x: ArrayLike, y: ArrayLike) -> CCAResult:
     >>> cca(x, x @ [[1, 2], [3, 4]]).correlations.round(6).tolist()
     [1.0, 1.0]
     """
-    x, y = _centred_pair(x, y)
+    given_x, given_y = as_numpy(x, "x"), as_numpy(y, "y")
+    x, y = _centred_pair(given_x, given_y)
     if x.shape[1] + y.shape[1] >= len(x):
         raise InputError(
             f"With {len(x)} rows and widths {x.shape[1]} and {y.shape[1]}, CCA finds a correlation "
             "of 1 in any data. Project onto fewer dimensions first, with pca or centroid_pca."
         )
-    x_span, x_weights = _whiten(x)
-    y_span, y_weights = _whiten(y)
+    x_span, x_weights = _whiten(given_x, x, "x")
+    y_span, y_weights = _whiten(given_y, y, "y")
     left, correlations, right = np.linalg.svd(x_span.T @ y_span, full_matrices=False)
     both = np.vstack([x_weights @ left, y_weights @ right.T]) * np.sqrt(len(x))
     both = fix_signs(both.T).T

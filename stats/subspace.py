@@ -1,19 +1,31 @@
 """Linear subspaces: fitted to labels, fitted to variance, or drawn at random."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from jaxtyping import Bool, Float
 from numpy.typing import ArrayLike
-from scipy.linalg import null_space
+from scipy.linalg import norm, null_space
 from scipy.optimize import brentq
 
-from stats.checks import Labels, Matrix, as_matrix, encode, group_means
+from stats.checks import (
+    Labels,
+    Matrix,
+    as_matrix,
+    as_vectors,
+    encode,
+    generator,
+    group_means,
+    require_measurable,
+    whole_number,
+)
 from stats.errors import InputError
+from stats.spectrum import axes_by_gram, centre, numerical_rank, refined
 
 Basis = Float[np.ndarray, "k width"]  # orthonormal rows
 
 _MAX_TILT = 12.0
+_MEAN_ROUNDING = 1e-14  # of a mean, as a share of the values that it is taken over
 
 
 @dataclass(frozen=True)
@@ -29,12 +41,7 @@ class Subspace:
 
     def project(self, x: ArrayLike) -> Float[np.ndarray, "*row k"]:
         """Coordinates of `x` in the basis, measured from the mean."""
-        return (np.asarray(x) - self.mean) @ self.basis.T
-
-
-def numerical_rank(singular: Float[np.ndarray, " component"], precision: float = 1e-7) -> int:
-    """How many of the descending singular values exceed `precision` times the first."""
-    return int((singular > precision * singular[0]).sum())
+        return (as_vectors(x, "x", len(self.mean)) - self.mean) @ self.basis.T
 
 
 def fix_signs(basis: Basis) -> Basis:
@@ -43,27 +50,25 @@ def fix_signs(basis: Basis) -> Basis:
     return basis * np.sign(basis[np.arange(len(basis)), largest])[:, None]
 
 
-def _principal_axes(points: Matrix, k: int | None, what: str) -> Subspace:
-    mean = points.mean(axis=0)
-    centred = (points - mean) * (np.ptp(points, axis=0) > 0)
-    if len(points) < points.shape[1]:  # the small Gram matrix is much faster to decompose
-        squares, mixtures = np.linalg.eigh(centred @ centred.T)
-        squares, axes = squares[::-1], mixtures.T[::-1] @ centred
-    else:
-        squares, columns = np.linalg.eigh(centred.T @ centred)
-        squares, axes = squares[::-1], columns.T[::-1]
-    rank = min(numerical_rank(np.sqrt(squares.clip(min=0))), len(points) - 1)
+def _principal_axes(points: Matrix, k: int | None, what: str, noise: float = 0) -> Subspace:
+    """A direction whose singular value is not above `noise` does not count toward the rank."""
+    centred, mean = centre(points)
+    require_measurable(np.maximum(centred.max(), -centred.min()), "x")
+    singular, axes = axes_by_gram(centred)
+    rank = min(numerical_rank(singular), int((singular > noise).sum()), len(points) - 1)
     if rank == 0:
         raise InputError(f"The {len(points)} {what} are all the same, so they span no subspace.")
-    k = rank if k is None else k
-    if not 1 <= k <= rank:
+    k = rank if k is None else whole_number(k, "k", 1)
+    if k > rank:
         raise InputError(f"k must be from 1 to {rank}, the rank of the {len(points)} {what}.")
-    basis = fix_signs(axes[:k] / np.linalg.norm(axes[:k], axis=1, keepdims=True))
-    return Subspace(basis, mean, squares[:k] / (len(points) - 1), squares[:k] / squares.sum())
+    singular, axes = refined(centred, singular, axes, k)
+    squares = singular**2
+    variance, explained = squares[:k] / (len(points) - 1), squares[:k] / squares.sum()
+    return Subspace(fix_signs(axes[:k]), mean, variance, explained)
 
 
 def pca(x: ArrayLike, k: int | None = None) -> Subspace:
-    """The `k` directions of most variance; by default, all that have any."""
+    """The `k` directions of most variance; by default, all with over 10⁻⁷ of the first's spread."""
     return _principal_axes(as_matrix(x), k, "rows")
 
 
@@ -78,7 +83,11 @@ def centroid_pca(x: ArrayLike, labels: Labels, k: int | None = None) -> Subspace
     ([[1.0, 0.0]], [1.0, 0.0])
     """
     x = as_matrix(x)
-    return _principal_axes(group_means(x, encode(labels, len(x))), k, "centroids")
+    shifted = x - x[0]  # an offset would round each centroid in its own way
+    centroids = group_means(shifted, encode(labels, len(x)))
+    noise = _MEAN_ROUNDING * norm(shifted.ravel("K"), check_finite=False)
+    fit = _principal_axes(centroids, k, "centroids", noise)
+    return replace(fit, mean=x[0] + fit.mean)
 
 
 def _orthonormal(rows: Float[np.ndarray, "k width"]) -> Basis:
@@ -87,9 +96,11 @@ def _orthonormal(rows: Float[np.ndarray, "k width"]) -> Basis:
 
 def random_basis(k: int, width: int, *, seed: int | np.random.Generator = 0) -> Basis:
     """A subspace drawn uniformly among those of `k` dimensions."""
-    if not 1 <= k <= width:
+    width = whole_number(width, "width", 1)
+    k = whole_number(k, "k", 1)
+    if k > width:
         raise InputError(f"k must be from 1 to the width, {width}, not {k}.")
-    return _orthonormal(np.random.default_rng(seed).normal(size=(k, width)))
+    return _orthonormal(generator(seed).normal(size=(k, width)))
 
 
 def variance_matched_bases(

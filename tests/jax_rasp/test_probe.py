@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from scipy.special import softmax
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
@@ -89,6 +90,34 @@ def test_constant_activations_and_constant_labels_have_a_defined_result():
     assert flat.converged.all() and single.converged.all()
 
 
+def test_tensors_offsets_and_scales_give_the_same_predictions():
+    x, labels, *_ = problem()
+    x = torch.tensor(x, dtype=torch.bfloat16, requires_grad=True)
+    plain = x.detach().double().numpy()
+    expected = probe_sweep(plain, labels, strengths=STRENGTHS, seeds=(0, 1)).predict(plain)
+    for same in (x, plain + 1e8, plain * 1e80, plain * 1e-80):
+        sweep = probe_sweep(same, torch.tensor(labels), strengths=STRENGTHS, seeds=(0, 1))
+        assert (sweep.predict(same) == expected).mean() > 0.995
+
+
+def test_the_strengths_at_the_limits_give_finite_probes():
+    x, labels, *_ = problem()
+    x[..., 0] = 1
+    sweep = probe_sweep(x, labels, strengths=(1e-12, 1e12), seeds=(0, 1))
+    assert np.isfinite(sweep.weights).all()
+    assert (sweep.validation_accuracy[1, :, 0] > 0.8).all()
+
+
+def test_a_feature_of_tiny_spread_hides_no_direction_of_the_basis():
+    x, labels, *_ = problem()
+    x[..., 0] *= 1e-7
+    sweep = probe_sweep(x, labels, strengths=STRENGTHS, seeds=(0, 1))
+    assert sweep.basis(1).shape == (3, 12)
+    for wrong in ({"layer": 0.5}, {"layer": True}, {"layer": 2}, {"layer": 0, "seed": 2}):
+        with pytest.raises(stats.InputError, match="whole number"):
+            sweep.basis(**wrong)
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
@@ -98,6 +127,21 @@ def test_constant_activations_and_constant_labels_have_a_defined_result():
         ({"groups": [0, 0, 0, 0]}, "two groups"),
         ({"strengths": [0]}, "above 0"),
         ({"seeds": []}, "at least one seed"),
+        ({"seeds": 3}, "list of at least one seed"),
+        ({"seeds": [0.5]}, "A seed is a whole number"),
+        ({"seeds": [-1]}, "A seed is a whole number"),
+        ({"x": [[[1.0]], [[1.0, 2.0]]]}, "rectangular"),
+        ({"x": np.arange(24).reshape(4, 2, 3) * 1e200}, "Scale it down"),
+        ({"x": np.arange(24).reshape(4, 2, 3) * 1e-200}, "Scale it up"),
+        ({"labels": [0.1, 0.7, 0.3, 0.1]}, "real-valued"),
+        ({"labels": [3, 1, 4, 5]}, "a label of its own"),
+        ({"labels": [0, 1, np.nan, 1]}, "nan at row 2"),
+        ({"groups": ["a", None, "b", "b"]}, "no value at row 1"),
+        ({"strengths": [1e60]}, "above 0"),
+        ({"strengths": ["weak"]}, "real numbers"),
+        ({"validation": "0.2"}, "validation must be a number"),
+        ({"max_iterations": 2.5}, "whole number"),
+        ({"memory": -1}, "memory must be a number"),
     ],
 )
 def test_bad_input_is_named(change, cause):
