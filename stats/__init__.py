@@ -1,4 +1,4 @@
-"""Statistics for representations: NumPy in, NumPy out, float64 inside.
+"""Statistics for representations: arrays or tensors in, NumPy out, float64 inside.
 
 Shapes are named as follows: `row` counts stimuli, `width` features, `k` a subspace's dimensions.
 """

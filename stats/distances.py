@@ -13,7 +13,7 @@ _CLOSE = 1e-6  # of the largest square: below it, too few of those decimals are 
 
 
 def _lengths(x: Matrix) -> Float[np.ndarray, " row"]:
-    lengths = np.linalg.norm(x, axis=1)
+    lengths = np.sqrt(np.einsum("rw,rw->r", x, x))
     is_tiny = lengths < SMALLEST  # their squares may have vanished
     lengths[is_tiny] = np.hypot.reduce(np.abs(x[is_tiny]), axis=1)
     return lengths

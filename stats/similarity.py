@@ -70,9 +70,10 @@ def cka(x: ArrayLike, y: ArrayLike, *, debiased: bool = True) -> float:
     >>> round(cka(x, 3 * x[:, ::-1]), 6)
     1.0
     """
-    # CKA ignores scale, and its fourth powers would overflow or vanish far from 1.
-    scaled = [matrix / np.abs(matrix).max() for matrix in _centred_pair(x, y)]
-    first, second = (matrix @ matrix.T for matrix in scaled)
+    pair = _centred_pair(x, y)
+    for matrix in pair:  # CKA ignores scale, and its fourth powers could overflow or vanish
+        matrix /= max(matrix.max(), -matrix.min())
+    first, second = (matrix @ matrix.T for matrix in pair)
     return float(gram_alignment(first, second, debiased=debiased))
 
 

@@ -60,7 +60,7 @@ def rounding_of(x: np.ndarray) -> Float[np.ndarray, " width"]:
     Values that float32 holds exactly were probably computed in it, whatever their type is now.
     """
     with np.errstate(over="ignore"):
-        is_single = x.dtype.kind == "f" and np.array_equal(x.astype(np.float32), x)
+        is_single = x.dtype.kind == "f" and np.array_equal(x.astype(np.float32, copy=False), x)
     step = float(np.finfo(np.float32 if is_single else np.float64).eps)
     return _ROUNDING_STEPS * step * np.sqrt(np.square(x, dtype=np.float64).mean(axis=0))
 

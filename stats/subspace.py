@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from jaxtyping import Bool, Float
 from numpy.typing import ArrayLike
-from scipy.linalg import norm, null_space
+from scipy.linalg import null_space
 from scipy.optimize import brentq
 
 from stats.checks import (
@@ -83,11 +83,13 @@ def centroid_pca(x: ArrayLike, labels: Labels, k: int | None = None) -> Subspace
     ([[1.0, 0.0]], [1.0, 0.0])
     """
     x = as_matrix(x)
-    shifted = x - x[0]  # an offset would round each centroid in its own way
+    # A large offset would round each centroid in its own way. Taking it off costs a copy.
+    has_offset = np.abs(x[0]).max() > 100 * np.abs(x[-1] - x[0]).max()
+    origin, shifted = (x[0], x - x[0]) if has_offset else (0, x)
     centroids = group_means(shifted, encode(labels, len(x)))
-    noise = _MEAN_ROUNDING * norm(shifted.ravel("K"), check_finite=False)
+    noise = _MEAN_ROUNDING * float(np.linalg.norm(shifted))
     fit = _principal_axes(centroids, k, "centroids", noise)
-    return replace(fit, mean=x[0] + fit.mean)
+    return replace(fit, mean=origin + fit.mean)
 
 
 def _orthonormal(rows: Float[np.ndarray, "k width"]) -> Basis:
