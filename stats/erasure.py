@@ -115,7 +115,7 @@ def _axes_to_whiten(given: np.ndarray, centred: Matrix) -> tuple[Singular, Axes]
     """The principal axes, but for those of mere rounding, which whitening would make a signal."""
     rows, spreads = len(centred), np.ptp(centred, axis=0)
     require_measurable(spreads.max(), "x")
-    most = min(rows - 1, np.count_nonzero(spreads))
+    most = min(rows - 1, int(np.count_nonzero(spreads)))
     singular, axes = refined(centred, *axes_by_gram(centred), most)
     singular, axes = singular[:most], axes[:most]
     kept = singular > _SURELY_SIGNAL * singular[0]

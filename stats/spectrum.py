@@ -50,7 +50,7 @@ def refined(centred: Matrix, singular: Singular, axes: Axes, count: int) -> tupl
     if singular[count - 1] > GRAM_ACCURATE * singular[0]:
         return singular, axes
     if len(centred) > centred.shape[1]:  # the triangle has the same axes, and far fewer rows
-        centred = np.linalg.qr(centred, mode="r")
+        centred = np.asarray(np.linalg.qr(centred, mode="r"))
     return np.linalg.svd(centred, full_matrices=False)[1:]
 
 
