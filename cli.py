@@ -49,7 +49,7 @@ def command(
         @functools.wraps(work)
         def run(as_json: bool, distributed: bool = False, **arguments: Any) -> None:
             from experiments.console import show
-            from stats.errors import InputError
+            from stats.errors import InputError, is_out_of_memory
 
             try:
                 if distributed and arguments.get("model"):
@@ -62,7 +62,9 @@ def command(
                     outcome = call(arguments)
             except (InputError, OSError) as error:
                 raise click.ClickException(str(error)) from error
-            except MemoryError as error:
+            except (MemoryError, RuntimeError) as error:
+                if not is_out_of_memory(error):
+                    raise
                 raise click.ClickException("Out of memory. Finished stages are kept.") from error
             show(outcome, as_json=as_json)
             if outcome.status:

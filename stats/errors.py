@@ -23,3 +23,11 @@ def require_seed(seed: Any) -> int:
     if not is_whole or not 0 <= int(seed) <= _HIGHEST_SEED:
         raise InputError(f"A seed is a whole number from 0 to {_HIGHEST_SEED}, not {seed!r}.")
     return int(seed)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Both frameworks raise a RuntimeError, and on a CPU only its words tell."""
+    words = f"{type(error).__name__} {error}".casefold()
+    signs = ("outofmemory", "out of memory", "defaultcpuallocator")
+    is_framework = isinstance(error, RuntimeError) and any(sign in words for sign in signs)
+    return is_framework or isinstance(error, MemoryError)

@@ -75,8 +75,8 @@ def t_interval(values: ArrayLike, confidence: float = 0.95) -> Interval:
 
 def p_value(observed: ArrayLike, null: Float[np.ndarray, "draw ..."]) -> Float[np.ndarray, "..."]:
     """One-sided (b + 1) / (m + 1), where b of the m null draws reach `observed`. Ties count."""
-    reached = null >= np.asarray(observed) - _TIE_TOLERANCE
-    return (reached.sum(axis=0) + 1) / (len(null) + 1)
+    below = null < np.asarray(observed) - _TIE_TOLERANCE  # so NaN is never significant
+    return ((~below).sum(axis=0) + 1) / (len(null) + 1)
 
 
 def sign_flip_p(values: ArrayLike, *, permutations: int = 1000, seed: int = 0) -> float:

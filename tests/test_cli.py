@@ -142,3 +142,15 @@ def test_divergence_is_reported_not_saved():
     result = subspan("rasp-train", "copy", "--preset", "smoke", "--set", "learning_rate=1e30")
     assert (result.status, "diverged" in result.err) == (2, True)
     assert not Path("runs/copy/checkpoints").exists()
+
+
+@pytest.mark.parametrize(
+    "words", ["CUDA out of memory. Tried to allocate 2 GiB", "RESOURCE_EXHAUSTED: Out of memory"]
+)
+def test_a_full_gpu_is_a_message_and_no_traceback(words, monkeypatch):
+    def fail(*arguments):
+        raise RuntimeError(words)
+
+    monkeypatch.setattr("experiments.fars.commands.patch_command", fail)
+    result = subspan("llm-patch")
+    assert (result.status, result.err) == (2, "Error: Out of memory. Finished stages are kept.\n")

@@ -51,6 +51,8 @@ def _extracted(
     if analysing:
         check_analysis_size(design, stages.values_a_row)
     with open_run(out or RUNS / _folder_name(stages.source.name), "model") as run:
+        if analysing:
+            stages.expect_analysis(run)
         stages.extract(run)
         yield stages, run
 
@@ -105,11 +107,6 @@ def _analyse(stages: "ModelStages", run: RunFolder) -> None:
     array_stages.ensure_analysis(run, stages.settings)
 
 
-def _intervene(stages: "ModelStages", run: RunFolder, forms: Sequence[str]) -> None:
-    stages.layers = array_stages.layers_to_patch(run, stages.layers)
-    stages.intervene(run, forms)
-
-
 def extract_command(options: Options, out: Path | None) -> Outcome:
     with _extracted(options, out) as (stages, run):
         _describe(run, options)
@@ -146,7 +143,7 @@ def patch_command(options: Options, out: Path | None) -> Outcome:
     with _extracted(options, out) as (stages, run):
         if not stages.pairs:
             raise InputError("Patching needs two forms, and the stimuli have only one.")
-        _intervene(stages, run, stages.targets)
+        stages.intervene(run, stages.targets)
         _describe(run, options)
         paths, tables = _report(run, stages.settings), {}
         for pair in stages.pairs:
@@ -159,8 +156,9 @@ def patch_command(options: Options, out: Path | None) -> Outcome:
 def run_study(stages: "ModelStages", folder: Path) -> Outcome:
     note(f"Studying {stages.source.name} in {folder}")
     with open_run(folder, "model") as run:
+        stages.expect_analysis(run)
         stages.extract(run)
-        _intervene(stages, run, stages.design.forms)
+        stages.intervene(run, stages.design.forms)
         _analyse(stages, run)
         _describe(run, stages.options)
         return _verdicts(run, _report(run, stages.settings))

@@ -142,6 +142,7 @@ class ModelStages:
 
     def intervene(self, run: RunFolder, forms: Sequence[str]) -> None:
         """Patch each pair and ablate in each of `forms`. Every one is a stage of its own."""
+        self.layers = array_stages.layers_to_patch(run, self.layers)
         if self.settings.controlled and (reason := self.design.why_no_controls):
             note(f"Skipping the held-out controls: {reason}.")
         variants = len(self.layers) * 2 * (8 + self.settings.random_draws)

@@ -15,7 +15,7 @@ from llm_bridge.loading.models import Model
 from stats.edits import Edit, Site
 from stats.inputs import Inputs
 
-_TOLERANCE = 3e-4  # as a share of a patch's effect
+_TOLERANCE = 2e-3  # of a patch's effect. Rounding alone gives Pythia 5e-4 in float32.
 _ROUNDING_STEPS = 16
 _LEAST_EFFECT = 0.5  # as a share of the logits' spread, for a patch that cannot reach them
 

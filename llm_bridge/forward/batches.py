@@ -6,15 +6,9 @@ from typing import TypeVar
 
 import torch
 
-from stats.errors import InputError
+from stats.errors import InputError, is_out_of_memory
 
 Result = TypeVar("Result")
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    # The CPU allocator raises a plain RuntimeError.
-    on_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
-    return on_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 def in_batches(

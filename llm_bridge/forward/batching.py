@@ -9,16 +9,16 @@ from jaxtyping import Float
 from torch import Tensor
 
 from llm_bridge.forward import layouts
-from llm_bridge.forward.batches import is_out_of_memory
 from llm_bridge.forward.kernels import faster_kernels
 from llm_bridge.forward.passes import read_marks
 from llm_bridge.forward.requirements import require_finite
 from llm_bridge.forward.sites import Sites
 from llm_bridge.loading.models import Model
 from stats.edits import Site
+from stats.errors import is_out_of_memory
 from stats.inputs import Inputs
 
-_TOLERANCE = 1e-4  # as a share of an activation's norm
+_TOLERANCE = 2e-3  # of an activation's norm. Rounding alone gives Pythia 3e-4 in float32.
 _ROUNDING_STEPS = 8
 
 

@@ -11,7 +11,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from llm_bridge.forward import layouts, passes
-from llm_bridge.forward.batches import in_batches, is_out_of_memory
+from llm_bridge.forward.batches import in_batches
 from llm_bridge.forward.batching import Batching
 from llm_bridge.forward.kernels import faster_kernels
 from llm_bridge.forward.passes import Logits
@@ -22,7 +22,7 @@ from llm_bridge.forward.state import frozen, input_device, rows_per_call, to_dev
 from llm_bridge.loading.models import Model, text_config
 from llm_bridge.loading.prompts import require_runnable
 from stats.edits import Edit, Site
-from stats.errors import InputError
+from stats.errors import InputError, is_out_of_memory
 from stats.inputs import Inputs, Scores, Search
 from stats.subspace import Basis
 

@@ -8,6 +8,7 @@ from jaxtyping import Float
 from llm_bridge.forward.hooked_model import HookedModel
 from llm_bridge.loading.models import Model, Tokenizer, text_config, tokenize
 from llm_bridge.loading.prompts import PromptFormat
+from stats.checks import as_numpy
 from stats.edits import Edit, Site
 from stats.errors import InputError
 from stats.inputs import Inputs, Ragged
@@ -60,17 +61,17 @@ def patched_logits(
     Variant i replaces the last token's output of block `layers[i]` with `vectors[i]`. One layer
     stands for all variants, and one vector for a single variant. The options are `extract`'s.
     """
-    vectors = np.atleast_2d(vectors)
+    vectors, named = np.atleast_2d(as_numpy(vectors, "vectors")), as_numpy(layers, "layers")
     width = text_config(model).hidden_size
     if vectors.shape[1:] != (width,) or not np.isfinite(vectors).all():
         raise InputError(f"Expected finite vectors [variant, {width}], got shape {vectors.shape}.")
-    if np.size(layers) not in (1, len(vectors)):
-        raise InputError(f"There are {len(vectors)} vectors but {np.size(layers)} layers.")
+    if named.size not in (1, len(vectors)):
+        raise InputError(f"There are {len(vectors)} vectors but {named.size} layers.")
     form = PromptFormat(bos=bos, chat_template=chat_template, suffix=suffix)
     prompts = tokenize(model, tokenizer, [text], form)
-    hooked, each_layer = HookedModel(model), np.broadcast_to(layers, len(vectors)).tolist()
+    hooked, each_layer = HookedModel(model), np.broadcast_to(named.ravel(), len(vectors)).tolist()
     if not each_layer or any(layer not in range(hooked.depth) for layer in each_layer):
-        raise InputError(f"Give each variant a layer from 0 to {hooked.depth - 1}.")
+        raise InputError(f"Give each variant a layer from 0 to {hooked.depth - 1}, not {layers}.")
     edits = [
         Edit.swap(Site(int(layer)), vector)
         for layer, vector in zip(each_layer, vectors, strict=True)

@@ -13,13 +13,12 @@ from jaxtyping import Float
 from torch import Tensor
 
 from llm_bridge.forward import agreement, layouts
-from llm_bridge.forward.batches import is_out_of_memory
 from llm_bridge.forward.kernels import faster_kernels
 from llm_bridge.forward.passes import Logits, edited_logits
 from llm_bridge.forward.sites import Sites
 from llm_bridge.loading.models import Model, text_config
 from stats.edits import Edit, Site
-from stats.errors import InputError
+from stats.errors import InputError, is_out_of_memory
 from stats.inputs import Inputs
 
 Path = Callable[[Inputs, Sequence[Edit]], Logits]

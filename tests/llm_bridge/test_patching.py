@@ -158,6 +158,17 @@ def test_patching_a_texts_own_activation_changes_nothing(tokenizer):
         llm_bridge.patched_logits(model, tokenizer, text, 0, own[0, :5])
 
 
+def test_tensors_are_taken_and_a_fractional_layer_is_refused(tokenizer):
+    def logits(layers, vectors):
+        return llm_bridge.patched_logits(tiny_model("llama"), tokenizer, "a box", layers, vectors)
+
+    expected = logits(1, np.ones(32))
+    for vector in (torch.ones(32, dtype=torch.bfloat16), torch.ones(32, requires_grad=True)):
+        np.testing.assert_array_equal(logits(torch.tensor([1]), vector), expected)
+    with pytest.raises(ValueError, match=r"from 0 to 2, not 1\.8"):
+        logits(1.8, np.ones(32))
+
+
 def test_overlap_and_kl_match_sets_and_scipy():
     rng = np.random.default_rng(0)
     references = rng.normal(size=(2, 50)).astype(np.float32) - 100

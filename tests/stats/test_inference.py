@@ -75,3 +75,8 @@ def test_the_jackknife_of_a_mean_gives_back_the_values():
     np.testing.assert_allclose(
         jackknife_values(lambda kept: values[kept].mean(), np.arange(8)), values
     )
+
+
+def test_a_statistic_that_is_not_a_number_is_never_significant():
+    assert p_value(np.nan, np.zeros(99)) == 1
+    assert p_value(1.0, np.full(99, np.nan)) == 1
