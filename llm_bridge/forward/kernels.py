@@ -35,7 +35,7 @@ def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator
 def _gelu(x: Float[Tensor, "*row hidden"]) -> Float[Tensor, "*row hidden"]:
     """GPT-2's GELU, which transformers spells in eight passes. A CPU's sigmoid is far faster than
     its tanh, and (1 + tanh u) / 2 is sigmoid(2u)."""
-    if not x.is_cpu or x.dtype != torch.float32:
+    if not x.is_cpu or x.dtype != torch.float32 or x.requires_grad:
         return nn.functional.gelu(x, approximate="tanh")
     slope = (8 / np.pi) ** 0.5
     return (
@@ -96,15 +96,17 @@ def _head_in_parts(head: nn.Linear, x: Float[Tensor, "*row width"]) -> Float[Ten
 
 @contextmanager
 def faster_kernels(model: Model) -> Iterator[None]:
-    """A module that is subclassed or already wrapped is left alone. So are all of them while
-    gradients are on, since these kernels work in place."""
+    """A module that is subclassed or already wrapped is left alone. So are the linear layers
+    while gradients are on, since their kernels pass none back."""
     head, onednn = model.get_output_embeddings(), prefers_onednn()
     with ExitStack() as undo:
-        for module in () if torch.is_grad_enabled() else model.modules():
+        for module in model.modules():
             if "forward" in vars(module):
                 continue
             if type(module) is NewGELUActivation:
                 undo.enter_context(replaced_forward(module, _gelu))
+            elif torch.is_grad_enabled():
+                continue
             elif onednn and _is_plain_on_cpu(module):
                 undo.enter_context(replaced_forward(module, partial(_by_onednn, module)))
             elif module is head and type(head) is nn.Linear and _is_plain_on_cpu(head):

@@ -5,7 +5,7 @@ Each runs the model's own forward, so its final norm, head and logit scaling app
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -149,15 +149,41 @@ def answer_logits(model: Model, layout: Layout, *, skip_vocabulary: bool = False
     return logits.unflatten(0, layout.answering.shape[1:]).float()
 
 
+def _mlp_only_at(block: nn.Module, index: Index) -> AbstractContextManager[None]:
+    """The highest block that matters needs its MLP only at the slots that are read. The others get
+    NaN, which shows in the result if the block reads them after all."""
+    mlp = getattr(block, "mlp", None)
+    if mlp is None or any(isinstance(part, nn.Conv1d) for part in mlp.modules()):
+        return nullcontext()  # a convolution mixes the positions
+    whole = mlp.forward
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and not kwargs and args[0].ndim == 3:
+            marked = _take(args[0], index)[:, None]
+            output = whole(marked)
+            if isinstance(output, Tensor) and output.shape == marked.shape:
+                return _put(output.new_full(args[0].shape, torch.nan), index, output[:, 0])
+        return whole(*args, **kwargs)
+
+    return replaced_forward(mlp, forward)
+
+
+def _answering_in(layer: int, layout: Layout) -> Slots:
+    """The answering slots of the variants that do not skip `layer`. The last one skips none."""
+    skipped = layout.growth.after_layers if layout.growth else []
+    return layout.answering[:, [*range(bisect_left(skipped, layer)), -1]]
+
+
 def edited_logits(
     model: Model,
     sites: Sites,
     layout: Layout,
     edits: Sequence[Edit],
     *,
-    skip_vocabulary: bool = False,
+    shortcuts: bool = False,
 ) -> Logits:
-    """Edit i applies to the layout's variant i."""
+    """Edit i applies to the layout's variant i. `shortcuts` is for a packed layout, and leaves out
+    what no wanted logit depends on."""
     variants_by_site: dict[Site, list[int]] = {}
     for variant, edit in enumerate(edits):
         if edit.toward is not None or edit.shift is not None:
@@ -169,23 +195,12 @@ def edited_logits(
             index = _index(layout.marks[:, variants], input_device(model))
             change = partial(_edit_variants, [edits[variant] for variant in variants], index)
             undo.enter_context(sites.hook(site, change, layout.batch))
-        return answer_logits(model, layout, skip_vocabulary=skip_vocabulary)
-
-
-def _only_at(mlp: nn.Module, index: Index) -> Callable[..., Any]:
-    """The highest block that is read needs its MLP only at the marks. The other positions get NaN,
-    which shows in the result if the block reads them after all."""
-    whole = mlp.forward
-
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        if len(args) == 1 and not kwargs and args[0].ndim == 3:
-            marked = _take(args[0], index)[:, None]
-            output = whole(marked)
-            if isinstance(output, Tensor) and output.shape == marked.shape:
-                return _put(output.new_full(args[0].shape, torch.nan), index, output[:, 0])
-        return whole(*args, **kwargs)
-
-    return forward
+        top = len(sites.blocks) - 1
+        # A backward pass would spread the NaN of the slots that are left out.
+        if shortcuts and not torch.is_grad_enabled() and Site(top, "mlp") not in variants_by_site:
+            answering = _index(_answering_in(top, layout), input_device(model))
+            undo.enter_context(_mlp_only_at(sites.blocks[top], answering))
+        return answer_logits(model, layout, skip_vocabulary=shortcuts)
 
 
 def read_marks(
@@ -202,14 +217,11 @@ def read_marks(
         return hidden
 
     top = max(0, *(site.layer for site in wanted))
-    mlp = getattr(sites.blocks[top], "mlp", None)
     with ExitStack() as undo:
         for site in wanted:
             undo.enter_context(sites.hook(site, partial(keep, site), layout.batch))
-        if shortcut and mlp is not None and Site(top, "mlp") not in wanted:
-            mixes_positions = any(isinstance(part, nn.Conv1d) for part in mlp.modules())
-            if not mixes_positions:
-                undo.enter_context(replaced_forward(mlp, _only_at(mlp, index)))
+        if shortcut and Site(top, "mlp") not in wanted:
+            undo.enter_context(_mlp_only_at(sites.blocks[top], index))
         with suppress(AllRead):
             model(**layout.arguments)
     return [found[site] for site in wanted]

@@ -125,7 +125,7 @@ class Paths:
         """One pass, in which whatever lies below an edit or before its marks runs once."""
         layout = self.packed_layout(inputs, [edit.site.last_untouched_layer for edit in edits[:-1]])
         with faster_kernels(self._model):
-            return edited_logits(self._model, self._sites, layout, edits, skip_vocabulary=True)
+            return edited_logits(self._model, self._sites, layout, edits, shortcuts=True)
 
     def copied_cache(self, inputs: Inputs, edits: Sequence[Edit]) -> Logits:
         """Each text runs once up to its first mark, and its tail once for each edit."""
