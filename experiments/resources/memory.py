@@ -1,21 +1,59 @@
 """Refuse work that cannot fit in memory, before it starts."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 from stats.errors import InputError
 
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+class _Layout(NamedTuple):
+    """Where a version of cgroups keeps a group's memory."""
+
+    mount: str
+    limit: str
+    held: tuple[str, ...]
+    """The lines of `memory.stat` that count memory which, unlike cached files, cannot be freed."""
 
 
-def free_memory() -> int:
+_V1 = _Layout("sys/fs/cgroup/memory", "memory.limit_in_bytes", ("total_rss", "total_shmem"))
+_V2 = _Layout("sys/fs/cgroup", "memory.max", ("anon", "shmem"))
+
+
+def _groups(root: Path) -> Iterator[tuple[Path, _Layout]]:
+    """This process's groups, and their ancestors. Slurm sets a job's limit a few levels up."""
+    places = {_V1: Path(), _V2: Path()}
+    with suppress(OSError):  # only Linux has the file
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, place = line.split(":", 2)
+            if not controllers:
+                places[_V2] = Path(place.lstrip("/"))
+            elif "memory" in controllers.split(","):
+                places[_V1] = Path(place.lstrip("/"))
+    for layout, own in places.items():
+        for group in (own, *own.parents):
+            yield root / layout.mount / group, layout
+
+
+def _held(group: Path, layout: _Layout) -> int:
+    """By every process under the group's limit, or by this one if the group does not say."""
+    try:
+        counts = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+    except OSError:
+        return psutil.Process().memory_info().rss
+    return sum(int(counts.get(name, 0)) for name in layout.held)
+
+
+def free_memory(root: Path = Path("/")) -> int:
+    """In bytes. psutil sees the host, and not the limit of a container or of a cluster's job."""
     free = psutil.virtual_memory().available
-    for limit in _CONTAINER_LIMITS:  # psutil sees the host, not the container
-        with suppress(OSError, ValueError):
-            free = min(free, int(Path(limit).read_text()) - psutil.Process().memory_info().rss)
-    return free
+    for group, layout in _groups(root):
+        with suppress(OSError, ValueError):  # a group without a limit has no file, or says "max"
+            free = min(free, int((group / layout.limit).read_text()) - _held(group, layout))
+    return max(free, 0)
 
 
 def require_memory(needed: float, what: str, mend: str, free: int | None = None) -> None:
