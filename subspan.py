@@ -6,6 +6,8 @@ Each name is imported when it is first used, so `import subspan` loads no framew
 """
 
 from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -23,6 +25,35 @@ _HOMES = {
     "study_model": "experiments.fars.loaded",
     "probe_sweep": "jax_rasp.probe",
 }
+
+
+def _require_our_packages() -> None:
+    """Python looks in the working folder first, where a user's file may have one of our names.
+
+    The check is here because any other module of ours could be the one that is hidden.
+    """
+    home = Path(__file__).resolve().parent
+    # `experiments` is a namespace, which a user's folder of that name joins.
+    parts = {path.stem for path in (home / "experiments").glob("[a-z]*")} - {"bench", "sweep"}
+    names = ["stats", "jax_rasp", "llm_bridge", "experiments"]
+    for name in [*names, *(f"experiments.{part}" for part in sorted(parts))]:
+        spec = find_spec(name)
+        if spec is None or (name == "experiments" and spec.origin is None):
+            continue
+        found = Path(spec.origin or next(iter(spec.submodule_search_locations or [])))
+        ours = home.joinpath(*name.split("."))
+        if found.resolve() not in (
+            ours,
+            (ours / "__init__.py").resolve(),
+            ours.with_suffix(".py").resolve(),
+        ):
+            raise ImportError(
+                f"{found} hides subspan's own {name!r}. Rename it, or start Python in another "
+                "folder or with -P. The subspan command is not affected."
+            )
+
+
+_require_our_packages()
 
 
 def __getattr__(name: str) -> Any:

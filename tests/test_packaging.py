@@ -1,8 +1,11 @@
+import os
 import shutil
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
+
+import pytest
 
 ROOT = Path(__file__).parent.parent
 PACKAGES = ("experiments", "jax_rasp", "llm_bridge", "stats")
@@ -27,6 +30,27 @@ def test_the_wheel_is_whole_and_hides_no_users_experiments_folder(tmp_path):
     assert "experiments/__init__.py" not in expected
     assert b"subspan = cli:main" in about["entry_points.txt"]
     assert b"Requires-Dist: torch" in about["METADATA"]
+
+
+def import_beside(file, folder):
+    (folder / file).parent.mkdir(exist_ok=True)
+    (folder / file).write_text("raise SystemExit('the file was run')")
+    command = [sys.executable, "-c", "import subspan"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    "file",
+    ["stats.py", "stats/__init__.py", "experiments/__init__.py", "experiments/report.py"],
+)
+def test_importing_subspan_names_the_file_that_is_in_the_way(file, tmp_path):
+    assert f"ImportError: {tmp_path / file} hides" in import_beside(file, tmp_path).stderr
+
+
+@pytest.mark.parametrize("file", ["experiments/mine.py", "experiments/sweep.py", "cli.py"])
+def test_a_file_that_hides_nothing_from_python_is_no_obstacle(file, tmp_path):
+    assert import_beside(file, tmp_path).returncode == 0
 
 
 def test_importing_subspan_loads_no_framework():
