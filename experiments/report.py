@@ -47,5 +47,7 @@ ANY_STUDY = Presentation(_opening, _sections)
 
 def redraw(path: Path) -> Outcome:
     with open_run(path, create=False) as run:
+        if run.edited_tables():  # a report of edited tables must not outlast the edits
+            run.forget_derived()
         report = draw_report(run, ANY_STUDY)
         return Outcome({}, {"report": report}, answer=_opening(run.tables()).answer)

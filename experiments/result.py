@@ -9,13 +9,13 @@ from pathlib import Path
 
 import pandas as pd
 
+from experiments.pages.report import tables_to_show
 from experiments.report import ANY_STUDY
-from experiments.run_folder.folder import RunFolder, open_run, slug
+from experiments.run_folder.folder import RunFolder, read_run, slug
 from experiments.run_folder.manifest import REPORT
 from experiments.table.saved import Subspace, load_subspace
 from llm_bridge.stimuli.table import column_name
 from stats.edits import Site
-from stats.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,8 @@ class Result:
         self, *, at: str = "last", layer: int, part: str = "block", head: int | None = None
     ) -> Subspace:
         """Of `ask`: the label's `.basis` and `.means` at one position and site."""
-        with open_run(self.path, "ask", create=False) as run:
+        run = read_run(self.path, "ask")
+        with run.naming_edits():
             return load_subspace(run, column_name(at), Site(layer, part, head))
 
     def __str__(self) -> str:
@@ -68,15 +69,13 @@ class Result:
 
 
 def result_of(run: RunFolder) -> Result:
-    tables = run.tables()
-    if not tables:
-        raise InputError(f"{run.path} has no finished stage. Run its command again first.")
-    opening = ANY_STUDY.opening(tables)
+    tables = tables_to_show(run)
+    with run.naming_edits():
+        opening = ANY_STUDY.opening(tables)
     figure = run.path / f"figures/{slug(opening.figure[0])}.png" if opening.figure else None
     return Result(run.path, opening.answer, tables, figure)
 
 
 def load(path: str | PathLike[str]) -> Result:
-    """Any run folder. It needs neither PyTorch nor JAX."""
-    with open_run(Path(path), create=False) as run:
-        return result_of(run)
+    """Any run folder, even one that is read-only or in use. It needs neither PyTorch nor JAX."""
+    return result_of(read_run(Path(path)))

@@ -49,9 +49,11 @@ def _save_figure(run: RunFolder, name: str, draw: Callable[[], Figure]) -> str:
     with matplotlib.rc_context(STYLE):
         figure = draw()
         escaped = make_drawable(figure)
+        run.make_way(list(files.values()))
         for kind, file in files.items():
             with atomic(run.path / file) as partial:
                 figure.savefig(partial, format=kind)
+            run.record_derived([file])
             figure.set_layout_engine("none")  # laid out once is enough
         kind, picture = "png", (run.path / files["png"]).read_bytes()
         if escaped:  # the reader's browser may have a font that this machine lacks
@@ -60,7 +62,6 @@ def _save_figure(run: RunFolder, name: str, draw: Callable[[], Figure]) -> str:
             with warnings.catch_warnings(action="ignore"):
                 figure.savefig(drawing := io.BytesIO(), format="svg", metadata={"Date": None})
             kind, picture = "svg+xml", drawing.getvalue()
-    run.record_derived(list(files.values()))
     return f"data:image/{kind};base64,{base64.b64encode(picture).decode()}"
 
 
@@ -75,14 +76,18 @@ def write_page(run: RunFolder, title: str, opening: Opening, sections: Iterable[
     ]
     source = Path(__file__).with_name("page.html.jinja").read_text(encoding="utf-8")
     template = Environment(autoescape=True, undefined=StrictUndefined).from_string(source)
+    facts = {**opening.facts, **run.about}
+    if edited := run.edited_tables():
+        facts["edited after the run"] = ", ".join(edited)
     page = template.render(
         title=title,
         opening=opening,
-        facts={**opening.facts, **run.about},
+        facts=facts,
         image=opening.figure and _save_figure(run, *opening.figure),
         blocks=blocks,
         stages=run.finished,
     )
+    run.make_way([REPORT])
     write_text(run.path / REPORT, page)
     run.record_derived([REPORT])
     return run.path / REPORT

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from experiments.console import note
 from experiments.pages.page import Opening, Section, Tables, write_page
 from experiments.run_folder.folder import RunFolder
 from stats.errors import InputError
@@ -27,8 +28,16 @@ def _title(tables: Tables) -> str:
     return f"subspan: {', '.join(dict.fromkeys(subjects or tables))}"
 
 
-def draw_report(run: RunFolder, study: Presentation) -> Path:
+def tables_to_show(run: RunFolder) -> Tables:
     tables = run.tables()
     if not tables:
         raise InputError(f"{run.path} has no finished stage. Run its command again first.")
-    return write_page(run, _title(tables), study.opening(tables), study.sections(tables))
+    for name in run.edited_tables():
+        note(f"{run.path / name} has been edited, and is used as it stands.")
+    return tables
+
+
+def draw_report(run: RunFolder, study: Presentation) -> Path:
+    tables = tables_to_show(run)
+    with run.naming_edits():
+        return write_page(run, _title(tables), study.opening(tables), study.sections(tables))

@@ -1,7 +1,9 @@
 """Atomic writes, and the table and array formats of a run folder."""
 
 import hashlib
+import io
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -45,7 +47,8 @@ _TEXT_COLUMNS = (
     "detail",
 )
 USER_COLUMN = "table."  # starts the name of a column that is kept from a user's table
-_FORMULA_START = r"^(?=[=+\-@\t\r'])"
+_FORMULA_STARTS = tuple("=+-@\t\r'")
+_NUMBER = re.compile(r"[+-]?(([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?|inf)")
 
 
 @contextmanager
@@ -74,39 +77,61 @@ def file_hash(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _text_columns(table: pd.DataFrame) -> list[str]:
-    return [name for name in table if name in _TEXT_COLUMNS or str(name).startswith(USER_COLUMN)]
+def is_label_column(name: str) -> bool:
+    return name in _TEXT_COLUMNS or str(name).startswith(USER_COLUMN)
 
 
-def _replace_in_text(table: pd.DataFrame, pattern: str, replacement: str) -> pd.DataFrame:
-    columns = _text_columns(table)
-    text = table[columns].astype(object).fillna("").astype(str)
-    return table.assign(
-        **{name: text[name].str.replace(pattern, replacement, regex=True) for name in columns}
-    )
+def is_number(cell: str) -> bool:
+    return _NUMBER.fullmatch(cell) is not None
+
+
+def _guarded(cell: object, *, is_label: bool) -> object:
+    if not isinstance(cell, str) or not cell.startswith(_FORMULA_STARTS):
+        return cell
+    return cell if is_number(cell) and not is_label else f"'{cell}"
+
+
+def _unguarded(cell: object) -> object:
+    if isinstance(cell, str) and cell.startswith("'") and cell[1:].startswith(_FORMULA_STARTS):
+        return cell[1:]
+    return cell
 
 
 def write_table(path: Path, table: pd.DataFrame) -> None:
-    """UTF-8 CSV. A label that a spreadsheet would run as a formula gets a leading apostrophe."""
+    """UTF-8 CSV. A text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    guarded = table.copy()
+    for name, values in table.items():
+        is_label = is_label_column(name)
+        if is_label:
+            values = values.astype(object).where(values.notna(), "").astype(str)
+        if not pd.api.types.is_numeric_dtype(values):
+            cells = [_guarded(cell, is_label=is_label) for cell in values]
+            guarded[name] = np.array(cells, dtype=object)
     with atomic(path) as partial:
-        _replace_in_text(table, _FORMULA_START, "'").to_csv(
-            partial, index=False, lineterminator="\n"
-        )
+        guarded.to_csv(partial, index=False, lineterminator="\n")
 
 
-def read_table(path: Path) -> pd.DataFrame:
-    """Read what `write_table` wrote, without the apostrophes that it added."""
+def read_table(path: Path, text: str | None = None) -> pd.DataFrame:
+    """Read what `write_table` wrote, without the apostrophes that it added.
+
+    `text` stands in for the file's content.
+    """
+    content = path.read_bytes() if text is None else text.encode()
     try:
+        labels = list(filter(is_label_column, pd.read_csv(io.BytesIO(content), nrows=0)))
         table = pd.read_csv(
-            path,
-            dtype=dict.fromkeys(_text_columns(pd.read_csv(path, nrows=0)), str),
+            io.BytesIO(content),
+            dtype=dict.fromkeys(labels, str),
             keep_default_na=False,
             na_values=[""],
             low_memory=False,
         )
     except ValueError as error:
         raise InputError(f"Cannot read the table {path}: {str(error).strip()}") from error
-    return _replace_in_text(table, "^'", "")
+    table[labels] = table[labels].fillna("")
+    for name in table.select_dtypes(exclude=["number", "bool"]):
+        table[name] = table[name].map(_unguarded).astype(table[name].dtype)
+    return table
 
 
 def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:

@@ -1,5 +1,6 @@
 """A run folder: which stages it holds, and when one is reused, resumed or set aside."""
 
+import errno
 import hashlib
 import json
 import re
@@ -16,6 +17,7 @@ import pandas as pd
 from filelock import FileLock, Timeout
 
 from experiments.console import note
+from experiments.run_folder.edited_table import MEND, columns_of, read_edited_table
 from experiments.run_folder.files import file_hash, read_arrays, read_table, write_table, write_text
 from experiments.run_folder.manifest import (
     CONTENTS,
@@ -33,6 +35,7 @@ from stats.errors import InputError
 RUNS = Path("runs")  # holds the run folders that --out does not place
 
 _PIECES = ".pieces"
+_NOT_WRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,11 +64,17 @@ def unique_slug(name: str) -> str:
 
 
 class RunFolder:
-    """A folder and its manifest. Get one from `open_run`."""
+    """A folder and its manifest. Get one from `open_run` or `read_run`."""
 
-    def __init__(self, path: Path, manifest: Record) -> None:
+    def __init__(self, path: Path, manifest: Record, *, read_only: bool = False) -> None:
         self.path = path
         self._manifest = manifest
+        self._read_only = read_only
+        self._kept_in: Path | None = None
+        # Of each file as it was written. A folder from before they were kept has only its stages'.
+        self._hashes: dict[str, str] = manifest.setdefault("hashes", {})
+        for record in self.finished.values():
+            self._hashes |= {name: known for name, known in record["outputs"].items() if known}
 
     @property
     def finished(self) -> dict[str, Record]:
@@ -85,18 +94,61 @@ class RunFolder:
             self._save()
 
     def is_whole(self) -> bool:
-        """Whether every stage is finished, and no file is missing."""
+        """Whether every stage is finished, and no file is missing or edited."""
         present = all((self.path / name).exists() for name in listed_files(self._manifest))
-        return present and self.finished == self._manifest["stages"]
+        return present and self.finished == self._manifest["stages"] and not self._edited()
+
+    def _is_as_written(self, name: str) -> bool:
+        return name in self._hashes and self._hash(name) == self._hashes[name]
+
+    def _edited(self) -> list[str]:
+        """The tables, figures and report that are known to have changed. Arrays are too large to
+        check before they are needed."""
+        names = [name for name in listed_files(self._manifest) if not name.startswith("arrays/")]
+        known = [name for name in names if name in self._hashes]
+        return [name for name in known if self._hash(name) not in (self._hashes[name], None)]
+
+    def edited_tables(self) -> list[str]:
+        return [name for name in self._edited() if name.startswith("tables/")]
 
     def table(self, name: str) -> pd.DataFrame:
-        """A table may have been edited, but not cut short."""
+        """A table may have been edited, but must keep its rows, and its columns and their kinds."""
         relative = f"tables/{name}.csv"
-        content = self._existing(relative).read_bytes()
-        lines = self._manifest.get("lines", {}).get(relative, 1)
-        if content.count(b"\n") < lines or not content.endswith(b"\n") or b"\0" in content:
-            raise self._damaged(relative)
-        return read_table(self.path / relative)
+        path = self._existing(relative)
+        if self._is_as_written(relative):
+            return read_table(path)
+        columns = self._manifest.get("columns", {}).get(relative, {})
+        return read_edited_table(path, columns, self._manifest.get("lines", {}).get(relative, 1))
+
+    @contextmanager
+    def naming_edits(self, others: Sequence["RunFolder"] = ()) -> Iterator[None]:
+        """Work on the tables inside. If it fails and some were edited, the error names them."""
+        try:
+            yield
+        except InputError:
+            raise
+        except (
+            ArithmeticError,
+            AttributeError,
+            LookupError,
+            NameError,
+            TypeError,
+            ValueError,
+        ) as error:
+            suspects = [run.path / name for run in (self, *others) for name in run.edited_tables()]
+            said = "was edited"
+            if not suspects:
+                tables = [name for name in self._manifest["derived"] if name.startswith("tables/")]
+                suspects = [self.path / name for name in tables if name not in self._hashes]
+                said = "may have been edited"
+            if not suspects:
+                raise
+            cause = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+            if isinstance(error, KeyError):
+                cause = f"a column or a value is missing: {error}"
+            raise InputError(
+                f"{' or '.join(map(str, suspects))} {said}, and cannot be used ({cause}). {MEND}"
+            ) from error
 
     def arrays(self, relative: str) -> dict[str, np.ndarray]:
         """A finished stage's arrays, which must still have the hash that was recorded."""
@@ -130,33 +182,69 @@ class RunFolder:
 
     def write_table(self, name: str, table: pd.DataFrame, *, derived: bool = False) -> None:
         relative = f"tables/{name}.csv"
+        self.make_way([relative])
         write_table(self.path / relative, table)
         lines = (self.path / relative).read_bytes().count(b"\n")
         self._manifest.setdefault("lines", {})[relative] = lines
+        columns = {} if table.columns.empty else columns_of(read_table(self.path / relative))
+        self._manifest.setdefault("columns", {})[relative] = columns
         if derived:
             self.record_derived([relative])
+        else:
+            self._hashes[relative] = file_hash(self.path / relative)
+            self._save()
+
+    def make_way(self, names: Sequence[str]) -> None:
+        """Call this before files are replaced. Any that is not as we wrote it is kept."""
+        self._require_writable()
+        for name in names:
+            if not (self.path / name).is_file() or self._is_as_written(name):
+                continue
+            if self._kept_in is None or (self._kept_in / name).exists():
+                self._kept_in = self._new_archive("edited")
+            (self._kept_in / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.path / name).rename(self._kept_in / name)
+            if name in self._hashes:
+                note(f"Moved {name} to {self._kept_in}: it has changed since it was written.")
 
     def record_derived(self, names: Sequence[str]) -> None:
         """List files made from the stages' tables: they go when any stage is set aside."""
         self._manifest["derived"] = sorted({*self._manifest["derived"], *names})
+        self._hashes |= {name: file_hash(self.path / name) for name in names}
+        self._save()
+
+    def forget_derived(self) -> None:
+        """Have the next `ensure_derived` make the files afresh."""
+        self._manifest["derived_from"] = None
         self._save()
 
     def ensure_derived(
         self, make: Callable[[], object], others: Sequence["RunFolder"] = (), also: str = ""
     ) -> Path:
-        """Make the derived files afresh, unless they are whole and neither `also` nor a stage
-        here or in `others` has changed since. Returns the report's path."""
+        """Make the derived files afresh, unless they are as written and neither `also` nor a stage
+        or a table, here or in `others`, has changed since. Returns the report's path."""
         sources = [record["key"] for run in (self, *others) for record in run.finished.values()]
         if also:
             sources.append(hashlib.sha256(also.encode()).hexdigest())
-        files = [self.path / name for name in self._manifest["derived"]]
-        whole = self.path / REPORT in files and all(file.exists() for file in files)
+        if (
+            self._read_only
+            and (self._manifest.get("derived_from") or [])[: len(sources)] == sources
+        ):
+            return self.path / REPORT  # its tables are of these stages, which is all a reader needs
+        names = self._manifest["derived"]
+        edited = [run.path / name for run in others for name in run.edited_tables()]
+        edited += [self.path / name for name in self.edited_tables() if name not in names]
+        sources += map(file_hash, edited)
+        whole = REPORT in names and all(map(self._is_as_written, names))
         if not whole or self._manifest.get("derived_from") != sources:
-            self._manifest.update(derived=[], derived_from=None)
+            self.forget_derived()
+            self.make_way(names)
+            for name in names:
+                (self.path / name).unlink(missing_ok=True)
+            self._manifest["derived"] = []
             self._save()
-            for file in files:
-                file.unlink(missing_ok=True)
-            make()
+            with self.naming_edits(others):
+                make()
             self._manifest["derived_from"] = sources
             self._save()
         return self.path / REPORT
@@ -201,6 +289,7 @@ class RunFolder:
             details=details,
             outputs={name: self._hash(name) for name in written},
         )
+        self._hashes |= {name: known for name, known in record["outputs"].items() if known}
         self._save()
         shutil.rmtree(self._pieces_folder(stage.name), ignore_errors=True)
         with suppress(OSError):  # unless another stage is under way
@@ -216,6 +305,7 @@ class RunFolder:
 
     def _set_aside(self, name: str, reason: str) -> None:
         """Move a stage, and all that was built on it, into a run folder of its own."""
+        self._require_writable()
         stages = self._manifest["stages"]
         leaving = _with_dependants(name, stages)
         moved = {n: record for n, record in stages.items() if n in leaving}
@@ -252,7 +342,14 @@ class RunFolder:
                 return archive
             number += 1
 
+    def _require_writable(self) -> None:
+        if self._read_only:
+            raise InputError(
+                f"{self.path} is read-only, and this command has to write there. Use a copy of it."
+            )
+
     def _save(self) -> None:
+        self._require_writable()
         write_text(self.path / MANIFEST, json.dumps(self._manifest, indent=1))
 
 
@@ -278,12 +375,36 @@ def _difference(earlier: Record, identity: Record) -> str:
     return f"settings ({', '.join(dict.fromkeys(names))})"
 
 
+def _manifest_in(path: Path, kind: str | None) -> Record:
+    manifest = read_manifest(path / MANIFEST)
+    if kind not in (None, manifest.get("kind")):
+        raise InputError(
+            f"{path} holds a run of the kind {manifest.get('kind')!r}, and this command needs "
+            f"{kind!r}. Choose another folder."
+        )
+    return manifest
+
+
+def _require_run(path: Path) -> None:
+    if not (path / MANIFEST).exists():
+        raise InputError(f"{path} is not a run folder: it has no {MANIFEST}.")
+
+
+def read_run(path: Path, kind: str | None = None) -> RunFolder:
+    """A run folder for reading. It takes no lock and writes nothing."""
+    _require_run(path)
+    return RunFolder(path, _manifest_in(path, kind), read_only=True)
+
+
 @contextmanager
 def open_run(path: Path, kind: str | None = None, *, create: bool = True) -> Iterator[RunFolder]:
-    """Open a run folder, locked against other processes. A folder holds one `kind` of study."""
+    """Open a run folder, locked against other processes. A folder holds one `kind` of study.
+
+    One that we may not write to cannot be locked, and is opened as `read_run` does.
+    """
+    if not create:
+        _require_run(path)
     is_new = not (path / MANIFEST).exists()
-    if is_new and not create:
-        raise InputError(f"{path} is not a run folder: it has no {MANIFEST}.")
     if path.is_file():
         raise InputError(f"{path} is a file. Name a folder for --out.")
     if is_new:
@@ -299,16 +420,18 @@ def open_run(path: Path, kind: str | None = None, *, create: bool = True) -> Ite
         raise InputError(
             f"Another command is using {path}. Wait, or choose another --out."
         ) from error
+    except OSError as error:
+        if is_new or error.errno not in _NOT_WRITABLE:
+            raise
+        lock = None
+    if lock is None:
+        yield read_run(path, kind)
+        return
     with lock:
         manifest: Record
         manifest = {"format_version": FORMAT_VERSION, "kind": kind, "stages": {}, "derived": []}
         if (path / MANIFEST).exists():
-            manifest = read_manifest(path / MANIFEST)
-        if kind not in (None, manifest.get("kind")):
-            raise InputError(
-                f"{path} holds a run of the kind {manifest.get('kind')!r}, and this command needs "
-                f"{kind!r}. Choose another folder."
-            )
+            manifest = _manifest_in(path, kind)
         run = RunFolder(path, manifest)
         run.finish_move()
         yield run

@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from experiments.console import note
 from experiments.run_folder.folder import RunFolder
 
 
@@ -15,9 +16,11 @@ def gather(
 ) -> None:
     """Each run comes with the columns that mark its rows. `more` holds tables of no one run."""
     parts: dict[str, list[pd.DataFrame]] = {}
-    marked = [
-        {name: table.assign(**marks) for name, table in run.tables().items()} for run, marks in runs
-    ]
+    marked = []
+    for run, marks in runs:
+        marked.append({name: table.assign(**marks) for name, table in run.tables().items()})
+        for name in run.edited_tables():
+            note(f"{run.path / name} has been edited, and is gathered as it stands.")
     for tables in (*marked, *more):
         for name, table in tables.items():
             parts.setdefault(name, []).append(table)

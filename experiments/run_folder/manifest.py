@@ -48,6 +48,10 @@ def read_manifest(path: Path) -> Record:
                 f"{FORMAT_VERSION}. Upgrade subspan."
             )
         whole = all(set(stage) >= _RECORD_FIELDS for stage in manifest["stages"].values())
+        finished = [stage for stage in manifest["stages"].values() if stage["state"] == "done"]
+        entries = [stage["outputs"] for stage in finished]
+        entries += [manifest.get(name, {}) for name in ("hashes", "lines", "columns")]
+        whole = whole and all(isinstance(entry, dict) for entry in entries)
         # Listed files get moved, so none may lie outside the folder.
         if whole and all(_is_content(Path(name)) for name in listed_files(manifest)):
             return manifest

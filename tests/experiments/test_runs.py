@@ -109,6 +109,13 @@ def test_labels_come_back_as_written_and_are_no_formulas(tmp_path):
     assert read_table(tmp_path / "t.csv").to_dict() == table.to_dict()
 
 
+def test_no_column_holds_a_formula_and_numbers_stay_numbers(tmp_path):
+    table = pd.DataFrame({"any": ["=1+1", "-x", "'a", "b"], "layer": [-1, "-2", 0, 1]})
+    write_table(tmp_path / "t.csv", table)
+    assert (tmp_path / "t.csv").read_text() == "any,layer\n'=1+1,-1\n'-x,-2\n''a,0\nb,1\n"
+    assert read_table(tmp_path / "t.csv")["any"].tolist() == table["any"].tolist()
+
+
 def test_derived_files_are_made_again_only_when_a_stage_changes_or_one_is_lost(tmp_path):
     def derive():
         with open_run(tmp_path) as run:
