@@ -1,7 +1,7 @@
 """`sweep`: run the jobs that are not finished, then gather all that are."""
 
 import hashlib
-import os
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,12 +14,15 @@ from experiments.pages.report import draw_report
 from experiments.pages.wording import listed
 from experiments.report import ANY_STUDY
 from experiments.run_folder.files import file_hash
-from experiments.run_folder.folder import RUNS, RunFolder, open_run, slug
+from experiments.run_folder.folder import RUNS, RunFolder, open_run, read_run, slug
 from experiments.run_folder.gather import gather
 from experiments.sweep.grid import Job, Sweep, read_sweep
-from experiments.sweep.launch import Launch, make_executor, run_all
+from experiments.sweep.job import Launch
+from experiments.sweep.launch import Launcher, LocalLauncher, run_all
+from experiments.sweep.slurm import SlurmLauncher
 from stats.errors import InputError
 
+_PROGRAM = Path(__file__).parents[2] / "cli.py"
 _FILE_OPTIONS = ("--stimuli", "--model", "--activations", "--untrained")
 
 
@@ -40,11 +43,16 @@ def _key(job: Job, folder: Path) -> str:
 def _launch(job: Job, sweep: Sweep, out: Path) -> Launch:
     command, *rest = job.arguments
     return Launch(
-        (command, f"--out={(out / 'runs' / job.name).resolve()}", *rest),
+        (
+            sys.executable,
+            str(_PROGRAM),
+            command,
+            f"--out={(out / 'runs' / job.name).resolve()}",
+            *rest,
+        ),
         sweep.folder,
         (out / "jobs" / f"{job.name}.json").resolve(),
         _key(job, sweep.folder),
-        os.environ.get("CUDA_VISIBLE_DEVICES"),
     )
 
 
@@ -52,15 +60,16 @@ def _is_finished(launch: Launch, folder: Path) -> bool:
     if launch.ending().get("status") != 0:
         return False
     try:
-        with open_run(folder, create=False) as run:
-            return run.is_whole()
+        return read_run(folder).is_whole()
     except InputError:
         return False
 
 
-def _why_failed(launch: Launch) -> str:
+def _why_failed(launch: Launch, state: str | None) -> str:
     ending = launch.ending()
     if not ending or ending["status"] < 0:
+        if state not in (None, "COMPLETED"):
+            return f"Slurm ended it as {state}, and its own logs are in jobs/submitit"
         return "it was killed, perhaps at a limit on time or memory"
     lines = launch.log.read_text(encoding="utf-8", errors="replace").strip().splitlines() or [""]
     cause = next((line for line in lines if line.startswith("Error: ")), lines[-1])
@@ -91,18 +100,20 @@ def sweep_command(file: Path, out: Path | None, check: Callable[[Sequence[str]],
     launches = {job.name: _launch(job, sweep, out) for job in sweep.jobs}
     folders = {name: out / "runs" / name for name in launches}
     with open_run(out, "sweep") as combined:
-        executor = make_executor(out / "jobs" / "submitit", sweep.slurm if sweep.on_slurm else None)
-        pending = {
-            name: launch
-            for name, launch in launches.items()
-            if not _is_finished(launch, folders[name])
-        }
+        (out / "jobs").mkdir(exist_ok=True)
+        launcher: Launcher = LocalLauncher(launches)
+        if sweep.on_slurm:
+            launcher = SlurmLauncher(launches, out / "jobs" / "submitit", sweep.slurm)
+        pending = [name for name in launches if not _is_finished(launches[name], folders[name])]
         note(f"Running {len(pending)} of {len(launches)} jobs. Their logs are in {out / 'jobs'}")
-        reasons = {}
-        for name in run_all(executor, pending, sweep.parallel):
+        reasons: dict[str, str] = {}
+
+        def on_end(name: str, state: str | None) -> None:
             if not _is_finished(launches[name], folders[name]):
-                reasons[name] = _why_failed(launches[name])
+                reasons[name] = _why_failed(launches[name], state)
             note(f"  {name}: " + (f"failed: {reasons[name]}" if name in reasons else "done"))
+
+        run_all(launcher, pending, sweep.parallel, on_end)
         table = pd.DataFrame(
             {
                 "run": job.name,
@@ -114,11 +125,7 @@ def sweep_command(file: Path, out: Path | None, check: Callable[[Sequence[str]],
             for job in sweep.jobs
         )
         done = [job for job in sweep.jobs if job.name not in reasons]
-        # Each lock is let go at once: a large sweep would hold too many open files.
-        runs = []
-        for job in done:
-            with open_run(folders[job.name], create=False) as run:
-                runs.append(run)
+        runs = [read_run(folders[job.name]) for job in done]
 
         def make() -> None:
             combined.write_table("runs", table, derived=True)

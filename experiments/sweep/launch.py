@@ -1,103 +1,91 @@
-"""Start jobs through submitit. Each is one `subspan` command in a process of its own."""
+"""Keep a sweep's jobs running until all have ended."""
 
-import json
-import os
+import signal
 import subprocess
-import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Protocol
 
+from experiments.console import note
+from experiments.sweep.job import Launch
 from stats.errors import InputError
 
-_PROGRAM = Path(__file__).parents[2] / "cli.py"
-_DAY = 24 * 60  # in minutes. submitit's own limit would be a few.
+_PATIENCE = 120  # seconds for which a job that has ended may still count toward a limit
 
 
-@dataclass(frozen=True)
-class Launch:
-    """A job records its own end, so that it counts even if the sweep's process is gone by then."""
+class RefusedError(Exception):
+    """The launcher does not take a job, at least for the moment."""
 
-    arguments: Sequence[str]
-    folder: Path
-    record: Path
-    key: str
-    gpus: str | None = None
+
+class Launcher(Protocol):
+    """Runs jobs, which it knows by name."""
 
     @property
-    def log(self) -> Path:
-        return self.record.with_name(f"{self.record.stem}.log")
+    def running(self) -> Collection[str]:
+        """The jobs that were started, perhaps by an earlier command, and have not ended."""
 
-    def __call__(self) -> None:
-        environment = dict(os.environ)
-        start = time.monotonic()
-        if environment.get("SUBMITIT_EXECUTOR") == "local":  # which hides every GPU
-            environment.pop("CUDA_VISIBLE_DEVICES", None)
-            if self.gpus is not None:
-                environment["CUDA_VISIBLE_DEVICES"] = self.gpus
-        is_first = (
-            environment.get("SLURM_PROCID", "0") == "0" or "--distributed" not in self.arguments
-        )
-        log_path = self.log if is_first else Path(os.devnull)
-        with log_path.open("wb") as log:
-            command = [sys.executable, str(_PROGRAM), *self.arguments]
-            ended = subprocess.run(
-                command, cwd=self.folder, env=environment, stdout=log, stderr=log
-            )
-        if is_first:
-            seconds = round(time.monotonic() - start, 1)
-            found = {"key": self.key, "status": ended.returncode, "seconds": seconds}
-            self.record.write_text(json.dumps(found), encoding="utf-8")
+    def start(self, name: str) -> None: ...
 
-    def ending(self) -> dict[str, Any]:
-        """What this very job last recorded, if anything."""
-        try:
-            found = json.loads(self.record.read_text(encoding="utf-8"))
-            return found if found["key"] == self.key else {}
-        except (OSError, ValueError, LookupError, TypeError):
-            return {}
+    def wait(self) -> dict[str, str | None]:
+        """Pause, and give the jobs that have ended, each with its last state if that is known."""
+
+    def cancel(self) -> None: ...
 
 
-def make_executor(folder: Path, slurm: Mapping[str, Any] | None) -> Any:
-    """A submitit executor: for Slurm with these parameters, or local if `slurm` is None."""
+class LocalLauncher:
+    def __init__(self, launches: Mapping[str, Launch]) -> None:
+        self._launches = launches
+        self.running: dict[str, subprocess.Popen[bytes]] = {}
+
+    def start(self, name: str) -> None:
+        self._launches[name].record.unlink(missing_ok=True)
+        self.running[name] = subprocess.Popen(self._launches[name].command_line)
+
+    def wait(self) -> dict[str, str | None]:
+        time.sleep(0.1)
+        ended = [name for name, process in self.running.items() if process.poll() is not None]
+        for name in ended:
+            del self.running[name]
+        return dict.fromkeys(ended)
+
+    def cancel(self) -> None:
+        for process in self.running.values():
+            process.send_signal(signal.SIGINT)
+        for process in self.running.values():
+            process.wait()
+
+
+def run_all(
+    launcher: Launcher,
+    names: Sequence[str],
+    parallel: int,
+    on_end: Callable[[str, str | None], None],
+) -> None:
+    """A job that is refused is offered again as others end. Only Ctrl-C cancels a job."""
+    waiting = [name for name in names if name not in launcher.running]
+    refusal: RefusedError | None = None
+    retry_until = 0.0
     try:
-        import submitit
-    except ImportError as error:
-        raise InputError(
-            'A sweep needs submitit. Install it with pip install ".[cluster]".'
-        ) from error
-    if slurm is None:
-        executor: Any = submitit.LocalExecutor(folder)
-        executor.update_parameters(timeout_min=365 * _DAY)
-        return executor
-    try:
-        executor = submitit.SlurmExecutor(folder)
-        executor.update_parameters(**{"job_name": "subspan", "time": _DAY, **slurm})
-    except (RuntimeError, ValueError, TypeError) as error:
-        raise InputError(f"Cannot use Slurm: {' '.join(str(error).split())[:300]}") from error
-    return executor
-
-
-def run_all(executor: Any, launches: Mapping[str, Launch], parallel: int) -> Iterator[str]:
-    """Yields each job's name as it ends, whether it succeeded or not."""
-    from submitit.core.utils import FailedJobError
-
-    waiting = list(launches)
-    running: dict[str, Any] = {}
-    try:
-        while waiting or running:
-            while waiting and len(running) < parallel:
-                name = waiting.pop(0)
-                launches[name].record.unlink(missing_ok=True)
-                running[name] = executor.submit(launches[name])
-            time.sleep(0.2)
-            for name in [name for name, job in running.items() if job.done()]:
-                del running[name]
-                yield name
-    except FailedJobError as error:
-        raise InputError(f"Slurm refused a job: {' '.join(str(error).split())[:300]}") from error
-    finally:
-        for job in running.values():
-            job.cancel(check=False)
+        while waiting or launcher.running:
+            if refusal is None or time.monotonic() < retry_until or not launcher.running:
+                try:
+                    while waiting and len(launcher.running) < parallel:
+                        launcher.start(waiting[0])
+                        del waiting[0]
+                except RefusedError as error:
+                    if not launcher.running and time.monotonic() >= retry_until:
+                        raise InputError(
+                            f"Slurm refused a job: {error}. Check [slurm], or wait for your other "
+                            "jobs, and run the same command again."
+                        ) from error
+                    if refusal is None:
+                        note(
+                            f"  Slurm takes no more for now: {error}. The rest follow as jobs end."
+                        )
+                    refusal = error
+            for name, state in launcher.wait().items():
+                retry_until = time.monotonic() + _PATIENCE
+                on_end(name, state)
+    except KeyboardInterrupt:
+        launcher.cancel()
+        raise

@@ -1,17 +1,13 @@
 import json
-import os
-import shlex
-import sys
 from pathlib import Path
 
 import pandas as pd
 import pytest
-import submitit  # noqa: F401 (importing it closes logging streams, which must not happen in a test)
 
 from experiments.result import load
-from experiments.sweep import launch
 from experiments.sweep.grid import read_sweep
 from tests.command_line import subspan, succeed
+from tests.experiments.sweep_stand_ins import put_modules_in_the_way, use_cheap_jobs
 from tests.manual import DOCS, SCALE, TUTORIAL_FILE, blocks, commands
 
 (GRID,) = blocks(SCALE, "toml")
@@ -54,41 +50,47 @@ def test_a_failed_job_stops_no_other_and_is_the_only_one_run_again():
     assert "ZeroDivisionError" not in Path("runs/grid/report.html").read_text(encoding="utf-8")
 
 
-def test_the_slurm_script_has_the_settings_and_runs_the_job(tmp_path, monkeypatch):
-    # Stand-ins for Slurm: sbatch keeps the script and runs it here.
-    programs = {
-        "sbatch": 'cp "$1" submitted.sh; echo Submitted batch job 7\n'
-        "(sleep 1; SLURM_JOB_ID=7 bash submitted.sh; touch ended) > job.log 2>&1 &",
-        "sacct": "echo 'JobID|State|NodeList'; [ -e ended ] && echo '7|COMPLETED|here'; true",
-        "srun": f'while [ "$1" != {shlex.quote(sys.executable)} ]; do shift; done; exec "$@"',
-    }
-    for name, body in programs.items():
-        (tmp_path / name).write_text(f"#!/bin/bash\n{body}\n")
-        (tmp_path / name).chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-    Path("grid.toml").write_text(
-        'launcher = "slurm"\n[grid]\ntask = ["reverse"]\n'
-        '[slurm]\npartition = "gpu"\ntime = 90\ngpus_per_node = 2\nmem = "16G"\n'
-    )
-    result = subspan("sweep", "grid.toml")
-    script = Path("submitted.sh").read_text().splitlines()
-    wanted = ("partition=gpu", "time=90", "gpus-per-node=2", "mem=16G", "job-name=subspan")
-    assert {f"#SBATCH --{setting}" for setting in wanted} <= set(script)
-    assert any(line.startswith("srun") and sys.executable in line for line in script)
-    assert result.status == 1
-    assert "Unknown task 'reverse'" in result.out
+@pytest.fixture
+def cheap_jobs(monkeypatch, tmp_path, without_figures):
+    use_cheap_jobs(monkeypatch, tmp_path)
 
 
-def test_a_local_job_sees_the_gpus_that_the_sweep_saw(tmp_path, monkeypatch):
-    program = tmp_path / "show.py"
-    program.write_text("import os; print(os.environ.get('CUDA_VISIBLE_DEVICES'))")
-    monkeypatch.setattr(launch, "_PROGRAM", program)
-    monkeypatch.setenv("SUBMITIT_EXECUTOR", "local")
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    for gpus in ("2,3", None):
-        job = launch.Launch([], tmp_path, tmp_path / "job.json", "key", gpus)
-        job()
-        assert job.log.read_text().strip() == str(gpus)
+@pytest.mark.usefixtures("cheap_jobs")
+@pytest.mark.parametrize("gpus", ["2,3", None])
+def test_a_local_job_sees_the_gpus_that_the_sweep_saw(monkeypatch, gpus):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpus or "")
+    if gpus is None:
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    Path("grid.toml").write_text('[grid]\ntask = ["count"]')
+    succeed("sweep", "grid.toml")
+    assert Path("runs/grid/jobs/count.log").read_text().strip() == str(gpus)
+
+
+@pytest.mark.usefixtures("cheap_jobs")
+def test_a_local_job_ignores_the_modules_in_the_working_folder():
+    put_modules_in_the_way()
+    Path("grid.toml").write_text('[grid]\ntask = ["count"]')
+    succeed("sweep", "grid.toml")
+
+
+@pytest.mark.usefixtures("cheap_jobs")
+def test_a_value_of_the_grid_is_no_formula():
+    Path("grid.toml").write_text('[grid]\ntask = ["count"]\ndevice = ["=1+1", "@A1"]')
+    succeed("sweep", "grid.toml")
+    for name in ("runs", "exact_match"):
+        assert set(pd.read_csv(f"runs/grid/tables/{name}.csv")["device"]) == {"'=1+1", "'@A1"}
+        assert set(load("runs/grid").tables[name]["device"]) == {"=1+1", "@A1"}
+
+
+@pytest.mark.usefixtures("cheap_jobs")
+def test_a_job_with_a_damaged_file_runs_again_and_notes_on_the_sweep_are_kept():
+    Path("grid.toml").write_text('[grid]\ntask = ["count"]')
+    succeed("sweep", "grid.toml")
+    table = Path("runs/grid/tables/runs.csv")
+    pd.read_csv(table).assign(notes="mine").to_csv(table, index=False)
+    Path("runs/grid/runs/count/tables/loss.csv").write_text("step,lo")
+    assert runs_of(succeed("sweep", "grid.toml", "--json")) == {"coun": ("done", "now")}
+    assert "mine" in Path("runs/grid/superseded/edited-1/tables/runs.csv").read_text()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
