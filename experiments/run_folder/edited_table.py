@@ -103,7 +103,6 @@ def _checked_cell(cell: str, kind: str, name: str, line: int) -> str:
 
 def _checked_text(content: bytes, columns: Columns, lines: int) -> str:
     (_, header), *rows = _rows(content, max(lines, 1))
-    header = [name if name in columns else name.strip() for name in header]
     _check_header(header, columns)
     for line, cells in rows:
         if "".join(cells[len(header) :]).strip():
