@@ -559,7 +559,7 @@ def _check_arguments(arguments: Sequence[str]) -> None:
 def sweep(file: Path, out: Path | None) -> "Outcome":
     """Run a TOML grid of tasks, seeds or models, here or on Slurm.
 
-    Finished runs are skipped, and a failed one does not stop the others. Needs the cluster extra.
+    Finished runs are skipped, and a failed one stops no other. Slurm needs the cluster extra.
     """
     from experiments.sweep.command import sweep_command
 

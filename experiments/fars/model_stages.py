@@ -151,9 +151,12 @@ class ModelStages:
         require_memory(needed, f"Patching {largest} texts of one form", "Give fewer --layers.")
         # All of them hang on this stage, so that one table never mixes different settings.
         shared = self.settings.pick("k", "random_draws", "protocol", "resamples")
-        shared |= self.source.method_settings
         plan = self._stage(
-            name="plan", settings={"layers": self.layers, **shared}, needs=["extract"], outputs=[]
+            name="plan",
+            settings={"layers": self.layers, **shared},
+            needs=["extract"],
+            outputs=[],
+            revision=self.source.logits_revision,
         )
         run.ensure(plan, lambda: None)
         activations = array_stages.activations(run)

@@ -54,7 +54,6 @@ def _prompt_stage(plan: Plan, source: ModelSource, examples: str, shots: int) ->
             "train_length": data.train_length,
             "vocab_size": data.vocab_size,
             "holdout": data.holdout,
-            **source.method_settings,
         },
         seed=data.seed,
         inputs={
@@ -63,6 +62,7 @@ def _prompt_stage(plan: Plan, source: ModelSource, examples: str, shots: int) ->
             **plan.hashes.get("train", {}),
         },
         outputs=OUTPUTS["prompt"],
+        revision=source.logits_revision,
     )
 
 

@@ -89,9 +89,9 @@ class ModelSource:
             self.dtype = earlier["dtype"]
 
     @property
-    def method_settings(self) -> dict[str, str]:
-        """For the key of a stage that takes logits. In half precision they depend on the head's."""
-        return {} if self.dtype == "float32" else {"head_dtype": "float32"}
+    def logits_revision(self) -> int:
+        """For a stage that takes logits. Revision 0 ran the head in the model's own dtype."""
+        return 0 if self.dtype == "float32" else 1
 
     def expect_control(self) -> None:
         """Room for the untrained control is then checked before the trained model does any work."""

@@ -49,6 +49,8 @@ class Stage:
     inputs: Mapping[str, str] = field(default_factory=dict)
     needs: Sequence[str] = ()
     device: str = "cpu"
+    revision: int = 0
+    """Of the method. Raise it when a correction changes the result, so that none is reused."""
 
 
 def slug(name: str) -> str:
@@ -254,6 +256,8 @@ class RunFolder:
         stages = self._manifest["stages"]
         needs = {name: stages[name]["key"] for name in stage.needs}
         identity = {"settings": stage.settings, "seed": stage.seed, "inputs": stage.inputs}
+        if stage.revision:  # left out until raised, so that earlier keys hold
+            identity["revision"] = stage.revision
         identity = json.loads(json.dumps(identity | {"needs": needs}))
         key = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
         earlier = stages.get(stage.name)
@@ -261,7 +265,7 @@ class RunFolder:
         if earlier is None:
             pass
         elif earlier["key"] != key:
-            self._set_aside(stage.name, f"it had other {_difference(earlier, identity)}")
+            self._set_aside(stage.name, f"it had {_difference(earlier, identity)}")
         elif earlier["state"] != "done":
             verb = "Resuming"
         elif changed := self._changed_outputs(earlier):
@@ -372,7 +376,9 @@ def _difference(earlier: Record, identity: Record) -> str:
     for group in ("settings", "inputs", "needs"):
         old, new = earlier[group], identity[group]
         names += [name for name in old | new if old.get(name) != new.get(name)]
-    return f"settings ({', '.join(dict.fromkeys(names))})"
+    if not names:
+        return "an earlier revision of the method"
+    return f"other settings ({', '.join(dict.fromkeys(names))})"
 
 
 def _manifest_in(path: Path, kind: str | None) -> Record:

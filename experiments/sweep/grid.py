@@ -1,6 +1,5 @@
 """Read a sweep's TOML file. docs/scale.md describes it."""
 
-import json
 import math
 import tomllib
 from collections.abc import Iterator, Mapping
@@ -9,7 +8,9 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from experiments.console import note
 from experiments.run_folder.folder import unique_slug
+from llm_bridge.stimuli.decoding import decode
 from stats.errors import InputError, require_choice
 
 MAX_BYTES = 2**20
@@ -62,10 +63,14 @@ def _read(path: Path) -> dict[str, Any]:
         raise InputError(f"The sweep file {path} does not exist.")
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is larger than 1 MB, the limit for a sweep file.")
-    content = path.read_bytes()
-    text = content.decode(json.detect_encoding(content), errors="replace")
     try:
-        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a"))
+        decoded = decode(path.read_bytes().rstrip(b"\x1a"))  # some Windows tools end a file so
+    except InputError as error:
+        raise InputError(f"Cannot read {path}: {error}") from error
+    if decoded.note:
+        note(f"{path} is {decoded.note}")
+    try:
+        return tomllib.loads(decoded.text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a"))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from error
 

@@ -4,11 +4,12 @@ import json
 import os
 import shutil
 
+import pandas as pd
 import pytest
 
 from experiments.fars.model_stages import ModelStages
 from experiments.fars.options import load_design, make_options
-from experiments.run_folder.folder import open_run
+from experiments.run_folder.folder import Stage, open_run
 from llm_bridge.loading.prompts import PromptFormat
 from tests.own_stimuli import arithmetic
 
@@ -70,3 +71,26 @@ def test_auto_keeps_to_the_dtype_of_the_folder(model, capsys):
     assert extracts_again(model, capsys, dtype="bfloat16")  # what auto means on a GPU
     assert not extracts_again(model, capsys)
     assert extracts_again(model, capsys, dtype="float32")
+
+
+def test_a_raised_revision_supersedes_its_stage_and_keeps_the_ones_before(tmp_path, capsys):
+    def run_both(revision):
+        with open_run(tmp_path / "run", "model") as run:
+            run.ensure(Stage(name="first", settings={}, seed=0, outputs=[]), lambda: None)
+            second = Stage(
+                name="second",
+                settings={},
+                seed=0,
+                needs=["first"],
+                outputs=["tables/t.csv"],
+                revision=revision,
+            )
+            run.ensure(second, lambda: run.write_table("t", pd.DataFrame({"by": [revision]})))
+        return capsys.readouterr().err
+
+    run_both(0)
+    said = run_both(1)
+    assert "Reusing first" in said
+    assert "an earlier revision of the method" in said
+    assert pd.read_csv(tmp_path / "run/superseded/second-1/tables/t.csv")["by"].item() == 0
+    assert "Reusing second" in run_both(1)

@@ -101,6 +101,14 @@ def test_a_file_reads_the_same_however_it_was_saved(encoding, line_end):
     assert read_sweep(Path("saved.toml")) == read_sweep(Path("clean.toml"))
 
 
+def test_an_accent_in_windows_1252_reaches_the_job_and_is_shown(capsys):
+    text = 'command = "llm-extract"\n[grid]\nseed = [0]\n[options]\nsuffix = " Résultat :"\n'
+    Path("clean.toml").write_text(text, encoding="utf-8")
+    Path("saved.toml").write_text(text, encoding="cp1252")
+    assert read_sweep(Path("saved.toml")) == read_sweep(Path("clean.toml"))
+    assert "read as cp1252" in capsys.readouterr().err
+
+
 def test_the_grid_is_the_product_of_its_lines():
     Path("grid.toml").write_text(
         '[grid]\nseed = [0, 1]\nmodel = ["a/b", "a-b"]\n'
