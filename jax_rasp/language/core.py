@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from jax_rasp.exact.compiled import never_wraps
+from jax_rasp.exact.eager import guarded
 from jax_rasp.sequences import (
     INT32,
     Selection,
@@ -15,12 +17,16 @@ from jax_rasp.sequences import (
     SeqLike,
     as_sequence,
     as_sequences,
+    is_traced,
     map_elements,
     namespace,
+    require_int32,
 )
 from stats.errors import InputError, require_choice
 
 Predicate = Callable[[Any, Any], Any]
+
+_LONGEST_MEAN = 2**14  # the sums of more 16-bit halves could wrap
 
 
 def equals(x: Any, y: Any) -> Any:
@@ -52,13 +58,18 @@ def _apply_pairwise(func: Predicate, x: Seq, y: Seq, dtype: type) -> Any:
 def full(x: SeqLike, const: int) -> Seq:
     """`const` at every position of `x`."""
     x = as_sequence(x)
-    return namespace(x, const).full(x.shape, const, dtype=np.int32)
+    is_small = isinstance(const, int) and abs(const) <= INT32.max
+    if not is_small and not is_traced(const):
+        require_int32(np.asarray(const))
+    return guarded(namespace(x, const).full(x.shape, const, dtype=np.int32))
 
 
 def indices(x: SeqLike) -> Seq:
     """The positions 0, 1, 2, ... of `x`."""
     x = as_sequence(x)
-    return full(x, 0) + np.arange(x.shape[-1], dtype=np.int32)
+    positions = np.arange(x.shape[-1], dtype=np.int32)
+    with never_wraps():
+        return guarded(namespace(x).zeros_like(x) + positions)
 
 
 def tok_map(x: SeqLike, func: Callable[[Any], Any]) -> Seq:
@@ -69,7 +80,7 @@ def tok_map(x: SeqLike, func: Callable[[Any], Any]) -> Seq:
 def seq_map(x: SeqLike, y: SeqLike, func: Predicate) -> Seq:
     """`func(x[i], y[i])` at each position, truncated to an integer."""
     x, y = as_sequences(x, y)
-    return _apply_pairwise(func, x, y, np.int32)
+    return guarded(_apply_pairwise(func, x, y, np.int32))
 
 
 def select(k: SeqLike, q: SeqLike, pred: Predicate, causal: bool = True) -> Selection:
@@ -77,16 +88,17 @@ def select(k: SeqLike, q: SeqLike, pred: Predicate, causal: bool = True) -> Sele
     k, q = as_sequences(k, q)
     keys, queries = k[..., None, :], q[..., :, None]
     if not causal:
-        return _apply_pairwise(pred, keys, queries, bool)
+        return guarded(_apply_pairwise(pred, keys, queries, bool))
     visible = np.tri(k.shape[-1], dtype=bool)
     # A hidden key is swapped for the query's own, so `pred` never meets a pair from the future.
     keys = namespace(k).where(visible, keys, k[..., :, None])
-    return _apply_pairwise(pred, keys, queries, bool) & visible
+    return guarded(_apply_pairwise(pred, keys, queries, bool) & visible)
 
 
 def sel_width(A: Selection) -> Seq:
     """How many positions each row selects."""
-    return namespace(A).asarray(A, dtype=bool).sum(axis=-1, dtype=np.int32)
+    with never_wraps():
+        return guarded(namespace(A).asarray(A, dtype=bool).sum(axis=-1, dtype=np.int32))
 
 
 def _selected_values(A: Selection, v: SeqLike, filler: int) -> Any:
@@ -100,18 +112,25 @@ def _selected_values(A: Selection, v: SeqLike, filler: int) -> Any:
 
 
 def _or_default(A: Selection, values: Seq, default: int) -> Seq:
-    return namespace(values).where(sel_width(A) > 0, values, full(values, default))
+    selects_any = namespace(A).asarray(A, dtype=bool).any(axis=-1)
+    defaults = as_sequence(full(values, default))
+    return guarded(namespace(values, default).where(selects_any, values, defaults))
 
 
 def aggr_mean(A: Selection, v: SeqLike, default: int = 0) -> Seq:
     """The mean of the selected values, truncated toward zero; `default` if there are none."""
+    if np.shape(A)[-1] > _LONGEST_MEAN:
+        raise InputError(f"A mean takes sequences of up to {_LONGEST_MEAN:,} values.")
     values = _selected_values(A, v, 0)
-    count = namespace(values).maximum(sel_width(A), 1)
-    # Long division on 16-bit halves: a plain int32 sum of large values would overflow.
-    high, carry = divmod((values >> 16).sum(axis=-1, dtype=np.int32), count)
-    low, remainder = divmod((carry << 16) + (values & 0xFFFF).sum(axis=-1, dtype=np.int32), count)
-    floor = (high << 16) + low
-    return _or_default(A, floor + ((floor < 0) & (remainder != 0)), default)
+    count = namespace(values).maximum(as_sequence(sel_width(A)), 1)
+    with never_wraps():
+        # Long division on 16-bit halves: a plain int32 sum of large values would overflow.
+        high, carry = divmod((values >> 16).sum(axis=-1, dtype=np.int32), count)
+        lows = (values & 0xFFFF).sum(axis=-1, dtype=np.int32)
+        low, remainder = divmod((carry << 16) + lows, count)
+        floor = (high << 16) + low
+        mean = floor + ((floor < 0) & (remainder != 0))
+    return _or_default(A, mean, default)
 
 
 def aggr_max(A: Selection, v: SeqLike, default: int = 0) -> Seq:

@@ -7,6 +7,8 @@ without a square selection, that is used instead.
 import jax
 import numpy as np
 
+from jax_rasp.exact.compiled import never_wraps
+from jax_rasp.exact.eager import guarded
 from jax_rasp.language.core import equals, full, indices, kqv, sel_width, select
 from jax_rasp.sequences import Seq, SeqLike, as_sequence, as_sequences, namespace
 
@@ -14,8 +16,9 @@ from jax_rasp.sequences import Seq, SeqLike, as_sequence, as_sequences, namespac
 def index_select(x: SeqLike, idx: SeqLike, default: int = 0) -> Seq:
     """`x[idx[i]]` where `0 <= idx[i] <= i`, else `default`."""
     x, idx = as_sequences(x, idx)
-    visible = (idx >= 0) & (idx <= indices(x))
-    gathered = namespace(x).take_along_axis(x, idx * visible, axis=-1)
+    visible = (idx >= 0) & (idx <= np.arange(x.shape[-1], dtype=np.int32))
+    with never_wraps():
+        gathered = namespace(x).take_along_axis(x, idx * visible, axis=-1)
     return where(visible, gathered, full(x, default))
 
 
@@ -26,13 +29,15 @@ def shift_right(x: SeqLike, n: int, default: int = 0) -> Seq:
 
 def cumsum(bool_array: SeqLike) -> Seq:
     """How many values so far are not zero."""
-    return (as_sequence(bool_array) != 0).cumsum(axis=-1, dtype=np.int32)
+    counted = as_sequence(bool_array) != 0
+    with never_wraps():
+        return guarded(counted.cumsum(axis=-1, dtype=np.int32))
 
 
 def where(condition: SeqLike, x_if: SeqLike, y_else: SeqLike) -> Seq:
     """`x_if` where `condition` is not zero, else `y_else`."""
     condition, x_if, y_else = as_sequences(condition, x_if, y_else)
-    return namespace(condition).where(condition != 0, x_if, y_else)
+    return guarded(namespace(condition).where(condition != 0, x_if, y_else))
 
 
 def mask(x: SeqLike, bool_mask: SeqLike, mask_val: int = 0) -> Seq:
@@ -45,7 +50,7 @@ def maximum(x: SeqLike) -> Seq:
     x = as_sequence(x)
     if isinstance(x, jax.Array):
         return jax.lax.cummax(x, axis=x.ndim - 1)
-    return np.maximum.accumulate(x, axis=-1)
+    return guarded(np.maximum.accumulate(x, axis=-1))
 
 
 def minimum(x: SeqLike) -> Seq:
@@ -70,7 +75,7 @@ def num_prev(x: SeqLike, queries: SeqLike) -> Seq:
 
 def has_seen(x: SeqLike, queries: SeqLike) -> Seq:
     """1 where some value so far equals `queries[i]`, else 0."""
-    return as_sequence(num_prev(x, queries) > 0)
+    return guarded(as_sequence(num_prev(x, queries) > 0))
 
 
 def firsts(x: SeqLike, queries: SeqLike, default: int = -1) -> Seq:
@@ -97,7 +102,7 @@ def mode(x: SeqLike) -> Seq:
 def binary_mode(x: SeqLike) -> Seq:
     """1 where ones so far outnumber zeros, else 0."""
     x = as_sequence(x)
-    return as_sequence(cumsum(x == 1) > cumsum(x == 0))
+    return guarded(as_sequence(cumsum(x == 1) > cumsum(x == 0)))
 
 
 def induct_kqv(

@@ -1,15 +1,18 @@
 """Run a RASP-L program: a plain function from a sequence to the next token at each position."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Int
 
-from jax_rasp.sequences import Seq, SeqLike, as_sequence, as_sequences, namespace
+from jax_rasp.exact.compiled import Flag, Unchecked, exactly, with_check
+from jax_rasp.exact.eager import guarded, refusing_overflow
+from jax_rasp.sequences import Seq, SeqLike, as_sequence, as_sequences, is_traced, namespace
 from stats.errors import InputError
 
 Program = Callable[[Seq], SeqLike]
@@ -22,6 +25,9 @@ NULL = -99  # a program's "nothing here": no token, position or rank
 Values = dict[str, Seq]
 Replaced = Mapping[str, tuple[Seq, Seq]]
 """For some intermediates: where to replace them, and by what."""
+
+Recorded = tuple[Seq, list[Values]]
+"""The output, and one dictionary for each intermediate, because JAX sorts a dictionary's keys."""
 
 _recording: ContextVar[tuple[Values, Replaced] | None] = ContextVar("intermediates", default=None)
 
@@ -45,35 +51,93 @@ def named(name: str, value: SeqLike) -> Seq:
         if name in recorded:
             raise InputError(f"The program names two intermediates {name!r}. Rename one.")
         recorded[name] = value
-    return value
+    return guarded(as_sequence(value))  # a copy, so that the program cannot change the record
 
 
-def _record(program: Program, tokens: Seq, replaced: Replaced) -> tuple[Seq, list[Values]]:
+def _one_per_position(what: str, value: SeqLike, tokens: Seq) -> Seq:
+    try:
+        sequence = as_sequence(value)
+    except InputError as error:
+        raise InputError(f"{what} is no RASP-L sequence. {error}") from error
+    if sequence.shape != tokens.shape:
+        raise InputError(
+            f"{what} must be one sequence of the same length as the input, {len(tokens)}, but has "
+            f"shape {sequence.shape}. Return the next tokens alone, and mark each other sequence "
+            'with named("name", value).'
+        )
+    return sequence
+
+
+def _record(program: Program, tokens: Seq, replaced: Replaced) -> Recorded:
     recorded: Values = {}
     previous = _recording.set((recorded, replaced))
     try:
-        output = program(tokens)
+        with refusing_overflow():
+            output = program(guarded(as_sequence(tokens)))  # a copy, which it may change
     finally:
         _recording.reset(previous)
-    _, output, *values = as_sequences(tokens, output, *recorded.values())
-    # One dictionary a name, because JAX sorts the keys of a dictionary.
-    return output, [{name: value} for name, value in zip(recorded, values, strict=True)]
+    return _one_per_position("The program's output", output, tokens), [
+        {name: _one_per_position(f"The intermediate {name!r}", value, tokens)}
+        for name, value in recorded.items()
+    ]
+
+
+def _as_trace(recorded: Recorded) -> Trace:
+    output, entries = recorded
+    return Trace(output, {name: value for entry in entries for name, value in entry.items()})
+
+
+def require_same_names(traces: Sequence[Trace]) -> None:
+    if len({tuple(result.intermediates) for result in traces}) > 1:
+        raise InputError("The program must name the same intermediates on every input.")
+
+
+def _record_eagerly(program: Program, tokens: Seq) -> Recorded:
+    if tokens.ndim == 1:
+        return _record(program, np.asarray(tokens), {})
+    if len(tokens) == 0:
+        raise InputError("The batch has no sequences.")
+    rows = [_record(program, row, {}) for row in np.asarray(tokens)]
+    require_same_names([_as_trace(row) for row in rows])
+    return jax.tree.map(lambda *values: np.stack(values), *rows)
+
+
+def _record_in_jax(program: Program, tokens: Seq) -> Recorded:
+    """For a call inside the caller's own `jax.jit` or `jax.vmap`."""
+
+    def record(row: Seq) -> Recorded:
+        return _record(program, row, {})
+
+    compiled = jax.vmap(record) if tokens.ndim == 2 else record
+    shapes = jax.eval_shape(compiled, tokens)
+    return exactly(compiled, partial(_record_eagerly, program), shapes, tokens)
 
 
 @partial(jax.jit, static_argnums=0)
-def _record_batch(program: Program, tokens: Seq, replaced: Replaced) -> tuple[Seq, list[Values]]:
-    return jax.vmap(partial(_record, program))(tokens, replaced)
+def _record_batch(program: Program, tokens: Seq, replaced: Replaced) -> tuple[Recorded, Flag]:
+    return with_check(jax.vmap(partial(_record, program)), tokens, replaced)
 
 
 def trace_replacing(program: Program, tokens: Seq, replaced: Replaced) -> Trace:
-    """As `trace`, but the program carries on from other values of some intermediates."""
-    record = _record if tokens.ndim == 1 else _record_batch
-    output, recorded = record(program, tokens, replaced)
-    return Trace(output, {name: value for entry in recorded for name, value in entry.items()})
+    """As `trace` on one sequence, but the program carries on from other values of some
+    intermediates."""
+    return _as_trace(_record(program, tokens, replaced))
+
+
+def trace_compiled(program: Program, batch: Seq, replaced: Replaced) -> Trace | None:
+    """As `trace_replacing` on each row, but jitted. None if that could give other values."""
+    try:
+        recorded, wrapped = _record_batch(program, batch, replaced)
+    except Unchecked:
+        return None
+    # Inside the caller's own `jax.jit`, the flag is not known yet.
+    return None if is_traced(wrapped) or wrapped else _as_trace(recorded)
 
 
 def trace(program: Program, tokens: SeqLike) -> Trace:
     """Run `program` eagerly on one sequence, or jitted on a batch `[batch, seq]`.
+
+    Where the jitted values could differ from the eager ones, the rows run eagerly instead.
 
     >>> from jax_rasp.language.library import cumsum
     >>> result = trace(lambda x: 2 * named("seen", cumsum(x)), [[1, 0, 1], [0, 0, 1]])
@@ -83,7 +147,14 @@ def trace(program: Program, tokens: SeqLike) -> Trace:
     tokens = as_sequence(tokens)
     if tokens.ndim > 2:
         raise InputError(f"Expected one sequence or a batch of them, got shape {tokens.shape}.")
-    return trace_replacing(program, tokens, {})
+    if is_traced(tokens):
+        return _as_trace(_record_in_jax(program, tokens))
+    if tokens.ndim == 2 and (compiled := trace_compiled(program, tokens, {})):
+        return compiled
+    recorded = _record_eagerly(program, tokens)
+    if tokens.ndim == 2 or isinstance(tokens, jax.Array):
+        recorded = jax.tree.map(jnp.asarray, recorded)
+    return _as_trace(recorded)
 
 
 def generate(

@@ -1,15 +1,19 @@
 """Run a program on many padded sequences: compiled where that is exact, and else one by one."""
 
-import re
-from functools import lru_cache
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from jax_rasp.language.program import Program, Replaced, Trace, trace, trace_replacing
+from jax_rasp.language.program import (
+    Program,
+    Replaced,
+    Trace,
+    require_same_names,
+    trace_compiled,
+    trace_replacing,
+)
 from jax_rasp.tasks.task import Rows, lengths_of
-from stats.errors import InputError
 
 _FEWEST_TO_COMPILE = 1000
 _SELECTION_ENTRIES = 2**22  # in one compiled call
@@ -23,16 +27,6 @@ class Traced(NamedTuple):
     intermediates: dict[str, Rows]
 
 
-@lru_cache(maxsize=32)
-def _compiles_exactly(program: Program, length: int) -> bool:
-    """JAX's floats are narrower than NumPy's, and a host callback would meet the padding."""
-    try:
-        steps = jax.make_jaxpr(lambda x: trace(program, x).output)(np.zeros(length, np.int32))
-    except Exception:  # a program may be any Python, and refuse a tracer with any exception
-        return False
-    return not re.search(r"callback|\b(b?f16|f32|f64)\[", str(steps))
-
-
 def _one_by_one(program: Program, rows: Rows, replaced: Replaced) -> Traced:
     traces = []
     for number, length in enumerate(lengths_of(rows)):
@@ -41,9 +35,8 @@ def _one_by_one(program: Program, rows: Rows, replaced: Replaced) -> Traced:
             for name, (marked, values) in replaced.items()
         }
         traces.append(trace_replacing(program, rows[number, :length], row_replaced))
+    require_same_names(traces)
     names = list(traces[0].intermediates)
-    if any(list(result.intermediates) != names for result in traces):
-        raise InputError("The program must name the same intermediates on every input.")
     found = np.zeros((1 + len(names), *rows.shape), np.int32)
     for number, result in enumerate(traces):
         found[:, number, : len(result.output)] = [result.output, *result.intermediates.values()]
@@ -54,13 +47,16 @@ def _take(replaced: Replaced, numbers: np.ndarray) -> Replaced:
     return jax.tree.map(lambda array: array[numbers], replaced)
 
 
-def _compiled(program: Program, rows: Rows, replaced: Replaced) -> Traced:
+def _compiled(program: Program, rows: Rows, replaced: Replaced) -> Traced | None:
     calls = -(-rows.size * rows.shape[1] // _SELECTION_ENTRIES)
     # Calls of one shape: the last repeats some rows.
     parts = np.resize(np.arange(len(rows)), (calls, -(-len(rows) // calls)))
-    traces: list[Trace] = [
-        trace_replacing(program, rows[numbers], _take(replaced, numbers)) for numbers in parts
-    ]
+    traces: list[Trace] = []
+    for numbers in parts:
+        result = trace_compiled(program, rows[numbers], _take(replaced, numbers))
+        if result is None:
+            return None
+        traces.append(result)
 
     def joined(arrays: list) -> Rows:
         return np.concatenate(arrays)[: len(rows)]
@@ -82,8 +78,7 @@ def _agree(fast: Traced, slow: Traced, numbers: np.ndarray, rows: Rows) -> bool:
 def trace_rows(program: Program, rows: Rows, replaced: Replaced | None = None) -> Traced:
     """The output and intermediates of a causal program on rows that are padded with EOS."""
     replaced = replaced or {}
-    if len(rows) >= _FEWEST_TO_COMPILE and _compiles_exactly(program, rows.shape[1]):
-        fast = _compiled(program, rows, replaced)
+    if len(rows) >= _FEWEST_TO_COMPILE and (fast := _compiled(program, rows, replaced)):
         numbers = np.linspace(0, len(rows) - 1, _CHECKED_ROWS).astype(int)
         slow = _one_by_one(program, rows[numbers], _take(replaced, numbers))
         if _agree(fast, slow, numbers, rows):

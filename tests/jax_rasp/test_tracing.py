@@ -20,7 +20,7 @@ def test_many_rows_give_what_each_gives_alone(task, program, compiles, monkeypat
     rng = np.random.default_rng(0)
     rows = padded((task.sample(rng, 1, n, 20)[0] for n in rng.choice([8, 10, 14], 29)), 14)
     found = tracing.trace_rows(program, rows)
-    assert tracing._compiles_exactly(program, 14) == compiles
+    assert (tracing._compiled(program, rows, {}) is not None) == compiles
     for number, length in enumerate(lengths_of(rows)):
         alone = trace(program, rows[number, :length])
         assert found.output[number, :length].tolist() == alone.output.tolist()

@@ -1,0 +1,1 @@
+"""Integer arithmetic that never wraps: it is exact, or it is refused."""
