@@ -11,6 +11,7 @@ import optax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jax_rasp.decoder.model import Residual
+from jax_rasp.decoder.precision import float32_products
 from jax_rasp.decoder.settings import DecoderConfig
 from jax_rasp.decoder.train import decoder_builder
 from jax_rasp.runtime.compiling import options_for_width
@@ -77,11 +78,13 @@ def _compile(config: DecoderConfig) -> _Compiled:
     build = decoder_builder(config)
 
     def stream(params: PyTree, ids: Array) -> list[Residual]:
-        forward = build(params)(ids)
+        with float32_products():
+            forward = build(params)(ids)
         return [forward.embedding, *forward.layers]
 
     def finish(layer: int, params: PyTree, x: Residual, expected: Array) -> tuple[Array, Array]:
-        logits = build(params).logits_from(layer, x)
+        with float32_products():
+            logits = build(params).logits_from(layer, x)
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, expected)
         return logits.argmax(axis=-1) == expected, -losses
 
@@ -103,7 +106,8 @@ def _compile(config: DecoderConfig) -> _Compiled:
 
         def step(carry: PyTree, batch: Array) -> tuple[PyTree, None]:
             columns, state = carry
-            gradient = jax.grad(loss)(columns, *jax.tree.map(lambda array: array[batch], data))
+            with float32_products():  # the gradient of QR has products of its own
+                gradient = jax.grad(loss)(columns, *jax.tree.map(lambda array: array[batch], data))
             updates, state = optimizer.update(gradient, state)
             return (columns + updates, state), None
 

@@ -1,6 +1,7 @@
 """How training computes on this device: the products' dtype, and whether attention is fused."""
 
 import time
+from contextlib import AbstractContextManager
 from functools import cache, partial
 from typing import Any, Literal, NamedTuple
 
@@ -25,6 +26,12 @@ class Precision(NamedTuple):
 
 
 FULL = Precision()
+
+
+def float32_products() -> AbstractContextManager[None]:
+    """Products traced inside keep every bit. By default, a GPU rounds their float32 operands to
+    TF32, and a TPU to bfloat16."""
+    return jax.default_matmul_precision("highest")
 
 
 def fused_attention(query: Heads, key: Heads, value: Heads, kernel: Kernel) -> Heads:

@@ -1,6 +1,7 @@
 """Train a decoder on a task, with the loss on the output only."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,7 +15,7 @@ from jaxtyping import Array, Float, PyTree
 from jax_rasp.decoder.batches import Batch, training_batches
 from jax_rasp.decoder.model import Decoder
 from jax_rasp.decoder.optimizer import make_optimizer
-from jax_rasp.decoder.precision import FULL, Precision, training_precision
+from jax_rasp.decoder.precision import FULL, Precision, float32_products, training_precision
 from jax_rasp.decoder.settings import DecoderConfig, Settings
 from jax_rasp.runtime.compiling import options_for_width
 from jax_rasp.runtime.devices import active_devices, place
@@ -40,7 +41,8 @@ class Snapshot:
 
 def initial_params(settings: Settings) -> PyTree:
     """Weights as nested dictionaries with string keys, which is how checkpoints hold them."""
-    decoder = Decoder(settings.decoder, rngs=nnx.Rngs(settings.seed))
+    with float32_products():
+        decoder = Decoder(settings.decoder, rngs=nnx.Rngs(settings.seed))
     return _rekeyed(nnx.to_pure_dict(nnx.state(decoder)), str)
 
 
@@ -79,6 +81,7 @@ class Stepper:
     def __init__(self, settings: Settings, precision: Precision | None = None) -> None:
         build = decoder_builder(settings.decoder, precision or training_precision(settings))
         self._optimizer = optimizer = make_optimizer(settings)
+        products = float32_products if settings.training.full_precision else nullcontext
 
         @partial(
             jax.jit,
@@ -86,8 +89,9 @@ class Stepper:
             compiler_options=options_for_width(settings.decoder.width),
         )
         def step(params: PyTree, state: PyTree, batch: Batch) -> tuple[PyTree, PyTree, Array]:
-            loss, gradients = jax.value_and_grad(lambda p: output_loss(build(p), batch))(params)
-            updates, state = optimizer.update(gradients, state, params)
+            with products():
+                loss, gradients = jax.value_and_grad(lambda p: output_loss(build(p), batch))(params)
+                updates, state = optimizer.update(gradients, state, params)
             return optax.apply_updates(params, updates), state, loss
 
         self._step = step

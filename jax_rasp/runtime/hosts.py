@@ -12,13 +12,27 @@ from stats.errors import InputError
 _VARIABLES = ("JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID")
 
 
+def _owns_what_it_sees() -> bool:
+    """Whether the launcher starts one process on each host, or gives each process its own GPUs."""
+    if on_this_host := os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE"):
+        return on_this_host == "1"
+    tasks, nodes = os.environ.get("SLURM_NTASKS"), os.environ.get("SLURM_STEP_NUM_NODES")
+    is_bound = "SLURM_GPUS_PER_TASK" in os.environ
+    return tasks is not None and (tasks == nodes or is_bound)
+
+
+def _local_device_ids() -> list[int] | None:
+    """Given None, JAX takes one GPU for each process of a job. An empty list restricts nothing."""
+    return [] if _owns_what_it_sees() and not os.environ.get("JAX_LOCAL_DEVICE_IDS") else None
+
+
 def join() -> bool:
     """Join the hosts that the environment names, or those of the Slurm, MPI or TPU job.
     Returns whether this is the first."""
     address, count, number = (os.environ.get(name) for name in _VARIABLES)
     try:
         if not (address and count and number):
-            jax.distributed.initialize()
+            jax.distributed.initialize(local_device_ids=_local_device_ids())
         elif 0 <= int(number) < int(count):
             # JAX would listen on every interface, even for a job on one machine.
             is_local = address.startswith(("localhost:", "127.", "[::1]:"))
