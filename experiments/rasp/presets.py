@@ -4,11 +4,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from jax_rasp.decoder.settings import DecoderConfig, Settings, TrainingConfig
-from jax_rasp.tasks.config import DataConfig, from_values, require_numbers
+from jax_rasp.decoder.settings import MAX_STEPS, DecoderConfig, Settings, TrainingConfig
+from jax_rasp.tasks.config import DataConfig, from_values, require_at_most, require_numbers
 from stats.errors import InputError, require_choice
 
 Values = dict[str, Any]
+
+_STUDY_LIMITS = {
+    "probe_tokens": 10_000_000,
+    "probe_splits": 100,
+    "erase_lengths": 4096,
+    "erase_samples": 100_000,
+    "interchange_pairs": 1_000_000,
+    "interchange_steps": 1_000_000,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +32,7 @@ class StudySizes:
     interchange_steps: int = 400
 
     def __post_init__(self) -> None:
-        require_numbers(self)
+        require_numbers(self, _STUDY_LIMITS)
 
 
 FIELDS = {
@@ -152,6 +161,7 @@ def make_settings(
     if "steps" in values:
         if "dataset_size" in overrides or values["steps"] < 1:
             raise InputError("steps must be at least 1, and cannot be set with dataset_size.")
+        require_at_most("steps", values["steps"], MAX_STEPS)
         batch_size = from_values(TrainingConfig, values).batch_size
         holdout = from_values(DataConfig, values).holdout
         values["dataset_size"] = round(values["steps"] * batch_size / (1 - holdout))

@@ -7,17 +7,22 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
+from experiments.rasp.helpers import Helpers
+from experiments.rasp.time_limit import Overdue, call_within
 from jax_rasp.language.program import BOS, EOS, NULL
 from jax_rasp.tasks.custom import MAX_ITEMS, MAX_SIZE, Recipe
 from stats.errors import InputError
 
 MAX_BYTES = 2**20
+CALL_SECONDS = 10
+LOAD_SECONDS = 60  # importing a large library from a network disk is slow
 _FUNCTIONS = {"sample": "rng, size", "answer": "inputs", "program": "x"}
 
 
@@ -32,46 +37,54 @@ class TaskFile:
     """Leaves the program out, so that naming another intermediate does not retrain the model."""
 
 
+def _place(path: Path, error: BaseException) -> str:
+    """The task file, and the last of its lines that was running."""
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [frame.lineno for frame in frames if frame.filename == str(path)]
+    return f"{path}, line {lines[-1]}" if lines else str(path)
+
+
 @contextmanager
-def _blamed(path: Path, doing: str) -> Iterator[None]:
+def _blamed(path: Path, doing: str, seconds: float) -> Iterator[None]:
     """Turn whatever the user's code raises into one line that says where."""
     try:
         yield
-    except SyntaxError as error:
-        raise InputError(f"{path}, line {error.lineno or 1}: {error.msg}.") from error
+    except SyntaxError as error:  # it may be a helper's
+        raise InputError(
+            f"{error.filename or path}, line {error.lineno or 1}: {error.msg}."
+        ) from error
+    except Overdue as error:
+        raise InputError(
+            f"{_place(path, error)}, {doing}: it did not finish within the limit of {seconds} "
+            "seconds. Look for a loop that cannot end."
+        ) from None
     except (Exception, SystemExit) as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(path)]
         kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
         cause = " ".join(str(error).split())[:300]
-        raise InputError(f"{path}{''.join(lines[-1:])}, {doing}: {kind}{cause}") from error
+        raise InputError(f"{_place(path, error)}, {doing}: {kind}{cause}") from error
 
 
 def _guarded(path: Path, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*arguments: Any) -> Any:
         try:
-            result = function(*arguments)
+            result = call_within(CALL_SECONDS, partial(function, *arguments))
             if result is None:
                 raise InputError("it returned nothing.")
             return result
-        except (Exception, SystemExit):
+        except (Exception, SystemExit, Overdue):
             doing = f"in sample at size {arguments[1]}" if name == "sample" else f"in {name}"
-            with _blamed(path, doing):
+            with _blamed(path, doing, CALL_SECONDS):
                 raise
 
     return call
 
 
-def _run(path: Path, tree: ast.Module) -> dict[str, Any]:
+def _run(path: Path, tree: ast.Module, helpers: Helpers) -> dict[str, Any]:
     module = ModuleType("subspan_task_file")
-    folder = str(path.resolve().parent)
-    module.__file__ = str(path)
+    vars(module).update(__file__=str(path), __builtins__=helpers.builtins)
     sys.modules[module.__name__] = module  # dataclasses look their module up
-    sys.path.insert(0, folder)  # as for a script, so that it can import its neighbours
-    try:
-        exec(compile(tree, str(path), "exec"), vars(module))
-    finally:
-        sys.path.remove(folder)
+    with helpers.loading():
+        call_within(LOAD_SECONDS, partial(exec, compile(tree, str(path), "exec"), vars(module)))
     return vars(module)
 
 
@@ -118,23 +131,27 @@ def _hash(*parts: object) -> str:
 
 
 def read_task_file(path: Path) -> TaskFile:
-    """Runs the file, as Python would. Comments and layout do not change its hashes."""
+    """Runs the file, as Python would. Its hashes cover the helpers that it imports, but neither
+    comments nor layout."""
     if not path.is_file():
         raise InputError(f"The task file {path} does not exist.")
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is larger than 1 MB, the limit for a task file.")
-    with _blamed(path, "on loading"):
+    with _blamed(path, "on loading", LOAD_SECONDS):
         tree = ast.parse(path.read_bytes(), str(path))
-        names = _run(path, tree)
+        helpers = Helpers(path.resolve().parent)
+        names = _run(path, tree, helpers)
     recipe = _recipe(path, names)
     settings = names.get("SETTINGS", {})
     if not isinstance(settings, Mapping):
         raise InputError(f'SETTINGS in {path} must be a dictionary, such as {{"depth": 3}}.')
-    rest = [ast.unparse(node) for node in tree.body if not _is_program_or_import(node)]
-    # The samples stand in for whatever the sampler takes from imports, or from the program.
+    rest = [node for node in tree.body if not _is_program_or_import(node)]
+    # The samples stand in for whatever the sampler takes from libraries, data files or the program.
     samples = [recipe.survey(size) for size in range(1, min(recipe.max_size, 4) + 1)]
     overrides = {name: str(value) for name, value in settings.items()}
-    return TaskFile(recipe, overrides, _hash(ast.unparse(tree)), _hash(rest, samples))
+    source_hash = _hash(ast.unparse(tree), *helpers.sources([tree]))
+    data_hash = _hash([ast.unparse(node) for node in rest], samples, *helpers.sources(rest))
+    return TaskFile(recipe, overrides, source_hash, data_hash)
 
 
 def _is_program_or_import(node: ast.stmt) -> bool:

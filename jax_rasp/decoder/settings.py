@@ -4,8 +4,25 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from jax_rasp.tasks.config import DataConfig, from_values, require_numbers
+from jax_rasp.tasks.config import (
+    MAX_VOCABULARY,
+    DataConfig,
+    from_values,
+    require_at_most,
+    require_numbers,
+)
 from stats.errors import InputError
+
+MAX_STEPS = 10_000_000
+_MAX_WEIGHTS = 1_000_000_000
+_DECODER_LIMITS = {
+    "depth": 128,
+    "width": 8192,
+    "mlp_ratio": 64,
+    "positions": 65_536,
+    "vocab_size": MAX_VOCABULARY,
+}
+_TRAINING_LIMITS = {"batch_size": 65_536}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,9 +41,16 @@ class DecoderConfig:
     stick_breaking: bool = False
 
     def __post_init__(self) -> None:
-        require_numbers(self)
+        require_numbers(self, _DECODER_LIMITS)
         if self.width % self.heads:
             raise InputError(f"width ({self.width}) must be a multiple of heads ({self.heads}).")
+        blocks = self.depth * (4 + 2 * self.mlp_ratio) * self.width**2
+        weights = blocks + (2 * self.vocab_size + self.positions) * self.width
+        if weights > _MAX_WEIGHTS:
+            raise InputError(
+                f"This decoder would have {weights:,} weights, and the limit is {_MAX_WEIGHTS:,}. "
+                "Lower width or depth."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +71,7 @@ class TrainingConfig:
     checkpoint_every: int = 1000
 
     def __post_init__(self) -> None:
-        require_numbers(self)
+        require_numbers(self, _TRAINING_LIMITS)
         if self.position_gaps > 1:
             raise InputError("position_gaps is a share of sequences, so at most 1.")
         if self.warmup >= 1:
@@ -71,6 +95,7 @@ class Settings:
             )
         if self.steps < 1:
             raise InputError("dataset_size, less the holdout, must fill at least one batch.")
+        require_at_most("The number of steps that dataset_size gives", self.steps, MAX_STEPS)
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> "Settings":

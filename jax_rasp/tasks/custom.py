@@ -16,6 +16,7 @@ from stats.errors import InputError
 
 MAX_ITEMS = 10_000
 MAX_SIZE = 1024
+MAX_TOKENS = 100_000  # in one input or output
 _SURVEY_DRAWS = 32
 
 
@@ -32,6 +33,8 @@ class Recipe:
 
     def _tokens(self, values: Any, source: str, items: int | None) -> list[int]:
         tokens = values.tolist() if isinstance(values, np.ndarray) else values
+        if isinstance(tokens, list | tuple | range) and tokens[MAX_TOKENS:]:
+            raise InputError(f"{source} returned more than {MAX_TOKENS:,} tokens, the limit.")
         if not isinstance(tokens, list | tuple | range) or not all(
             isinstance(token, int | np.integer | np.bool_) for token in tokens
         ):
