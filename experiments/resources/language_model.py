@@ -55,7 +55,8 @@ def _fingerprint(model: models.Model, tokenizer: models.Tokenizer) -> str:
                 raise InputError(
                     f"{name} is offloaded. Pass the model's name and a device_map instead."
                 )
-            digest.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
+            as_bytes = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8)
+            digest.update(as_bytes.numpy().data)
     return digest.hexdigest()
 
 

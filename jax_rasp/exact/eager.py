@@ -144,6 +144,9 @@ for _name in (*_BINARY, "pow", "truediv", "matmul"):
 
 def guarded(value: Result) -> Result:
     """A NumPy array as `Guarded`, a NumPy integer as `Whole`, and anything else as it is."""
-    if type(value) is np.ndarray:
-        return value.view(Guarded)  # type: ignore[return-value]
-    return Whole(value) if isinstance(value, np.integer) else value  # type: ignore[return-value]
+    found: Any = value
+    if type(found) is np.ndarray:
+        found = found.view(Guarded)
+    elif isinstance(found, np.integer):
+        found = Whole(found)
+    return found

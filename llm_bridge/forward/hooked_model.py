@@ -237,7 +237,7 @@ class HookedModel:
         batches = self._single_passes(inputs, work, batched=is_safe)
         found = _gather(inputs, sites, batches, on_progress)
         for site in sorted(sites, key=lambda site: site.layer):
-            require_finite(self.module, site.layer, np.isfinite(found[site]).all())
+            require_finite(self.module, site.layer, bool(np.isfinite(found[site]).all()))
         return found
 
     def _require_gradients(self, inputs: Inputs) -> None:
