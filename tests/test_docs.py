@@ -104,7 +104,8 @@ def test_every_python_example_prints_what_it_says(page, in_workspace, capsys):
     program = "\n".join(blocks(page, "python")).replace("layer = 6", "layer = 1")
     if "runs/gpt2" in program:
         succeed("llm-extract")
-    exec(program.replace('preset="quick"', 'preset="smoke", protocol="paper"'), {})
+    small = 'preset="smoke", protocol="paper"' if "study_model" in program else 'preset="smoke"'
+    exec(program.replace('preset="quick"', small), {})
     expected = re.findall(r"^print\(.*\)  # (.*)$", program, re.M)
     assert capsys.readouterr().out.splitlines() == expected != []
 
@@ -139,6 +140,20 @@ def test_every_link_to_a_file_leads_somewhere():
     ]
     assert links
     assert [link for page, link in links if not (page.parent / link).exists()] == []
+
+
+def test_every_link_to_a_section_finds_its_heading():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)$", page.read_text("utf-8"), re.M)
+        return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+    links = [
+        (page.parent / (file or page.name), anchor)
+        for page in PAGES
+        for file, anchor in re.findall(r"\]\(([^):#]*)#([^)]+)\)", page.read_text("utf-8"))
+    ]
+    assert links
+    assert [(page.name, anchor) for page, anchor in links if anchor not in anchors(page)] == []
 
 
 def test_every_training_setting_is_described():

@@ -26,8 +26,9 @@ EXACT_HEADS = 12
 
 _CONTROLS = {"random": "a random change", "same_label": "a source of the same label"}
 _FAR_FROM_LINEAR = 0.25  # the first-order prediction's error, as a share of it
-_LEAST_GAIN = 1.02
-_REFINING_ROUNDS = (2, 4)  # a site gets the second lot only if it gained from the first
+_GAIN_TO_KEEP = 1.02
+_GAIN_TO_GO_ON = 1.1  # the second lot of rounds costs twice the first, and gains far less
+_REFINING_ROUNDS = (2, 4)
 
 Values = Float[np.ndarray, " chosen"]
 Wanted = Sequence[tuple[str, Site]]
@@ -105,11 +106,11 @@ class _Swaps:
             self.learned |= search.refined(earlier, rounds)
             _, drops = self.measure(VALIDATION, [("learned", site) for site in earlier])
             for site, basis in earlier.items():
-                if drops["learned", site].mean() > _LEAST_GAIN * hopeful[site]:
-                    hopeful[site] = drops["learned", site].mean()
-                else:
+                before, after = hopeful.pop(site), drops["learned", site].mean()
+                if after <= _GAIN_TO_KEEP * before:
                     self.learned[site] = basis
-                    del hopeful[site]
+                elif after > _GAIN_TO_GO_ON * before:
+                    hopeful[site] = after
 
 
 def _effect(drops: Values, clean: Values, design: Design) -> Measure:
