@@ -9,6 +9,8 @@ from tests import pinned
 # Rounding decides where a probe's fit stops, so another processor can turn a few close calls.
 TOLERANCES = {"rasp": 0.02, "pretrained": 0.02, "fars": 1e-4}
 CLOSE_CALLS = {("probes", "chosen")}
+# These hold rank correlations on a few rows, which differ by up to 0.0012 between processors.
+RANKED_TABLES = dict.fromkeys(("analysis_evidence", "checks", "held_out", "leave_out"), 0.003)
 
 
 @pytest.mark.usefixtures("without_figures")
@@ -19,8 +21,9 @@ def test_the_keys_and_tables_of_a_small_run_stay_as_they_are(name, tmp_path):
     assert found["keys"] == expected["keys"]
     assert found["shapes"] == expected["shapes"]
     for table, columns in expected["columns"].items():
+        tolerance = max(TOLERANCES[name], RANKED_TABLES.get(table, 0))
         for column, summary in columns.items():
             if not isinstance(summary, str):
-                summary = pytest.approx(summary, rel=TOLERANCES[name], abs=TOLERANCES[name])
+                summary = pytest.approx(summary, rel=tolerance, abs=tolerance)
             if (table, column) not in CLOSE_CALLS:
                 assert found["columns"][table][column] == summary, f"{table}.csv, {column}"
