@@ -1,7 +1,6 @@
 """The stages of the study of one of our decoders, as they fill a run folder."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,7 +21,7 @@ from jax_rasp.decoder.precision import training_precision
 from jax_rasp.decoder.settings import Settings
 from jax_rasp.decoder.train import Snapshot, initial_snapshot, train
 from jax_rasp.runtime.compiling import keep_compiled
-from jax_rasp.runtime.devices import active_devices, choose_devices, using
+from jax_rasp.runtime.devices import active_devices, choose_devices, current_device, using
 from stats.errors import InputError
 
 
@@ -60,7 +59,8 @@ def _trained(run: RunFolder, settings: Settings) -> Snapshot:
 
 def _measure_stage(results: Results, plan: Plan, stage: str) -> None:
     final = _trained(results.run, plan.settings)
-    with with_others("probe", plan, final) if stage == "probe" else nullcontext():
+    # Other hosts join only the main probes, and any later sweep would wait for them for ever.
+    with with_others("probe", plan, final) if stage == "probe" else using([current_device()]):
         results.measure(stage, Subject.decoder(plan, final.params))
 
 
