@@ -23,7 +23,7 @@ _STAGE_SETTINGS = {
 }
 # One changes no result, and the other is recorded apart.
 _NOT_TRAINING = {"checkpoint_every", "seed"}.union(*_STAGE_SETTINGS.values())
-# Recorded only when on. A manifest that lacks one was trained without it, and stays reusable.
+# Recorded only when not at their default. A manifest that lacks one stays reusable.
 _SWITCHES = (
     "muon",
     "position_decay",
@@ -34,6 +34,7 @@ _SWITCHES = (
     "length_scaling",
     "stick_breaking",
     "full_precision",
+    "position_encoding",
 )
 _NEEDS = {
     "train": [],
@@ -65,7 +66,8 @@ class Plan:
     def stage(self, name: str, outputs: Sequence[str], device: str) -> Stage:
         values = self.values
         if name == "train":
-            unlisted = _NOT_TRAINING | {switch for switch in _SWITCHES if not values[switch]}
+            at_default = {key for key in _SWITCHES if values[key] == FIELDS[key].default}
+            unlisted = _NOT_TRAINING | at_default
             listed = {key: value for key, value in values.items() if key not in unlisted}
             recorded = {"task": self.task.name} | listed
         else:

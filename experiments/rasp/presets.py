@@ -137,6 +137,8 @@ def _preset_values(task: str, preset: str) -> Values:
 
 
 def _parse(name: str, kind: Any, text: str) -> Any:
+    if kind is str:
+        return text.strip().lower()
     if kind is bool:
         require_choice(f"value of {name}", text.lower(), ("true", "false"))
         return text.lower() == "true"

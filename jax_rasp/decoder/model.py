@@ -1,4 +1,4 @@
-"""A pre-norm decoder with learned positions."""
+"""A pre-norm decoder."""
 
 from functools import partial
 from typing import NamedTuple
@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from jax_rasp.decoder.precision import FULL, Precision, fused_attention
+from jax_rasp.decoder.positions import distance_penalties, rotated
+from jax_rasp.decoder.precision import FULL, Heads, Precision, fused_attention
 from jax_rasp.decoder.settings import DecoderConfig
 
 Residual = Float[Array, "batch seq width"]
@@ -51,7 +52,7 @@ class Block(nnx.Module):
         linear = partial(nnx.Linear, dtype=precision.dtype, rngs=rngs)
         self.fused = precision.fused
         self.heads, self.length_scaling = config.heads, config.length_scaling
-        self.matching_head = config.matching_head
+        self.matching_head, self.position_encoding = config.matching_head, config.position_encoding
         self.weigh = stick_breaking_weights if config.stick_breaking else softmax_weights
         self.attention_norm = nnx.LayerNorm(width, rngs=rngs)
         self.qkv = linear(width, 3 * width, kernel_init=reading)
@@ -60,21 +61,38 @@ class Block(nnx.Module):
         self.mlp_in = linear(width, hidden, kernel_init=reading)
         self.mlp_out = linear(hidden, width, kernel_init=writing)
 
-    def __call__(self, x: Residual) -> Residual:
-        batch, seq, width = x.shape
-        # Rows of one matrix: XLA's CPU products are faster without a batch axis.
-        rows = x.reshape(batch * seq, width)
-        qkv = self.qkv(self.attention_norm(rows)).reshape(batch, seq, 3, self.heads, -1)
+    def _heads(self, rows: Float[Array, "row width"], seq: int) -> tuple[Heads, Heads, Heads]:
+        """Queries, keys and values."""
+        qkv = self.qkv(self.attention_norm(rows)).reshape(len(rows) // seq, seq, 3, self.heads, -1)
         query, key, value = qkv.transpose(2, 0, 3, 1, 4)
         if self.matching_head:  # so that like attends to like, also in pairs never trained on
             key = key.at[:, 0].set(query[:, 0])
         if self.length_scaling:  # keeps attention as sharp among many keys as among few
             query *= jnp.log(jnp.arange(seq) + 2.0)[:, None]
+        if self.position_encoding == "rope":
+            query, key = rotated(query), rotated(key)
+        return query, key, value
+
+    def _weights(self, query: Heads, key: Heads) -> Scores:
+        scores = jnp.matmul(query, key.swapaxes(-1, -2), preferred_element_type=jnp.float32)
+        scores /= query.shape[-1] ** 0.5
+        if self.position_encoding == "alibi":
+            scores -= distance_penalties(self.heads, scores.shape[-1])
+        return self.weigh(scores)
+
+    def attention(self, x: Residual) -> Scores:
+        """The weight that each query gives each key, when the block's input is `x`."""
+        query, key, _ = self._heads(x.reshape(-1, x.shape[2]), x.shape[1])
+        return self._weights(query, key)
+
+    def __call__(self, x: Residual) -> Residual:
+        # Rows of one matrix: XLA's CPU products are faster without a batch axis.
+        rows = x.reshape(-1, x.shape[2])
+        query, key, value = self._heads(rows, x.shape[1])
         if self.fused:
             mixed = fused_attention(query, key, value, self.fused)
         else:
-            scores = jnp.matmul(query, key.swapaxes(-1, -2), preferred_element_type=jnp.float32)
-            mixed = self.weigh(scores / query.shape[-1] ** 0.5).astype(value.dtype) @ value
+            mixed = self._weights(query, key).astype(value.dtype) @ value
         rows += self.attention_out(mixed.swapaxes(1, 2).reshape(rows.shape))
         rows += self.mlp_out(jax.nn.gelu(self.mlp_in(self.mlp_norm(rows))))
         return rows.reshape(x.shape)
@@ -104,23 +122,33 @@ class Decoder(nnx.Module):
         )
         if config.spread_tokens:
             self.tokens.embedding[...] = spread_out(self.tokens.embedding[...])
-        self.positions = nnx.Embed(
+        # Drawn in any case, so that one seed gives every encoding the same other weights.
+        table = nnx.Embed(
             config.positions, width, embedding_init=normal(config.position_init), rngs=rngs
         )
+        self.positions = table if config.position_encoding == "learned" else None
         self.blocks = nnx.List(
             [Block(config, rngs=rngs, precision=precision) for _ in range(config.depth)]
         )
         self.final_norm = nnx.LayerNorm(width, rngs=rngs)
         self.head = nnx.Linear(width, config.vocab_size, kernel_init=normal(0.02), rngs=rngs)
 
+    def embed(
+        self, ids: Int[Array, "batch seq"], positions: Int[Array, "batch seq"] | None = None
+    ) -> Residual:
+        """`positions` index the learned table. The other encodings see only distances."""
+        if self.positions is None:
+            return self.tokens(ids)
+        if positions is None:
+            positions = jnp.arange(ids.shape[1])
+        return self.tokens(ids) + self.positions(positions)
+
     def __call__(
         self,
         ids: Int[Array, "batch seq"],
         positions: Int[Array, "batch seq"] | None = None,
     ) -> Forward:
-        if positions is None:
-            positions = jnp.arange(ids.shape[1])
-        stream = [self.tokens(ids) + self.positions(positions)]
+        stream = [self.embed(ids, positions)]
         for block in self.blocks:
             stream.append(block(stream[-1]))
         logits = self.logits_from(len(self.blocks) - 1, stream[-1])

@@ -71,8 +71,9 @@ def training_precision(settings: Settings) -> Precision:
     has_bfloat16 = device.platform == "tpu" or float(getattr(device, "compute_capability", 0)) >= 8
     if settings.training.full_precision or settings.decoder.width < _WIDE or not has_bfloat16:
         return FULL
+    is_plain = not settings.decoder.stick_breaking and settings.decoder.position_encoding != "alibi"
     # Hosts that timed the kernels apart could choose differently.
-    if device.platform != "gpu" or settings.decoder.stick_breaking or spans_hosts():
+    if device.platform != "gpu" or not is_plain or spans_hosts():
         return Precision(jnp.bfloat16)
     rows = -(-settings.training.batch_size // len(active_devices()))
     shape = (

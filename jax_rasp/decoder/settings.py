@@ -11,8 +11,9 @@ from jax_rasp.tasks.config import (
     require_at_most,
     require_numbers,
 )
-from stats.errors import InputError
+from stats.errors import InputError, require_choice
 
+POSITION_ENCODINGS = ("learned", "none", "rope", "alibi")
 MAX_STEPS = 10_000_000
 _MAX_WEIGHTS = 1_000_000_000
 _DECODER_LIMITS = {
@@ -33,6 +34,7 @@ class DecoderConfig:
     positions: int
     vocab_size: int
     mlp_ratio: int = 4
+    position_encoding: str = "learned"
     token_init: float = 0.02
     position_init: float = 0.02
     spread_tokens: bool = False
@@ -44,6 +46,12 @@ class DecoderConfig:
         require_numbers(self, _DECODER_LIMITS)
         if self.width % self.heads:
             raise InputError(f"width ({self.width}) must be a multiple of heads ({self.heads}).")
+        require_choice("position_encoding", self.position_encoding, POSITION_ENCODINGS)
+        if self.position_encoding == "rope" and self.width % (2 * self.heads):
+            raise InputError(
+                f"rope turns pairs of coordinates, so width ({self.width}) must be a multiple of "
+                f"twice the heads ({self.heads})."
+            )
         blocks = self.depth * (4 + 2 * self.mlp_ratio) * self.width**2
         weights = blocks + (2 * self.vocab_size + self.positions) * self.width
         if weights > _MAX_WEIGHTS:

@@ -31,11 +31,13 @@ def require_at_most(name: str, value: float, limit: float) -> None:
 
 
 def require_numbers(config: Any, limits: Mapping[str, float]) -> None:
-    """In a dataclass, a count is at least 1, any other number is at least 0, and none is above
-    its limit."""
+    """In a dataclass, a count is at least 1 unless its default is 0, any other number is at least
+    0, and none is above its limit."""
     for field in fields(config):
+        if field.type is str:
+            continue
         value = getattr(config, field.name)
-        least = 1 if field.type is int and field.name != "seed" else 0
+        least = 1 if field.type is int and field.default != 0 else 0
         if not least <= value < math.inf:
             raise InputError(f"{field.name} must be a number of at least {least}, not {value}.")
         require_at_most(field.name, value, limits.get(field.name, math.inf))
