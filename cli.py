@@ -105,6 +105,7 @@ def _table_options(names: str) -> tuple[Decorator, Decorator]:
 
 PATH = click.Path(path_type=Path)
 TASK = click.argument("task")
+TOKENS = click.argument("tokens", nargs=-1, metavar="[TOKEN]...")
 OUT = click.option("--out", type=PATH, help="The run folder.  [default: runs/<task or model>]")
 SEED = click.option(
     "--seed", type=click.IntRange(0, 2**31 - 1), default=0, help="Seeds every random choice."
@@ -155,7 +156,7 @@ LAYERS = click.option(
 DEVICE_MAP = click.option(
     "--device-map",
     type=click.Choice(["auto", "balanced", "balanced_low_0", "sequential"]),
-    help="Spreads the model over the GPUs and the CPU. Needs the large extra.",
+    help="Spreads the model over the GPUs and the CPU.",
 )
 MODEL_OPTIONS = (
     DEVICE,
@@ -285,12 +286,12 @@ def ask(
     return Outcome({"Verdicts": verdicts}, {"report": result.report}, answer=result.answer)
 
 
-@command("rasp-run", TASK, click.argument("tokens", nargs=-1, type=int, metavar="[TOKEN]..."))
-def rasp_run(task: str, tokens: tuple[int, ...]) -> "Outcome":
+@command("rasp-run", TASK, TOKENS)
+def rasp_run(task: str, tokens: tuple[str, ...]) -> "Outcome":
     """Run a task's RASP-L program and show each intermediate.
 
     TASK is copy, sort, count, dedup or a .py file. Each TOKEN is an input item: a whole number
-    from 0.
+    from 0, or a name from the file's TOKENS.
     """
     from experiments.rasp.show_program import run_program
 
@@ -322,6 +323,26 @@ def rasp_train(
     return train_task(
         task, preset=preset, overrides=_overrides(seed, changes), device=device, out=out
     )
+
+
+@command(
+    "rasp-generate",
+    TASK,
+    TOKENS,
+    OUT,
+    click.option("--step", type=int, help="A step that training kept.  [default: the last]"),
+)
+def rasp_generate(
+    task: str, tokens: tuple[str, ...], out: Path | None, step: int | None
+) -> "Outcome":
+    """Show what a trained decoder writes for one input, beside the right answer.
+
+    TASK is copy, sort, count, dedup or a .py file, and rasp-train must have been run on it. Each
+    TOKEN is an input item: a whole number from 0, or a name from the file's TOKENS.
+    """
+    from experiments.rasp.generate import generate_command
+
+    return generate_command(task, tokens, out=out, step=step)
 
 
 def _analysis_command(name: str, steps: tuple[str, ...], summary: str) -> None:

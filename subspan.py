@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from experiments.result import load as load
     from jax_rasp.probe import probe_sweep as probe_sweep
     from stats import *  # noqa: F403
+    from stats.edits import Edit as Edit
+    from stats.edits import Site as Site
 
 _HOMES = {
     "ask": "experiments.ask",
@@ -24,6 +26,8 @@ _HOMES = {
     "Result": "experiments.result",
     "study_model": "experiments.fars.loaded",
     "probe_sweep": "jax_rasp.probe",
+    "Edit": "stats.edits",
+    "Site": "stats.edits",
 }
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
@@ -16,6 +17,9 @@ from experiments.run_folder.manifest import REPORT
 from experiments.table.saved import Subspace, load_subspace
 from llm_bridge.stimuli.table import column_name
 from stats.edits import Site
+
+if TYPE_CHECKING:
+    from experiments.rasp.trained import TrainedDecoder
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,12 @@ class Result:
         run = read_run(self.path, "ask")
         with run.naming_edits():
             return load_subspace(run, column_name(at), Site(layer, part, head))
+
+    def decoder(self, step: int | None = None) -> "TrainedDecoder":
+        """Of a RASP-L task: the trained model, or the one at a kept `step`. This imports JAX."""
+        from experiments.rasp.trained import TrainedDecoder
+
+        return TrainedDecoder(self.path, step)
 
     def __str__(self) -> str:
         return "\n".join([*self.answer, f"Report: {self.report}"])

@@ -44,6 +44,13 @@ def edited(
     return x + (toward - x) @ read.T @ write
 
 
+def require_orthonormal(basis: Float[np.ndarray, "k width"]) -> None:
+    if len(basis) and np.abs(np.linalg.eigvalsh(basis @ basis.T) - 1).max() > _ORTHONORMAL:
+        raise InputError(
+            "The rows of basis must be orthonormal. np.linalg.qr(basis.T)[0].T makes them so."
+        )
+
+
 def _moved(
     x: ArrayLike, toward: ArrayLike, basis: ArrayLike, x_name: str, toward_name: str
 ) -> Float[np.ndarray, "*row width"]:
@@ -51,10 +58,7 @@ def _moved(
     gram, width = basis @ basis.T, basis.shape[1]
     read = basis
     if np.abs(gram - np.eye(len(basis))).max() > 1e-12:
-        if np.abs(np.linalg.eigvalsh(gram) - 1).max() > _ORTHONORMAL:
-            raise InputError(
-                "The rows of basis must be orthonormal. np.linalg.qr(basis.T)[0].T makes them so."
-            )
+        require_orthonormal(basis)
         read = np.linalg.solve(gram, basis)  # so that a rounded basis still projects exactly
     x, toward = as_vectors(x, x_name, width), as_floats(toward, toward_name)
     toward = as_vectors(np.full(width, toward) if toward.ndim == 0 else toward, toward_name, width)

@@ -108,8 +108,8 @@ def test_rasp_train_resumes_reuses_and_keeps_what_it_replaces(monkeypatch):
     command = ["rasp-train", "count", "--preset", "smoke", "--set", "checkpoint_every=10"]
     save = checkpoint.save
 
-    def save_then_interrupt(*arguments):
-        save(*arguments)
+    def save_then_interrupt(folder, snapshot, keep_every):
+        save(folder, snapshot)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patched:

@@ -104,6 +104,8 @@ def test_every_python_example_prints_what_it_says(page, in_workspace, capsys):
     program = "\n".join(blocks(page, "python")).replace("layer = 6", "layer = 1")
     if "runs/gpt2" in program:
         succeed("llm-extract")
+    if "runs/count" in program:
+        succeed(*smaller("rasp-probe", "count"))
     small = 'preset="smoke", protocol="paper"' if "study_model" in program else 'preset="smoke"'
     exec(program.replace('preset="quick"', small), {})
     expected = re.findall(r"^print\(.*\)  # (.*)$", program, re.M)

@@ -29,6 +29,7 @@ class Section:
     figure: tuple[str, Callable[[], Figure]] | None = None
     """The figure's file name, and a function that draws it."""
     folded: bool = False
+    code: str = ""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """What a command works on: a built-in task or a user's file, its settings, and their stages."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 from experiments.rasp.presets import FIELDS, OWN_TASK, StudySizes, make_settings
 from experiments.rasp.task_file import TaskFile, read_task_file
+from experiments.rasp.token_names import TokenNames
 from experiments.run_folder.folder import Record, Stage
 from jax_rasp.decoder.settings import Settings
 from jax_rasp.tasks import TASKS
@@ -18,6 +20,7 @@ from stats.errors import InputError
 _STAGE_SETTINGS = {
     "evaluate": ("test_length", "test_samples"),
     "probe": ("test_length", "test_samples", "probe_tokens", "probe_splits"),
+    "history": (),
     "erase": ("erase_lengths", "erase_samples"),
     "interchange": ("interchange_pairs", "interchange_steps"),
 }
@@ -35,11 +38,13 @@ _SWITCHES = (
     "stick_breaking",
     "full_precision",
     "position_encoding",
+    "keep_every",
 )
 _NEEDS = {
     "train": [],
     "evaluate": ["train"],
     "probe": ["train"],
+    "history": ["probe"],
     "erase": ["probe"],
     "interchange": ["probe"],
 }
@@ -54,6 +59,16 @@ class Plan:
     """For a task file: the hashes that each stage depends on."""
     argument: str = ""
     """The task's name or file, from which another host makes the same plan."""
+    file: TaskFile | None = None
+
+    @property
+    def names(self) -> TokenNames:
+        return self.file.names if self.file else TokenNames()
+
+    @property
+    def source(self) -> str:
+        """The text of the program."""
+        return self.file.program_source if self.file else inspect.getsource(self.task.program)
 
     @property
     def values(self) -> dict[str, Any]:
@@ -114,7 +129,7 @@ def _file_plan(name: str, file: TaskFile, preset: str, overrides: Mapping[str, s
             f"is at least {items + 2}."
         )
     hashes = {"train": {"task_data": file.data_hash}, "probe": {"task_file": file.source_hash}}
-    return Plan(task, settings, sizes, hashes)
+    return Plan(task, settings, sizes, hashes, file=file)
 
 
 def make_plan(argument: str, preset: str = "quick", overrides: Mapping[str, str] = {}) -> Plan:

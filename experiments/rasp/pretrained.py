@@ -121,6 +121,6 @@ def pretrained_command(
             note(f"{model} cannot do {plan.task.name} (exact match {ability:.2f}).")
         for name in steps:
             run.ensure(stage(name), partial(results.measure, name, subject))
-        tables, report = results.report()
+        tables, report = results.report(plan)
     shown = views.headlines(tables, erasure="erase" in steps, swaps="interchange" in steps)
     return Outcome(shown, {"report": report}, answer=opening(tables).answer)

@@ -1,6 +1,7 @@
 """The files that the study's stages write, for a decoder of ours or for a pretrained model."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from experiments.method.findings import Findings
@@ -9,11 +10,13 @@ from experiments.pages.page import Tables
 from experiments.pages.report import draw_report
 from experiments.rasp.plan import Plan
 from experiments.rasp.report.sections import PRESENTATION
+from experiments.rasp.show_program import program_tables
 from experiments.rasp.subject import Subject
 from experiments.run_folder.folder import RunFolder
 from jax_rasp.tasks import TASKS
 
-_ARRAYS = {"probe": "arrays/probes.safetensors", "interchange": "arrays/interchange.safetensors"}
+PROBE_ARRAYS = "arrays/probes.safetensors"
+_ARRAYS = {"probe": PROBE_ARRAYS, "interchange": "arrays/interchange.safetensors"}
 
 
 def _tables(*names: str) -> list[str]:
@@ -25,6 +28,7 @@ OUTPUTS = {
     "prompt": _tables("prompt"),
     "evaluate": _tables("exact_match"),
     "probe": [_ARRAYS["probe"], *_tables("probes", "probe_checks")],
+    "history": _tables("probes_by_step", "exact_match_by_step"),
     "erase": _tables("erasure", "refit", "erasure_checks"),
     "interchange": [
         _ARRAYS["interchange"],
@@ -58,13 +62,23 @@ class Results:
         """At the training lengths."""
         return self.run.table("exact_match").query("length <= train_length")["exact_match"].mean()
 
-    def _judge_and_draw(self) -> None:
+    def _describe_program(self, plan: Plan) -> None:
+        tables = {"tokens": plan.names.table()}
+        # The probes may be of an earlier program, whose source is gone.
+        probe = self.run.finished.get("probe")
+        if probe is None or probe["inputs"] == plan.hashes.get("probe", {}):
+            tables |= program_tables(plan)
+        Findings(tables).write(self.run, self.labels, derived=True)
+
+    def _judge_and_draw(self, plan: Plan) -> None:
+        self._describe_program(plan)
         tables = self.run.tables()
         if "probes" in tables:
             verdicts = judge_variables(tables, self.exact_match())
             Findings({"verdicts": verdicts}).write(self.run, self.labels, derived=True)
         draw_report(self.run, PRESENTATION)
 
-    def report(self) -> tuple[Tables, Path]:
-        path = self.run.ensure_derived(self._judge_and_draw)
+    def report(self, plan: Plan) -> tuple[Tables, Path]:
+        shown = repr((plan.source, plan.names, plan.hashes))
+        path = self.run.ensure_derived(partial(self._judge_and_draw, plan), also=shown)
         return self.run.tables(), path

@@ -1,24 +1,54 @@
-"""`rasp-run`: show a program at work on one input."""
+"""A program at work on one input, for `rasp-run` and for the report."""
 
 from collections.abc import Sequence
 
 import pandas as pd
 
-from experiments.console import Outcome
-from experiments.rasp.plan import make_plan
+from experiments.console import Outcome, note
+from experiments.rasp.plan import Plan, make_plan
 from jax_rasp.rasp import generate, trace
-from jax_rasp.tasks.check import spell, spelled
+from jax_rasp.tasks.check import spell
 from jax_rasp.tasks.task import EOS, prompt
 from stats.errors import InputError
 
 MAX_ITEM = 99_999
 MAX_LENGTH = 512
+_SHOWN_LINES = 400
+_SHOWN_POSITIONS = 64
 
 
-def run_program(task_name: str, items: Sequence[int]) -> Outcome:
+def _spelled_trace(plan: Plan, tokens: Sequence[int]) -> dict[str, list[int | str]]:
+    """An intermediate may be a count or a position, so only tokens are given their names."""
+    result = trace(plan.task.program, tokens)
+    values = {name: map(spell, row.tolist()) for name, row in result.intermediates.items()}
+    return {
+        "token": list(map(plan.names.spell, tokens)),
+        **{name: list(row) for name, row in values.items()},
+        "next token": list(map(plan.names.spell, result.output.tolist())),
+    }
+
+
+def program_tables(plan: Plan) -> dict[str, pd.DataFrame]:
+    """`program` has the source, and `trace` its values on the task's example."""
+    lines = plan.source.splitlines()[:_SHOWN_LINES]
+    tables = {"program": pd.DataFrame({"line": range(1, len(lines) + 1), "text": lines})}
+    inputs = list(plan.task.example)
+    try:
+        # Nothing is predicted from the final EOS.
+        tokens = [*prompt(inputs), *plan.task.answer(inputs)][:_SHOWN_POSITIONS]
+        rows = _spelled_trace(plan, tokens)
+    except InputError as error:  # training needs no working program
+        note(f"The report has no trace. {error}")
+        return tables
+    cells = [(name, at, str(cell)) for name, row in rows.items() for at, cell in enumerate(row)]
+    return tables | {"trace": pd.DataFrame(cells, columns=["variable", "index", "text"])}
+
+
+def run_program(task_name: str, items: Sequence[int | str]) -> Outcome:
     """Every intermediate at every position, on `items` or else on the task's example."""
-    task = make_plan(task_name).task
-    inputs = list(items or task.example)
+    plan = make_plan(task_name)
+    task, names = plan.task, plan.names
+    inputs = list(map(names.read, items or task.example))
     if not all(0 <= item <= MAX_ITEM for item in inputs):
         raise InputError(f"Tokens are whole numbers from 0 to {MAX_ITEM}.")
     too_long = f"The whole sequence would pass {MAX_LENGTH} tokens. Give a shorter input."
@@ -30,15 +60,13 @@ def run_program(task_name: str, items: Sequence[int]) -> Outcome:
         raise InputError(too_long)
     # A wrong program may never write EOS.
     tokens = generate(task.program, prompt(inputs), eos=EOS, max_length=start + len(answer) + 3)
-    result = trace(task.program, tokens)
-    rows = {"token": tokens, **result.intermediates, "next token": result.output}
     table = pd.DataFrame(
-        [[name, *map(spell, values.tolist())] for name, values in rows.items()],
+        [[name, *row] for name, row in _spelled_trace(plan, tokens.tolist()).items()],
         columns=["position", *range(len(tokens))],
     )
     end = -1 if tokens[-1] == EOS else None
     written = tokens[start:end].tolist()
-    output = pd.DataFrame({"output": [spelled(written)]})
+    output = pd.DataFrame({"output": [names.spelled(written)]})
     if written != answer:
-        output["right answer"] = spelled(answer)
+        output["right answer"] = names.spelled(answer)
     return Outcome({f"The {task.name} program": table, "Result": output})

@@ -11,18 +11,18 @@ import pandas as pd
 
 from experiments.console import note, progress
 from experiments.pages.page import Tables
+from experiments.rasp.history import probe_history
 from experiments.rasp.hosts import with_others
 from experiments.rasp.plan import Plan
 from experiments.rasp.results import OUTPUTS, Results, task_source
 from experiments.rasp.subject import Subject
+from experiments.rasp.trained import snapshot_at
 from experiments.run_folder.folder import RunFolder, open_run
 from jax_rasp.decoder import checkpoint
 from jax_rasp.decoder.precision import training_precision
-from jax_rasp.decoder.settings import Settings
-from jax_rasp.decoder.train import Snapshot, initial_snapshot, train
+from jax_rasp.decoder.train import initial_snapshot, train
 from jax_rasp.runtime.compiling import keep_compiled
 from jax_rasp.runtime.devices import active_devices, choose_devices, current_device, using
-from stats.errors import InputError
 
 
 def _train_stage(run: RunFolder, plan: Plan) -> dict[str, Any]:
@@ -40,7 +40,7 @@ def _train_stage(run: RunFolder, plan: Plan) -> dict[str, Any]:
             settings,
             start,
             on_progress=lambda steps, loss: advance(steps, f"loss {loss:.4f}"),
-            on_checkpoint=partial(checkpoint.save, folder),
+            on_checkpoint=partial(checkpoint.save, folder, keep_every=settings.training.keep_every),
         )
     steps = np.arange(1, final.step + 1)
     run.write_table("loss", pd.DataFrame({"step": steps, "loss": final.losses, "task": task.name}))
@@ -50,18 +50,16 @@ def _train_stage(run: RunFolder, plan: Plan) -> dict[str, Any]:
     return {"steps": final.step, "parameters": parameters} | layout
 
 
-def _trained(run: RunFolder, settings: Settings) -> Snapshot:
-    final = checkpoint.restore(run.path / "checkpoints", settings)
-    if final is None:
-        raise InputError(f"{run.path / 'checkpoints'} is empty. Remove it to train afresh.")
-    return final
-
-
 def _measure_stage(results: Results, plan: Plan, stage: str) -> None:
-    final = _trained(results.run, plan.settings)
+    final = snapshot_at(results.run, plan.settings, plan.settings.steps)
     # Other hosts join only the main probes, and any later sweep would wait for them for ever.
     with with_others("probe", plan, final) if stage == "probe" else using([current_device()]):
         results.measure(stage, Subject.decoder(plan, final.params))
+
+
+def _history_stage(results: Results, plan: Plan) -> None:
+    with using([current_device()]):
+        probe_history(results.run, plan).write(results.run, results.labels)
 
 
 def run_stages(
@@ -83,4 +81,7 @@ def run_stages(
         for name in ("evaluate", *steps):
             stage = plan.stage(name, OUTPUTS[name], kind)
             run.ensure(stage, partial(_measure_stage, results, plan, name))
-        return results.report()
+        if "probe" in steps and plan.settings.training.keep_every:
+            stage = plan.stage("history", OUTPUTS["history"], kind)
+            run.ensure(stage, partial(_history_stage, results, plan))
+        return results.report(plan)

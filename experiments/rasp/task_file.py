@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from importlib.util import decode_source
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,6 +17,7 @@ import numpy as np
 
 from experiments.rasp.helpers import Helpers
 from experiments.rasp.time_limit import Overdue, call_within
+from experiments.rasp.token_names import TokenNames
 from jax_rasp.language.program import BOS, EOS, NULL
 from jax_rasp.tasks.custom import MAX_ITEMS, MAX_SIZE, Recipe
 from stats.errors import InputError
@@ -35,6 +37,8 @@ class TaskFile:
     source_hash: str
     data_hash: str
     """Leaves the program out, so that naming another intermediate does not retrain the model."""
+    names: TokenNames
+    program_source: str
 
 
 def _place(path: Path, error: BaseException) -> str:
@@ -138,7 +142,8 @@ def read_task_file(path: Path) -> TaskFile:
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is larger than 1 MB, the limit for a task file.")
     with _blamed(path, "on loading", LOAD_SECONDS):
-        tree = ast.parse(path.read_bytes(), str(path))
+        content = path.read_bytes()
+        tree = ast.parse(content, str(path))
         helpers = Helpers(path.resolve().parent)
         names = _run(path, tree, helpers)
     recipe = _recipe(path, names)
@@ -151,7 +156,16 @@ def read_task_file(path: Path) -> TaskFile:
     overrides = {name: str(value) for name, value in settings.items()}
     source_hash = _hash(ast.unparse(tree), *helpers.sources([tree]))
     data_hash = _hash([ast.unparse(node) for node in rest], samples, *helpers.sources(rest))
-    return TaskFile(recipe, overrides, source_hash, data_hash)
+    token_names = TokenNames.of_single_ids(names.get("TOKENS", {}))
+    source = _program_source(decode_source(content), tree)
+    return TaskFile(recipe, overrides, source_hash, data_hash, token_names, source)
+
+
+def _program_source(text: str, tree: ast.Module) -> str:
+    """The function `program`, or the whole file if that gets it in another way."""
+    functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
+    found = ast.get_source_segment(text, functions["program"]) if "program" in functions else None
+    return found or text
 
 
 def _is_program_or_import(node: ast.stmt) -> bool:

@@ -24,10 +24,11 @@ def _digest(step_folder: Path) -> str:
     return digest.hexdigest()
 
 
-def _manager(folder: Path) -> ocp.CheckpointManager:
+def _manager(folder: Path, keep_every: int = 0) -> ocp.CheckpointManager:
     folder.mkdir(parents=True, exist_ok=True)
     options = ocp.CheckpointManagerOptions(
         max_to_keep=1,
+        keep_period=keep_every or None,
         enable_async_checkpointing=False,
         cleanup_tmp_directories=True,
         create=False,
@@ -45,10 +46,11 @@ def _require_room(folder: Path, snapshot: Snapshot) -> None:
             trial.write(bytes(2**20))
 
 
-def save(folder: Path, snapshot: Snapshot) -> None:
-    """Write the snapshot atomically, and only then drop the one before."""
+def save(folder: Path, snapshot: Snapshot, keep_every: int = 0) -> None:
+    """Write the snapshot atomically. Only then drop the one before, unless its step is a multiple
+    of `keep_every`."""
     try:
-        with _manager(folder) as manager:
+        with _manager(folder, keep_every) as manager:
             _require_room(folder, snapshot)
             saved = manager.save(snapshot.step, args=ocp.args.StandardSave(vars(snapshot)))
     except Exception as error:  # TensorStore's failures are no OSError
@@ -63,13 +65,14 @@ def save(folder: Path, snapshot: Snapshot) -> None:
     partial.replace(partial.with_name(_DIGEST))
 
 
-def restore(folder: Path, settings: Settings) -> Snapshot | None:
-    """The latest snapshot, as NumPy arrays so that it loads on any devices. None if none."""
+def restore(folder: Path, settings: Settings, step: int | None = None) -> Snapshot | None:
+    """The snapshot of `step`, or else the latest, as NumPy arrays so that it loads on any devices.
+    None if there is no such snapshot."""
     if not folder.exists():
         return None
     with _manager(folder) as manager:
-        step = manager.latest_step()
-        if step is None:
+        step = manager.latest_step() if step is None else step
+        if step is None or step not in manager.all_steps():
             return None
         damaged = InputError(
             f"The checkpoint {folder / str(step)} is damaged. Move {folder} away to train afresh."

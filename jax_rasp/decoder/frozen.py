@@ -67,7 +67,18 @@ def apply_edit(
     return jnp.where(marked[..., None], x + _product(toward - x, projection) + shift, x)
 
 
+class Pass(NamedTuple):
+    """All that a decoder computes on one sequence."""
+
+    logits: Float[np.ndarray, "seq vocab"]
+    embedding: Float[np.ndarray, "seq width"]
+    layers: Float[np.ndarray, "layer seq width"]
+    """The residual stream after each block."""
+    attention: Float[np.ndarray, "layer head query key"]
+
+
 class _Compiled(NamedTuple):
+    whole_pass: Callable[..., tuple[Array, Array, Array]]
     stream: Callable[..., list[Residual]]
     score: Callable[..., tuple[Array, Array]]
     search: Callable[..., Array]
@@ -81,6 +92,21 @@ def _compile(config: DecoderConfig) -> _Compiled:
         with float32_products():
             forward = build(params)(ids)
         return [forward.embedding, *forward.layers]
+
+    def whole_pass(
+        layer: int, params: PyTree, ids: Array, marked: Array, edit: Any
+    ) -> tuple[Array, Array, Array]:
+        def edited(after: int, x: Residual) -> Residual:
+            return apply_edit(x, marked, *edit) if after == layer else x
+
+        with float32_products():
+            model = build(params)
+            stream, attention = [edited(EMBEDDING, model.embed(ids))], []
+            for number, block in enumerate(model.blocks):
+                attention.append(block.attention(stream[-1]))
+                stream.append(edited(number, block(stream[-1])))
+            logits = model.logits_from(config.depth - 1, stream[-1])
+        return logits[0], jnp.concatenate(stream), jnp.concatenate(attention)
 
     def finish(layer: int, params: PyTree, x: Residual, expected: Array) -> tuple[Array, Array]:
         with float32_products():
@@ -116,6 +142,7 @@ def _compile(config: DecoderConfig) -> _Compiled:
 
     options = options_for_width(config.width)
     return _Compiled(
+        jax.jit(whole_pass, static_argnums=0),
         jax.jit(stream),
         jax.jit(score, static_argnums=0),
         jax.jit(search, static_argnums=(0, 1), compiler_options=options),
@@ -209,6 +236,29 @@ class FrozenDecoder:
             for table, values in zip(found, zip(*results, strict=True), strict=True):
                 table[:, inputs.answers_of(texts)] = np.stack(values)[:, padded.answering]
         return found
+
+    def whole_pass(self, ids: Sequence[int], marks: Sequence[int], edit: Edit) -> Pass:
+        """One sequence, with `edit` applied at the positions `marks`."""
+        self._require_site(edit.site)
+        edit.require_fit(len(marks), self._config.width)
+        length = len(ids)
+        padded = np.zeros((1, length + -length % _LENGTH_STEP), np.int32)
+        padded = padded[:, : self._config.positions]
+        padded[0, :length] = ids
+        marked = np.isin(np.arange(padded.shape[1]), marks)[None]
+        toward, shift = np.zeros((2, *padded.shape, self._config.width), np.float32)
+        toward[0, marks] = 0 if edit.toward is None else edit.toward
+        shift[0, marks] = 0 if edit.shift is None else edit.shift
+        found = self._compiled.whole_pass(
+            edit.site.layer, self._params, padded, marked, (self._projection(edit), toward, shift)
+        )
+        logits, stream, attention = map(np.array, found)
+        return Pass(
+            logits[:length],
+            stream[0, :length],
+            stream[1:, :length],
+            attention[:, :, :length, :length],
+        )
 
     def search(self, inputs: Inputs, search: Search, ranks: Sequence[int]) -> list[Basis]:
         """A subspace of each rank. The layers up to the site run once for all."""

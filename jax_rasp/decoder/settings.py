@@ -15,6 +15,7 @@ from stats.errors import InputError, require_choice
 
 POSITION_ENCODINGS = ("learned", "none", "rope", "alibi")
 MAX_STEPS = 10_000_000
+_MAX_KEPT = 100
 _MAX_WEIGHTS = 1_000_000_000
 _DECODER_LIMITS = {
     "depth": 128,
@@ -77,6 +78,7 @@ class TrainingConfig:
     fixed_tokens: bool = False
     full_precision: bool = False
     checkpoint_every: int = 1000
+    keep_every: int = 0
 
     def __post_init__(self) -> None:
         require_numbers(self, _TRAINING_LIMITS)
@@ -104,6 +106,11 @@ class Settings:
         if self.steps < 1:
             raise InputError("dataset_size, less the holdout, must fill at least one batch.")
         require_at_most("The number of steps that dataset_size gives", self.steps, MAX_STEPS)
+        if self.training.keep_every and self.steps > _MAX_KEPT * self.training.keep_every:
+            raise InputError(
+                f"At most {_MAX_KEPT} checkpoints are kept. For {self.steps:,} steps, keep_every "
+                f"must be at least {-(-self.steps // _MAX_KEPT):,}."
+            )
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> "Settings":
@@ -128,3 +135,9 @@ class Settings:
         """One pass over the training part of the dataset."""
         sequences = round(self.training.dataset_size * (1 - self.data.holdout))
         return sequences // self.training.batch_size
+
+    @property
+    def kept_steps(self) -> list[int]:
+        """Those whose checkpoint outlasts the training. The last step is always one."""
+        period = self.training.keep_every or self.steps
+        return [*range(period, self.steps, period), self.steps]

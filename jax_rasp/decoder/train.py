@@ -135,11 +135,11 @@ def train(
     snapshot = start or initial_snapshot(settings)
     stepper = Stepper(settings)
     stepper.restart(snapshot)
-    losses, pending = list(snapshot.losses), []
+    losses, pending, kept_steps = list(snapshot.losses), [], set(settings.kept_steps)
     batches = training_batches(task, settings, snapshot.step)
     for step, batch in enumerate(batches, start=snapshot.step + 1):
         pending.append(stepper.step(batch))
-        checkpoint_due = step % settings.training.checkpoint_every == 0 or step == settings.steps
+        checkpoint_due = step % settings.training.checkpoint_every == 0 or step in kept_steps
         if checkpoint_due or len(pending) == _STEPS_IN_FLIGHT:
             recent, pending = jax.device_get(pending), []
             if not np.isfinite(recent).all():

@@ -19,7 +19,7 @@ def test_the_keys_and_tables_of_a_small_run_stay_as_they_are(name, tmp_path):
     expected = json.loads(pinned.FIXTURE.read_text())[name]
     found = pinned.summarise(pinned.run(name, tmp_path))
     assert found["keys"] == expected["keys"]
-    assert found["shapes"] == expected["shapes"]
+    assert found["shapes"].items() >= expected["shapes"].items()  # a new table breaks nothing
     for table, columns in expected["columns"].items():
         tolerance = max(TOLERANCES[name], RANKED_TABLES.get(table, 0))
         for column, summary in columns.items():

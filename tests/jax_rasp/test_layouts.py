@@ -55,7 +55,7 @@ def test_four_devices_match_one_and_exchange_checkpoints(one):
 
 
 def test_two_processes_match_one_and_exchange_checkpoints(one, tmp_path, monkeypatch):
-    def stop(folder, snapshot, save=checkpoint.save):
+    def stop(folder, snapshot, keep_every, save=checkpoint.save):
         save(folder, snapshot)
         raise KeyboardInterrupt
 

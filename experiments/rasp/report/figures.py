@@ -119,6 +119,27 @@ def probes(table: pd.DataFrame) -> Figure:
     return shared_legend(figure, grid, columns=3)
 
 
+def probes_by_step(probes: pd.DataFrame, scores: pd.DataFrame) -> Figure:
+    """Each block's probe accuracy over training, beside exact match."""
+    variables = probes.groupby(["task", "variable"], sort=False)
+    figure, grid = _grid(len(variables))
+    for axes, ((task, variable), rows) in zip(grid, variables, strict=True):
+        lookup = rows["best_lookup"].mean()
+        axes.axhline(lookup, color=plotting.GREY, lw=4, alpha=0.3, label="best lookup")
+        by_step = where(scores, task=task).groupby("step", as_index=False)
+        means = by_step[["exact_match", "longer_exact_match"]].mean()
+        curve(axes, means, "step", "exact_match", color="black", label="exact match")
+        longer = {"color": "black", "ls": ":", "label": "exact match, longer"}
+        curve(axes, means, "step", "longer_exact_match", **longer)
+        for layer, layer_rows in rows.groupby("layer"):
+            means = layer_rows.groupby("step", as_index=False)["accuracy"].mean()
+            style = plotting.series_style(layer)
+            curve(axes, means, "step", "accuracy", **style, label=f"probe, layer {layer}")
+        axes.locator_params(axis="x", nbins=4)
+        axes.set(xlabel="Step", ylabel="Accuracy", ylim=_SHARE, title=f"{task}: {variable}")
+    return shared_legend(figure, grid, columns=3)
+
+
 def _sites(erasure: pd.DataFrame) -> tuple[Figure, list[Axes], Iterator[tuple[Axes, pd.DataFrame]]]:
     """A row of panels for each variable, and a column for each layer."""
     variables = erasure["variable"].unique()

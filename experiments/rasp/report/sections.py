@@ -11,6 +11,7 @@ from experiments.pages.report import Presentation
 from experiments.rasp.report import figures, views
 from experiments.rasp.report.opening import opening
 from experiments.rasp.report.views import exact_match_summary
+from experiments.run_folder.files import where
 
 
 def _exact_match(scores: pd.DataFrame, *, with_figure: bool) -> Section:
@@ -113,6 +114,37 @@ def _pretrained(tables: Tables) -> Iterator[Section]:
     )
 
 
+def _programs(tables: Tables) -> Iterator[Section]:
+    for task, rows in tables["program"].groupby("task", sort=False):
+        text = (
+            "The RASP-L program computes the next token at every position. Each call of named "
+            "marks an intermediate variable, which the study looks for in the model."
+        )
+        traced = where(tables["trace"], task=task) if "trace" in tables else pd.DataFrame()
+        if len(traced):
+            text += (
+                " The table traces one sequence, and a dot stands for no value. Only the "
+                "predictions from the second BOS onward count."
+            )
+        yield Section(
+            f"The program: {task}",
+            text,
+            views.trace(traced) if len(traced) else None,
+            code="\n".join(rows.drop_duplicates("line")["text"]),
+        )
+
+
+def _history(tables: Tables) -> Section:
+    probes, scores = tables["probes_by_step"], tables["exact_match_by_step"]
+    return Section(
+        "Probes over training",
+        "A new probe is fitted at each kept checkpoint, and step 0 is the untrained model. See "
+        "whether a variable becomes readable before, with or after the rise in exact match. A "
+        "probe that starts high, or stays below the best lookup, says little about the algorithm.",
+        figure=("probes_by_step", partial(figures.probes_by_step, probes, scores)),
+    )
+
+
 def _details(tables: Tables) -> Iterator[Section]:
     if "refit" in tables:
         yield Section(
@@ -141,6 +173,8 @@ def sections(tables: Tables) -> Iterator[Section]:
         if "seed" in tables["verdicts"]:
             text += " Brackets below are 95% intervals across seeds."
         yield Section("Verdicts", text, views.verdicts(tables["verdicts"]))
+    if "program" in tables:
+        yield from _programs(tables)
     if "exact_match" in tables:
         # The report opens with the probes' figure, or without probes with this one.
         yield _exact_match(tables["exact_match"], with_figure="probes" in tables)
@@ -153,6 +187,8 @@ def sections(tables: Tables) -> Iterator[Section]:
             "may take new values.",
             views.probes(tables["probes"]),
         )
+    if "probes_by_step" in tables:
+        yield _history(tables)
     if "erasure" in tables:
         yield from _erasure_tables(tables)
         yield from _erasure_figures(tables["erasure"])

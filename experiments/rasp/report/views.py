@@ -258,3 +258,11 @@ def headlines(tables: Tables, *, erasure: bool, swaps: bool = False) -> dict[str
         shown["Agreement with the program after a swap"] = interchange(tables["interchange"])
     shown["Verdicts"] = verdicts(tables["verdicts"])
     return {title: table for title, table in shown.items() if len(table)}
+
+
+def trace(cells: pd.DataFrame) -> pd.DataFrame:
+    """One task's trace, with a row for each position. Every seed has the same."""
+    cells = cells.drop_duplicates(["variable", "index"])
+    wide = cells.pivot(index="index", columns="variable", values="text")
+    wide = wide[cells["variable"].unique()].rename_axis(index="position", columns=None)
+    return wide.reset_index(allow_duplicates=True)
