@@ -10,8 +10,11 @@ import torch
 
 import subspan
 from experiments.method.maps import learned, swaps
+from experiments.method.maps.design import Design
+from experiments.method.maps.probes import probe_sites
 from experiments.run_folder.files import where
 from llm_bridge.loading.models import find_blocks
+from stats.edits import Site
 from tests.command_line import subspan as run_command
 from tests.command_line import succeed
 from tests.experiments import ask_simulation
@@ -232,3 +235,17 @@ def test_a_model_that_cannot_do_the_task_is_not_intervened_on(tokenizer, tmp_pat
     assert set(result.sites["measure"]) == {"probe", "untrained"}
     assert result.verdicts["position"].tolist()[::3] == ["changed", "last"]
     assert not any(module._forward_hooks for module in model.modules())
+
+
+def test_a_layer_that_reads_only_some_groups_is_not_chosen_by_luck():
+    """Layer 0 holds the label in half of the groups, and layer 1 in all of them."""
+    groups, labels = np.repeat(np.arange(20), 10), np.tile(np.arange(2), 100)
+    splits, chosen = np.minimum(groups // 6, 2), []
+    for seed in range(12):
+        x = np.random.default_rng(seed).normal(size=(2, 200, 4))
+        x[0, :, 0] += 20 * (labels - 0.5) * (groups % 2)
+        x[1, :, 0] += 12 * labels
+        sites, design = {Site(0): x[0], Site(1): x[1]}, Design(labels, groups, splits, [], [], seed)
+        found = probe_sites(sites, sites, labels[splits == 2] == 0, design)
+        chosen += [found.tables["site_checks"]["layer"].iloc[0]]
+    assert chosen == [1] * 12

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int, Shaped
 
 from experiments.method.checks import Measure, by_unit, unit_interval
 from stats.edits import Site
@@ -50,8 +50,9 @@ class Design:
         """The balanced accuracy on the test rows of any guess that knows nothing."""
         return 1 / len(np.unique(self.labels[self.rows(TEST)]))
 
-    def above_chance(self, correct: Bool[np.ndarray, " test_row"]) -> Measure:
-        """Balanced accuracy less chance, by group. Every label weighs the same."""
+    def above_chance(self, correct: Shaped[np.ndarray, " test_row"]) -> Measure:
+        """Balanced accuracy less chance, by group. Every label weighs the same, and `correct` may
+        be a share of several probes."""
         rows = self.rows(TEST)
         weights = self.chance * len(rows) / np.bincount(self.labels[rows])[self.labels[rows]]
         return Measure(by_unit((correct - self.chance) * weights, self.groups[rows]).values, 0.0)

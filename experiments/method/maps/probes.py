@@ -1,5 +1,7 @@
 """Can the label be read at each site, on groups that the probe has not seen?"""
 
+import math
+
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
@@ -10,6 +12,8 @@ from experiments.method.maps.design import TEST, BySite, Design, site_columns
 from experiments.method.maps.verdicts import site_checks
 from experiments.method.probe import fit_probes
 
+_GROUPS_FOR_ONE_SPLIT = 100
+_MOST_SPLITS = 8
 _CHECKS = (
     Check("beats chance", "probe"),
     Check("beats an untrained model", "probe", "untrained"),
@@ -20,13 +24,18 @@ _CHECKS = (
 
 
 def _probe(activations: BySite, design: Design) -> tuple[list[Measure], Float[np.ndarray, " site"]]:
-    """Each site's test accuracy above chance, and its accuracy on the probe's validation groups."""
+    """Each site's test accuracy above chance, and its accuracy on the probe's validation groups.
+
+    A fifth of a few groups would choose a site by luck, so a small table is split several times.
+    """
     x, is_test = np.stack(list(activations.values()), axis=1), design.splits == TEST
-    sweep = fit_probes(
-        x[~is_test], design.labels[~is_test], design.groups[~is_test], seeds=[design.seed]
-    )
-    correct = sweep.predict(x[is_test])[:, 0] == design.labels[is_test]
-    return [design.above_chance(row) for row in correct], sweep.validation_accuracy.max(axis=(1, 2))
+    groups = design.groups[~is_test]
+    splits = min(_MOST_SPLITS, math.ceil(_GROUPS_FOR_ONE_SPLIT / len(set(groups))))
+    seeds = range(design.seed, design.seed + splits)
+    sweep = fit_probes(x[~is_test], design.labels[~is_test], groups, seeds=seeds)
+    correct = (sweep.predict(x[is_test]) == design.labels[is_test]).mean(axis=1)
+    validation = sweep.validation_accuracy.mean(axis=1).max(axis=1)
+    return [design.above_chance(row) for row in correct], validation
 
 
 def probe_sites(

@@ -106,10 +106,12 @@ def _use(tables: Tables, part: str) -> str | None:
     verdicts = where(tables["verdicts"], part=part)
     if swaps.empty:
         return None
+    if not _told(verdicts, (DECODABLE, USED)):
+        return "The model is not shown to use it, since use is judged only where it can be read."
     if not (told := _told(verdicts, [USED])):
         return (
-            "The model is not shown to use it: no swap of its subspace both reaches an effect of "
-            f"{LEAST_EFFECT}, where 1 reverses the choice, and passes the controls."
+            "The model is not shown to use it: where it can be read, no swap of its subspace both "
+            f"passes the controls and has an effect of {LEAST_EFFECT}, where 1 reverses the choice."
         )
     places = []
     for position in told:
