@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 from numpy.typing import ArrayLike
+from scipy.linalg import orth
 
 from jax_rasp.runtime import lbfgs
 from jax_rasp.runtime.devices import (
@@ -199,6 +200,21 @@ def _blocks(
         yield _Block(place(features, 1), place(codes[rows], 0), place(shares[:, rows] * real, 1))
 
 
+def _within_span(
+    params: Float[np.ndarray, "strength label k_and_bias"], fitted: Float[np.ndarray, "row k"]
+) -> Float[np.ndarray, "strength label k_and_bias"]:
+    """The same logits on the fitted rows, from weights that lie in their span, as the minimum's do.
+
+    With few rows, some axes come from the validation rows alone. Only the penalty acts along them,
+    too weakly for L-BFGS to notice, and what it leaves there makes those rows look easy.
+    """
+    mean = fitted.mean(axis=0)
+    span = orth((fitted - mean).T)
+    weights = params[..., :-1] @ span @ span.T
+    biases = params[..., -1] + (params[..., :-1] - weights) @ mean
+    return np.concatenate([weights, biases[..., None]], axis=-1)
+
+
 def _fit_layers(
     x: Activations,
     axes: Sequence[_Axes],
@@ -244,7 +260,11 @@ def _fit_layers(
         tolerance=_TOLERANCE,
         max_rounds=max_iterations,
     )
-    params = found.point.reshape(shape)
+    params = np.array(found.point).reshape(shape)
+    for seed in np.flatnonzero(fitted.sum(axis=1) < shape[-1]):
+        for layer, (mean, matrix, *_) in enumerate(axes):
+            rows = (x[fitted[seed], layer] - mean) @ matrix.T
+            params[layer, seed] = _within_span(params[layer, seed], rows)
     weights = np.stack(
         [point[..., :-1] @ layer.matrix for point, layer in zip(params, axes, strict=True)]
     )

@@ -78,6 +78,10 @@ class Plan:
     def with_seed(self, seed: int) -> "Plan":
         return replace(self, settings=Settings.of(self.settings.values | {"seed": seed}))
 
+    def probe_revision(self, width: int) -> int:
+        """Revision 0 overrated a probe on validation rows, where it had fewer rows than weights."""
+        return int(self.sizes.probe_tokens <= 1.5 * width)
+
     def stage(self, name: str, outputs: Sequence[str], device: str) -> Stage:
         values = self.values
         if name == "train":
@@ -95,6 +99,7 @@ class Plan:
             inputs=self.hashes.get(name, {}),
             needs=_NEEDS[name],
             device=device,
+            revision=self.probe_revision(values["width"]) if name == "probe" else 0,
         )
 
 

@@ -108,7 +108,9 @@ def pretrained_command(
         def stage(name: str) -> Stage:
             planned = plan.stage(name, OUTPUTS[name], str(source.device))
             if name == "probe":
-                planned = replace(planned, settings={**planned.settings, "layers": chosen})
+                settings = {**planned.settings, "layers": chosen}
+                revision = plan.probe_revision(source.width)
+                planned = replace(planned, settings=settings, revision=revision)
             return replace(planned, needs=["prompt"]) if planned.needs == ["train"] else planned
 
         source.adopt_dtype(run, "prompt")

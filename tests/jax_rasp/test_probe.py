@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from scipy.linalg import null_space
 from scipy.special import softmax
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
@@ -41,6 +42,24 @@ def test_every_probe_is_scikit_learns(shape):
             assert accuracy == pytest.approx(theirs.score(new[:, layer], truth), abs=0.01)
             held_out = theirs.score(x[~rows, layer], labels[~rows])
             assert sweep.validation_accuracy[at] == pytest.approx(held_out, abs=0.011)
+
+
+def test_with_fewer_rows_than_features_validation_groups_are_as_hard_as_new_ones():
+    """Each group has every label, and an offset of its own that swamps them."""
+    rng = np.random.default_rng(0)
+    groups, labels = np.repeat(np.arange(12), 6), np.tile(np.arange(6), 12)
+    x = 30 * rng.normal(size=(12, 200))[groups] + rng.normal(size=(6, 200))[labels]
+    x += rng.normal(size=x.shape)
+    x = (x - x.mean(axis=0)) / x.std(axis=0)
+    sweep = probe_sweep(x[:, None], labels, groups, strengths=[1e-5])
+    (rows,), weights = sweep.fitted_rows, sweep.weights[0, 0, 0]
+    model = LogisticRegression(C=1e5 / rows.sum(), tol=1e-10, max_iter=10_000)
+    model.fit(x[rows], labels[rows])
+    assert np.linalg.norm(weights - model.coef_) < 0.07 * np.linalg.norm(model.coef_)
+    unseen_axes = null_space(x[rows] - x[rows].mean(axis=0))
+    assert np.linalg.norm(weights @ unseen_axes) < 1e-3 * np.linalg.norm(weights)
+    held_out = model.score(x[~rows], labels[~rows])
+    assert sweep.validation_accuracy.item() == pytest.approx(held_out, abs=0.1)
 
 
 def test_streaming_gives_the_same_probes(tmp_path):
