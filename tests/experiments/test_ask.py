@@ -2,6 +2,7 @@
 
 import copy
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,7 @@ from experiments.method.maps.design import Design
 from experiments.method.maps.probes import probe_sites
 from experiments.run_folder.files import where
 from llm_bridge.loading.models import find_blocks
+from stats import random_basis
 from stats.edits import Site
 from tests.command_line import subspan as run_command
 from tests.command_line import succeed
@@ -123,6 +125,49 @@ def test_the_closed_form_is_the_eigenvector_of_the_whole_matrix():
     expected = np.linalg.eigh(product + product.T)[1][:, :2]
     found = learned.steepest_subspace(gradients, differences, 2)
     np.testing.assert_allclose(found.T @ found, expected @ expected.T, atol=1e-8)
+
+
+def test_the_gradient_of_a_swap_is_the_slope_of_its_margins():
+    rng = np.random.default_rng(0)
+    x, differences = rng.normal(size=(2, 6, 10))
+    basis, turn = random_basis(2, 10), rng.normal(size=(2, 10))
+    turn -= turn @ basis.T @ basis
+
+    def swapped(rows):
+        return x + differences @ rows.T @ rows
+
+    ahead, behind = (np.sin(swapped(basis + step * turn)).sum() for step in (1e-5, -1e-5))
+    found = learned.swap_gradient(basis, np.cos(swapped(basis)), differences)
+    assert (found * turn).sum() == pytest.approx((ahead - behind) / 2e-5, rel=1e-6)
+
+
+def test_refining_finds_what_the_gradient_at_the_base_cannot_see():
+    """The margin falls steeply but not far along axis 0, and along axis 1 only after a while."""
+    site, rows = Site(0), np.arange(40)
+    x = np.zeros((80, 6))
+    x[40:] = 3
+
+    def margin(moved):
+        return -np.tanh(moved[:, 0]) - moved[:, 1] ** 2
+
+    def gradient(moved):
+        return -np.c_[np.cosh(moved[:, 0]) ** -2, 2 * moved[:, 1], np.zeros((len(moved), 4))]
+
+    choices = SimpleNamespace(
+        gradients=lambda model, rows, sites: {site: gradient(x[rows])},
+        gradients_under=lambda model, rows, edits: [
+            gradient(edit.toward @ edit.read.T @ edit.read) for edit in edits
+        ],
+    )
+    design = SimpleNamespace(seed=0, sources=rows + 40, swappable=lambda split: rows)
+    search = learned.LearnedSubspaces(None, choices, {site: x}, design, rank=1)
+    start = search.closed_form(site)
+    before, after = (
+        -margin(x[40:] @ basis.T @ basis).mean()
+        for basis in (start, search.refined({site: start}, 8)[site])
+    )
+    most = (3 * (1 + 6**0.5) / 2) ** 2  # along axis 1, from the direction halfway to the difference
+    assert before < 0.2 * most and after > 0.95 * most
 
 
 @pytest.mark.usefixtures("without_figures")

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 import numpy as np
 from jaxtyping import Float
-from scipy.linalg import eigh, qr
+from scipy.linalg import eigh, polar, qr
 
 from experiments.method.maps.choices import Choices
 from experiments.method.maps.design import FIT, BySite, Design, Rows
@@ -19,7 +19,9 @@ from stats.edits import Edit, Site
 from stats.subspace import Basis
 
 _MOST_PAIRS = 256
-_PAIRS_A_ROUND = 32
+_PAIRS_A_STEP = 16
+_FIRST_ANGLE = 0.4  # in radians
+_MOMENTUM = 0.5
 
 Pairs = Float[np.ndarray, "pair width"]
 
@@ -32,6 +34,22 @@ def steepest_subspace(gradients: Pairs, differences: Pairs, rank: int) -> Basis:
     return eigh(products + products.T, subset_by_index=(0, highest))[1].T @ span.T
 
 
+def swap_gradient(
+    basis: Basis, gradients: Pairs, differences: Pairs
+) -> Float[np.ndarray, "k width"]:
+    """Of the summed margins at x + d Bᵀ B with respect to B, given their gradients there.
+
+    The part that would only mix B's rows is left out.
+    """
+    slope = basis @ differences.T @ gradients + basis @ gradients.T @ differences
+    return slope - slope @ basis.T @ basis
+
+
+def _with_unit_rows(matrix: Float[np.ndarray, "k width"]) -> Float[np.ndarray, "k width"]:
+    """Scaled as a whole, so that the rows' mean squared length is 1. Zeros stay zeros."""
+    return matrix * len(matrix) ** 0.5 / (np.linalg.norm(matrix) or 1)
+
+
 class LearnedSubspaces:
     """One for each site at one position, from the pairs of the fit."""
 
@@ -42,7 +60,6 @@ class LearnedSubspaces:
         self._rank, self._rng = rank, np.random.default_rng(design.seed)
         self._rows = self._rng.permutation(design.swappable(FIT))[:_MOST_PAIRS]
         self._gradients = choices.gradients(model, self._rows, list(x))
-        self._along_the_swap: dict[Site, list[tuple[Rows, Pairs]]] = {site: [] for site in x}
 
     def _differences(self, site: Site, rows: Rows) -> Pairs:
         return self._x[site][self._design.sources[rows]] - self._x[site][rows]
@@ -56,23 +73,24 @@ class LearnedSubspaces:
         swapped = self._differences(site, self._rows) @ basis.T
         return float(-(self._gradients[site] @ basis.T * swapped).sum(axis=1).mean())
 
-    def refined(self, start: Mapping[Site, Basis], rounds: int) -> dict[Site, Basis]:
-        """Where the response is far from linear, the gradient at the base misleads. So it is taken
-        again at a random point along the swap, on a few pairs at a time, and averaged with
-        those of earlier rounds."""
+    def refined(self, start: Mapping[Site, Basis], steps: int) -> dict[Site, Basis]:
+        """Where the response is far from linear, the gradient at the base misleads. So each basis
+        follows the gradient of the swapped margin itself, on a few pairs at a time.
+
+        A step turns the basis by a set angle, since the gradient's size differs widely by site.
+        """
         bases = dict(start)
-        for _ in range(rounds):
-            rows = self._rng.permutation(self._rows)[:_PAIRS_A_ROUND]
-            shares = self._rng.random((len(rows), 1))
-            edits = [
-                Edit.swap(site, self._x[site][rows] + shares * self._differences(site, rows), basis)
-                for site, basis in bases.items()
-            ]
+        momenta = {site: np.zeros_like(basis) for site, basis in bases.items()}
+        for step in range(steps):
+            rows = self._rng.permutation(self._rows)[:_PAIRS_A_STEP]
+            sources = self._design.sources[rows]
+            edits = [Edit.swap(site, self._x[site][sources], bases[site]) for site in bases]
             found = self._choices.gradients_under(self._model, rows, edits)
-            for site, gradient in zip(start, found, strict=True):
-                self._along_the_swap[site].append((rows, gradient))
-                seen, gradients = map(np.concatenate, zip(*self._along_the_swap[site], strict=True))
-                bases[site] = steepest_subspace(
-                    gradients, self._differences(site, seen), self._rank
-                )
+            angle = _FIRST_ANGLE * (1 - step / steps)
+            for site, gradients in zip(start, found, strict=True):
+                slope = swap_gradient(bases[site], gradients, self._differences(site, rows))
+                momenta[site] = _MOMENTUM * momenta[site] + _with_unit_rows(slope)
+                turned = bases[site] - angle * _with_unit_rows(momenta[site])
+                # The nearest orthonormal rows. QR could flip their signs against the momentum.
+                bases[site] = polar(turned)[0]
         return bases

@@ -27,8 +27,8 @@ EXACT_HEADS = 12
 _CONTROLS = {"random": "a random change", "same_label": "a source of the same label"}
 _FAR_FROM_LINEAR = 0.25  # the first-order prediction's error, as a share of it
 _GAIN_TO_KEEP = 1.02
-_GAIN_TO_GO_ON = 1.1  # the second lot of rounds costs twice the first, and gains far less
-_REFINING_ROUNDS = (2, 4)
+_GAIN_TO_GO_ON = 1.1  # the second lot of steps costs twice the first
+_REFINING_STEPS = (4, 8)
 
 Values = Float[np.ndarray, " chosen"]
 Wanted = Sequence[tuple[str, Site]]
@@ -99,11 +99,11 @@ class _Swaps:
             matters = max(predicted, found) >= LEAST_EFFECT * 2 * clean.mean()
             if matters and abs(found - predicted) > _FAR_FROM_LINEAR * predicted:
                 hopeful[site] = found
-        for rounds in _REFINING_ROUNDS:
+        for steps in _REFINING_STEPS:
             if not hopeful:
                 break
             earlier = {site: self.learned[site] for site in hopeful}
-            self.learned |= search.refined(earlier, rounds)
+            self.learned |= search.refined(earlier, steps)
             _, drops = self.measure(VALIDATION, [("learned", site) for site in earlier])
             for site, basis in earlier.items():
                 before, after = hopeful.pop(site), drops["learned", site].mean()
