@@ -111,6 +111,9 @@ SEED = click.option(
     "--seed", type=click.IntRange(0, 2**31 - 1), default=0, help="Seeds every random choice."
 )
 PRESET = click.option("--preset", type=click.Choice(["quick", "paper", "smoke"]), default="quick")
+RASP_PRESET = click.option(
+    "--preset", type=click.Choice(["quick", "standard", "paper", "smoke"]), default="quick"
+)
 DEVICE = click.option("--device", default="auto", help="auto, cpu, cuda, or one such as cuda:0.")
 DTYPE = click.option(
     "--dtype", type=click.Choice(["auto", "float32", "bfloat16", "float16"]), default="auto"
@@ -183,7 +186,7 @@ CHANGES = click.option(
 DISTRIBUTED = click.option(
     "--distributed", is_flag=True, help="Join the hosts of a Slurm, MPI or TPU job. Run it on each."
 )
-RASP = (OUT, PRESET, SEED, DEVICE, DISTRIBUTED, CHANGES)
+RASP = (OUT, RASP_PRESET, SEED, DEVICE, DISTRIBUTED, CHANGES)
 PRETRAINED = (
     click.option(
         "--model", help="Study this pretrained model: a hub name, NAME@REVISION, or a folder."
@@ -298,7 +301,7 @@ def rasp_run(task: str, tokens: tuple[str, ...]) -> "Outcome":
     return run_program(task, tokens)
 
 
-@command("rasp-check", TASK, PRESET, SEED, CHANGES)
+@command("rasp-check", TASK, RASP_PRESET, SEED, CHANGES)
 def rasp_check(task: str, preset: str, seed: int, changes: tuple[str, ...]) -> "Outcome":
     """Check a program against its task, and mark the trivial intermediates.
 

@@ -134,3 +134,5 @@ class Search:
     """A search of a lower rank starts from the leading columns."""
     batches: Int[np.ndarray, "step text"]
     rate: float
+    within: Float[np.ndarray, "width width"]
+    """An orthogonal projection, whose range holds the subspace."""

@@ -1,5 +1,7 @@
 """The baseline that any probe should beat: a table from a key to its commonest label."""
 
+from itertools import combinations
+
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
@@ -7,7 +9,13 @@ from stats.checks import encode
 
 Codes = Int[np.ndarray, " row"]
 
-LOOKUPS = ("token", "step", "next_token")
+
+def pair_name(first: str, second: str) -> str:
+    return f"{first}_and_{second}"
+
+
+KEYS = ("token", "step", "next_token")
+LOOKUPS = (*KEYS, *(pair_name(*pair) for pair in combinations(KEYS, 2)))
 
 
 def lookup(keys: Codes, labels: Codes, new_keys: Codes) -> Codes:
@@ -41,5 +49,6 @@ def trivial_by(accuracy: dict[str, float]) -> str | None:
     errors = {name: 1 - value for name, value in accuracy.items()}
     if errors["majority"] == 0:
         return "majority"
-    best = min(errors, key=errors.__getitem__)
-    return best if errors[best] <= min(0.01, errors["majority"] / 10) else None
+    enough = [name for name in errors if errors[name] <= min(0.01, errors["majority"] / 10)]
+    # One key says more than a pair that includes it.
+    return min(enough, key=lambda name: (name not in KEYS, errors[name]), default=None)

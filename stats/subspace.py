@@ -113,16 +113,19 @@ def variance_matched_bases(
     rows: Bool[np.ndarray, " row"] | slice = slice(None),
     seed: int | np.random.Generator = 0,
     outside: bool = False,
+    target: float | None = None,
 ) -> Float[np.ndarray, "count k width"]:
     """Random subspaces of the rank of `basis` that hold as much of `x[rows]`, about x's mean.
 
     Uniform directions are tilted by a power of the covariance of `x`, and the power is solved for.
     When `basis` holds nearly the most or the least that any can, the nearest match is returned.
     That is then `basis` itself, unless `outside` keeps the draws orthogonal to it.
+    `target` is another mean squared length to hold, in place of that in `basis`.
     """
     x = as_matrix(x)
     rng = np.random.default_rng(seed)
-    target = float((((x[rows] - x.mean(axis=0)) @ basis.T) ** 2).sum(axis=1).mean())
+    if target is None:
+        target = float((((x[rows] - x.mean(axis=0)) @ basis.T) ** 2).sum(axis=1).mean())
     if not outside:
         return _tilted_bases(x, rows, len(basis), target, count, rng)
     rest = null_space(basis).T

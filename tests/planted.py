@@ -23,10 +23,12 @@ from llm_bridge.forward.hooked_model import HookedModel
 
 
 class Planted:
-    def __init__(self, values, width):
-        self.values, self.width = values, width
+    def __init__(self, values, width, copied=0.0, loudness=1.0):
+        """`copied` is the share of inputs in which c is made equal to a. `loudness` is the size of
+        c's copy, where the others have 1."""
+        self.values, self.width, self.copied, self.loudness = values, width, copied, loudness
         names = ("token", "place", "a", "b", "c", "out")
-        self.slot = dict(zip(names, np.arange(6 * (values + 2)).reshape(6, -1), strict=True))
+        self.slot = dict(zip(names, np.arange(6 * max(values + 2, 5)).reshape(6, -1), strict=True))
         sizes = {"vocab_size": values + 2, "train_length": 14, "test_length": 16, "positions": 16}
         sizes |= {
             "width": width,
@@ -50,9 +52,15 @@ class Planted:
         a, b, *_ = [named(name, index_select(x, full(x, at))) for at, name in enumerate("abcd", 1)]
         return named("output", where(x == BOS, (a + b) % self.values, full(x, EOS)))
 
+    def sample(self, rng, size):
+        items = rng.integers(self.values, size=size + 3)
+        if self.copied and rng.random() < self.copied:
+            items[2] = items[0]
+        return items
+
     def plan(self, program=None, **changes):
         recipe = Recipe(
-            lambda rng, size: rng.integers(self.values, size=size + 3),
+            self.sample,
             lambda inputs: [(inputs[0] + inputs[1]) % self.values],
             program or self.program,
         )
@@ -64,15 +72,16 @@ class Planted:
         codes = self.rotation[self.slot[name][: self.values]]
         return np.linalg.svd(codes - codes.mean(axis=0))[2][: self.values - 1]
 
-    def _norm(self, ones):
-        """What layer normalisation multiplies a vector of so many ones by, and then subtracts."""
-        mean = ones / self.width
-        scale = (mean - mean**2) ** -0.5
+    def _norm(self, ones, other=0.0):
+        """What layer normalisation multiplies a vector of so many ones and one other value by, and
+        then subtracts."""
+        mean = (ones + other) / self.width
+        scale = ((ones + other**2) / self.width - mean**2) ** -0.5
         return scale, mean * scale
 
     def params(self):
         values, width, slots = self.values, self.width, self.values + 2
-        token, place, out = (self.slot[name] for name in ("token", "place", "out"))
+        token, place, out = self.slot["token"][:slots], self.slot["place"], self.slot["out"]
         shapes = jax.eval_shape(lambda: initial_params(self.settings))
         params = jax.tree.map(lambda leaf: np.zeros(leaf.shape), shapes)
         first, second = params["blocks"]["0"], params["blocks"]["1"]
@@ -80,15 +89,16 @@ class Planted:
         params["positions"]["embedding"][np.arange(16), place[np.minimum(np.arange(16), 4)]] = 1
 
         (scale, shift), size = self._norm(2), width // 4
-        for head, target in enumerate(self.slot[name] for name in "abc"):
+        for head, target in enumerate(self.slot[name][:slots] for name in "abc"):
             query, key, value = (part * width + head * size for part in range(3))
             first["qkv"]["bias"][query] = 30
             first["qkv"]["kernel"][place[head + 1], key] = 1
             first["qkv"]["kernel"][token, value + np.arange(slots)] = 1 / scale
             first["qkv"]["bias"][value : value + slots] = shift / scale
             first["attention_out"]["kernel"][head * size + np.arange(slots), target] = 1
+        first["attention_out"]["kernel"][:, self.slot["c"]] *= self.loudness
 
-        scale, shift = self._norm(5)
+        scale, shift = self._norm(4, self.loudness)
         for unit, (a, b) in enumerate(np.ndindex(values, values)):
             second["mlp_in"]["kernel"][[self.slot["a"][a], self.slot["b"][b], token[BOS]], unit] = (
                 10 / scale
@@ -97,7 +107,7 @@ class Planted:
             second["mlp_out"]["kernel"][unit, out[(a + b) % values]] = 0.1
         params["head"]["kernel"][out[:values], np.arange(values)] = 1
         params["head"]["kernel"][token[:values], EOS] = 1
-        params["head"]["bias"][[BOS, EOS]] = -9, 3 * self._norm(6)[1]
+        params["head"]["bias"][[BOS, EOS]] = -9, 3 * self._norm(5, self.loudness)[1]
 
         for table in ("tokens", "positions"):
             params[table]["embedding"] = params[table]["embedding"] @ self.rotation

@@ -55,7 +55,7 @@ def test_rasp_run_prints_each_intermediate_under_the_tokens():
     [
         ("rasp-train reverse", "copy, sort, count, dedup"),
         ("rasp-train", "Missing argument"),
-        ("rasp-train count --preset huge", "'quick', 'paper', 'smoke'"),
+        ("rasp-train count --preset huge", "'quick', 'standard', 'paper', 'smoke'"),
         ("rasp-train count --set colour=red", "depth, heads, width"),
         ("rasp-train count --set width=wide", "whole number"),
         ("rasp-train sort --set width=33", "multiple of heads"),

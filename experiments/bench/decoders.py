@@ -11,8 +11,8 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 
 from experiments.bench.contest import Contest, Entry, Peer, Setup, product_rate
-from experiments.method.probe import STRENGTHS, fit_probes, read_both
-from experiments.rasp.examples import probe_examples
+from experiments.method.examples import read_samples
+from experiments.method.penalties import STRENGTHS, fit_probes
 from experiments.rasp.plan import Plan, make_plan
 from experiments.rasp.subject import Subject
 from jax_rasp.decoder.batches import training_batches
@@ -107,8 +107,9 @@ def probes(setup: Setup) -> Contest:
     strength. The activations are those of a briefly trained model."""
     plan = _count(setup, steps=4 if setup.small else 500)
     subject = Subject.decoder(plan, train(plan.task, plan.settings).params)
-    tokens, scored = probe_examples(plan, subject.encoding)
-    fit, test = read_both(subject.models.trained(), tokens, scored, [EMBEDDING, *subject.layers])
+    _, outputs = subject.samples
+    tokens, scored, sites = outputs.fit, outputs.test, [EMBEDDING, *subject.layers]
+    fit, test = read_samples(subject.models.trained(), [outputs], sites)[outputs.place]
     test = test[~scored.longer]
     truth = {name: labels[~scored.longer] for name, labels in scored.labels.items()}
     names = list(truth)[-1:] if setup.small else list(truth)

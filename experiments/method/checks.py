@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 
 from stats.inference import Interval, bootstrap_ci, sign_flip_p
@@ -30,6 +30,8 @@ class Measure:
     """The expected estimate when there is no effect."""
     p: float = np.nan
     """From a test that the units cannot stand in for, such as a permutation of labels."""
+    sizes: Int[np.ndarray, " unit"] | None = None
+    """How many tokens each unit has, if the estimate is a mean over tokens."""
 
     @property
     def estimate(self) -> float:
@@ -46,8 +48,8 @@ def single(value: float, null: float = np.nan) -> Measure:
 
 def by_unit(values: Float[np.ndarray, " token"], units: np.ndarray) -> Measure:
     """Each unit's total, scaled so that the mean over units is the mean over tokens."""
-    totals = np.bincount(np.unique(units, return_inverse=True)[1], weights=values)
-    return Measure(totals * len(totals) / len(values))
+    _, codes, sizes = np.unique(units, return_inverse=True, return_counts=True)
+    return Measure(np.bincount(codes, weights=values) * len(sizes) / len(values), sizes=sizes)
 
 
 def evidence_table(evidence: Mapping[str, Measure]) -> pd.DataFrame:
@@ -65,11 +67,17 @@ def read_evidence(table: pd.DataFrame) -> Evidence:
     }
 
 
-def unit_interval(values: ArrayLike, *, resamples: int, seed: int) -> Interval:
-    """One unit has no interval."""
-    if np.size(values) == 1:
-        return Interval(float(np.mean(np.asarray(values))), np.nan, np.nan)
-    return bootstrap_ci(values, np.arange(np.size(values)), resamples=resamples, seed=seed)
+def unit_interval(
+    values: ArrayLike, sizes: Int[np.ndarray, " unit"] | None = None, *, resamples: int, seed: int
+) -> Interval:
+    """One unit has no interval. With `sizes`, the values are from `by_unit`, and each resample is
+    a mean over its own tokens, which cannot leave their range."""
+    values, units = np.asarray(values), np.arange(np.size(values))
+    if len(units) == 1:
+        return Interval(float(values.mean()), np.nan, np.nan)
+    if sizes is not None:
+        values, units = np.repeat(values * sizes.mean() / sizes, sizes), np.repeat(units, sizes)
+    return bootstrap_ci(values, units, resamples=resamples, seed=seed)
 
 
 @dataclass(frozen=True)
@@ -112,7 +120,9 @@ def run_check(check: Check, evidence: Evidence, *, resamples: int, seed: int) ->
     baseline = np.asarray(evidence[check.rival].values if check.rival else measure.null)
     margins = measure.values - baseline
     p = np.fmax(sign_flip_p(margins, permutations=resamples, seed=seed), measure.p)
-    margin = unit_interval(margins, resamples=resamples, seed=seed)
+    margin = unit_interval(
+        margins, measure.sizes if check.rival else None, resamples=resamples, seed=seed
+    )
     return CheckResult(check, float(baseline.mean()), margin, float(p))
 
 

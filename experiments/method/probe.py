@@ -1,7 +1,6 @@
 """Probe every variable at every layer, beside the controls."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,17 +9,14 @@ from jaxtyping import Bool
 
 from experiments.console import note, progress
 from experiments.method.checks import Evidence, Measure, by_unit
-from experiments.method.examples import Examples
+from experiments.method.examples import Examples, Read, Sample, read_samples
 from experiments.method.findings import Findings
-from experiments.method.model import Model, Models
+from experiments.method.model import Models
+from experiments.method.penalties import RISING, fit_each_layer, grid_edge
 from experiments.method.verdicts import DECODABLE, check_table
-from jax_rasp.probe import Activations, ProbeSweep, probe_sweep
-from stats.edits import EMBEDDING, Site
+from jax_rasp.probe import Activations, ProbeSweep
+from stats.edits import EMBEDDING
 from stats.lookup import balanced_accuracy
-
-STRENGTHS = (1e-2, 1e-3, 1e-5)
-# The residual stream has no special axes, and scaling them apart would tilt the subspace found.
-fit_probes = partial(probe_sweep, strengths=STRENGTHS, standardise=False)
 
 Correct = Bool[np.ndarray, "split example"]
 Row = dict[str, Any]
@@ -31,11 +27,18 @@ def basis_key(name: str, layer: int) -> str:
     return f"{name}/{layer}"
 
 
-def read_both(
-    model: Model, fit: Examples, test: Examples, layers: Sequence[int]
-) -> tuple[Activations, Activations]:
-    sites = [Site(layer) for layer in layers]
-    return fit.activations(model, sites), test.activations(model, sites)
+def read_key(name: str, layer: int) -> str:
+    """The same for the probe at the positions where the variable is read."""
+    return f"{basis_key(name, layer)}/read"
+
+
+def correct_by_layer(
+    sweeps: Sequence[ProbeSweep], x: Activations, test: Examples, name: str
+) -> list[Correct]:
+    return [
+        sweep.predict(x[:, layer : layer + 1])[0] == test.labels[name]
+        for layer, sweep in enumerate(sweeps)
+    ]
 
 
 def accuracies(correct: Correct, test: Examples, name: str) -> dict[str, float]:
@@ -49,81 +52,125 @@ def accuracies(correct: Correct, test: Examples, name: str) -> dict[str, float]:
     }
 
 
-def fit_details(sweep: ProbeSweep, layer: int) -> Row:
-    best = sweep.chosen[layer]
+def fit_details(sweep: ProbeSweep) -> Row:
+    """Of a sweep of one layer."""
+    (best,) = sweep.chosen
     return {
-        "validation_accuracy": sweep.validation_accuracy[layer, :, best].mean(),
+        "validation_accuracy": sweep.validation_accuracy[0, :, best].mean(),
         "strength": sweep.strengths[best],
-        "converged": sweep.converged[layer].all(),
+        "converged": sweep.converged[0, :, best].all(),
+        "grid_edge": grid_edge(sweep),
     }
 
 
-def _measure(correct: Correct, test: Examples) -> Measure:
+def accuracy_by_unit(correct: Correct, test: Examples) -> Measure:
     return by_unit(correct[:, ~test.longer].mean(axis=0), test.units[~test.longer])
 
 
-def _probe_rows(
-    name: str, condition: str, sweep: ProbeSweep, x: Activations, test: Examples, layers: list[int]
-) -> tuple[list[Row], Measure]:
-    """A row for each layer, and the accuracy of the layer that did best on validation units."""
-    correct = sweep.predict(x) == test.labels[name]
-    details = [fit_details(sweep, index) for index in range(len(layers))]
-    best = np.argmax([fit["validation_accuracy"] for fit in details])
-    rows = [
-        {"variable": name, "layer": layer, "condition": condition}
-        | accuracies(correct[index], test, name)
-        | details[index]
-        | {"chosen": index == best, "rank": len(sweep.basis(index))}
-        for index, layer in enumerate(layers)
-    ]
-    return rows, _measure(correct[best], test)
+class _Probes:
+    """Those of one variable under one condition, at every layer."""
+
+    def __init__(
+        self, name: str, sample: Sample, x: Read, targets: np.ndarray, seeds: Sequence[int]
+    ) -> None:
+        self._name, self._sample = name, sample
+        self.sweeps = fit_each_layer(x.fit, targets, sample.fit.units, seeds)
+        self._correct = correct_by_layer(self.sweeps, x.test, sample.test, name)
+        self._details = [fit_details(sweep) for sweep in self.sweeps]
+        self._best = int(np.argmax([fit["validation_accuracy"] for fit in self._details]))
+
+    def at_best_layer(self) -> Measure:
+        """The layer is the one that did best on validation units."""
+        return accuracy_by_unit(self._correct[self._best], self._sample.test)
+
+    def rows(self, condition: str, layers: Sequence[int]) -> Iterator[Row]:
+        for index, layer in enumerate(layers):
+            yield (
+                {"variable": self._name, "layer": layer, "condition": condition}
+                | accuracies(self._correct[index], self._sample.test, self._name)
+                | self._details[index]
+                | {"chosen": index == self._best, "rank": len(self.sweeps[index].basis(0))}
+                | {"positions": self._sample.place}
+            )
+
+    def by_position(self, layers: Sequence[int]) -> pd.DataFrame:
+        """At the lengths of the fit."""
+        test = self._sample.test
+        places = test.positions[~test.longer]
+        found = pd.concat(
+            places.assign(layer=layer, correct=correct[:, ~test.longer].mean(axis=0))
+            for layer, correct in zip(layers, self._correct, strict=True)
+        )
+        groups = found.groupby(["layer", *places], as_index=False)["correct"]
+        return groups.agg(accuracy="mean", n="size").assign(variable=self._name)
 
 
-def _guess_rows(name: str, test: Examples, layers: list[int]) -> tuple[list[Row], Evidence]:
-    rows, evidence = [], {}
+def _guess_rows(name: str, sample: Sample, layers: list[int]) -> tuple[list[Row], Evidence]:
+    rows, evidence, test = [], {}, sample.test
     for condition, guess in test.guesses[name].items():
         correct = (guess == test.labels[name])[None]
-        evidence[condition] = _measure(correct, test)
-        rows += [
-            {"variable": name, "layer": layer, "condition": condition}
-            | accuracies(correct, test, name)
-            for layer in layers
-        ]
+        evidence[condition] = accuracy_by_unit(correct, test)
+        scores = accuracies(correct, test, name) | {"positions": sample.place}
+        rows += [{"variable": name, "layer": at, "condition": condition} | scores for at in layers]
     if lookups := [measure for condition, measure in evidence.items() if condition != "majority"]:
         evidence["lookup"] = max(lookups, key=lambda measure: measure.estimate)
     return rows, evidence
 
 
+def _note_doubts(table: pd.DataFrame) -> None:
+    if unconverged := int(table["converged"].eq(False).sum()):
+        note(f"  Probes did not converge in {unconverged} rows of probes.csv. See `converged`.")
+    if rising := int(table["grid_edge"].eq(RISING).sum()):
+        note(
+            f"  A wider grid of penalties might raise {rising} rows of probes.csv. See `grid_edge`."
+        )
+
+
 def probe_variables(
-    models: Models, fit: Examples, test: Examples, layers: Sequence[int], *, splits: int, seed: int
+    models: Models,
+    samples: Mapping[str, Sample],
+    outputs: Sample,
+    layers: Sequence[int],
+    *,
+    splits: int,
+    seed: int,
 ) -> Findings:
-    """The tables `probes` and `probe_checks`, for `layers` and the embedding. The arrays are the
-    directions that the first split's probes read."""
+    """The tables `probes`, `probes_by_position` and `probe_checks`, for `layers` and the embedding.
+
+    `samples` has each variable's positions, and `outputs` those of the paper's probe. The arrays
+    are the directions that the first split's probes read.
+    """
     layers, seeds = [EMBEDDING, *layers], range(seed, seed + splits)
-    trained = read_both(models.trained(), fit, test, layers)
-    untrained = read_both(models.untrained(), fit, test, layers)
-    rows, checks, bases = [], [], {}
-    with progress("Probe sweeps", 3 * len(fit.labels)) as advance:
-        for name, labels in fit.labels.items():
-            guess_rows, evidence = _guess_rows(name, test, layers)
-            for condition, (fit_x, test_x), targets in (
+    trained = read_samples(models.trained(), [*samples.values(), outputs], layers)
+    untrained = read_samples(models.untrained(), [*samples.values()], layers)
+    rows: list[Row] = []
+    findings = Findings()
+    with progress("Probe sweeps", 3 * len(samples)) as advance:
+        for name, sample in samples.items():
+            labels, found = sample.fit.labels[name], {}
+            guess_rows, evidence = _guess_rows(name, sample, layers)
+            for condition, x, targets in (
                 ("trained", trained, labels),
                 ("untrained", untrained, labels),
                 ("shuffled", trained, np.random.default_rng(seed).permutation(labels)),
             ):
-                sweep = fit_probes(fit_x, targets, fit.units, seeds=seeds)
-                found, evidence[condition] = _probe_rows(
-                    name, condition, sweep, test_x, test, layers
-                )
-                rows += found
-                if condition == "trained":
-                    for index, layer in enumerate(layers):
-                        bases[basis_key(name, layer)] = sweep.basis(index)
+                found[condition] = _Probes(name, sample, x[sample.place], targets, seeds)
+                evidence[condition] = found[condition].at_best_layer()
                 advance(status=name)
+            found["paper"] = found["trained"]
+            if sample.place != outputs.place:
+                targets = outputs.fit.labels[name]
+                found["paper"] = _Probes(name, outputs, trained[outputs.place], targets, seeds)
+            for condition, probes in found.items():
+                rows += probes.rows(condition, layers)
             rows += guess_rows
+            for index, layer in enumerate(layers):
+                findings.arrays[basis_key(name, layer)] = found["paper"].sweeps[index].basis(0)
+                findings.arrays[read_key(name, layer)] = found["trained"].sweeps[index].basis(0)
             possible = [check for check in DECODABLE if check.can_run(evidence)]
-            checks.append(check_table(possible, evidence, seed).assign(variable=name))
-    table = pd.DataFrame(rows).astype({"rank": "Int64"})
-    if unconverged := int(table["converged"].eq(False).sum()):
-        note(f"  Probes did not converge in {unconverged} rows of probes.csv. See `converged`.")
-    return Findings({"probes": table, "probe_checks": pd.concat(checks)}, arrays=bases)
+            checks = check_table(possible, evidence, seed).assign(variable=name)
+            by_position = found["trained"].by_position(layers)
+            findings.add(Findings({"probe_checks": checks, "probes_by_position": by_position}))
+    findings.tables["probes"] = pd.DataFrame(rows).astype({"rank": "Int64"})
+    _note_doubts(findings.tables["probes"])
+    return findings

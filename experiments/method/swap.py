@@ -1,45 +1,29 @@
 """Swap a subspace from a source into a base, and see whether it acts as the variable should."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import product
-from operator import attrgetter
-from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 
 from experiments.console import progress
-from experiments.method.checks import Measure, by_unit
-from experiments.method.controls import Effort, random_bases, swept_ranks
-from experiments.method.examples import Pairs, all_correct
+from experiments.method.controls import Effort, random_bases
+from experiments.method.correlates import held_apart
+from experiments.method.examples import Pairs, PairSets, Sample, all_correct, read_samples
 from experiments.method.findings import Findings
 from experiments.method.model import Model, Models
-from experiments.method.probe import Row, basis_key
-from experiments.method.verdicts import FOLLOWED, check_table
+from experiments.method.probe import basis_key, read_key
+from experiments.method.swap_tables import Agreement, Searched, Swap, swap_tables
+from stats.checks import Matrix, encode, group_means
 from stats.edits import Edit, Site
 from stats.inputs import Search
-from stats.subspace import Basis
+from stats.subspace import Basis, pca
 
 RANDOM_DRAWS = 5
 _HIGHEST_RANK = 128
-_NEAR_THE_BEST = 0.01  # on validation pairs, a lower rank that comes this close is chosen
 _RATE = 0.3  # Adam's step, as a share of the size of the basis's entries
-_CONDITIONS = ("learned", "untrained", "probe", "whole", "random", "wrong_source")
-
-PairSets = Mapping[str, Pairs]
-"""One variable's pairs for `fit`, `validation` and `test`, and perhaps `longer` ones."""
-
-
-class Swap(NamedTuple):
-    layer: int
-    rank: int
-    condition: str
-
-
-Agreement = dict[Swap, dict[str, Bool[np.ndarray, "draw outcome"]]]
-"""For each swap and set of pairs, where the model writes what it should."""
+_DORMANT = 1e-4  # a direction with less than this share of the mean variance does not vary
 
 
 def _answer_weights(pairs: Pairs) -> Float[np.ndarray, " answer"]:
@@ -49,25 +33,39 @@ def _answer_weights(pairs: Pairs) -> Float[np.ndarray, " answer"]:
     return len(pairs.base) * (changed + kept)[pairs.outcomes]
 
 
+def _varying(x: Matrix) -> Basis:
+    """The principal axes along which the rows vary, strongest first."""
+    if not np.ptp(x, axis=0).any():
+        return x[:0]
+    axes = pca(x)
+    return axes.basis[axes.variance > _DORMANT * axes.variance.sum() / x.shape[1]]
+
+
 def _search(
     model: Model, site: Site, pairs: Pairs, steps: int, effort: Effort, seed: int
 ) -> list[Basis]:
+    """It keeps to where the activations vary. Elsewhere it could write into a direction that the
+    model reads but never uses itself."""
     source = model.read(pairs.source, [site])[site]
     width, rng = source.shape[1], np.random.default_rng([seed, site.layer])
-    ranks = swept_ranks(max(1, min(width // 2, _HIGHEST_RANK)), effort.rank_step)
+    span = _varying(source)
+    if not len(span):  # no swap can do anything
+        span = np.eye(width)
+    ranks = effort.ranks(max(1, min(width // 2, _HIGHEST_RANK, len(span))))
     batches = rng.integers(len(pairs.base), size=(steps, effort.pairs_a_step))
     start = rng.normal(size=(width, max(ranks))) / width**0.5
-    search = Search(site, source, _answer_weights(pairs), start, batches, _RATE / width**0.5)
+    weights, rate = _answer_weights(pairs), _RATE / width**0.5
+    search = Search(site, source, weights, start, batches, rate, within=span.T @ span)
     return model.search(pairs.base, search, ranks)
 
 
 def _each_rank(site: Site, condition: str, bases: Sequence[Basis]) -> dict[Swap, list[Basis]]:
-    return {Swap(site.layer, len(basis), condition): [basis] for basis in bases}
+    return {Swap(site.layer, len(basis), condition): [basis] for basis in bases if len(basis)}
 
 
 def _controls(site: Site, learned: list[Basis], probe: Basis, seed: int) -> dict[Swap, list[Basis]]:
     ranks, width = [len(basis) for basis in learned], learned[0].shape[1]
-    controls = _each_rank(site, "probe", [probe[:rank] for rank in ranks if len(probe)])
+    controls = _each_rank(site, "probe", [probe[:rank] for rank in ranks])
     controls |= _each_rank(site, "whole", [np.eye(width)])
     for rank in ranks:
         draws = random_bases(rank, width, RANDOM_DRAWS, [seed, site.layer])
@@ -79,14 +77,14 @@ def _score(
     model: Model,
     site: Site,
     sets: PairSets,
-    searched: Mapping[Swap, list[Basis]],
+    candidates: Mapping[Swap, list[Basis]],
     controls: Mapping[Swap, list[Basis]],
 ) -> Agreement:
-    """Only the searches take part in the choice, so only they run on the validation pairs."""
+    """The controls take no part in the choice, so they run only on the test and longer pairs."""
     found: Agreement = defaultdict(dict)
     for part in [part for part in sets if part != "fit"]:
         pairs = sets[part]
-        groups = searched if part == "validation" else {**searched, **controls}
+        groups = {**candidates, **controls} if part in ("test", "longer") else candidates
         source = model.read(pairs.source, [site])[site]
         needs_wrong = any(swap.condition == "wrong_source" for swap in groups)
         wrong = model.read(pairs.wrong_source, [site])[site] if needs_wrong else source
@@ -102,59 +100,19 @@ def _score(
     return found
 
 
-def _row(swap: Swap, correct: Mapping[str, np.ndarray], sets: PairSets) -> Row:
-    def share(part: str, marked: Callable[[Pairs], np.ndarray]) -> float:
-        if part not in correct or not marked(sets[part]).any():
-            return np.nan
-        return correct[part][:, marked(sets[part])].mean()
-
-    changed, kept = attrgetter("changed"), attrgetter("kept")
-    return swap._asdict() | {
-        "accuracy": share("test", changed),
-        "kept": share("test", kept),
-        "longer_accuracy": share("longer", changed),
-        "validation_accuracy": share("validation", changed),
-        "validation_kept": share("validation", kept),
-        "n": int(sets["test"].changed.sum()),
-    }
-
-
-def _chosen(table: pd.DataFrame) -> dict[str, int]:
-    """The row of each search that did best on validation pairs."""
-    learned, untrained = (table[table["condition"] == name] for name in ("learned", "untrained"))
-    merit = learned[["validation_accuracy", "validation_kept"]].mean(axis=1)
-    near = learned.assign(loss=-merit)[merit >= merit.max() - _NEAR_THE_BEST]
-    # An untrained model keeps nothing, so it gets the swap that scores highest.
-    return {
-        "learned": near.sort_values(["rank", "loss"]).index[0],
-        "untrained": untrained["validation_accuracy"].idxmax(),
-    }
-
-
-def _tables(name: str, found: Agreement, sets: PairSets, seed: int) -> Findings:
-    swaps = sorted(found, key=lambda swap: (swap.layer, _CONDITIONS.index(swap.condition)))
-    table = pd.DataFrame(_row(swap, found[swap], sets) for swap in swaps)
-    best, test = _chosen(table), sets["test"]
-    table.insert(0, "variable", name)
-    table["chosen"] = table.index.isin(best.values())
-
-    def measure(swap: Swap) -> Measure:
-        correct = found[swap]["test"][:, test.changed].mean(axis=0)
-        return by_unit(correct, test.units[test.changed])
-
-    evidence = {condition: measure(swaps[row]) for condition, row in best.items()}
-    for rival in ("random", "wrong_source"):
-        evidence[rival] = measure(swaps[best["learned"]]._replace(condition=rival))
-    checks = check_table(FOLLOWED, evidence, seed)
-    checks = checks.assign(variable=name, kept=table["kept"][best["learned"]])
-    return Findings({"interchange": table, "interchange_checks": checks})
+def _mean_differences(x: Matrix, labels: np.ndarray) -> Basis:
+    """Each label's mean counts as often as the label occurs, since a rare one's is mostly noise."""
+    codes = encode(labels, len(x))
+    return _varying(group_means(x.astype(np.float64), codes)[codes])
 
 
 def swap_variables(
     models: Models,
     pairs: Mapping[str, PairSets],
+    samples: Mapping[str, Sample],
     *,
     layers: Sequence[int],
+    last_block: int,
     probes: Mapping[str, Basis],
     steps: int,
     effort: Effort,
@@ -163,18 +121,29 @@ def swap_variables(
     """The tables `interchange` and `interchange_checks`, for each variable that has `pairs`. The
     arrays are the learned subspaces, under "variable/layer/rank"."""
     findings = Findings()
-    found: dict[str, Agreement] = {name: {} for name in pairs}
+    activations = read_samples(models.trained(), [samples[name] for name in pairs], layers)
+    searched = {
+        name: Searched(name, sets, samples[name], activations[samples[name].place], layers)
+        for name, sets in pairs.items()
+    }
+    apart = {name: held_apart(at.x.fit, at.sample, name, seed) for name, at in searched.items()}
     with progress("Searching", 2 * len(pairs) * len(layers)) as advance:
         for condition, load in (("learned", models.trained), ("untrained", models.untrained)):
-            for (name, sets), layer in product(pairs.items(), layers):
-                site, key, controls = Site(layer), basis_key(name, layer), {}
+            for (name, sets), (column, layer) in product(pairs.items(), enumerate(layers)):
+                site, controls = Site(layer), {}
                 bases = _search(load(), site, sets["fit"], steps, effort, seed)
+                candidates = _each_rank(site, condition, bases)
                 if condition == "learned":
-                    controls = _controls(site, bases, probes[key], seed)
-                    findings.arrays |= {f"{key}/{len(basis)}": basis for basis in bases}
-                searched = _each_rank(site, condition, bases)
-                found[name] |= _score(load(), site, sets, searched, controls)
+                    for basis in bases:
+                        findings.arrays[f"{basis_key(name, layer)}/{len(basis)}"] = basis
+                        searched[name].learned[layer, len(basis)] = basis
+                    means = _mean_differences(
+                        apart[name][:, column], samples[name].fit.labels[name]
+                    )
+                    candidates |= _each_rank(site, "means", [means[: len(at)] for at in bases])
+                    controls = _controls(site, bases, probes[read_key(name, layer)], seed)
+                searched[name].agreement |= _score(load(), site, sets, candidates, controls)
                 advance(status=name)
-    for name, sets in pairs.items():
-        findings.add(_tables(name, found[name], sets, seed))
+    for each in searched.values():
+        findings.add(swap_tables(each, last_block, seed))
     return findings

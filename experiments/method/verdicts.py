@@ -1,5 +1,6 @@
 """Whether a variable is trivial, not decodable, decodable, or decodable and used."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,11 +8,12 @@ import pandas as pd
 
 from experiments.method.checks import Check, Evidence, run_check
 from experiments.run_folder.files import where
-from stats.lookup import trivial_by
+from stats.lookup import LOOKUPS, trivial_by
 
 _RESAMPLES = 2000
 COMPETENT = 0.5
-_FOLLOWS = 0.9
+LEAST_MARGIN = 0.05
+SHUFFLES = 19
 _LEAST_LEFT = 0.1
 
 DECODABLE = (
@@ -25,23 +27,20 @@ USED = (
     Check("hurts more than random subspaces", "random", "erased"),
     Check("hurts more than equal variance", "variance_matched", "erased"),
 )
-FOLLOWED = (
-    Check("beats random subspaces", "learned", "random"),
-    Check("beats the search on an untrained model", "learned", "untrained"),
-    Check("beats a wrong source", "learned", "wrong_source"),
-)
-ONLY_OUTPUT = "only the output"
+BEATS_SHUFFLES = "does better than the same choice under shuffled labels"
+UNTESTED = "use not tested: "
+OUTDATED = "these tables are from an earlier revision of the method"
 RULE = (
-    "Trivial: a lookup from the token, the output step or the next token predicts it. Decodable: "
-    "a probe beats the majority class, the best lookup, shuffled labels and an untrained model. "
-    "Used: erasing it lowers exact match, by more than random subspaces of the same rank do on "
-    "average, and by more than those that also remove as much variance. Layer, method and rank "
-    "are chosen on validation sequences. Each check needs p ≤ 0.05 and a 95% interval above zero "
-    "on other, unseen sequences. Interchange: swapping a learned subspace gives the program's "
-    "counterfactual output more often than random subspaces, the same search on an untrained "
-    "model, and a wrong source do. The model follows the program if at least 90% of the tokens "
-    "that should change do so, and 90% of the others stay."
+    "Each variable is studied at the positions where the program reads it. Trivial: a lookup from "
+    "one or two of the token, the step and the next token predicts it. Decodable: a probe beats "
+    "the majority class and shuffled labels. Not decodable: the interval rules out a probe 0.05 "
+    "above the majority class. Inconclusive: the data cannot tell. Used: erasing it, apart from "
+    "what changes together with it, lowers exact match by more than random erasures of the same "
+    "rank or variance do. Layer and rank are chosen on validation sequences, and the result must "
+    f"beat all of {SHUFFLES} repeats of that choice under shuffled labels. Every other check needs "
+    "p ≤ 0.05 and a 95% interval above zero on other, unseen sequences."
 )
+_TIES = {"untrained": "also without training", "lookup": "a lookup does as well"}
 
 
 def near_width(rank: Any, width: Any) -> Any:
@@ -64,85 +63,72 @@ def check_table(checks: Sequence[Check], evidence: Evidence, seed: int) -> pd.Da
     )
 
 
-def _first_failure(checks: pd.DataFrame) -> str | None:
-    failed = checks.loc[~checks["passed"], "check"]
-    return f"fails: {failed.iloc[0]}" if len(failed) else None
+def narrowing_needed(chance: pd.Series, least: float = LEAST_MARGIN) -> float:
+    """How many times as many units would make an interval exclude either 0 or `least`."""
+    reach = (chance["high"] - chance["low"]) / 2
+    room = max(chance["margin"], least - chance["margin"])
+    return 0 if pd.isna(reach) else (reach / room) ** 2
 
 
 def why_erasure_fails(checks: pd.DataFrame) -> str | None:
     """Why one variable's erasure checks do not show that it is used."""
     left = checks.set_index("measure")["value"]
     if left["random"] < _LEAST_LEFT * left["intact"]:
-        return "use not tested: random erasure breaks the model too"
-    return _first_failure(checks)
+        return UNTESTED + "random erasure breaks the model too"
+    if len(failed := checks.loc[~checks["passed"], "check"]):
+        return f"use is not shown: it fails the check “{failed.iloc[0]}”"
+    if BEATS_SHUFFLES not in set(checks["check"]):
+        return f"{UNTESTED}{OUTDATED}, so run rasp-erase again"
+    return None
 
 
 def _why_not_used(checks: pd.DataFrame | None, exact_match: float) -> str | None:
     if exact_match < COMPETENT:
-        return "use not tested: the model cannot do the task"
+        return UNTESTED + "the model cannot do the task"
     if checks is None or checks.empty:
-        return "use not tested: " + ("run rasp-erase" if checks is None else "nothing to erase")
+        return UNTESTED + ("run rasp-erase" if checks is None else "nothing to erase")
     return why_erasure_fails(checks)
 
 
-def verdict_table(
-    probes: pd.DataFrame,
-    probe_checks: pd.DataFrame,
-    erasure_checks: pd.DataFrame | None,
-    exact_match: float,
-) -> pd.DataFrame:
-    """One row for each variable of one model. `exact_match` is over the training lengths."""
-    rows = []
-    for name, probed in probes.groupby("variable", sort=False):
-        accuracy = probed.groupby("condition", sort=False)["accuracy"].first()
-        source = trivial_by(accuracy.drop(["trained", "untrained", "shuffled"]).to_dict())
-        unread = _first_failure(where(probe_checks, variable=name))
-        erased = None if erasure_checks is None else where(erasure_checks, variable=name)
-        unused = _why_not_used(erased, exact_match)
-        if source:
-            reason = "constant" if source == "majority" else f"follows from the {source}"
-            verdict, reason = "trivial", reason.replace("_", " ")
-        elif unread:
-            verdict, reason = "not decodable", unread
-        else:
-            verdict, reason = "decodable" if unused else "decodable and used", unused or ""
-        rows.append({"variable": name, "verdict": verdict, "reason": reason})
-    return pd.DataFrame(rows)
+def _unread(checks: pd.DataFrame) -> tuple[str, str] | None:
+    """The verdict and its reason, if a probe does not beat chance. `checks` are by rival."""
+    chance = checks.loc["majority"]
+    if chance["passed"] and checks.loc["shuffled", "passed"]:
+        return None
+    least = min(LEAST_MARGIN, (1 - chance["baseline"]) / 2)  # a rare flag leaves less room
+    if chance["high"] < least:
+        return "not decodable", ""
+    times = max(2, math.ceil(narrowing_needed(chance, least)))
+    return "inconclusive", f"about {times} times as many test sequences would tell"
 
 
-def _interchange_verdict(note: str, checks: pd.DataFrame, exact_match: float) -> tuple[str, str]:
-    if note == ONLY_OUTPUT:
-        return note, "a swap says nothing of the steps before it"
-    if note or exact_match < COMPETENT:
-        return "not tested", note or "the model cannot do the task"
-    if failure := _first_failure(checks):
-        return "does not follow", failure
-    accuracy, kept = checks[["value", "kept"]].iloc[0]
-    if accuracy < _FOLLOWS or kept < _FOLLOWS:
-        return "follows in part", f"below {_FOLLOWS:.0%}"
-    return "follows the program", ""
-
-
-def interchange_verdicts(
-    pairs: pd.DataFrame, checks: pd.DataFrame | None, exact_match: float
-) -> pd.DataFrame:
-    """One row for each variable. `checks` is None when no variable had pairs to score."""
-    checks = pd.DataFrame(columns=["variable"]) if checks is None else checks
-    rows = [
-        (name, *_interchange_verdict(note, where(checks, variable=name), exact_match))
-        for name, note in zip(
-            pairs["variable"], pairs["note"].astype(object).fillna(""), strict=True
-        )
-    ]
-    return pd.DataFrame(rows, columns=["variable", "interchange", "interchange_reason"])
+def _verdict(
+    probes: pd.DataFrame, checks: pd.DataFrame, erased: pd.DataFrame | None, exact_match: float
+) -> tuple[str, str]:
+    accuracy = probes.groupby("condition", sort=False)["accuracy"].first()
+    if source := trivial_by(accuracy.filter(["majority", *LOOKUPS]).to_dict()):
+        reason = "constant" if source == "majority" else f"follows from the {source}"
+        return "trivial", reason.replace("_", " ")
+    by_rival = checks.set_index("rival")
+    if unread := _unread(by_rival):
+        return unread
+    notes = [note for rival, note in _TIES.items() if not by_rival["passed"].get(rival, True)]
+    if unused := _why_not_used(erased, exact_match):
+        return "decodable", "; ".join([unused, *notes])
+    assert erased is not None
+    tied = erased["inseparable_from"].iloc[0]
+    if pd.notna(tied) and tied:
+        notes.append(f"it never disagrees with {tied}, which may be what is used")
+    return "decodable and used", "; ".join(notes)
 
 
 def judge_variables(tables: Mapping[str, pd.DataFrame], exact_match: float) -> pd.DataFrame:
-    """The table `verdicts`, from the tables of whichever steps have run after the probes."""
+    """One row for each variable of one model, from its probes and any erasures. `exact_match` is
+    over the training lengths."""
     nothing_to_erase = tables["probe_checks"].iloc[:0] if "erasure" in tables else None
-    erasure_checks = tables.get("erasure_checks", nothing_to_erase)
-    verdicts = verdict_table(tables["probes"], tables["probe_checks"], erasure_checks, exact_match)
-    if "interchange_pairs" not in tables:
-        return verdicts
-    pairs, checks = tables["interchange_pairs"], tables.get("interchange_checks")
-    return verdicts.merge(interchange_verdicts(pairs, checks, exact_match))
+    erasure_checks, rows = tables.get("erasure_checks", nothing_to_erase), []
+    for name, probes in tables["probes"].groupby("variable", sort=False):
+        checks = where(tables["probe_checks"], variable=name)
+        erased = None if erasure_checks is None else where(erasure_checks, variable=name)
+        rows.append((name, *_verdict(probes, checks, erased, exact_match)))
+    return pd.DataFrame(rows, columns=["variable", "verdict", "reason"])

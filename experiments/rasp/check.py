@@ -4,13 +4,33 @@ import numpy as np
 import pandas as pd
 
 from experiments.console import Outcome
+from experiments.rasp.examples import regions_studied
 from experiments.rasp.plan import Plan
 from jax_rasp.tasks.check import check_program
 from jax_rasp.tasks.data import lengths_up_to
-from jax_rasp.tasks.labels import baseline_guesses, label_outputs
+from jax_rasp.tasks.labels import Tokens, baseline_guesses, label_tokens, require_few_classes
+from jax_rasp.tasks.regions import OUTPUT, marks_in, place_name
 from jax_rasp.tasks.task import lengths_of
+from jax_rasp.tasks.tracing import trace_rows
 from stats.errors import InputError
-from stats.lookup import trivial_by
+from stats.lookup import KEYS, trivial_by
+
+
+def _guessed(name: str, tokens: Tokens, seed: int) -> dict[str, object]:
+    """Each fifth of the sequences is guessed from the others, so that no lookup just memorises."""
+    folds = np.random.default_rng(seed).permutation(tokens.sequence.max() + 1)[tokens.sequence] % 5
+    splits = [(tokens.take(folds != fold), tokens.take(folds == fold)) for fold in np.unique(folds)]
+    right = pd.concat(
+        pd.DataFrame(baseline_guesses(name, fit, test)).eq(test.labels[name], axis=0)
+        for fit, test in splits
+    )
+    accuracy, singles = right.mean(), ["majority", *KEYS]
+    return {
+        "values": len(np.unique(tokens.labels[name])),
+        **accuracy[singles],
+        "best pair": accuracy.drop(singles).max(),
+        "trivial by": trivial_by(accuracy.to_dict()),
+    }
 
 
 def check_plan(plan: Plan, *, for_probing: bool = False) -> Outcome:
@@ -20,26 +40,22 @@ def check_plan(plan: Plan, *, for_probing: bool = False) -> Outcome:
         task, settings.data.items, lengths, settings.data.train_length, settings.seed
     )
     short = checked.rows[lengths_of(checked.rows) <= settings.data.train_length]
-    tokens, rows = label_outputs(task.program, short), []
-    if for_probing and not tokens.labels:
+    traced = trace_rows(task.program, short)
+    if for_probing and not traced.intermediates:
         raise InputError(
             f'{task.name} has nothing to probe. Mark a value with named("name", value).'
         )
-    # Each fifth of the sequences is guessed from the others, so that no lookup just memorises.
-    folds = np.random.default_rng(settings.seed).permutation(len(short))[tokens.sequence] % 5
-    splits = [(tokens.take(folds != fold), tokens.take(folds == fold)) for fold in np.unique(folds)]
-    if len(splits) < 2:
+    if len(short) < 2:
         raise InputError(f"{task.name} has only one sequence of a training length. Vary sample.")
-    for name, labels in tokens.labels.items():
-        right = pd.concat(
-            pd.DataFrame(baseline_guesses(name, fit, test)).eq(test.labels[name], axis=0)
-            for fit, test in splits
-        )
-        accuracy = right.mean().to_dict()
-        rows.append(
-            {"variable": name, "values": len(np.unique(labels)), **accuracy}
-            | {"trivial by": trivial_by(accuracy)}
-        )
+    outputs = label_tokens(traced, short, marks_in(short, OUTPUT))
+    for name in traced.intermediates:
+        require_few_classes(name, outputs)
+    rows = []
+    if not for_probing:
+        for name, regions in regions_studied(plan).items():
+            tokens = label_tokens(traced, short, marks_in(short, regions))
+            place = {"variable": name, "studied at": place_name(regions)}
+            rows.append(place | _guessed(name, tokens, settings.seed))
     passed = {
         "sequences": len(checked.rows),
         "longest": lengths_of(checked.rows).max(),

@@ -1,32 +1,35 @@
 """A program's swaps become the method's pairs: what a model that runs it should write."""
 
 from collections.abc import Mapping, Sequence
+from itertools import product
 
 import numpy as np
 import pandas as pd
 
 from experiments.console import note
-from experiments.method.examples import Pairs
-from experiments.method.swap import PairSets
-from experiments.method.verdicts import ONLY_OUTPUT
+from experiments.method.examples import Pairs, PairSets
+from experiments.method.swap_verdicts import ONLY_OUTPUT
 from experiments.rasp.encoding import Encoding
-from experiments.rasp.examples import draw_sequences
+from experiments.rasp.examples import Sequences
 from experiments.rasp.plan import Plan
 from jax_rasp.probe import fitted_rows
 from jax_rasp.tasks import pairs as program_pairs
+from jax_rasp.tasks.corruptions import corrupt
 from jax_rasp.tasks.data import is_scored
+from jax_rasp.tasks.regions import INPUT, LATER_OUTPUT, Regions, place_name
 from jax_rasp.tasks.task import EOS, Rows, lengths_of
-from jax_rasp.tasks.tracing import trace_rows
+from stats.errors import InputError
 from stats.inputs import Inputs
 
-_SHARES = {"fit": 1, "validation": 1 / 8, "test": 1 / 4, "longer": 1 / 16}  # of interchange_pairs
+# Of interchange_pairs.
+_SHARES = {"fit": 1, "validation": 1 / 8, "test": 1 / 4, "longer": 1 / 16, "single": 1 / 8}
 
 Drawn = Mapping[str, program_pairs.Pairs]
 
 
-def _sequences(plan: Plan) -> dict[str, Rows]:
-    """No sequence is in two parts, and training drew none that is scored."""
-    rows, data = draw_sequences(plan), plan.settings.data
+def _sequences(plan: Plan, rows: Sequences) -> dict[str, Rows]:
+    """Only `test` and `single` share sequences, and training drew none that is scored."""
+    data = plan.settings.data
     fitted = fitted_rows(np.arange(len(rows.fit)), data.seed)
     short = lengths_of(rows.test) <= data.train_length
     parts = {
@@ -34,20 +37,28 @@ def _sequences(plan: Plan) -> dict[str, Rows]:
         "validation": rows.fit[~fitted],
         "test": rows.test[short, : data.train_length],
         "longer": rows.test[~short],
+        "single": rows.test[short, : data.train_length],
     }
     return {part: sequences for part, sequences in parts.items() if len(sequences)}
 
 
-def _draw(plan: Plan, name: str, sequences: Mapping[str, Rows], aligned: bool) -> Drawn:
+def _draw(
+    plan: Plan, name: str, sequences: Mapping[str, Rows], pairing: program_pairs.Pairing
+) -> Drawn:
     drawn, data = {}, plan.settings.data
     for number, (part, rows) in enumerate(sequences.items()):
         count = max(2, int(_SHARES[part] * plan.sizes.interchange_pairs))
-        rng = np.random.default_rng([data.seed, number])
+        rng, kind = (
+            np.random.default_rng([data.seed, number]),
+            pairing._replace(single=part == "single"),
+        )
         pairs = program_pairs.draw_pairs(
-            plan.task.program, name, rows, data.items, count, rng, aligned=aligned
+            plan.task.program, name, rows, data.items, count, rng, kind
         )
         if len(pairs.base):
             drawn[part] = pairs
+        elif part == "fit":
+            break
     return drawn
 
 
@@ -58,12 +69,16 @@ def _obstacle(drawn: Drawn) -> str:
     return "" if enough else "too few pairs change the output"
 
 
-def _cut(whole: Inputs, stretches: Sequence[tuple[int, np.ndarray]]) -> Inputs:
-    """For each stretch, its pair's text up to the stretch's last position."""
-    marks = [whole.marks[pair][: positions[-1] + 1] for pair, positions in stretches]
-    ids = [
-        whole.ids[pair][: ends[-1] + 1] for (pair, _), ends in zip(stretches, marks, strict=True)
-    ]
+def _cut(
+    whole: Inputs, swapped: program_pairs.Mask, stretches: Sequence[tuple[int, np.ndarray]]
+) -> Inputs:
+    """For each stretch, its pair's text up to the stretch's last position. `whole` has a mark for
+    every position, and the swapped ones are kept."""
+    ids, marks = [], []
+    for pair, positions in stretches:
+        ends = np.array(whole.marks[pair][: positions[-1] + 1])
+        ids.append(whole.ids[pair][: ends[-1] + 1])
+        marks.append(ends[swapped[pair, : len(ends)]].tolist())
     return Inputs(ids, marks, [[] for _ in ids], whole.prefix)
 
 
@@ -76,13 +91,13 @@ def encode_pairs(encoding: Encoding, rows: Rows, pairs: program_pairs.Pairs, ite
     spelled = {item: encoding.spell(item) for item in (EOS, *range(items))}
     counted = pairs.changed | pairs.kept
     if all(len(tokens) == 1 for tokens in spelled.values()):
-        outputs = pairs.swapped & is_scored(rows)[pairs.base]
+        outputs = pairs.reach & is_scored(rows)[pairs.base]
         stretches = [(pair, np.flatnonzero(row)) for pair, row in enumerate(outputs)]
     else:
         outputs = counted
         stretches = [(pair, np.array([position])) for pair, position in np.argwhere(outputs)]
     base, source, wrong_source = (
-        _cut(encoding.whole(rows[numbers], pairs.swapped), stretches)
+        _cut(encoding.whole(rows[numbers], pairs.reach), pairs.swapped, stretches)
         for numbers in (pairs.base, pairs.source, pairs.wrong_source)
     )
     expected = np.where(counted, pairs.expected, EOS)  # the rest is not scored, so any token does
@@ -103,16 +118,18 @@ def encode_pairs(encoding: Encoding, rows: Rows, pairs: program_pairs.Pairs, ite
     )
 
 
-def swap_pairs(plan: Plan, encoding: Encoding) -> tuple[dict[str, PairSets], pd.DataFrame]:
+def swap_pairs(
+    plan: Plan, encoding: Encoding, rows: Sequences, studied: Mapping[str, Regions]
+) -> tuple[dict[str, PairSets], pd.DataFrame]:
     """The pairs of each intermediate that has enough, and the table `interchange_pairs`."""
-    sequences, items = _sequences(plan), plan.settings.data.items
-    traced = trace_rows(plan.task.program, sequences["fit"])
+    sequences, items = _sequences(plan, rows), plan.settings.data.items
     sets: dict[str, PairSets] = {}
     summary = []
-    for name in traced.intermediates:
+    for name, regions in studied.items():
         # A variable that follows from the output step is the same in all aligned pairs.
-        for aligned in (True, False):
-            drawn = _draw(plan, name, sequences, aligned)
+        for beyond_source, aligned in product((True, False), repeat=2):
+            pairing = program_pairs.Pairing(regions, aligned, beyond_source)
+            drawn = _draw(plan, name, sequences, pairing)
             if not (remark := _obstacle(drawn)):
                 break
         if not remark:
@@ -120,10 +137,26 @@ def swap_pairs(plan: Plan, encoding: Encoding) -> tuple[dict[str, PairSets], pd.
                 part: encode_pairs(encoding, sequences[part], pairs, items)
                 for part, pairs in drawn.items()
             }
-            if program_pairs.is_only_the_output(traced, name, sequences["fit"]):
-                remark = ONLY_OUTPUT
+            remark = "" if beyond_source else ONLY_OUTPUT
         if remark:
             note(f"  {name}: {remark}")
         counts = {part: len(drawn[part].base) if part in drawn else 0 for part in _SHARES}
-        summary.append({"variable": name, **counts, "aligned": aligned, "note": remark})
+        details = {"aligned": aligned, "note": remark, "positions": place_name(regions)}
+        summary.append({"variable": name} | counts | details)
     return sets, pd.DataFrame(summary)
+
+
+def corrupted_texts(plan: Plan, encoding: Encoding, sequences: Sequences) -> dict[str, Pairs]:
+    """Unseen sequences with one wrong token in the input, or in the output so far."""
+    rows, data, found = _sequences(plan, sequences)["test"], plan.settings.data, {}
+    count = max(2, int(_SHARES["test"] * plan.sizes.interchange_pairs))
+    for side, region in (("input", INPUT), ("output", LATER_OUTPUT)):
+        rng = np.random.default_rng(data.seed)
+        try:
+            corrupted = corrupt(plan.task.program, rows, region, data.items, count, rng)
+        except InputError as error:
+            note(f"  The program fails on a corrupted sequence, so none is scored. {error}")
+            return {}
+        if corrupted:
+            found[side] = encode_pairs(encoding, *corrupted, data.items)
+    return found

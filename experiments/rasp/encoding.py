@@ -37,8 +37,11 @@ class AsIds:
         return [item % self.vocab_size]
 
 
-def with_outputs(encoding: Encoding, rows: Rows) -> Inputs:
-    """Marks the output positions, and expects the true output and its EOS."""
+def with_outputs(
+    encoding: Encoding, rows: Rows, marked: Bool[np.ndarray, "batch seq"] | None = None
+) -> Inputs:
+    """Expects the true output and its EOS. By default, the output positions are marked."""
     whole = encoding.whole(rows, is_scored(rows))
     answers = [ids[marks[0] + 1 :] for ids, marks in zip(whole.ids, whole.marks, strict=True)]
-    return Inputs([ids[:-1] for ids in whole.ids], whole.marks, answers, whole.prefix)
+    marks = whole.marks if marked is None else encoding.whole(rows, marked).marks
+    return Inputs([ids[:-1] for ids in whole.ids], marks, answers, whole.prefix)

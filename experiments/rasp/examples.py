@@ -1,16 +1,21 @@
-"""A task becomes the method's examples: its intermediates label the output positions."""
+"""A task becomes the method's examples: its intermediates label the positions that read them."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
-from experiments.method.examples import Examples, Trials
+from experiments.method.examples import EVERYWHERE, Column, Examples, Sample, Trials
+from experiments.method.use import UseTrials
 from experiments.rasp.encoding import Encoding, with_outputs
 from experiments.rasp.plan import Plan
 from jax_rasp.tasks.check import spread
 from jax_rasp.tasks.data import fitting_rows, lengths_up_to, unseen_set
-from jax_rasp.tasks.labels import baseline_guesses, label_outputs
+from jax_rasp.tasks.labels import Tokens, baseline_guesses, label_tokens, require_few_classes
+from jax_rasp.tasks.regions import OUTPUT, Mask, Regions, marks_in, place_name, regions_read
 from jax_rasp.tasks.task import Rows, lengths_of
+from jax_rasp.tasks.tracing import trace_rows
 from stats.errors import InputError
 
 _LONGER_LENGTHS = 8
@@ -41,43 +46,108 @@ def draw_sequences(plan: Plan) -> Sequences:
     return Sequences(fit, test)
 
 
-def probe_examples(plan: Plan, encoding: Encoding) -> tuple[Examples, Examples]:
-    """For the fit, `probe_tokens` output positions; for the test, all. Lookups learn from all."""
-    rows, data = draw_sequences(plan), plan.settings.data
-    fit, test = (label_outputs(plan.task.program, part) for part in (rows.fit, rows.test))
-    order = np.random.default_rng(data.seed).permutation(len(fit.sequence))
-    picked = order[: plan.sizes.probe_tokens]
-    fit_examples = Examples(
-        inputs=with_outputs(encoding, rows.fit),
-        marks=picked,
-        labels=fit.take(picked).labels,
-        units=fit.sequence[picked],
-        longer=np.zeros(len(picked), dtype=bool),
-        guesses={},
-    )
-    test_examples = Examples(
-        inputs=with_outputs(encoding, rows.test),
-        marks=np.arange(len(test.sequence)),
-        labels=test.labels,
-        units=test.sequence,
-        longer=(lengths_of(rows.test) > data.train_length)[test.sequence],
-        guesses={name: baseline_guesses(name, fit, test) for name in test.labels},
-    )
-    return fit_examples, test_examples
+def regions_studied(plan: Plan) -> dict[str, Regions]:
+    """Where the program reads each intermediate. One that it never reads gets the output."""
+    rows = fitting_rows(plan.task, plan.settings.data, 1000)
+    read = regions_read(plan.task.program, rows, np.random.default_rng(plan.settings.seed))
+    return {name: regions or OUTPUT for name, regions in read.items()}
 
 
-def erasure_trials(plan: Plan, encoding: Encoding) -> tuple[Trials, Trials]:
-    """Validation and test sequences, which are different ones."""
+class _Labelled:
+    """Sequences that are marked in all the regions of a study, so that one pass reads them."""
+
+    def __init__(
+        self, plan: Plan, encoding: Encoding, rows: Rows, places: Collection[Regions]
+    ) -> None:
+        self._rows, self._traced = rows, trace_rows(plan.task.program, rows)
+        self._marked: Mask = np.any([marks_in(rows, regions) for regions in places], axis=0)
+        self._inputs = with_outputs(encoding, rows, self._marked)
+        self._longer = lengths_of(rows) > plan.settings.data.train_length
+
+    def tokens(self, regions: Regions) -> Tokens:
+        return label_tokens(self._traced, self._rows, marks_in(self._rows, regions))
+
+    def examples(
+        self, regions: Regions, picked: Column | slice, guesses: Mapping[str, Mapping[str, Column]]
+    ) -> Examples:
+        tokens = self.tokens(regions).take(picked)
+        steps = tokens.keys["step"]
+        positions = {
+            "side": np.where(steps < 0, "prompt", "output"),
+            "index": np.where(steps < 0, -1 - steps, steps),
+        }
+        return Examples(
+            inputs=self._inputs,
+            marks=np.flatnonzero(marks_in(self._rows, regions)[self._marked])[picked],
+            labels=tokens.labels,
+            keys=tokens.keys,
+            positions=pd.DataFrame(positions),
+            units=tokens.sequence,
+            longer=self._longer[tokens.sequence],
+            guesses=guesses,
+        )
+
+
+def _sample(
+    plan: Plan, fit: _Labelled, test: _Labelled, regions: Regions, names: list[str]
+) -> Sample:
+    """For the fit, `probe_tokens` positions; for the test, all. Lookups learn from all."""
+    known, new, seed = fit.tokens(regions), test.tokens(regions), plan.settings.seed
+    picked = np.random.default_rng(seed).permutation(len(known.sequence))[: plan.sizes.probe_tokens]
+    for name in names:
+        require_few_classes(name, known)
+
+    def shuffled(name: str, draw: int) -> Column:
+        return known.labels[name][known.shuffle(np.random.default_rng([seed, draw]))[picked]]
+
+    guesses = {name: baseline_guesses(name, known, new) for name in names}
+    return Sample(
+        place_name(regions),
+        fit.examples(regions, picked, {}),
+        test.examples(regions, slice(None), guesses),
+        shuffled,
+    )
+
+
+def probe_samples(
+    plan: Plan, encoding: Encoding, rows: Sequences, studied: Mapping[str, Regions]
+) -> tuple[dict[str, Sample], Sample]:
+    """Each intermediate's sample, and that of the output positions, where the paper probes all."""
+    names: dict[Regions, list[str]] = {OUTPUT: list(studied)}
+    for name, regions in studied.items():
+        if regions != OUTPUT:
+            names.setdefault(regions, []).append(name)
+    fit, test = (_Labelled(plan, encoding, part, names) for part in (rows.fit, rows.test))
+    samples = {regions: _sample(plan, fit, test, regions, names[regions]) for regions in names}
+    return {name: samples[regions] for name, regions in studied.items()}, samples[OUTPUT]
+
+
+def erasure_trials(
+    plan: Plan, encoding: Encoding, places: Collection[Regions]
+) -> tuple[Trials, UseTrials]:
+    """Unseen sequences of evenly spaced lengths, and those for the test of use. That test keeps
+    to the training lengths, since an erasure can break longer sequences in ways of its own."""
     task, data, count = plan.task, plan.settings.data, plan.sizes.erase_samples
+
+    def trials(rows: Rows) -> Trials:
+        inputs = {place_name(at): with_outputs(encoding, rows, marks_in(rows, at)) for at in places}
+        everywhere = with_outputs(encoding, rows).marked_everywhere()
+        return Trials(inputs | {EVERYWHERE: everywhere}, lengths_of(rows))
+
     lengths = spread(lengths_up_to(task, data, data.test_length), plan.sizes.erase_lengths)
-    validation = unseen_set(task, data, dict.fromkeys(lengths, slice(1, count + 1, 2)))
-    test = unseen_set(task, data, dict.fromkeys(lengths, slice(0, 2 * count, 2)))
-    if min(len(validation), len(test)) < 2:
+    spaced = unseen_set(task, data, dict.fromkeys(lengths, slice(0, 2 * count, 2)))
+    if len(spaced) < 2:
         raise InputError(
-            f"{task.name} has too few unseen sequences to choose an erasure and test it. "
+            f"{task.name} has too few unseen sequences to test an erasure. "
             "Raise erase_samples, test_samples or test_length."
         )
-    return (
-        Trials(with_outputs(encoding, validation), lengths_of(validation)),
-        Trials(with_outputs(encoding, test), lengths_of(test)),
+    short = lengths_up_to(task, data, data.train_length)
+    each = max(2, -(-count * len(lengths) // len(short)))
+    familiar = unseen_set(task, data, dict.fromkeys(short, slice(each)))
+    chooses = np.arange(len(familiar)) % 3 == 1
+    longer = spaced[lengths_of(spaced) > data.train_length]
+    return trials(spaced), UseTrials(
+        validation=trials(familiar[chooses]),
+        test=trials(familiar[~chooses]),
+        longer=trials(longer) if len(longer) else None,
     )

@@ -1,17 +1,18 @@
 """When each intermediate becomes readable: a new probe at every kept checkpoint."""
 
+from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
 import pandas as pd
 
 from experiments.console import progress
-from experiments.method.examples import Examples, all_correct
+from experiments.method.examples import Examples, Sample, all_correct, read_samples
 from experiments.method.findings import Findings
-from experiments.method.probe import fit_probes, read_both
-from experiments.rasp.encoding import AsIds
-from experiments.rasp.examples import probe_examples
+from experiments.method.penalties import fit_each_layer
+from experiments.method.probe import correct_by_layer
 from experiments.rasp.plan import Plan
+from experiments.rasp.subject import Subject
 from experiments.rasp.trained import snapshot_at
 from experiments.run_folder.folder import RunFolder
 from experiments.run_folder.pieces import Piece
@@ -20,16 +21,16 @@ from stats.edits import Edit, Site
 from stats.lookup import LOOKUPS
 
 
-def _measure(run: RunFolder, plan: Plan, fit: Examples, test: Examples, step: int) -> Piece:
+def _measure(run: RunFolder, plan: Plan, samples: Mapping[str, Sample], step: int) -> Piece:
     """`accuracy` by variable and layer, and `exact_match` at the training lengths and beyond."""
     config = plan.settings.decoder
     model = FrozenDecoder(config, snapshot_at(run, plan.settings, step).params)
-    fit_x, test_x = read_both(model, fit, test, range(config.depth))
-    accuracy = []
-    for name, labels in fit.labels.items():
-        sweep = fit_probes(fit_x, labels, fit.units, seeds=[plan.settings.seed])
-        guesses = sweep.predict(test_x[~test.longer])[:, 0]
-        accuracy.append((guesses == test.labels[name][~test.longer]).mean(axis=1))
+    activations, accuracy = read_samples(model, [*samples.values()], range(config.depth)), []
+    for name, sample in samples.items():
+        fit, test, x = sample.fit, sample.test, activations[sample.place]
+        sweeps = fit_each_layer(x.fit, fit.labels[name], fit.units, [plan.settings.seed])
+        by_layer = correct_by_layer(sweeps, x.test, test, name)
+        accuracy.append([correct[:, ~test.longer].mean() for correct in by_layer])
     scores = model.run(test.inputs, [Edit(Site(config.depth - 1))])
     (right,) = all_correct(scores, test.inputs.text_of_answer, len(test.inputs))
     is_longer = np.isin(np.arange(len(right)), test.units[test.longer])
@@ -47,15 +48,15 @@ def _best_lookup(test: Examples, name: str) -> float:
 
 def probe_history(run: RunFolder, plan: Plan) -> Findings:
     """The tables `probes_by_step` and `exact_match_by_step`, on the probes' own sequences."""
-    fit, test = probe_examples(plan, AsIds(plan.settings.data.vocab_size))
+    samples, _ = Subject.decoder(plan, snapshot_at(run, plan.settings, 0).params).samples
     steps, keep = [0, *plan.settings.kept_steps], run.pieces("history")
     probes, scores = [], []
     with progress("Checkpoints", len(steps)) as advance:
         for step in steps:
-            found = keep(step, partial(_measure, run, plan, fit, test, step))
+            found = keep(step, partial(_measure, run, plan, samples, step))
             scores.append((step, *found["exact_match"]))
-            for name, by_layer in zip(fit.labels, found["accuracy"], strict=True):
-                lookup = _best_lookup(test, name)
+            for name, by_layer in zip(samples, found["accuracy"], strict=True):
+                lookup = _best_lookup(samples[name].test, name)
                 probes += [(step, name, *each, lookup) for each in enumerate(by_layer)]
             advance()
     probe_columns = ["step", "variable", "layer", "accuracy", "best_lookup"]

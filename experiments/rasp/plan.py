@@ -21,8 +21,8 @@ _STAGE_SETTINGS = {
     "evaluate": ("test_length", "test_samples"),
     "probe": ("test_length", "test_samples", "probe_tokens", "probe_splits"),
     "history": (),
-    "erase": ("erase_lengths", "erase_samples"),
-    "interchange": ("interchange_pairs", "interchange_steps"),
+    "erase": ("erase_lengths", "erase_samples", "rank_step"),
+    "interchange": ("interchange_pairs", "interchange_steps", "rank_step"),
 }
 # One changes no result, and the other is recorded apart.
 _NOT_TRAINING = {"checkpoint_every", "seed"}.union(*_STAGE_SETTINGS.values())
@@ -40,6 +40,7 @@ _SWITCHES = (
     "position_encoding",
     "keep_every",
 )
+_REVISIONS = {"probe": 1, "erase": 1, "interchange": 1}
 _NEEDS = {
     "train": [],
     "evaluate": ["train"],
@@ -78,10 +79,6 @@ class Plan:
     def with_seed(self, seed: int) -> "Plan":
         return replace(self, settings=Settings.of(self.settings.values | {"seed": seed}))
 
-    def probe_revision(self, width: int) -> int:
-        """Revision 0 overrated a probe on validation rows, where it had fewer rows than weights."""
-        return int(self.sizes.probe_tokens <= 1.5 * width)
-
     def stage(self, name: str, outputs: Sequence[str], device: str) -> Stage:
         values = self.values
         if name == "train":
@@ -99,7 +96,7 @@ class Plan:
             inputs=self.hashes.get(name, {}),
             needs=_NEEDS[name],
             device=device,
-            revision=self.probe_revision(values["width"]) if name == "probe" else 0,
+            revision=_REVISIONS.get(name, 0),
         )
 
 

@@ -17,6 +17,7 @@ _STUDY_LIMITS = {
     "erase_samples": 100_000,
     "interchange_pairs": 1_000_000,
     "interchange_steps": 1_000_000,
+    "rank_step": 1024,
 }
 
 
@@ -30,6 +31,7 @@ class StudySizes:
     erase_samples: int = 32
     interchange_pairs: int = 2048
     interchange_steps: int = 400
+    rank_step: int = 2
 
     def __post_init__(self) -> None:
         require_numbers(self, _STUDY_LIMITS)
@@ -61,6 +63,24 @@ _PAPER_ROWS = {
     "dedup": (768, 5_000_000, 1024, 1e-3, 1e-6),
     OWN_TASK: (768, 5_000_000, 1024, 1e-3, 1e-6),
 }
+
+# The paper's model and optimiser, with fewer layers, items and steps. A probe over every item has
+# a rank under half the width, so erasing it leaves something to measure.
+_STANDARD: Values = {
+    "depth": 3,
+    "heads": 4,
+    "width": 96,
+    "vocab_size": 48,
+    "positions": 64,
+    "test_length": 52,
+    "batch_size": 32,
+    "learning_rate": 1e-3,
+    "probe_splits": 1,
+    "interchange_pairs": 1024,
+    "interchange_steps": 100,
+    "rank_step": 4,
+}
+_STANDARD_STEPS = {"copy": 3000, "sort": 4500, "count": 4500, "dedup": 9000, OWN_TASK: 4500}
 
 _SMALL: Values = {
     "depth": 2,
@@ -115,9 +135,9 @@ PRETRAINED_SETTINGS = [
 
 def pretrained_sizes(task: str, preset: str) -> dict[str, str]:
     """A pretrained model costs a thousand times as much a token, so `quick` gives it fewer."""
-    sizes = {}
-    if preset == "quick":
-        sizes = {"test_samples": 32, "probe_tokens": 2000, "probe_splits": 1}
+    sizes = {"rank_step": 4}
+    if preset in ("quick", "standard"):
+        sizes |= {"test_samples": 32, "probe_tokens": 2000, "probe_splits": 1}
         sizes |= {"erase_lengths": 3, "erase_samples": 16}
         sizes |= {"interchange_pairs": 128, "interchange_steps": 30}
     if task in _RANGES:  # a task file keeps its own lengths and tokens
@@ -127,8 +147,13 @@ def pretrained_sizes(task: str, preset: str) -> dict[str, str]:
 
 def _preset_values(task: str, preset: str) -> Values:
     paper = dict(zip(_PAPER_COLUMNS, _PAPER_ROWS[task], strict=True))
+    sequences = round(_STANDARD_STEPS[task] * _STANDARD["batch_size"] / (1 - DataConfig.holdout))
+    standard = paper | _STANDARD | {"dataset_size": sequences}
+    if task == "count":  # it has few sequences of each length, so erasure takes every length
+        standard["erase_lengths"] = standard["vocab_size"] - 2
     presets = {
         "quick": _SMALL | _SHARP | _QUICK[task],
+        "standard": standard,
         "paper": {"depth": 6, "heads": 8, **paper},
         "smoke": _SMALL | _SMOKE,
     }

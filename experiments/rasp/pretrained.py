@@ -30,8 +30,6 @@ from jax_rasp.runtime.devices import choose_devices, using
 from jax_rasp.tasks.data import fitting_rows
 from stats.errors import InputError, require_choice
 
-_EFFORT = Effort(rank_step=4, cut_draws=3, pairs_a_step=8)
-
 
 def _probe_devices(device: str) -> list[Any]:
     """JAX shares the model's device if it can use it."""
@@ -88,7 +86,8 @@ def pretrained_command(
     chosen = choose_layers(layers, source.depth, inner)
     check_plan(plan, for_probing=True)
     examples = worked_examples(plan.task, data, shots)
-    subject = Subject(plan, source, AsText(source, examples), chosen, _EFFORT)
+    effort = Effort(rank_step=plan.sizes.rank_step, cut_draws=3, pairs_a_step=8)
+    subject = Subject(plan, source, AsText(source, examples), chosen, source.depth, effort)
     folder = out or RUNS / slug(f"{plan.task.name}-{Path(model).resolve().name}")
     keep_compiled()
 
@@ -108,9 +107,7 @@ def pretrained_command(
         def stage(name: str) -> Stage:
             planned = plan.stage(name, OUTPUTS[name], str(source.device))
             if name == "probe":
-                settings = {**planned.settings, "layers": chosen}
-                revision = plan.probe_revision(source.width)
-                planned = replace(planned, settings=settings, revision=revision)
+                planned = replace(planned, settings={**planned.settings, "layers": chosen})
             return replace(planned, needs=["prompt"]) if planned.needs == ["train"] else planned
 
         source.adopt_dtype(run, "prompt")

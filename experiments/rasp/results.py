@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from experiments.method.findings import Findings
+from experiments.method.swap_verdicts import interchange_verdicts
 from experiments.method.verdicts import judge_variables
 from experiments.pages.page import Tables
 from experiments.pages.report import draw_report
@@ -27,12 +28,12 @@ OUTPUTS = {
     "train": ["checkpoints", *_tables("loss")],
     "prompt": _tables("prompt"),
     "evaluate": _tables("exact_match"),
-    "probe": [_ARRAYS["probe"], *_tables("probes", "probe_checks")],
+    "probe": [_ARRAYS["probe"], *_tables("probes", "probes_by_position", "probe_checks")],
     "history": _tables("probes_by_step", "exact_match_by_step"),
     "erase": _tables("erasure", "refit", "erasure_checks"),
     "interchange": [
         _ARRAYS["interchange"],
-        *_tables("interchange", "interchange_pairs", "interchange_checks"),
+        *_tables("interchange", "interchange_pairs", "interchange_checks", "corruptions"),
     ],
 }
 
@@ -75,6 +76,8 @@ class Results:
         tables = self.run.tables()
         if "probes" in tables:
             verdicts = judge_variables(tables, self.exact_match())
+            if "interchange_pairs" in tables:
+                verdicts = verdicts.merge(interchange_verdicts(tables, self.exact_match()))
             Findings({"verdicts": verdicts}).write(self.run, self.labels, derived=True)
         draw_report(self.run, PRESENTATION)
 

@@ -20,14 +20,15 @@ from jax_rasp.tasks import TASKS
 from stats.errors import InputError
 
 
-def _settings_in(folder: Path, task: str) -> dict[str, str]:
+def _settings_in(folder: Path, task: str) -> tuple[dict[str, str], str | None]:
+    """The settings of a folder's model, and the preset that has the sizes of its other stages."""
     if not (folder / MANIFEST).exists():
-        return {}
+        return {}, None
     with open_run(folder, "task") as run:
         if not was_trained_on(task, run.finished):
-            return {}
+            return {}, None
         note(f"Using the settings of the model in {folder}")
-        return recorded_settings(run.finished)
+        return recorded_settings(run.finished), run.about.get("preset")
 
 
 def analyse_command(
@@ -42,10 +43,10 @@ def analyse_command(
 ) -> Outcome:
     """Unless a preset or seed was given, this works on the model that the folder holds."""
     folder = out or RUNS / slug(task_name(task))
-    recorded = {} if model_given else _settings_in(folder, task)
+    recorded, folders_preset = ({}, None) if model_given else _settings_in(folder, task)
     if "steps" in overrides:
         recorded.pop("dataset_size", None)
-    plan = make_plan(task, preset, {**recorded, **overrides})
+    plan = make_plan(task, folders_preset or preset, {**recorded, **overrides})
     check_plan(plan, for_probing=True)
     tables, report = run_stages(plan, folder, device, steps, preset=None if recorded else preset)
     shown = views.headlines(tables, erasure="erase" in steps, swaps="interchange" in steps)

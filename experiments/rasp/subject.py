@@ -1,7 +1,7 @@
 """A task and a model, put through each step of the shared method."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
 import pandas as pd
@@ -10,19 +10,26 @@ from jaxtyping import PyTree
 from experiments.console import progress
 from experiments.method.controls import Effort
 from experiments.method.erase import erase_variables
-from experiments.method.examples import all_correct
+from experiments.method.examples import Sample, all_correct
 from experiments.method.findings import Findings
 from experiments.method.model import Models
 from experiments.method.probe import probe_variables
 from experiments.method.swap import swap_variables
-from experiments.rasp.counterfactuals import swap_pairs
+from experiments.rasp.counterfactuals import corrupted_texts, swap_pairs
 from experiments.rasp.encoding import AsIds, Encoding, with_outputs
-from experiments.rasp.examples import erasure_trials, probe_examples
+from experiments.rasp.examples import (
+    Sequences,
+    draw_sequences,
+    erasure_trials,
+    probe_samples,
+    regions_studied,
+)
 from experiments.rasp.plan import Plan
 from jax_rasp.decoder.frozen import FrozenDecoder
 from jax_rasp.decoder.settings import Settings
 from jax_rasp.decoder.train import initial_snapshot
 from jax_rasp.tasks.data import lengths_up_to, unseen_rows
+from jax_rasp.tasks.regions import Regions
 from stats.edits import Edit, Site
 from stats.subspace import Basis
 
@@ -51,13 +58,30 @@ class Subject:
     models: Models
     encoding: Encoding
     layers: Sequence[int]
-    effort: Effort = field(default_factory=Effort)
+    depth: int
+    effort: Effort
 
     @classmethod
     def decoder(cls, plan: Plan, params: PyTree) -> "Subject":
         config = plan.settings.decoder
         models = Decoders(plan.settings, params)
-        return cls(plan, models, AsIds(config.vocab_size), range(config.depth))
+        effort = Effort(rank_step=plan.sizes.rank_step)
+        return cls(
+            plan, models, AsIds(config.vocab_size), range(config.depth), config.depth, effort
+        )
+
+    @cached_property
+    def sequences(self) -> Sequences:
+        return draw_sequences(self.plan)
+
+    @cached_property
+    def regions(self) -> dict[str, Regions]:
+        return regions_studied(self.plan)
+
+    @cached_property
+    def samples(self) -> tuple[dict[str, Sample], Sample]:
+        """Each intermediate's, and that of the output positions."""
+        return probe_samples(self.plan, self.encoding, self.sequences, self.regions)
 
     def evaluate(self) -> Findings:
         """Exact match on the unseen sequences of each length that has some."""
@@ -77,19 +101,16 @@ class Subject:
         return Findings({"exact_match": table})
 
     def probe(self) -> Findings:
-        fit, test = probe_examples(self.plan, self.encoding)
         splits, seed = self.plan.sizes.probe_splits, self.plan.settings.seed
-        return probe_variables(self.models, fit, test, self.layers, splits=splits, seed=seed)
+        return probe_variables(self.models, *self.samples, self.layers, splits=splits, seed=seed)
 
     def erase(self, probes: Mapping[str, Basis]) -> Findings:
-        fit, test = probe_examples(self.plan, self.encoding)
-        validation_trials, test_trials = erasure_trials(self.plan, self.encoding)
+        trials, use_trials = erasure_trials(self.plan, self.encoding, set(self.regions.values()))
         findings = erase_variables(
             self.models.trained(),
-            fit,
-            test,
-            validation_trials=validation_trials,
-            test_trials=test_trials,
+            self.samples[0],
+            trials=trials,
+            use_trials=use_trials,
             layers=self.layers,
             probes=probes,
             effort=self.effort,
@@ -98,16 +119,31 @@ class Subject:
         findings.tables["erasure"]["train_length"] = self.plan.settings.data.train_length
         return findings
 
+    def corruptions(self) -> pd.DataFrame:
+        """How often the model writes all that the program does, from a wrong token on."""
+        rows = []
+        for side, texts in corrupted_texts(self.plan, self.encoding, self.sequences).items():
+            scores = self.models.trained().run(texts.base, [Edit(Site(self.layers[-1]))])
+            (correct,) = all_correct(scores, texts.outcomes, len(texts.units))
+            agrees = pd.Series(correct[texts.kept]).groupby(texts.units[texts.kept]).all()
+            rows.append((side, agrees.mean(), len(agrees)))
+        return pd.DataFrame(rows, columns=["corrupted", "agreement", "n"])
+
     def interchange(self, probes: Mapping[str, Basis]) -> Findings:
-        pairs, summary = swap_pairs(self.plan, self.encoding)
+        pairs, summary = swap_pairs(self.plan, self.encoding, self.sequences, self.regions)
+        corruptions = self.corruptions()
         findings = swap_variables(
             self.models,
             pairs,
+            self.samples[0],
             layers=self.layers,
+            last_block=self.depth - 1,
             probes=probes,
             steps=self.plan.sizes.interchange_steps,
             effort=self.effort,
             seed=self.plan.settings.seed,
         )
         findings.tables["interchange_pairs"] = summary
+        if len(corruptions):
+            findings.tables["corruptions"] = corruptions
         return findings

@@ -143,7 +143,11 @@ class TrainedDecoder:
         if "probe" not in self._run.finished or self.step != self.steps[-1]:
             raise InputError("Only the last step has probes, once rasp-probe has fitted them.")
         bases = self._run.arrays(PROBE_ARRAYS)
-        require_choice("variable", variable, sorted({key.rpartition("/")[0] for key in bases}))
+        require_choice(
+            "variable",
+            variable,
+            sorted({key.rpartition("/")[0] for key in bases if not key.endswith("/read")}),
+        )
         layer = whole_number(layer, "layer", EMBEDDING, self._config.depth - 1)
         return bases[basis_key(variable, layer)]
 

@@ -118,13 +118,22 @@ def _compile(config: DecoderConfig) -> _Compiled:
         return finish(layer, params, apply_edit(x, texts.marked, *edit), texts.expected)
 
     def search(
-        layer: int, rate: float, params: PyTree, data: Any, start: Array, rank: int, batches: Array
+        layer: int,
+        rate: float,
+        params: PyTree,
+        data: Any,
+        within: Array,
+        start: Array,
+        rank: int,
+        batches: Array,
     ) -> Float[Array, "width k"]:
         def loss(
             columns: Array, x: Residual, source: Residual, texts: Any, weights: Array
         ) -> Array:
             # QR keeps the span of the leading columns, so one compiled search serves every rank.
-            basis = jnp.linalg.qr(columns)[0] * (jnp.arange(columns.shape[1]) < rank)
+            basis = jnp.linalg.qr(_product(within, columns))[0] * (
+                jnp.arange(columns.shape[1]) < rank
+            )
             _, found = score(layer, params, x, texts, (_product(basis, basis.T), source))
             return -(found * weights).sum() / len(x)
 
@@ -138,7 +147,7 @@ def _compile(config: DecoderConfig) -> _Compiled:
             return (columns + updates, state), None
 
         (columns, _), _ = jax.lax.scan(step, (start, optimizer.init(start)), batches)
-        return jnp.linalg.qr(columns)[0]
+        return jnp.linalg.qr(_product(within, columns))[0]
 
     options = options_for_width(config.width)
     return _Compiled(
@@ -271,7 +280,7 @@ class FrozenDecoder:
             jax.device_put(padded),
             _scatter(search.weights, padded.answering),
         )
-        start = search.start.astype(np.float32)
+        within, start = search.within.astype(np.float32), search.start.astype(np.float32)
         run = partial(self._compiled.search, search.site.layer, search.rate, self._params, data)
-        found = {rank: run(start, rank, search.batches) for rank in ranks}
+        found = {rank: run(within, start, rank, search.batches) for rank in ranks}
         return [np.asarray(columns, np.float64).T[:rank] for rank, columns in found.items()]

@@ -7,8 +7,9 @@ from jaxtyping import Bool, Int
 
 from jax_rasp.language.program import EOS, Program
 from jax_rasp.tasks.data import is_scored
+from jax_rasp.tasks.regions import Regions, in_regions, one_of_each_row
 from jax_rasp.tasks.task import Rows, lengths_of
-from jax_rasp.tasks.tracing import Traced, trace_rows
+from jax_rasp.tasks.tracing import trace_rows
 
 _CANDIDATES = 8  # for each pair that is wanted
 
@@ -23,13 +24,26 @@ class Pairs(NamedTuple):
     source: Numbers
     wrong_source: Numbers
     """A third sequence, which reaches as far as the swap does."""
-    swapped: Mask
+    reach: Mask
     """Every position from which both the base and the source have a token left to predict."""
+    swapped: Mask
     expected: Int[np.ndarray, "pair seq"]
     changed: Mask
-    """The swapped output positions where the program now writes another token."""
+    """From the first swapped position on: the outputs where the program writes another token."""
     kept: Mask
     """Those where it writes the same."""
+
+
+class Pairing(NamedTuple):
+    """Which pairs are drawn, and where they are swapped."""
+
+    regions: Regions
+    aligned: bool = True
+    """The prompts have one length, so that a position is the same output step in both."""
+    beyond_source: bool = True
+    """A changed token is scored only if the source would not write it there either."""
+    single: bool = False
+    """Only one position is swapped."""
 
 
 def _candidates(
@@ -50,9 +64,9 @@ def _candidates(
     return base, source, partners(base, np.minimum(lengths[base], lengths[source]))
 
 
-def is_only_the_output(traced: Traced, name: str, rows: Rows) -> bool:
-    """Whether an intermediate equals the program's output at every scored position."""
-    return bool((traced.intermediates[name] == traced.output)[is_scored(rows)].all())
+def writable(rows: Rows, expected: Rows, items: int) -> Mask:
+    """The output positions where the program's value is a token, which a model could write."""
+    return is_scored(rows) & ((expected == EOS) | np.isin(expected, range(items)))
 
 
 def draw_pairs(
@@ -62,19 +76,20 @@ def draw_pairs(
     items: int,
     count: int,
     rng: np.random.Generator,
-    *,
-    aligned: bool = True,
+    pairing: Pairing,
 ) -> Pairs:
-    """Up to `count` distinct pairs whose swap of `name` changes the output. Those that are
-    `aligned` have prompts of one length, so that a position is the same output step in both.
+    """Up to `count` distinct pairs whose swap of `name` changes the output.
 
     Up to half are picked because the wrong source would give another output. Without them, a swap
     that merely destroys the variable could score as well as one that carries it over.
     """
-    base, source, wrong = _candidates(rows, _CANDIDATES * count, rng, aligned)
+    base, source, wrong = _candidates(rows, _CANDIDATES * count, rng, pairing.aligned)
     intact = trace_rows(program, rows)
-    lengths = lengths_of(rows)
-    swapped = np.arange(rows.shape[1]) < np.minimum(lengths[base], lengths[source])[:, None] - 1
+    lengths, is_read = lengths_of(rows), in_regions(rows, pairing.regions)
+    reach = np.arange(rows.shape[1]) < np.minimum(lengths[base], lengths[source])[:, None] - 1
+    swapped = reach & is_read[base] & is_read[source]
+    if pairing.single:
+        swapped = one_of_each_row(swapped, rng)
 
     def output_after_swap(donor: Numbers) -> Rows:
         replaced = {name: (swapped, intact.intermediates[name][donor])}
@@ -82,14 +97,14 @@ def draw_pairs(
 
     expected = output_after_swap(source)
     rival = output_after_swap(wrong)
-    # A program may answer with a value that is no token, which no model could write.
-    counted = (
-        swapped & is_scored(rows)[base] & ((expected == EOS) | np.isin(expected, range(items)))
-    )
-    changed = counted & (expected != intact.output[base])
+    counted = reach & (swapped.cumsum(axis=1) > 0) & writable(rows[base], expected, items)
+    kept = counted & (expected == intact.output[base])
+    changed = counted & ~kept
+    if pairing.beyond_source:
+        changed &= expected != intact.output[source]
     distinct = np.sort(np.unique(base * len(rows) + source, return_index=True)[1])
     usable = distinct[changed[distinct].any(axis=1)]
     telling = usable[(changed & (expected != rival))[usable].any(axis=1)][: count // 2]
     picked = np.concatenate([telling, usable[~np.isin(usable, telling)]])[:count]
-    parts = (base, source, wrong, swapped, expected, changed, counted & ~changed)
+    parts = (base, source, wrong, reach, swapped, expected, changed, kept)
     return Pairs(*(part[picked] for part in parts))

@@ -290,6 +290,7 @@ class HookedModel:
     def _search_rank(self, inputs: Inputs, search: Search, rank: int) -> Basis:
         device = input_device(self.module)
         columns = torch.tensor(search.start[:, :rank], dtype=torch.float32, device=device)
+        within = columns.new_tensor(search.within)
         optimizer = torch.optim.Adam([columns.requires_grad_()], lr=search.rate)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(search.batches))
         batched = self._may_batch(inputs)
@@ -297,7 +298,7 @@ class HookedModel:
 
             def gradient(texts: list[int], layout: layouts.Layout, step: Any = step) -> Tensor:
                 chosen = step[texts]
-                basis: Any = torch.linalg.qr(columns)[0].T
+                basis: Any = torch.linalg.qr(within @ columns)[0].T
                 swap = Edit.swap(search.site, search.source[inputs.marks_of(chosen)], basis)
                 logits = passes.edited_logits(self.module, self.sites, layout, [swap])
                 found = _log_probabilities(logits, inputs.take(chosen))[0]
@@ -310,4 +311,4 @@ class HookedModel:
             columns.grad = torch.stack([part for _, part in batches]).sum(dim=0)
             optimizer.step()
             schedule.step()
-        return torch.linalg.qr(columns.detach())[0].T.double().cpu().numpy()
+        return torch.linalg.qr(within @ columns.detach())[0].T.double().cpu().numpy()

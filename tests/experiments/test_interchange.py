@@ -8,10 +8,11 @@ import pytest
 
 from experiments.method.controls import Effort
 from experiments.method.examples import all_correct
-from experiments.method.verdicts import interchange_verdicts
+from experiments.method.swap_verdicts import FOLLOWING, interchange_verdicts
 from experiments.rasp.as_text import AsText, render
-from experiments.rasp.counterfactuals import encode_pairs
+from experiments.rasp.counterfactuals import encode_pairs, swap_pairs
 from experiments.rasp.encoding import AsIds
+from experiments.rasp.examples import draw_sequences, regions_studied
 from experiments.rasp.plan import make_plan
 from experiments.rasp.report import views
 from experiments.resources.language_model import Loaded, ModelSource
@@ -21,9 +22,9 @@ from jax_rasp import rasp
 from jax_rasp.decoder.frozen import FrozenDecoder
 from jax_rasp.decoder.train import decoder_builder, initial_snapshot
 from jax_rasp.tasks.data import fitting_rows, token_ids
-from jax_rasp.tasks.pairs import draw_pairs, is_only_the_output
+from jax_rasp.tasks.pairs import Pairing, draw_pairs
+from jax_rasp.tasks.regions import REGIONS
 from jax_rasp.tasks.task import EOS, lengths_of
-from jax_rasp.tasks.tracing import trace_rows
 from stats import random_basis
 from stats.edits import Edit, Site
 from tests.jax_rasp.test_training import hooked_logits
@@ -34,30 +35,43 @@ from tests.tiny_models import tiny_model
 planted = Planted(values=15, width=116)
 
 
-def rival_programs(x):
+def rival_programs(values):
     """The model computes a + b. This also gets there through a + c, which the model never forms."""
-    a, b, c = (rasp.index_select(x, rasp.full(x, at)) for at in (1, 2, 3))
-    rasp.named("unread", c)
-    mixed = rasp.named("a_plus_c", (rasp.named("a", a) + c) % planted.values)
-    return rasp.where(x == rasp.BOS, (mixed - c + b) % planted.values, rasp.full(x, EOS))
+
+    def program(x):
+        a, b, c = (rasp.index_select(x, rasp.full(x, at)) for at in (1, 2, 3))
+        rasp.named("unread", c)
+        mixed = rasp.named("a_plus_c", (rasp.named("a", a) + c) % values)
+        return rasp.where(x == rasp.BOS, (mixed - c + b) % values, rasp.full(x, EOS))
+
+    return program
+
+
+def swapped(model, program, framework="jax", layer=0, pairs=256):
+    sizes = {"interchange_pairs": pairs, "interchange_steps": 100, "probe_tokens": 400}
+    length = {2: 15, 4: 12, 15: 10}[model.values]  # so that there are enough distinct sequences
+    plan = model.plan(program, train_length=length, test_length=length + 1, **sizes)
+    effort = Effort(rank_step=16 if model.values > 4 else 3)
+    studied = replace(subject(framework, plan, model.params()), layers=[layer], effort=effort)
+    probes = {f"{name}/{at}/read": model.basis("a") for name in studied.regions for at in (0, 1)}
+    return studied.interchange(probes)
+
+
+def verdicts(found, exact_match=1):
+    table = interchange_verdicts(found.tables, exact_match)
+    return {row.variable: (row.interchange, row.interchange_reason) for row in table.itertuples()}
 
 
 @pytest.fixture(scope="module", params=["jax", "hugging face"])
 def found(request):
-    sizes = {"interchange_pairs": 1024, "interchange_steps": 100}
-    plan = planted.plan(rival_programs, train_length=10, test_length=11, **sizes)
-    probes = {f"{name}/{at}": planted.basis("a") for name in ("a", "a_plus_c") for at in (0, 1)}
-    studied = subject(request.param, plan, planted.params())
-    if request.param != "jax":  # whose steps are not compiled, so it tries fewer subspaces
-        studied = replace(studied, layers=[0], effort=Effort(rank_step=16))
-    return studied.interchange(probes)
+    return swapped(planted, rival_programs(15), framework=request.param, pairs=1024)
 
 
 def test_the_true_variable_is_followed_and_a_rival_stays_near_the_random_baseline(found):
     table = views.interchange(found.tables["interchange"].assign(task="planted")).set_index(
         "variable"
     )
-    assert table.loc["a", ["learned", "kept", "longer", "probe"]].min() >= 0.99
+    assert table.loc["a", ["learned", "kept", "longer", "probe", "means"]].min() >= 0.99
     assert table.loc["a", ["layer", "rank"]].tolist() == [0, 16]
     assert table.loc["a", ["random", "whole layer", "untrained", "wrong source"]].max() < 0.15
     best = (
@@ -71,34 +85,79 @@ def test_the_true_variable_is_followed_and_a_rival_stays_near_the_random_baselin
 
 
 def test_verdicts(found):
-    def verdicts(exact_match):
-        table = interchange_verdicts(
-            found.tables["interchange_pairs"], found.tables["interchange_checks"], exact_match
-        )
-        return {
-            row.variable: (row.interchange, row.interchange_reason) for row in table.itertuples()
-        }
-
-    assert verdicts(1)["a"] == ("follows the program", "")
-    assert verdicts(1)["a_plus_c"][0] == "does not follow"
-    assert verdicts(1)["unread"] == ("not tested", "no pair can change the output")
-    assert verdicts(0.2)["a"] == ("not tested", "the model cannot do the task")
+    assert verdicts(found)["a"] == ("follows the program", "")
+    assert verdicts(found)["a_plus_c"][0] == "does not follow"
+    assert verdicts(found)["unread"] == ("not tested", "no pair can change the output")
+    assert verdicts(found, 0.2)["a"] == ("not tested", "the model cannot do the task")
 
 
-def pairs_of(task, name, **options):
+@pytest.mark.parametrize("values", [2, 4])
+def test_with_few_values_the_true_variable_still_passes_and_its_rival_fails(values):
+    said = verdicts(swapped(Planted(values, width=48), rival_programs(values), pairs=512))
+    assert said["a"] == ("follows the program", "")
+    assert said["a_plus_c"][0] == "does not follow"
+
+
+def test_a_program_that_differs_only_after_a_wrong_output_token_is_not_followed():
+    def program(x):
+        a, b = (rasp.index_select(x, rasp.full(x, at)) for at in (1, 2))
+        total = (rasp.named("a", a) + b) % 4
+        return rasp.where(x == rasp.BOS, total, rasp.where(x == (a + b) % 4, rasp.full(x, EOS), x))
+
+    found = swapped(Planted(4, width=48), program)
+    assert found.tables["corruptions"].set_index("corrupted")["agreement"]["output"] == 0
+    assert verdicts(found)["a"][0] == "acts as the variable"
+
+
+def test_a_swap_after_the_last_block_is_only_a_read_out():
+    def program(x):
+        a, b, c = (rasp.index_select(x, rasp.full(x, at)) for at in (1, 2, 3))
+        shifted = rasp.named("sum_plus_c", (a + b + c) % 2)
+        return rasp.where(x == rasp.BOS, (shifted - c) % 2, rasp.full(x, EOS))
+
+    found = swapped(Planted(2, width=48), program, layer=1)
+    assert verdicts(found)["sum_plus_c"][0] == "read-out only"
+
+
+def test_a_copy_that_no_weight_reads_earns_nothing(monkeypatch):
+    """With a = b = 0 the model writes 0, and would write another value if anything wrote to a's
+    subspace. The program claims that it goes by way of c, of which the model has a dead copy."""
+    model = Planted(2, width=48, loudness=4)
+
+    def program(x):
+        c = rasp.index_select(x, rasp.full(x, 3))
+        return rasp.where(x == rasp.BOS, (rasp.named("c", c) != c) * 1, rasp.full(x, EOS))
+
+    def zeros_first(rng, size):
+        return [0, 0, *rng.integers(2, size=size + 1)]
+
+    monkeypatch.setattr(model, "sample", zeros_first)
+    guarded = swapped(model, program)
+    monkeypatch.setattr("experiments.method.swap._varying", lambda x: np.eye(48))
+    unguarded = swapped(model, program)
+    scores = [
+        where(each.tables["interchange"], condition="learned")["accuracy"].max()
+        for each in (guarded, unguarded)
+    ]
+    assert scores[0] < 0.05 < 0.4 < scores[1]
+    assert verdicts(guarded)["c"][0] not in FOLLOWING
+
+
+def pairs_of(task, name, aligned=True):
+    pairing = Pairing(REGIONS, aligned, beyond_source=False)
     plan = make_plan(task, "smoke")
     rows, rng = fitting_rows(plan.task, plan.settings.data, 200), np.random.default_rng(0)
     return (
         plan,
         rows,
-        draw_pairs(plan.task.program, name, rows, plan.settings.data.items, 150, rng, **options),
+        draw_pairs(plan.task.program, name, rows, plan.settings.data.items, 150, rng, pairing),
     )
 
 
 def test_the_expected_output_of_count_is_that_with_the_sources_end():
     _, rows, pairs = pairs_of("count", "count_end_num")
     lengths, early_ends = lengths_of(rows), 0
-    for base, source, wrong, _, expected, changed, _ in zip(*pairs, strict=True):
+    for base, source, wrong, _, _, expected, changed, _ in zip(*pairs, strict=True):
         reach = min(lengths[[base, source]]) - 1
         assert lengths[wrong] > reach
         tokens = rows[base, 5:reach]
@@ -112,11 +171,17 @@ def test_the_expected_output_of_count_is_that_with_the_sources_end():
     assert early_ends > 0.1 * len(pairs.base) > 10
 
 
-def test_an_intermediate_that_is_only_the_output_is_told_from_one_that_is_not():
-    for task, name, only in (("sort", "sort", True), ("count", "count_is_end", False)):
-        plan = make_plan(task, "smoke")
-        rows = fitting_rows(plan.task, plan.settings.data, 200)
-        assert is_only_the_output(trace_rows(plan.task.program, rows), name, rows) == only
+def test_only_tokens_that_neither_input_would_write_are_scored_where_the_program_reads():
+    plan = make_plan("count", "smoke")
+    rows, rng = fitting_rows(plan.task, plan.settings.data, 200), np.random.default_rng(0)
+    pairing = Pairing(("later output",), single=True)
+    pairs = draw_pairs(plan.task.program, "count_is_end", rows, 218, 100, rng, pairing)
+    assert pairs.swapped.sum(axis=1).tolist() == [1] * len(pairs.base) != []
+    assert not pairs.swapped[:, :5].any()
+    for side in (pairs.base, pairs.source):
+        assert (np.roll(rows[side], -1, axis=1) != pairs.expected)[pairs.changed].all()
+    _, summary = swap_pairs(plan, AsIds(220), draw_sequences(plan), regions_studied(plan))
+    assert summary["note"].tolist() == ["only the output", "", ""]
 
 
 def test_a_swap_equals_an_edit_of_one_whole_forward_pass():

@@ -58,11 +58,15 @@ def rasp_tables(verdict="decodable and used", reason=np.nan, swap="follows the p
     tables = {
         "exact_match": table("length exact_match train_length", (8, score, 10), (20, 0.4, 10)),
         "verdicts": table("verdict reason interchange", (verdict, reason, swap)),
-        "probe_checks": table("value baseline", (0.95, 0.1), (0.95, 0.3)),
+        "probe_checks": table(
+            "rival value baseline", ("majority", 0.95, 0.1), ("untrained", 0.95, 0.3)
+        ),
         "erasure_checks": table(
             "measure value baseline", ("intact", 0.7, 0.05), ("variance_matched", 0.6, 0.05)
-        ),
-        "interchange_checks": table("value baseline", (0.92, 0.25), (0.92, 0.02)),
+        ).assign(inseparable_from=np.nan),
+        "interchange_checks": table(
+            "rival value baseline", ("random", 0.92, 0.25), ("halfway", 0.92, 0.62)
+        ).assign(read_out=False),
     }
     return {name: rows.assign(task="count", variable="end") for name, rows in tables.items()}
 
@@ -113,11 +117,22 @@ def test_an_extraction_claims_nothing():
 def test_a_verdict_of_use_comes_with_its_control_and_its_limit():
     ability, probe, erasure, swap = answer(rasp_tables())
     assert "100% at the training lengths and 40% at greater lengths" in ability
-    assert 'reads "end" from the activations with 95% accuracy, against 30%' in probe
+    assert 'reads "end" from the activations with 95% accuracy, against 10% by chance' in probe
     assert "from 70% to 5%, against 60%" in erasure
-    assert "correlated variable can pass" in erasure
+    assert erasure.endswith("the model uses it.")
     assert "92% of the changed tokens that the code predicts, against 25%" in swap
-    assert "mirrors the output can pass" in swap
+    assert swap.endswith("“follows the program”.")
+    tied = rasp_tables()
+    tied["erasure_checks"]["inseparable_from"] = '"start"'
+    assert answer(tied)[2].endswith("or something that never disagrees with it.")
+
+
+def test_verdicts_of_an_earlier_method_are_not_repeated_as_findings():
+    tables = rasp_tables()
+    del tables["erasure_checks"]["inseparable_from"], tables["interchange_checks"]["read_out"]
+    *_, erasure, swap = answer(tables)
+    assert erasure.endswith("run rasp-erase again.")
+    assert swap.endswith("run rasp-interchange again.")
 
 
 @pytest.mark.parametrize(
@@ -125,7 +140,7 @@ def test_a_verdict_of_use_comes_with_its_control_and_its_limit():
     [
         ("decodable", "fails: erasing hurts", 1.0, "use is not shown."),
         ("decodable", "use not tested: run rasp-erase", 1.0, "by erasure: run rasp-erase."),
-        ("not decodable", "fails: beats shuffled labels", 1.0, "best control: no clear lead."),
+        ("not decodable", "fails: beats shuffled labels", 1.0, "no clear lead over chance."),
         ("not decodable", "fails: beats shuffled labels", 0.1, "show that a variable is used."),
         ("trivial", "follows from the token", 1.0, "the next token alone."),
     ],
@@ -133,7 +148,7 @@ def test_a_verdict_of_use_comes_with_its_control_and_its_limit():
 def test_no_other_verdict_reads_as_use(verdict, reason, score, ending):
     sentences = answer(rasp_tables(verdict, reason, "not tested", score))
     assert sentences[-1].endswith(ending)
-    assert "suggests use" not in " ".join(sentences)
+    assert "uses it" not in " ".join(sentences)
 
 
 def test_seeds_that_disagree_are_counted():

@@ -8,7 +8,11 @@ from tests import pinned
 
 # Rounding decides where a probe's fit stops, so another processor can turn a few close calls.
 TOLERANCES = {"rasp": 0.02, "pretrained": 0.02, "fars": 1e-4}
-CLOSE_CALLS = {("probes", "chosen")}
+CLOSE_CALLS = {
+    (table, column)
+    for table in ("probes", "refit")
+    for column in ("chosen", "converged", "grid_edge")
+}
 # These hold rank correlations on a few rows, which differ by up to 0.0012 between processors.
 RANKED_TABLES = dict.fromkeys(("analysis_evidence", "checks", "held_out", "leave_out"), 0.003)
 

@@ -4,11 +4,18 @@ import numpy as np
 import pytest
 from scipy.linalg import subspace_angles
 
-from experiments.method.probe import basis_key
-from experiments.method.verdicts import judge_variables
+from experiments.method.controls import Effort
+from experiments.method.correlates import held_apart, inseparable_from
+from experiments.method.erase import check_use
+from experiments.method.examples import read_samples
+from experiments.method.probe import read_key
+from experiments.method.verdicts import BEATS_SHUFFLES, judge_variables, why_erasure_fails
+from experiments.rasp.examples import erasure_trials
 from experiments.rasp.report import views
 from experiments.run_folder.files import where
 from jax_rasp.decoder.train import initial_snapshot
+from jax_rasp.rasp import full, index_select, named
+from stats import leace
 from tests.planted import Planted, subject
 
 planted = Planted(values=4, width=48)
@@ -34,11 +41,12 @@ def found(request):
 
 def test_a_variable_that_is_read_is_used_and_one_that_is_not_is_only_decodable(found):
     assert where(found.tables["erasure"], method="intact")["exact_match"].min() == 1
-    assert verdicts(found.tables, found.tables["exact_match"]["exact_match"].mean()) == {
+    said = verdicts(found.tables, found.tables["exact_match"]["exact_match"].mean())
+    assert said.pop("d") in ("not decodable", "inconclusive")
+    assert said == {
         "a": "decodable and used",
         "b": "decodable and used",
         "c": "decodable",
-        "d": "not decodable",
         "output": "trivial",
     }
     unread = where(found.tables["erasure"], variable="c").query("method in ('centred', 'leace')")
@@ -48,7 +56,7 @@ def test_a_variable_that_is_read_is_used_and_one_that_is_not_is_only_decodable(f
 @pytest.mark.parametrize("name", "abc")
 def test_the_probe_finds_the_planted_directions_and_no_earlier(found, name):
     truth = planted.basis(name)
-    basis = found.arrays[basis_key(name, 0)]
+    basis = found.arrays[read_key(name, 0)]
     assert len(basis) == len(truth)
     assert np.cos(subspace_angles(basis.T, truth.T)).min() > 0.97
     accuracy = where(found.tables["probes"], variable=name, condition="trained").set_index("layer")
@@ -75,6 +83,8 @@ def test_controls_match_the_rank_and_the_variance(found):
     matched = where(rows, method="variance_matched")["variance_removed"]
     own = where(rows, method="centred")["variance_removed"].iloc[0]
     np.testing.assert_allclose(matched, own, rtol=0.01)
+    check = where(found.tables["erasure_checks"], variable="a", measure="variance_matched").iloc[0]
+    assert check["control_variance_removed"] == pytest.approx(check["variance_removed"], rel=0.01)
 
 
 def test_an_untrained_model_is_never_called_used():
@@ -91,3 +101,46 @@ def test_no_verdict_on_use_when_random_erasure_breaks_the_model_too(found):
     checks = found.tables["erasure_checks"]
     broken = checks.assign(value=checks["value"].where(checks["measure"] != "random", 0.05))
     assert verdicts(found.tables | {"erasure_checks": broken}, exact_match=1)["a"] == "decodable"
+
+
+def test_use_needs_every_shuffle_beaten_and_tables_without_shuffles_do_not_show_it(found):
+    checks = found.tables["erasure_checks"]
+    last = where(checks, variable="a", check=BEATS_SHUFFLES).iloc[0]
+    assert (last["draws"], last["p"]) == (19, 0.05)
+    earlier = found.tables | {"erasure_checks": checks[checks["check"] != BEATS_SHUFFLES]}
+    assert verdicts(earlier, exact_match=1)["a"] == "decodable"
+
+
+def use_checks(studied, name):
+    model, sample = studied.models.trained(), studied.samples[0][name]
+    _, trials = erasure_trials(studied.plan, studied.encoding, [studied.regions[name]])
+    x = read_samples(model, [sample], [0, 1])[sample.place].fit
+    return check_use(
+        model, name, sample, x, trials=trials, layers=[0, 1], effort=Effort(rank_step=4), seed=0
+    )[2]
+
+
+def test_an_unread_variable_that_mostly_copies_a_used_one_is_not_used():
+    studied = subject("jax", Planted(4, width=48, copied=0.9).plan(), planted.params())
+    assert why_erasure_fails(use_checks(studied, "a")) is None
+    assert why_erasure_fails(use_checks(studied, "c")).startswith("use is not shown")
+
+    sample = studied.samples[0]["c"]
+    x = read_samples(studied.models.trained(), [sample], [0])[sample.place].fit
+    plain, apart = (
+        leace(rows[:, 0], sample.fit.labels["c"]).write
+        for rows in (x, held_apart(x, sample, "c", seed=0))
+    )
+    overlaps = [np.cos(subspace_angles(at.T, planted.basis("a").T)).max() for at in (plain, apart)]
+    assert overlaps[0] > 0.6 and overlaps[1] < 0.15
+
+
+def test_variables_that_never_disagree_are_said_not_to():
+    def program(x):
+        a = index_select(x, full(x, 1))
+        named("twin", (a + 1) % planted.values)
+        return planted.program(x)
+
+    studied = subject("jax", planted.plan(program), planted.params())
+    assert inseparable_from(studied.samples[0]["a"], "a") == ['"twin"']
+    assert inseparable_from(studied.samples[0]["b"], "b") == []

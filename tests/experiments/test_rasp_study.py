@@ -47,7 +47,8 @@ def test_the_tutorial_runs_as_printed(tutorial):
     assert list(tables["probes"])[:4] == ["variable", "layer", "condition", "accuracy"]
     assert set(tables["probes"]["layer"]) == {-1, 0}
     assert set(tables["probes"]["condition"]) == {
-        *("trained", "untrained", "shuffled", "majority", "token", "step", "next_token")
+        *("trained", "untrained", "shuffled", "majority", "token", "step", "next_token"),
+        *("paper", "token_and_step", "token_and_next_token", "step_and_next_token"),
     }
     assert list(tables["erasure"])[:6] == [
         *("variable", "layer", "method", "rank", "length", "exact_match")
@@ -57,7 +58,7 @@ def test_the_tutorial_runs_as_printed(tutorial):
     }
     assert list(tables["interchange"])[:5] == ["variable", "layer", "rank", "condition", "accuracy"]
     assert set(tables["interchange"]["condition"]) == {
-        *("learned", "probe", "random", "whole", "untrained", "wrong_source")
+        *("learned", "means", "probe", "random", "whole", "untrained", "wrong_source")
     }
     assert set(tables["verdicts"]["interchange_reason"]) == {"the model cannot do the task"}
     assert tables["verdicts"]["variable"].tolist() == ["lowest", "item"]

@@ -118,7 +118,12 @@ def test_an_example_passes_the_check_and_trains_on_other_sequences(name, inputs,
 
 @pytest.mark.parametrize(
     ("task", "sources"),
-    [("copy", ["next_token"]), ("count", [None, None, "next_token"]), ("dedup", [None, "step"])],
+    [
+        ("copy", ["next_token"]),
+        # The start is read only for the first output, where it is the next token.
+        ("count", ["next_token", None, "next_token"]),
+        ("dedup", [None, "step"]),
+    ],
 )
 def test_the_check_marks_what_a_lookup_predicts(task, sources):
     tables = json.loads(succeed("rasp-check", task, "--json").out)["tables"]
@@ -141,7 +146,7 @@ def test_the_check_marks_what_a_lookup_predicts(task, sources):
             (f"{name}=1e12", f"{name} can be at most")
             for name in FIELDS
             if FIELDS[name].type is int
-            and name not in ("seed", "heads", "dataset_size", "checkpoint_every")
+            and name not in ("seed", "heads", "dataset_size", "checkpoint_every", "keep_every")
         ),
     ],
 )

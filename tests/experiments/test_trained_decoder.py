@@ -215,11 +215,11 @@ def test_the_history_runs_from_the_untrained_probes_to_the_trained_ones(folder):
 def test_an_interrupted_history_resumes(copy, monkeypatch):
     table, measure, steps = Path("runs/echo/tables/probes_by_step.csv"), history._measure, []
 
-    def interrupted_once(run, plan, fit, test, step):
+    def interrupted_once(run, plan, samples, step):
         steps.append(step)
         if steps == [0, 60, 120]:
             raise KeyboardInterrupt
-        return measure(run, plan, fit, test, step)
+        return measure(run, plan, samples, step)
 
     whole = table.read_text()
     table.unlink()

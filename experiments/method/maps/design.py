@@ -43,7 +43,7 @@ class Design:
         return all(len(self.swappable(split)) for split in (FIT, VALIDATION, TEST))
 
     def interval(self, measure: Measure) -> Interval:
-        return unit_interval(measure.values, resamples=RESAMPLES, seed=self.seed)
+        return unit_interval(measure.values, measure.sizes, resamples=RESAMPLES, seed=self.seed)
 
     @property
     def chance(self) -> float:

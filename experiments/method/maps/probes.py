@@ -10,7 +10,7 @@ from experiments.method.checks import Check, Measure
 from experiments.method.findings import Findings
 from experiments.method.maps.design import TEST, BySite, Design, site_columns
 from experiments.method.maps.verdicts import site_checks
-from experiments.method.probe import fit_probes
+from experiments.method.penalties import fit_probes
 
 _GROUPS_FOR_ONE_SPLIT = 100
 _MOST_SPLITS = 8

@@ -10,11 +10,10 @@ import pandas as pd
 
 from experiments.method.checks import Check, Evidence
 from experiments.method.maps.design import TEST, Design, site_columns
-from experiments.method.verdicts import check_table
+from experiments.method.verdicts import LEAST_MARGIN, check_table, narrowing_needed
 from stats.edits import Site
 
 LEAST_EFFECT = 0.1
-LEAST_MARGIN = 0.05
 FEWEST_TEST_GROUPS = 5  # with fewer, no test that flips their signs can reach p ≤ 0.05
 
 USED, DECODABLE = "decodable and used", "decodable"
@@ -47,10 +46,7 @@ def site_name(row: pd.Series) -> str:
 def _more_groups(chance: pd.Series) -> str:
     """An interval narrows with the square root of the groups, until it excludes 0 or 0.05."""
     groups = chance["test_groups"]
-    reach = (chance["high"] - chance["low"]) / 2
-    room = max(chance["margin"], LEAST_MARGIN - chance["margin"])
-    narrowing = 0 if pd.isna(reach) else (reach / room) ** 2
-    times = max(2, math.ceil(max(narrowing, FEWEST_TEST_GROUPS / groups)))
+    times = max(2, math.ceil(max(narrowing_needed(chance), FEWEST_TEST_GROUPS / groups)))
     return f"{groups} test groups cannot tell, and about {times} times as many groups would"
 
 

@@ -11,6 +11,7 @@ from experiments.pages import plotting
 from experiments.pages.plotting import Style, curve, log_scale, panels, shared_legend
 from experiments.rasp.report.views import by_seed, draw_means
 from experiments.run_folder.files import where
+from stats.edits import EMBEDDING
 from stats.lookup import LOOKUPS
 
 _SHARE = (-0.04, 1.04)
@@ -42,6 +43,7 @@ _SWAPS: dict[str, Style] = {
         "label": "wrong source",
     },
     "probe": _METHODS["probe"] | {"label": "probe"},
+    "means": {"color": plotting.SKY, "marker": "P", "label": "mean differences"},
     "learned": {"color": plotting.GREEN, "marker": "D", "label": "learned"},
 }
 
@@ -101,7 +103,7 @@ def probes(table: pd.DataFrame) -> Figure:
     for axes, ((task, variable), variable_rows) in zip(grid, variables, strict=True):
         groups = variable_rows.groupby(["condition", "layer"])
         means = groups[["accuracy", "longer_accuracy"]].mean()
-        lookup = means.loc[list(LOOKUPS), "accuracy"].max()
+        lookup = variable_rows.groupby("condition")["accuracy"].mean().filter(LOOKUPS).max()
         axes.axhline(lookup, color=plotting.ORANGE, lw=4, alpha=0.5, label="best lookup")
         majority = means.loc["majority", "accuracy"].max()
         axes.axhline(majority, color=plotting.GREY, ls="--", lw=1, label="majority class")
@@ -117,6 +119,22 @@ def probes(table: pd.DataFrame) -> Figure:
         axes.set_xticks(layers, ["embedding", *map(str, layers[1:])])
         axes.set(xlabel="Layer", ylabel="Accuracy", ylim=_SHARE, title=f"{task}: {variable}")
     return shared_legend(figure, grid, columns=3)
+
+
+def probes_by_position(table: pd.DataFrame) -> Figure:
+    """Each layer's probe accuracy along the prompt and along the output."""
+    variables = table.groupby(["task", "variable", "side"], sort=False)
+    figure, grid = _grid(len(variables))
+    for axes, ((task, variable, side), rows) in zip(grid, variables, strict=True):
+        for layer, layer_rows in rows.groupby("layer"):
+            means = layer_rows.groupby("index", as_index=False)["accuracy"].mean()
+            label = "embedding" if layer == EMBEDDING else f"layer {layer}"
+            style = plotting.series_style(sorted(set(table["layer"])).index(layer))
+            curve(axes, means, "index", "accuracy", **style, label=label)
+        axes.locator_params(axis="x", integer=True, min_n_ticks=1)
+        along = "Position in the prompt" if side == "prompt" else "Output step"
+        axes.set(xlabel=along, ylabel="Accuracy", ylim=_SHARE, title=f"{task}: {variable}")
+    return shared_legend(figure, grid, columns=4)
 
 
 def probes_by_step(probes: pd.DataFrame, scores: pd.DataFrame) -> Figure:

@@ -6,14 +6,14 @@ from functools import partial
 
 import pandas as pd
 
-from experiments.method.verdicts import COMPETENT
+from experiments.method.swap_verdicts import CONTROLS, FOLLOWING, READ_OUT
+from experiments.method.verdicts import COMPETENT, UNTESTED
 from experiments.pages.page import Opening, Tables
 from experiments.pages.wording import counted, layer_list, listed, spanned
 from experiments.rasp.report import figures
 from experiments.run_folder.files import where
 
 _USED = "decodable and used"
-_UNTESTED = "use not tested: "
 
 
 def _run_keys(table: pd.DataFrame) -> list[str]:
@@ -70,37 +70,37 @@ def _readable(verdicts: pd.DataFrame, checks: pd.DataFrame) -> str:
     if len(trivial) == len(verdicts):
         return (
             f"{start}, but a probe can show nothing here: {_names(trivial, verdicts)} can be "
-            "guessed from the token, the step or the next token alone."
+            "guessed from the token, the step and the next token alone."
         )
     if len(trivial):
         start += f" ({trivial['variable'].nunique()} trivial to guess)"
     decodable = verdicts[verdicts["verdict"].isin(["decodable", _USED])]
-    if len(decodable):
-        accuracy, control = _beside_best_control(decodable, checks)
-        return (
-            f"{start}; a linear probe reads {_names(decodable, verdicts)} from the activations "
-            f"with {accuracy} accuracy, against {control} for the best control: a clear lead."
-        )
-    unread = verdicts[verdicts["verdict"] != "trivial"]
-    accuracy, control = _beside_best_control(unread, checks)
+    shown = decodable if len(decodable) else verdicts[verdicts["verdict"] != "trivial"]
+    accuracy, chance = _beside_best_control(shown, where(checks, rival="majority"))
+    _, untrained = _beside_best_control(shown, where(checks, rival="untrained"))
     return (
-        f"{start}; a linear probe reads {_names(unread, verdicts)} from the activations with "
-        f"{accuracy} accuracy, against {control} for the best control: no clear lead."
+        f"{start}; a linear probe reads {_names(shown, verdicts)} from the activations with "
+        f"{accuracy} accuracy, against {chance} by chance and {untrained} in an untrained model"
+        + ("." if len(decodable) else ": no clear lead over chance.")
     )
 
 
 def _erased(tables: Tables) -> list[str]:
     verdicts = tables["verdicts"]
     used, decodable = where(verdicts, verdict=_USED), where(verdicts, verdict="decodable")
-    reasons = decodable["reason"].astype(str)
-    tested = used if len(used) else decodable[~reasons.str.startswith(_UNTESTED)]
+    reasons = decodable["reason"].astype(str).str.replace(";.*", "", regex=True)
+    tested = used if len(used) else decodable[~reasons.str.startswith(UNTESTED)]
     if len(tested):
         checks = _checks_of(tested, tables["erasure_checks"])
         intact = where(checks, measure="intact")
         random = where(checks, measure="variance_matched")["value"]
         meaning = "use is not shown"
         if len(used):
-            meaning = "this suggests use, though an unused but correlated variable can pass too"
+            meaning = "the model uses it" if used["variable"].nunique() == 1 else "they are used"
+            if "inseparable_from" not in checks:
+                meaning = "an earlier rule called this use, so run rasp-erase again"
+            elif checks["inseparable_from"].dropna().astype(bool).any():
+                meaning += ", or something that never disagrees with it"
         return [
             f"Erasing {_names(tested, verdicts)} takes the share of right outputs from "
             f"{spanned(intact['value'])} to {spanned(intact['baseline'])}, against "
@@ -110,26 +110,29 @@ def _erased(tables: Tables) -> list[str]:
     if (_mean_by_run(familiar) < COMPETENT).all():
         return ["With so few outputs right, no erasure or swap can show that a variable is used."]
     if len(decodable):
-        why = "; ".join(reasons.str.removeprefix(_UNTESTED).unique())
+        why = "; ".join(reasons.str.removeprefix(UNTESTED).unique())
         return [f"Use was not tested by erasure: {why}."]
     return []
 
 
 def _swapped(tables: Tables) -> list[str]:
+    """On the best verdict that any variable earned."""
     verdicts = tables["verdicts"]
     if "interchange" not in verdicts:
         return []
-    follows = verdicts[verdicts["interchange"].isin(["follows the program", "follows in part"])]
-    tested = follows if len(follows) else where(verdicts, interchange="does not follow")
-    if tested.empty:
+    ranked = (*FOLLOWING, READ_OUT, "inconclusive", "does not follow")
+    best = next((verdict for verdict in ranked if verdict in set(verdicts["interchange"])), None)
+    if best is None:
         return []
-    agreement, control = _beside_best_control(tested, tables["interchange_checks"])
-    meaning = "no clear lead"
-    if len(follows):
-        meaning = "a clear lead, though a variable that only mirrors the output can pass too"
+    tested, checks = where(verdicts, interchange=best), tables["interchange_checks"]
+    if "read_out" not in checks:
+        return ["The swaps are from an earlier revision of the method: run rasp-interchange again."]
+    against = where(checks[checks["rival"].isin(CONTROLS)], read_out=best == READ_OUT)
+    agreement, control = _beside_best_control(tested, against)
     return [
         f"Swapping {_names(tested, verdicts)} between two inputs gives {agreement} of the changed "
-        f"tokens that the code predicts, against {control} for the best control: {meaning}."
+        f"tokens that the code predicts, against {control} for the best control, and the verdict "
+        f"is “{best}”."
     ]
 
 

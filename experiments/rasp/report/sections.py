@@ -5,6 +5,7 @@ from functools import partial
 
 import pandas as pd
 
+from experiments.method.swap_verdicts import SWAP_RULE
 from experiments.method.verdicts import RULE
 from experiments.pages.page import Section, Tables
 from experiments.pages.report import Presentation
@@ -12,6 +13,11 @@ from experiments.rasp.report import figures, views
 from experiments.rasp.report.opening import opening
 from experiments.rasp.report.views import exact_match_summary
 from experiments.run_folder.files import where
+
+_OUTDATED = (
+    "These tables are from an earlier revision of the method, whose tests of use can be passed by "
+    "noise. Run the command again: it keeps the model, and measures afresh."
+)
 
 
 def _exact_match(scores: pd.DataFrame, *, with_figure: bool) -> Section:
@@ -36,6 +42,12 @@ def _erasure_tables(tables: Tables) -> Iterator[Section]:
             "the width on, any erasure breaks the model, so the paper's test tells nothing there.",
             ours,
         )
+        yield Section(
+            "Erasure and length generalisation",
+            "The paper claims that these subspaces carry a model past its training length. If so, "
+            "erasing one should hurt longer sequences more than a random subspace does.",
+            views.table_1_by_range(tables["erasure"]),
+        )
         if "model" not in tables["erasure"] and len(theirs := views.published(ours)):
             yield Section(
                 "The paper's own Table 1",
@@ -43,15 +55,22 @@ def _erasure_tables(tables: Tables) -> Iterator[Section]:
                 'RASP". Their models have six layers of width 256 or 768.',
                 theirs,
             )
-    if "erasure_checks" in tables:
+
+
+def _test_of_use(checks: pd.DataFrame) -> Iterator[Section]:
+    yield Section(
+        "Erasure under the controls",
+        "The erasure that the verdict rests on, at the training lengths. It is LEACE, at the "
+        "positions where the program reads the variable, and its layer and rank were chosen on "
+        "validation sequences. Random is LEACE under shuffled labels. If it beats both controls, "
+        "the whole choice is repeated under shuffled labels, until one does as well.",
+        views.controlled_erasure(checks),
+    )
+    if "longer_value" in checks and checks["longer_value"].notna().any():
         yield Section(
-            "Erasure under the controls",
-            "The erasure that the verdict rests on. Its layer, rank and method (the centred probe "
-            "or LEACE) were chosen on validation sequences. It and its controls keep the mean, "
-            "and touch only the output positions. Random is a uniform subspace for the probe, and "
-            "LEACE under shuffled labels for LEACE. The column “as harmful” counts the subspaces "
-            "of equal variance that did at least as much damage.",
-            views.controlled_erasure(tables["erasure_checks"]),
+            "The same erasure on longer sequences",
+            "No verdict rests on these. The erasure was fitted at the training lengths.",
+            views.controlled_erasure_when_longer(checks),
         )
 
 
@@ -76,11 +95,11 @@ def _interchange(tables: Tables) -> Iterator[Section]:
     if "interchange" in tables:
         yield Section(
             "Interchange",
-            "One subspace of one layer takes its values from another input, at every position that "
-            "both inputs have. The score is how often the model then writes what the program "
-            "writes with that intermediate swapped, over the tokens where that output changes. "
-            "Kept is the share of the other tokens that stay right. The layer and rank were chosen "
-            "on validation sequences, and the score is on unseen ones.",
+            "One subspace of one layer takes its values from another input, wherever the program "
+            "reads the variable. The score is how often the model then writes what the program "
+            "does, over the tokens that neither input would have given. Kept is the share of the "
+            "unchanged tokens that stay right. Means is the subspace of the labels' means. "
+            "The layer and rank were chosen on validation sequences, before the last block.",
             views.interchange(tables["interchange"]),
         )
         for task, rows in tables["interchange"].groupby("task", sort=False):
@@ -90,6 +109,14 @@ def _interchange(tables: Tables) -> Iterator[Section]:
                 "layer makes the model write the source's own output.",
                 figure=(f"interchange_{task}", partial(figures.interchange, rows)),
             )
+    if "corruptions" in tables:
+        yield Section(
+            "Corrupted sequences",
+            "One token of the input, or of the output so far, is replaced. Agreement is the share "
+            "of sequences on which the model then predicts every token as the program does. "
+            "Programs that solve the task in different ways part ways here.",
+            views.corruptions(tables["corruptions"]),
+        )
     yield Section(
         "The pairs of the interchange",
         "How many pairs of inputs changed the program's output, and were used.",
@@ -156,11 +183,11 @@ def _details(tables: Tables) -> Iterator[Section]:
         )
     kinds = ("probe_checks", "erasure_checks", "interchange_checks")
     checks = pd.concat(tables[name] for name in kinds if name in tables)
-    shown = ("task", "variable", "seed", "check", "value", "baseline", "low", "high", "p", "passed")
+    shown = ("task", "variable", "seed", "layer", "check", "value", "baseline", "low", "high", "p")
     yield Section(
         "Every check",
         "Low and high bound the margin of the value over its baseline, by resampling sequences.",
-        checks[[column for column in shown if column in checks]],
+        checks[[column for column in (*shown, "passed") if column in checks]],
         folded=True,
     )
 
@@ -169,7 +196,9 @@ def sections(tables: Tables) -> Iterator[Section]:
     if "prompt" in tables:
         yield from _pretrained(tables)
     if "verdicts" in tables:
-        text = RULE
+        text = f"{RULE} {SWAP_RULE}" if "interchange" in tables["verdicts"] else RULE
+        if "probes" in tables and "positions" not in tables["probes"]:
+            text = _OUTDATED
         if "seed" in tables["verdicts"]:
             text += " Brackets below are 95% intervals across seeds."
         yield Section("Verdicts", text, views.verdicts(tables["verdicts"]))
@@ -181,16 +210,28 @@ def sections(tables: Tables) -> Iterator[Section]:
     if "probes" in tables:
         yield Section(
             "Probes",
-            "Accuracy on the output tokens of unseen sequences, as in the figure at the top (the "
-            "paper's Figure 3). The table takes each probe's best layer on validation sequences; "
-            "−1 is the embedding. Longer sequences are past the training length, where a variable "
-            "may take new values.",
+            "Accuracy on unseen sequences, at the positions where the program reads each variable, "
+            "as in the figure at the top. The table takes each probe's best layer on validation "
+            "sequences; −1 is the embedding. Longer sequences are past the training length, where "
+            "a variable may take new values.",
             views.probes(tables["probes"]),
+        )
+    if "probes_by_position" in tables:
+        yield Section(
+            "Probes by position",
+            "The same probes, scored at each position apart. See whether a variable is readable "
+            "wherever it is needed. The last positions have few sequences, and so are noisy.",
+            figure=(
+                "probes_by_position",
+                partial(figures.probes_by_position, tables["probes_by_position"]),
+            ),
         )
     if "probes_by_step" in tables:
         yield _history(tables)
     if "erasure" in tables:
         yield from _erasure_tables(tables)
+        if "erasure_checks" in tables:
+            yield from _test_of_use(tables["erasure_checks"])
         yield from _erasure_figures(tables["erasure"])
     if "interchange_pairs" in tables:
         yield from _interchange(tables)

@@ -9,7 +9,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from experiments.method.verdicts import COMPETENT, near_width, why_erasure_fails
+from experiments.method.penalties import RISING
+from experiments.method.verdicts import (
+    BEATS_SHUFFLES,
+    COMPETENT,
+    UNTESTED,
+    near_width,
+    why_erasure_fails,
+)
 from experiments.pages.page import Tables
 from experiments.run_folder.files import where
 from stats.inference import t_interval
@@ -127,16 +134,21 @@ def probes(table: pd.DataFrame) -> pd.DataFrame:
         best = where(rows, chosen=True).set_index("condition")
         trained = best.loc["trained"]
         plain = rows.groupby("condition")["accuracy"].first()
+        doubts = {
+            "not converged": best["converged"].eq(False).any(),
+            "grid too narrow": "grid_edge" in best and best["grid_edge"].eq(RISING).any(),
+        }
         return {
+            "positions": trained.get("positions", "output"),
             "layer": int(trained["layer"]),
             "accuracy": trained["accuracy"],
             "balanced": trained["balanced_accuracy"],
             "longer": trained["longer_accuracy"],
             "majority": plain["majority"],
-            "best lookup": plain[list(LOOKUPS)].max(),
+            "best lookup": plain.filter(LOOKUPS).max(),
             "untrained": best.loc["untrained", "accuracy"],
             "shuffled": best.loc["shuffled", "accuracy"],
-            "converged": "no" if rows["converged"].eq(False).any() else "yes",
+            "doubts": ", ".join(doubt for doubt, holds in doubts.items() if holds),
         }
 
     return _across_seeds(table, summarise)
@@ -149,29 +161,53 @@ def draw_means(rows: pd.DataFrame, keys: Iterable[str]) -> pd.DataFrame:
     return draws.groupby(keys).agg(value="mean", sem="sem").reset_index()
 
 
+def _at_worst_layer(
+    erasure: pd.DataFrame, summarise: Callable[[pd.DataFrame], Row]
+) -> pd.DataFrame:
+    """Summaries of the whole erasures at the layer where the paper's projection hurts most."""
+
+    def of_worst_layer(rows: pd.DataFrame) -> Row:
+        means = draw_means(where(rows, method="probe"), ["layer"])
+        layer = int(means.sort_values(["value", "layer"])["layer"].iloc[0])
+        return {"layer": layer} | summarise(where(rows, layer=layer))
+
+    whole = where(erasure, whole=True)
+    keys = [key for key in ("task", "variable", "seed") if key in whole]
+    probed = whole.groupby(keys, sort=False).filter(lambda rows: "probe" in set(rows["method"]))
+    return _across_seeds(probed, of_worst_layer)
+
+
 def table_1(erasure: pd.DataFrame) -> pd.DataFrame:
     """The paper's protocol: the whole probe subspace, at the layer where erasing it hurts most."""
 
     def summarise(rows: pd.DataFrame) -> Row:
-        means = draw_means(rows, ["layer", "method", "rank"])
-        erased = where(means, method="probe").sort_values(["value", "layer"]).iloc[0]
-        here = where(means, layer=erased["layer"]).set_index("method")
+        means = draw_means(rows, ["method"]).set_index("method")
+        rank, width = where(rows, method="probe")[["rank", "width"]].iloc[0]
         return {
-            "layer": erased["layer"],
-            "rank": f"{erased['rank']} of {rows['width'].iloc[0]}",
-            "baseline": here.loc["intact", "value"],
-            "erased": erased["value"],
-            "random": here.loc["random", "value"],
-            "SEM": here.loc["random", "sem"],
-            "LEACE": here["value"].get("leace", np.nan),
-            "note": NOTHING_TOLD if near_width(erased["rank"], rows["width"].iloc[0]) else "",
+            "rank": f"{rank} of {width}",
+            "baseline": means.loc["intact", "value"],
+            "erased": means.loc["probe", "value"],
+            "random": means.loc["random", "value"],
+            "SEM": means.loc["random", "sem"],
+            "LEACE": means["value"].get("leace", np.nan),
+            "note": NOTHING_TOLD if near_width(rank, width) else "",
         }
 
-    whole = where(erasure, whole=True)
-    groups = whole.groupby(
-        [key for key in ("task", "variable", "seed") if key in whole], sort=False
-    )
-    return _across_seeds(groups.filter(lambda rows: "probe" in set(rows["method"])), summarise)
+    return _at_worst_layer(erasure, summarise)
+
+
+def table_1_by_range(erasure: pd.DataFrame) -> pd.DataFrame:
+    """The same erasures, at the training lengths and on longer sequences apart."""
+
+    def summarise(rows: pd.DataFrame) -> Row:
+        is_longer, found = rows["length"] > rows["train_length"], {}
+        for lengths, part in (("trained", rows[~is_longer]), ("longer", rows[is_longer])):
+            means = part.groupby("method")["exact_match"].mean()
+            for method, name in (("intact", "baseline"), ("probe", "erased"), ("random", "random")):
+                found[f"{lengths}: {name}"] = means.get(method, np.nan)
+        return found
+
+    return _at_worst_layer(erasure, summarise)
 
 
 def published(table: pd.DataFrame) -> pd.DataFrame:
@@ -179,23 +215,51 @@ def published(table: pd.DataFrame) -> pd.DataFrame:
     return table[["task", "variable"]].drop_duplicates().merge(_PUBLISHED)
 
 
+def _shuffles_beaten(checks: pd.DataFrame) -> str:
+    for row in where(checks, check=BEATS_SHUFFLES).itertuples():
+        return f"{row.draws - row.draws_as_harmful:.0f} of {row.draws:.0f}"
+    return "not run"
+
+
 def controlled_erasure(checks: pd.DataFrame) -> pd.DataFrame:
     """Each variable's exact match after erasure, beside the random controls."""
 
     def summarise(rows: pd.DataFrame) -> Row:
-        first = rows.iloc[0]
+        first, failure = rows.iloc[0], why_erasure_fails(rows)
         values = rows.set_index("measure")["value"]
-        matched = where(rows, measure="variance_matched").iloc[0]
-        return {key: first[key] for key in ("layer", "method", "rank")} | {
+        passed = (
+            "not tested" if (failure or "").startswith(UNTESTED) else "no" if failure else "yes"
+        )
+        return {key: first[key] for key in ("layer", "rank")} | {
             "intact": values["intact"],
             "erased": first["baseline"],
             "random": values["random"],
             "equal variance": values["variance_matched"],
-            "as harmful": f"{matched['draws_as_harmful']}/{matched['draws']}",
-            "passed": "no" if why_erasure_fails(rows) else "yes",
+            "shuffles beaten": _shuffles_beaten(rows),
+            "passed": passed,
         }
 
     return _across_seeds(checks, summarise)
+
+
+def controlled_erasure_when_longer(checks: pd.DataFrame) -> pd.DataFrame:
+    """The same erasure and controls, on sequences past the training length."""
+
+    def summarise(rows: pd.DataFrame) -> Row:
+        values = rows.set_index("measure")["longer_value"]
+        return {
+            "intact": values["intact"],
+            "erased": rows["longer_baseline"].iloc[0],
+            "random": values["random"],
+            "equal variance": values["variance_matched"],
+        }
+
+    return _across_seeds(checks, summarise)
+
+
+def corruptions(table: pd.DataFrame) -> pd.DataFrame:
+    groups = table.groupby(["task", "corrupted"], sort=False)
+    return groups.agg(agreement=("agreement", _cell), n=("n", "sum")).reset_index()
 
 
 def refit(table: pd.DataFrame, probed: pd.DataFrame) -> pd.DataFrame:
@@ -222,6 +286,8 @@ def interchange(table: pd.DataFrame) -> pd.DataFrame:
             "learned": learned["accuracy"],
             "kept": learned["kept"],
             "longer": learned["longer_accuracy"],
+            "one position": learned.get("single_accuracy", np.nan),
+            "means": chosen["accuracy"].get("means", np.nan),
             "probe": others.get("probe", np.nan),
             "random": others["random"],
             "whole layer": others["whole"],
@@ -250,12 +316,15 @@ def headlines(tables: Tables, *, erasure: bool, swaps: bool = False) -> dict[str
     shown["Probe accuracy on unseen sequences"] = probes(tables["probes"])
     if erasure:
         shown["Exact match after erasure: the paper's protocol"] = table_1(tables["erasure"])
+        shown["The same, by range of lengths"] = table_1_by_range(tables["erasure"])
         if "erasure_checks" in tables:
             shown["Exact match after erasure: controlled"] = controlled_erasure(
                 tables["erasure_checks"]
             )
     if swaps and "interchange" in tables:
         shown["Agreement with the program after a swap"] = interchange(tables["interchange"])
+    if swaps and "corruptions" in tables:
+        shown["Agreement with the program after a wrong token"] = corruptions(tables["corruptions"])
     shown["Verdicts"] = verdicts(tables["verdicts"])
     return {title: table for title, table in shown.items() if len(table)}
 

@@ -1,0 +1,140 @@
+"""One variable's swaps as tables: the choice of layer and rank, and the checks on it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from operator import attrgetter
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool
+
+from experiments.method.checks import Evidence, Measure, by_unit
+from experiments.method.examples import Pairs, PairSets, Read, Sample
+from experiments.method.findings import Findings
+from experiments.method.penalties import fit_each_layer
+from experiments.method.probe import Row, accuracy_by_unit, correct_by_layer
+from experiments.method.swap_verdicts import CHECKS, CONTROLS
+from experiments.method.verdicts import check_table
+from stats.subspace import Basis
+
+_NEAR_THE_BEST = 0.01  # on validation pairs, a lower rank that comes this close is chosen
+_CONDITIONS = ("learned", "untrained", "probe", "whole", "random", "wrong_source", "means")
+
+
+class Swap(NamedTuple):
+    layer: int
+    rank: int
+    condition: str
+
+
+Agreement = dict[Swap, dict[str, Bool[np.ndarray, "draw outcome"]]]
+"""For each swap and set of pairs, where the model writes what it should."""
+
+
+@dataclass
+class Searched:
+    """One variable, and what its swaps have given so far."""
+
+    name: str
+    sets: PairSets
+    sample: Sample
+    x: Read
+    layers: Sequence[int]
+    learned: dict[tuple[int, int], Basis] = field(default_factory=dict)
+    """By layer and rank."""
+    agreement: Agreement = field(default_factory=dict)
+
+
+def _row(swap: Swap, correct: Mapping[str, np.ndarray], sets: PairSets) -> Row:
+    def share(part: str, marked: Callable[[Pairs], np.ndarray]) -> float:
+        if part not in correct or not marked(sets[part]).any():
+            return np.nan
+        return correct[part][:, marked(sets[part])].mean()
+
+    changed, kept = attrgetter("changed"), attrgetter("kept")
+    return swap._asdict() | {
+        "accuracy": share("test", changed),
+        "kept": share("test", kept),
+        "longer_accuracy": share("longer", changed),
+        "validation_accuracy": share("validation", changed),
+        "validation_kept": share("validation", kept),
+        "n": int(sets["test"].changed.sum()),
+        "single_accuracy": share("single", changed),
+        "single_kept": share("single", kept),
+    }
+
+
+def _best_row(rows: pd.DataFrame) -> int:
+    merit = rows[["validation_accuracy", "validation_kept"]].mean(axis=1)
+    near = rows.assign(loss=-merit)[merit >= merit.max() - _NEAR_THE_BEST]
+    return near.sort_values(["rank", "loss"]).index[0]
+
+
+def _chosen(table: pd.DataFrame) -> dict[str, int]:
+    """The row of each candidate that did best on validation pairs."""
+    by_condition = dict(iter(table.groupby("condition")))
+    chosen = {
+        "learned": _best_row(by_condition["learned"]),
+        # An untrained model keeps nothing, so it gets the swap that scores highest.
+        "untrained": by_condition["untrained"]["validation_accuracy"].idxmax(),
+    }
+    if "means" in by_condition:
+        chosen["means"] = _best_row(by_condition["means"])
+    return chosen
+
+
+def _halfway(control: Measure) -> Measure:
+    """From a control's score to a perfect one."""
+    assert control.sizes is not None
+    return replace(control, values=(control.values + control.sizes / control.sizes.mean()) / 2)
+
+
+def _readable(searched: Searched, swap: Swap, seed: int) -> Evidence:
+    """A probe that sees only the learned subspace, and the mark that it has to pass."""
+    name, fit, test = searched.name, searched.sample.fit, searched.sample.test
+    basis, column = searched.learned[swap.layer, swap.rank], searched.layers.index(swap.layer)
+    fit_x, test_x = (x[:, column : column + 1] @ basis.T for x in searched.x)
+    if len(np.unique(fit.labels[name])) < 2:
+        return {}
+    sweeps = fit_each_layer(fit_x, fit.labels[name], fit.units, [seed])
+    (correct,) = correct_by_layer(sweeps, test_x, test, name)
+    majority = (test.guesses[name]["majority"] == test.labels[name])[None]
+    return {
+        "readable": accuracy_by_unit(correct, test),
+        "halfway_readable": _halfway(accuracy_by_unit(majority, test)),
+    }
+
+
+def _checks(
+    searched: Searched, table: pd.DataFrame, best: Mapping[str, int], read_out: bool, seed: int
+) -> pd.DataFrame:
+    test = searched.sets["test"]
+    swaps = {name: Swap(*table.loc[row, list(Swap._fields)]) for name, row in best.items()}
+    for rival in ("random", "wrong_source"):
+        swaps[rival] = swaps["learned"]._replace(condition=rival)
+    evidence = {}
+    for name, swap in swaps.items():
+        correct = searched.agreement[swap]["test"][:, test.changed].mean(axis=0)
+        evidence[name] = by_unit(correct, test.units[test.changed])
+    controls = [evidence[name] for name in CONTROLS]
+    evidence["halfway"] = _halfway(max(controls, key=attrgetter("estimate")))
+    if not read_out:
+        evidence |= _readable(searched, swaps["learned"], seed)
+    checks = check_table([check for check in CHECKS if check.can_run(evidence)], evidence, seed)
+    scores = table.loc[best["learned"], ["layer", "kept", "single_accuracy", "single_kept"]]
+    return checks.assign(variable=searched.name, **scores, read_out=read_out)
+
+
+def swap_tables(searched: Searched, last_block: int, seed: int) -> Findings:
+    """A swap after the last block can set the output directly, so that block is checked apart. It
+    is `chosen` only if there is no other."""
+    found = searched.agreement
+    swaps = sorted(found, key=lambda swap: (swap.layer, _CONDITIONS.index(swap.condition)))
+    table = pd.DataFrame(_row(swap, found[swap], searched.sets) for swap in swaps)
+    table.insert(0, "variable", searched.name)
+    table["read_out"] = table["layer"] == last_block
+    best = {bool(read_out): _chosen(rows) for read_out, rows in table.groupby("read_out")}
+    table["chosen"] = table.index.isin(best[min(best)].values())
+    checks = [_checks(searched, table, rows, read_out, seed) for read_out, rows in best.items()]
+    return Findings({"interchange": table, "interchange_checks": pd.concat(checks)})

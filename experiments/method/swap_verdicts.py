@@ -1,0 +1,109 @@
+"""How far a model's response to swaps of a variable is the program's."""
+
+import pandas as pd
+
+from experiments.method.checks import Check
+from experiments.method.verdicts import COMPETENT, OUTDATED
+from experiments.run_folder.files import where
+
+_FOLLOWS = 0.9
+
+CONTROLS = ("random", "untrained", "wrong_source")
+_HALFWAY = Check("covers half the way from the best control", "learned", "halfway")
+_FROM_LABELS = Check("so does the subspace fitted from the labels", "means", "halfway")
+_READABLE = Check("the variable can be read from the subspace", "readable", "halfway_readable")
+CHECKS = (
+    Check("beats random subspaces", "learned", "random"),
+    Check("beats the search on an untrained model", "learned", "untrained"),
+    Check("beats a wrong source", "learned", "wrong_source"),
+    _HALFWAY,
+    _FROM_LABELS,
+    _READABLE,
+)
+ONLY_OUTPUT, READ_OUT = "only the output", "read-out only"
+FOLLOWING = ("follows the program", "acts as the variable", "follows in part")
+SWAP_RULE = (
+    "A swap follows in part if, before the last block, both a learned subspace and the one fitted "
+    "from the labels cover half the way from the best control to full agreement with the program. "
+    "The subspace acts as the variable if the variable can be read from it, 90% of the tokens that "
+    "should change do so, and 90% of the others stay. The model follows the program if that also "
+    "holds for swaps at one position, and it agrees with the program on 90% of corrupted sequences."
+)
+
+Verdict = tuple[str, str]
+
+
+def _passed(checks: pd.DataFrame, check: Check) -> bool:
+    return bool(where(checks, check=check.label)["passed"].any())
+
+
+def _ruled_out(checks: pd.DataFrame, check: Check) -> bool:
+    return bool((where(checks, check=check.label)["high"] < 0).any())
+
+
+def _covers_half(checks: pd.DataFrame) -> bool:
+    return not checks.empty and bool(where(checks, measure="learned")["passed"].all())
+
+
+def _why_not_the_program(scores: pd.Series, corruptions: pd.DataFrame | None) -> str | None:
+    if corruptions is None:
+        return "the program could not be run on corrupted sequences"
+    worst = corruptions.loc[corruptions["agreement"].idxmin()]
+    if worst["agreement"] < _FOLLOWS:
+        return (
+            f"after a wrong {worst['corrupted']} token, the model agrees with the program on "
+            f"{worst['agreement']:.0%} of sequences"
+        )
+    if pd.isna(scores["single_accuracy"]):
+        return "no swap at one position changes the output"
+    if min(scores["single_accuracy"], scores["single_kept"]) < _FOLLOWS:
+        return f"below {_FOLLOWS:.0%} for swaps at one position"
+    return None
+
+
+def _before_the_last_block(checks: pd.DataFrame, corruptions: pd.DataFrame | None) -> Verdict:
+    if _ruled_out(checks, _HALFWAY):
+        return "does not follow", "it covers less than half the way from the best control"
+    if not _covers_half(checks):
+        return "inconclusive", "more pairs would tell whether it covers half the way"
+    if not _passed(checks, _FROM_LABELS):
+        if _ruled_out(checks, _READABLE):
+            return "does not follow", "the subspace that works does not hold the variable"
+        return "inconclusive", "only a learned subspace works, and one can be found by illusion"
+    scores = checks.iloc[0]
+    if min(scores["value"], scores["kept"]) < _FOLLOWS:
+        return "follows in part", f"below {_FOLLOWS:.0%}"
+    if not _passed(checks, _READABLE):
+        return "follows in part", "the variable is not shown to be readable from the subspace"
+    if reason := _why_not_the_program(scores, corruptions):
+        return "acts as the variable", reason
+    return "follows the program", ""
+
+
+def _verdict(
+    note: str, checks: pd.DataFrame, corruptions: pd.DataFrame | None, exact_match: float
+) -> Verdict:
+    if note == ONLY_OUTPUT:
+        return note, "a swap says nothing of the steps before it"
+    if note or exact_match < COMPETENT:
+        return "not tested", note or "the model cannot do the task"
+    if "read_out" not in checks:
+        return "not tested", f"{OUTDATED}, so run rasp-interchange again"
+    earlier, last = where(checks, read_out=False), where(checks, read_out=True)
+    if earlier.empty:
+        return READ_OUT, "only the last block was searched"
+    if _covers_half(last) and not _covers_half(earlier):
+        return READ_OUT, "it works only after the last block, where a swap can set the output"
+    return _before_the_last_block(earlier, corruptions)
+
+
+def interchange_verdicts(tables: dict[str, pd.DataFrame], exact_match: float) -> pd.DataFrame:
+    """One row for each variable of `interchange_pairs`."""
+    pairs, corruptions = tables["interchange_pairs"], tables.get("corruptions")
+    checks = tables.get("interchange_checks", pd.DataFrame(columns=["variable"]))
+    notes = pairs["note"].astype(object).fillna("")
+    rows = [
+        (name, *_verdict(note, where(checks, variable=name), corruptions, exact_match))
+        for name, note in zip(pairs["variable"], notes, strict=True)
+    ]
+    return pd.DataFrame(rows, columns=["variable", "interchange", "interchange_reason"])
