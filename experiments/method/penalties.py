@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 from jaxtyping import Int
 
+from experiments.method.verdicts import RISING
 from jax_rasp.probe import Activations, ProbeSweep, probe_sweep
 from jax_rasp.runtime.devices import spans_hosts
 from jax_rasp.runtime.hosts import from_first_host
@@ -14,7 +15,6 @@ from jax_rasp.runtime.hosts import from_first_host
 STRENGTHS = (1e-2, 1e-3, 1e-5)
 _STRONGER, _WEAKER = (1e-1, 1e0), (1e-7, 1e-9)
 _LEAST_GAIN, _FEWEST_GAINED = 0.005, 5  # a share of the validation examples, and a count of them
-RISING = "rising"
 _BY_STRENGTH = ("weights", "biases", "converged", "validation_accuracy")
 
 # The residual stream has no special axes, and scaling them apart would tilt the subspace found.

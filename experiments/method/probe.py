@@ -12,8 +12,8 @@ from experiments.method.checks import Evidence, Measure, by_unit
 from experiments.method.examples import Examples, Read, Sample, read_samples
 from experiments.method.findings import Findings
 from experiments.method.model import Models
-from experiments.method.penalties import RISING, fit_each_layer, grid_edge
-from experiments.method.verdicts import DECODABLE, check_table
+from experiments.method.penalties import fit_each_layer, grid_edge
+from experiments.method.verdicts import DECODABLE, RISING, check_table
 from jax_rasp.probe import Activations, ProbeSweep
 from stats.edits import EMBEDDING
 from stats.lookup import balanced_accuracy
@@ -119,11 +119,9 @@ def _guess_rows(name: str, sample: Sample, layers: list[int]) -> tuple[list[Row]
 
 def _note_doubts(table: pd.DataFrame) -> None:
     if unconverged := int(table["converged"].eq(False).sum()):
-        note(f"  Probes did not converge in {unconverged} rows of probes.csv. See `converged`.")
+        note(f"  {unconverged} of the probes did not converge. See `converged` in probes.csv.")
     if rising := int(table["grid_edge"].eq(RISING).sum()):
-        note(
-            f"  A wider grid of penalties might raise {rising} rows of probes.csv. See `grid_edge`."
-        )
+        note(f"  A wider grid might improve {rising} of the probes. See `grid_edge` in probes.csv.")
 
 
 def probe_variables(

@@ -28,6 +28,7 @@ USED = (
     Check("hurts more than equal variance", "variance_matched", "erased"),
 )
 BEATS_SHUFFLES = "does better than the same choice under shuffled labels"
+RISING = "rising"  # of a probe that a wider grid of penalties might improve
 UNTESTED = "use not tested: "
 OUTDATED = "these tables are from an earlier revision of the method"
 RULE = (

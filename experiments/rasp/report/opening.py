@@ -102,8 +102,9 @@ def _erased(tables: Tables) -> list[str]:
             elif checks["inseparable_from"].dropna().astype(bool).any():
                 meaning += ", or something that never disagrees with it"
         return [
-            f"Erasing {_names(tested, verdicts)} takes the share of right outputs from "
-            f"{spanned(intact['value'])} to {spanned(intact['baseline'])}, against "
+            f"Erasing {_names(tested, verdicts)}, at the layer and rank that did best against the "
+            f"controls, takes the share of right outputs from {spanned(intact['value'])} to "
+            f"{spanned(intact['baseline'])}, against "
             f"{spanned(random)} for a random erasure of equal variance: {meaning}."
         ]
     familiar = tables["exact_match"].query("length <= train_length")
@@ -116,11 +117,11 @@ def _erased(tables: Tables) -> list[str]:
 
 
 def _swapped(tables: Tables) -> list[str]:
-    """On the best verdict that any variable earned."""
+    """On the best verdict that any variable earned. A read-out says least, so it comes last."""
     verdicts = tables["verdicts"]
     if "interchange" not in verdicts:
         return []
-    ranked = (*FOLLOWING, READ_OUT, "inconclusive", "does not follow")
+    ranked = (*FOLLOWING, "inconclusive", "does not follow", READ_OUT)
     best = next((verdict for verdict in ranked if verdict in set(verdicts["interchange"])), None)
     if best is None:
         return []

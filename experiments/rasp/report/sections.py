@@ -63,7 +63,8 @@ def _test_of_use(checks: pd.DataFrame) -> Iterator[Section]:
         "The erasure that the verdict rests on, at the training lengths. It is LEACE, at the "
         "positions where the program reads the variable, and its layer and rank were chosen on "
         "validation sequences. Random is LEACE under shuffled labels. If it beats both controls, "
-        "the whole choice is repeated under shuffled labels, until one does as well.",
+        "the whole choice is repeated under shuffled labels, until one does as well. A trivial "
+        "variable skips that step, and so counts as not tested.",
         views.controlled_erasure(checks),
     )
     if "longer_value" in checks and checks["longer_value"].notna().any():

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from experiments.method.penalties import RISING
 from experiments.method.verdicts import (
     BEATS_SHUFFLES,
     COMPETENT,
+    RISING,
     UNTESTED,
     near_width,
     why_erasure_fails,
