@@ -151,6 +151,8 @@ def _preset_values(task: str, preset: str) -> Values:
     standard = paper | _STANDARD | {"dataset_size": sequences}
     if task == "count":  # it has few sequences of each length, so erasure takes every length
         standard["erase_lengths"] = standard["vocab_size"] - 2
+    if task == OWN_TASK:  # a file's lengths must fit under every preset
+        del standard["positions"]
     presets = {
         "quick": _SMALL | _SHARP | _QUICK[task],
         "standard": standard,

@@ -116,6 +116,12 @@ def test_an_example_passes_the_check_and_trains_on_other_sequences(name, inputs,
     assert len(fitting) > 100 and not data.is_held_out(fitting, settings.data).any()
 
 
+@pytest.mark.parametrize("preset", ["quick", "standard", "paper"])
+def test_a_files_lengths_hold_under_every_preset(preset):
+    lengths = make_plan(str(DOCS / "examples" / "reverse_addition.py"), preset).settings.data
+    assert (lengths.train_length, lengths.test_length) == (41, 83)
+
+
 @pytest.mark.parametrize(
     ("task", "sources"),
     [

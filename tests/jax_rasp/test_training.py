@@ -268,6 +268,17 @@ def test_the_paper_preset_is_table_2(task, row):
     assert (values["train_length"], values["warmup"], values["holdout"]) == (30, 0.05, 0.1)
 
 
+@pytest.mark.parametrize("task", TASKS)
+def test_the_standard_preset_is_the_papers_but_for_its_size(task):
+    standard, paper = (make_plan(task, preset).settings for preset in ("standard", "paper"))
+    sizes = {"depth", "heads", "width", "positions", "vocab_size", "test_length"}
+    sizes |= {"dataset_size", "batch_size"} | ({"learning_rate"} if task == "copy" else set())
+    for part in ("decoder", "data", "training"):
+        ours, theirs = (vars(getattr(settings, part)) for settings in (standard, paper))
+        assert {name for name in ours if ours[name] != theirs[name]} <= sizes
+    assert standard.data.items < standard.decoder.width / 2
+
+
 @pytest.mark.parametrize("task", ["copy", "count"])  # the two widths; sort and dedup are as count
 def test_the_papers_model_takes_a_few_steps(task):
     settings = make_plan(task, "paper", {"steps": "3", "batch_size": "2"}).settings
