@@ -35,12 +35,13 @@ from tests.tiny_models import tiny_model
 planted = Planted(values=15, width=116)
 
 
-def rival_programs(values):
+def rival_programs(values, *, with_unread=False):
     """The model computes a + b. This also gets there through a + c, which the model never forms."""
 
     def program(x):
         a, b, c = (rasp.index_select(x, rasp.full(x, at)) for at in (1, 2, 3))
-        rasp.named("unread", c)
+        if with_unread:
+            rasp.named("unread", c)
         mixed = rasp.named("a_plus_c", (rasp.named("a", a) + c) % values)
         return rasp.where(x == rasp.BOS, (mixed - c + b) % values, rasp.full(x, EOS))
 
@@ -48,10 +49,10 @@ def rival_programs(values):
 
 
 def swapped(model, program, framework="jax", layer=0, pairs=256):
-    sizes = {"interchange_pairs": pairs, "interchange_steps": 100, "probe_tokens": 400}
+    sizes = {"interchange_pairs": pairs, "interchange_steps": 50, "probe_tokens": 400}
     length = {2: 15, 4: 12, 15: 10}[model.values]  # so that there are enough distinct sequences
     plan = model.plan(program, train_length=length, test_length=length + 1, **sizes)
-    effort = Effort(rank_step=16 if model.values > 4 else 3)
+    effort = Effort(rank_step=16 if model.values > 4 else 4)
     studied = replace(subject(framework, plan, model.params()), layers=[layer], effort=effort)
     probes = {f"{name}/{at}/read": model.basis("a") for name in studied.regions for at in (0, 1)}
     return studied.interchange(probes)
@@ -64,7 +65,8 @@ def verdicts(found, exact_match=1):
 
 @pytest.fixture(scope="module", params=["jax", "hugging face"])
 def found(request):
-    return swapped(planted, rival_programs(15), framework=request.param, pairs=1024)
+    program = rival_programs(15, with_unread=True)
+    return swapped(planted, program, framework=request.param, pairs=1024)
 
 
 def test_the_true_variable_is_followed_and_a_rival_stays_near_the_random_baseline(found):

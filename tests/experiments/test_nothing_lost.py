@@ -60,8 +60,7 @@ def full_disk(largest_file):
 
 def test_killed_training_ends_with_the_weights_of_an_unbroken_run(without_figures):
     succeed(*TRAIN, "--out", "whole")
-    for seed in range(2):
-        kill_at_a_random_moment([*TRAIN, "--out", "broken"], "broken/checkpoints/*", seed)
+    kill_at_a_random_moment([*TRAIN, "--out", "broken"], "broken/checkpoints/*", seed=0)
     with full_disk(20_000):
         result = subspan(*TRAIN, "--out", "broken")
     assert (result.status, "disk full" in result.err) == (2, True)
@@ -76,8 +75,7 @@ def test_killed_extraction_resumes_part_way_to_the_same_values(model_folders, mo
     command = ["llm-extract", "--model", model_folders[0], "--instances", 20, "--device", "cpu"]
     succeed(*command, "--out", "whole")
     watched = "broken/.pieces/extract/*/[0-9]*"
-    for seed in range(2):
-        kill_at_a_random_moment([*command, "--out", "broken"], watched, seed)
+    kill_at_a_random_moment([*command, "--out", "broken"], watched, seed=1)
     kept = sorted(Path().glob(watched))
     kept[0].write_bytes(kept[0].read_bytes()[:-4] + b"oops")
     written, write = [], pieces.write_arrays

@@ -115,7 +115,7 @@ def test_the_report_is_one_offline_file_drawn_from_the_tables_alone(copy):
 
 
 def test_each_stage_runs_alone_and_the_papers_protocol_skips_the_controls(
-    model_folders, copy, tmp_path
+    model_folders, copy, tmp_path, monkeypatch, without_figures
 ):
     model = shutil.copytree(model_folders[1], tmp_path / "a<script>$x_{")
     options = ["--model", model, "--preset", "smoke", "--out", tmp_path / "run"]
@@ -129,7 +129,8 @@ def test_each_stage_runs_alone_and_the_papers_protocol_skips_the_controls(
     assert set(patching["pair"]) == {"fr-structured", "math-en"}
     assert (set(patching["donor"]), set(patching["layer"])) == ({"same"}, {1})
 
-    # Comparing runs the analysis that is missing.
+    # Comparing runs the analysis that is missing, and its figures must bear the model's name.
+    monkeypatch.undo()
     compared = ["llm-compare", tmp_path / "run", copy / "tiny-gpt2", "--preset", "smoke"]
     result = succeed(*compared, "--protocol", "paper", "--out", tmp_path / "both")
     assert "Running analyze" in result.err

@@ -9,7 +9,7 @@ from experiments.fars.published import published
 from experiments.method.checks import ALPHA, Check, Measure, run_check, verdict
 from tests.experiments.simulation import RANK, SETTINGS, World, supported_counts
 
-SEEDS = 12
+SEEDS = 5  # `python -m tests.experiments.simulation` runs many
 
 
 @pytest.mark.parametrize("world", ["noise", "form", "instance", "wording"])

@@ -52,6 +52,8 @@ def server(model_folders, tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", address)
+        # transformers keeps its client, and so the address of an earlier test's server.
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None)
         monkeypatch.setattr(hub, "_unreachable", set())
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
