@@ -54,6 +54,9 @@ def smaller(name, *arguments):
             small = ["--preset=smoke", "--set=depth=1", "--seeds=1"]
         # Equal shapes let the tasks share compiled programs.
         small += ["--set=vocab_size=24", "--set=train_length=12", "--set=test_length=16"]
+        # Each task compiles its own study. Copy has one on a pretrained model, and sort is like it.
+        if name == "rasp-study" and "dedup" in arguments:
+            arguments = [word for word in arguments if word not in ("copy", "sort")]
     added = [option for option in small if option.partition("=")[0] in takes]
     return [name, *(re.sub(r"^steps=\d+", "steps=2", word) for word in arguments), *added]
 
