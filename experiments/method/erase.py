@@ -63,10 +63,8 @@ def _layer_rows(
         listed.append((name, (_SHARED, "intact", 0), True))
         for method, whole in each.wholes.items():
             for rank in effort.ranks(whole.eraser.rank):
-                is_whole, added = (
-                    rank == whole.eraser.rank,
-                    {(name, method, rank): [whole.top(rank)]},
-                )
+                is_whole = rank == whole.eraser.rank
+                added = {(name, method, rank): [whole.top(rank)]}
                 if method == "probe":
                     draws = RANDOM_DRAWS if rank in whole_ranks else effort.cut_draws
                     bases = random_bases(rank, each.erasers.width, draws, [seed, layer])
@@ -154,11 +152,11 @@ def erase_variables(
         return _Layer(Erasers(x, sample.place, seed), sample.fit.labels[name][fitted], papers, read)
 
     found = {layer: {name: at_layer(name, layer) for name in samples} for layer in layers}
+    width = next(iter(activations.values())).fit.shape[-1]
     findings = Findings()
     with progress("Erasing", len(layers) + len(samples)) as advance:
         for layer in layers:
             rows = pd.DataFrame(_layer_rows(model, trials, layer, found[layer], effort, seed))
-            width = next(iter(activations.values())).fit.shape[-1]
             findings.add(Findings({"erasure": rows.assign(width=width)}))
             advance()
         for name, sample in samples.items():

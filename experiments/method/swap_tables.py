@@ -93,10 +93,10 @@ def _halfway(control: Measure) -> Measure:
 def _readable(searched: Searched, swap: Swap, seed: int) -> Evidence:
     """A probe that sees only the learned subspace, and the mark that it has to pass."""
     name, fit, test = searched.name, searched.sample.fit, searched.sample.test
-    basis, column = searched.learned[swap.layer, swap.rank], searched.layers.index(swap.layer)
-    fit_x, test_x = (x[:, column : column + 1] @ basis.T for x in searched.x)
     if len(np.unique(fit.labels[name])) < 2:
         return {}
+    basis, column = searched.learned[swap.layer, swap.rank], searched.layers.index(swap.layer)
+    fit_x, test_x = (x[:, column : column + 1] @ basis.T for x in searched.x)
     sweeps = fit_each_layer(fit_x, fit.labels[name], fit.units, [seed])
     (correct,) = correct_by_layer(sweeps, test_x, test, name)
     majority = (test.guesses[name]["majority"] == test.labels[name])[None]

@@ -48,10 +48,8 @@ def _draw(
     drawn, data = {}, plan.settings.data
     for number, (part, rows) in enumerate(sequences.items()):
         count = max(2, int(_SHARES[part] * plan.sizes.interchange_pairs))
-        rng, kind = (
-            np.random.default_rng([data.seed, number]),
-            pairing._replace(single=part == "single"),
-        )
+        rng = np.random.default_rng([data.seed, number])
+        kind = pairing._replace(single=part == "single")
         pairs = program_pairs.draw_pairs(
             plan.task.program, name, rows, data.items, count, rng, kind
         )

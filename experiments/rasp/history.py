@@ -50,14 +50,14 @@ def probe_history(run: RunFolder, plan: Plan) -> Findings:
     """The tables `probes_by_step` and `exact_match_by_step`, on the probes' own sequences."""
     samples, _ = Subject.decoder(plan, snapshot_at(run, plan.settings, 0).params).samples
     steps, keep = [0, *plan.settings.kept_steps], run.pieces("history")
+    lookups = {name: _best_lookup(sample.test, name) for name, sample in samples.items()}
     probes, scores = [], []
     with progress("Checkpoints", len(steps)) as advance:
         for step in steps:
             found = keep(step, partial(_measure, run, plan, samples, step))
             scores.append((step, *found["exact_match"]))
             for name, by_layer in zip(samples, found["accuracy"], strict=True):
-                lookup = _best_lookup(samples[name].test, name)
-                probes += [(step, name, *each, lookup) for each in enumerate(by_layer)]
+                probes += [(step, name, *each, lookups[name]) for each in enumerate(by_layer)]
             advance()
     probe_columns = ["step", "variable", "layer", "accuracy", "best_lookup"]
     score_columns = ["step", "exact_match", "longer_exact_match"]

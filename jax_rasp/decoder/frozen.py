@@ -131,9 +131,8 @@ def _compile(config: DecoderConfig) -> _Compiled:
             columns: Array, x: Residual, source: Residual, texts: Any, weights: Array
         ) -> Array:
             # QR keeps the span of the leading columns, so one compiled search serves every rank.
-            basis = jnp.linalg.qr(_product(within, columns))[0] * (
-                jnp.arange(columns.shape[1]) < rank
-            )
+            is_leading = jnp.arange(columns.shape[1]) < rank
+            basis = jnp.linalg.qr(_product(within, columns))[0] * is_leading
             _, found = score(layer, params, x, texts, (_product(basis, basis.T), source))
             return -(found * weights).sum() / len(x)
 

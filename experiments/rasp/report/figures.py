@@ -125,11 +125,12 @@ def probes_by_position(table: pd.DataFrame) -> Figure:
     """Each layer's probe accuracy along the prompt and along the output."""
     variables = table.groupby(["task", "variable", "side"], sort=False)
     figure, grid = _grid(len(variables))
+    layers = sorted(set(table["layer"]))
     for axes, ((task, variable, side), rows) in zip(grid, variables, strict=True):
         for layer, layer_rows in rows.groupby("layer"):
             means = layer_rows.groupby("index", as_index=False)["accuracy"].mean()
             label = "embedding" if layer == EMBEDDING else f"layer {layer}"
-            style = plotting.series_style(sorted(set(table["layer"])).index(layer))
+            style = plotting.series_style(layers.index(layer))
             curve(axes, means, "index", "accuracy", **style, label=label)
         axes.locator_params(axis="x", integer=True, min_n_ticks=1)
         along = "Position in the prompt" if side == "prompt" else "Output step"
