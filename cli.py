@@ -129,14 +129,17 @@ MODEL = click.option(
 )
 MODELS = click.option("--model", "models", multiple=True, help=f"Repeatable. {_MODEL_HELP}")
 INSTANCES = click.option(
-    "--instances", type=int, help="TriForm instances of each concept.  [default: 3]"
+    "--instances",
+    type=int,
+    help="Of each concept in a built-in set.  [default: 3 in TriForm, 6 in matched]",
 )
 STIMULI = click.option(
     "--stimuli",
     type=PATH,
-    help="A table of concept, instance, form and text.  [default: TriForm]",
+    help="A built-in set, triform or matched; or a table of concept, instance, form, text and "
+    "optionally answer.  [default: triform]",
 )
-STIMULI_TABLE = _table_options("concept, instance, form, text or domain")
+STIMULI_TABLE = _table_options("concept, instance, form, text, answer or domain")
 PROTOCOL = click.option(
     "--protocol",
     type=click.Choice(["controlled", "paper"]),
@@ -148,7 +151,7 @@ PAIRS = click.option(
     "pairs",
     multiple=True,
     metavar="SOURCE-TARGET",
-    help="Repeatable. TriForm's forms are en, zh, fr, code, math and structured.  [default: "
+    help="Repeatable. The built-in forms are en, zh, fr, code, math and structured.  [default: "
     "en-math, en-zh, en-code and code-math; in other stimuli, the first form into four others]",
 )
 LAYERS = click.option(
@@ -449,38 +452,33 @@ def rasp_study(
     )
 
 
-@command(
-    "llm-stimuli",
-    click.option("--out", type=PATH, default="triform.csv", help="The CSV file to write."),
-    STIMULI,
-    *STIMULI_TABLE,
-    INSTANCES,
-    SEED,
-)
-def llm_stimuli(
-    out: Path,
-    stimuli: Path | None,
-    columns: dict[str, str],
-    encoding: str | None,
-    instances: int | None,
-    seed: int,
-) -> "Outcome":
-    """Export TriForm, or audit the table that --stimuli names."""
-    from experiments.fars.options import require_table
-    from experiments.fars.stimuli_command import audit_stimuli, export_stimuli
-
-    require_table(stimuli, columns, encoding)
-    if stimuli is None:
-        return export_stimuli(out, 3 if instances is None else instances, seed)
-    if _given("out") or _given("instances"):
-        raise click.UsageError("--out and --instances export TriForm. An audit writes nothing.")
-    return audit_stimuli(stimuli, columns, encoding, seed)
-
-
 def _fars_options() -> Callable[..., "Options"]:
     from experiments.fars.options import make_options
 
     return make_options
+
+
+@command(
+    "llm-stimuli",
+    click.option("--out", type=PATH, help="The CSV file to write.  [default: triform.csv]"),
+    STIMULI,
+    *STIMULI_TABLE,
+    INSTANCES,
+    SEED,
+    bundle=_fars_options,
+)
+def llm_stimuli(options: "Options", out: Path | None) -> "Outcome":
+    """Export a built-in set, or audit any stimuli.
+
+    --stimuli without --out audits what it names. Otherwise the built-in set is exported.
+    """
+    from experiments.fars.stimuli_command import audit_stimuli, export_stimuli
+
+    if options.stimuli is not None and out is None:
+        return audit_stimuli(options)
+    if not options.built_in:
+        raise click.UsageError("--out exports a built-in set. An audit writes nothing.")
+    return export_stimuli(options, out or Path("triform.csv"))
 
 
 @command("llm-extract", MODEL, *LLM, bundle=_fars_options)
@@ -545,7 +543,9 @@ def llm_study(options: "Options", out: Path | None) -> "Outcome":
     "llm-compare",
     click.argument("runs", nargs=-1, required=True, type=PATH, metavar="RUN..."),
     click.option("--out", type=PATH, help="The comparison's folder.  [default: runs/<models>]"),
-    click.option("--stimuli", type=PATH, help="Refuses a run that was not made from this table."),
+    click.option(
+        "--stimuli", type=PATH, help="Refuses a run that was not made from these stimuli."
+    ),
     *STIMULI_TABLE,
     PROTOCOL,
     PRESET,

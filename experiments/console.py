@@ -21,6 +21,8 @@ class Outcome:
     """The exit status: 1 when some of the work failed."""
     answer: Sequence[str] = ()
     """The sentences that the report opens with."""
+    printed: dict[str, pd.DataFrame] | None = None
+    """What the terminal shows, where `tables` has names that are meant for programs."""
 
 
 def _stderr() -> Console:
@@ -75,7 +77,7 @@ def show(outcome: Outcome, *, as_json: bool) -> None:
         paths = {name: str(path) for name, path in outcome.paths.items()}
         print(json.dumps({"tables": tables, **paths, "answer": list(outcome.answer)}))
         return
-    for title, table in outcome.tables.items():
+    for title, table in (outcome.printed or outcome.tables).items():
         rows = [list(map(str, table.columns)), *as_text(table).to_numpy().tolist()]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

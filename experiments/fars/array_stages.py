@@ -1,27 +1,22 @@
 """The stages that work from a run folder's saved activations, and need no model."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from jaxtyping import Float
 
 import stats
 from experiments.console import note, progress
-from experiments.fars.causal.summary import summarise_effects
-from experiments.fars.claims import judge
 from experiments.fars.constant_layers import constant_layers, with_layer_numbers
 from experiments.fars.design import Activations, Design, RowCodes
 from experiments.fars.geometry import analysis
 from experiments.fars.geometry.full_space import SURFACE_COLUMNS
-from experiments.fars.settings import Settings
-from experiments.method.checks import read_evidence
+from experiments.fars.geometry.spelling import spelling_scores
+from experiments.fars.settings import REVISIONS, Settings
 from experiments.method.findings import Findings
 from experiments.run_folder.files import write_arrays
-from experiments.run_folder.folder import RunFolder, Stage
+from experiments.run_folder.folder import RunFolder, Stage, unique_slug
 from llm_bridge.stimuli.stimulus import Stimulus
 from stats.errors import InputError
 
@@ -29,7 +24,10 @@ ARRAYS = {"trained": "arrays/activations.safetensors", "untrained": "arrays/untr
 BASES = "arrays/bases.safetensors"
 
 _MAX_CENTROIDS = 1000
-_PARTS = {"patch": "patching", "ending": "patching_shared_ending", "ablate": "ablation"}
+
+
+def stage_name(kind: str, label: str) -> str:
+    return f"{kind}-{unique_slug(label)}"
 
 
 def model_name(run: RunFolder) -> str:
@@ -107,7 +105,20 @@ def ensure_bases(run: RunFolder, settings: Settings) -> None:
     run.ensure(stage, compute)
 
 
+def ensure_spelling(run: RunFolder, settings: Settings) -> None:
+    """Every controlled verdict depends on whether spelling alone beats chance."""
+
+    def compute() -> None:
+        Findings({"spelling": spelling_scores(design(run))}).write(run, {"model": model_name(run)})
+
+    if settings.controlled:
+        outputs = ["tables/spelling.csv"]
+        stage = Stage(name="spelling", settings={}, seed=0, needs=["extract"], outputs=outputs)
+        run.ensure(stage, compute)
+
+
 def ensure_analysis(run: RunFolder, settings: Settings) -> None:
+    ensure_spelling(run, settings)
     labels = design(run)
     held_out = settings.controlled and not labels.why_no_controls
     models = ["trained", "untrained"] if held_out and "untrained" in run.finished else ["trained"]
@@ -145,36 +156,6 @@ def ensure_analysis(run: RunFolder, settings: Settings) -> None:
         seed=settings.seed,
         needs=["extract", *models[1:]],
         outputs=[f"tables/{name}.csv" for name in analysis.TABLES],
+        revision=REVISIONS["analyze"],
     )
     run.ensure(stage, compute)
-
-
-def derive_tables(run: RunFolder, settings: Settings) -> None:
-    """Join the finished interventions into whole tables, and judge the claims on all evidence."""
-    finished, model, tables = run.finished, model_name(run), {}
-    for kind, name in _PARTS.items():
-        records = [record for stage, record in finished.items() if stage.startswith(f"{kind}-")]
-        parts = [
-            run.table(f"parts/{Path(file).stem}")
-            for record in records
-            for file in record["outputs"]
-        ]
-        if parts:
-            tables[name] = pd.concat(parts, ignore_index=True)
-    # The stages' own settings, so that a later command with another preset changes no verdict.
-    if sources := [finished[name] for name in ("analyze", "plan") if name in finished]:
-        resamples = max(stage["settings"]["resamples"] for stage in sources)
-        settings = replace(settings, resamples=resamples, seed=sources[0]["seed"])
-    findings = summarise_effects(tables, settings)
-    skipped = [
-        {"analysis": stage, "reason": record["details"]["skipped"]}
-        for stage, record in finished.items()
-        if "skipped" in record["details"]
-    ]
-    if skipped:
-        findings.tables["interventions_skipped"] = pd.DataFrame(skipped)
-    written = "tables/analysis_evidence.csv" in finished.get("analyze", {}).get("outputs", ())
-    analysed = read_evidence(run.table("analysis_evidence")) if written else {}
-    findings.add(judge(analysed | findings.evidence, model, settings))
-    findings.tables |= tables
-    findings.write(run, {"model": model}, evidence="intervention_evidence", derived=True)

@@ -1,21 +1,24 @@
-"""The paper's claims, the checks that each must pass, and the table of verdicts."""
+"""The claims about a concept subspace, and the checks that each must pass."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from math import inf
 
-import numpy as np
-import pandas as pd
+from experiments.fars.geometry.form_by_form import IN_FORM
+from experiments.method.checks import Check, Evidence
 
-from experiments.fars.published import published
-from experiments.fars.settings import Settings
-from experiments.method.checks import Check, Evidence, run_check, unit_interval, verdict
-from experiments.method.findings import Findings
+# What a patch's gain in the wanted answer must beat, by the name of the control's measure.
+ANSWER_CONTROLS = {
+    "equal_norm": "a random change of equal norm",
+    "third": "a donor of a third concept",
+    "same": "a donor of the target's concept",
+    "donors_answer": "the donor's own answer",
+}
+ALL_FORMS = "all_forms"
 
 
 @dataclass(frozen=True)
 class Claim:
-    """One of the paper's claims, and the checks that it must pass."""
-
     name: str
     """Also names the published value, and our own under the paper's protocol."""
     text: str
@@ -23,58 +26,73 @@ class Claim:
     measure: str
     """The controlled value."""
     checks: Sequence[Check]
-    """The first is against the null."""
+    """With none, the claim is only described."""
+    bounds: tuple[float, float] = (-1, 1)
+    """Of the measure."""
+    is_causal: bool = False
+    of_arrangement: bool = False
+    """Whether the measure is blind to a rotation of one form against another."""
 
 
-def _baselines(measure: str, *, ngram: bool = True) -> list[Check]:
-    """Chance, and the baselines that have learned nothing."""
+def _baselines(measure: str) -> list[Check]:
+    """Chance, and a model that has learned nothing. Spelling is tested on the stimuli alone."""
     trained = f"trained/{measure}"
-    checks = [
-        Check("chance", trained),
-        Check("an untrained model", trained, f"untrained/{measure}"),
-    ]
-    if ngram:
-        checks.append(Check("character n-grams", trained, f"ngram/{measure}"))
-    return checks
+    return [Check("chance", trained), Check("an untrained model", trained, f"untrained/{measure}")]
 
 
-def _learned(
-    name: str, text: str, quantity: str, measure: str, *more: Check, ngram: bool = True
-) -> Claim:
-    checks = [*_baselines(measure, ngram=ngram), *more]
-    return Claim(name, text, quantity, f"trained/{measure}", checks)
+def _learned(name: str, text: str, quantity: str, measure: str, *more: Check) -> Claim:
+    return Claim(name, text, quantity, f"trained/{measure}", [*_baselines(measure), *more])
 
 
-# A claim about what FARS is like stands only if FARS does.
+# A claim about what the subspace is like stands only if there is one.
 _FARS_EXISTS = _baselines("fars_concept_rsa")
 _CONCEPT_MATTERS = Check("a donor of another concept", "strict_overlap", "strict_overlap_other")
+_SHARED = _learned(
+    "fars_shared", "Forms share a small concept subspace", "concept RSA", "fars_concept_rsa"
+)
+
+
+def _answer_shift(forms: str) -> Claim:
+    gain = f"answer_gain/{forms}"
+    controls = [
+        Check(label, gain, f"answer_{name}/{forms}", 0.01)
+        for name, label in ANSWER_CONTROLS.items()
+    ]
+    return Claim(
+        "answer_shift",
+        "A patch makes the model apply the donor's concept",
+        "gain in that answer's probability",
+        gain,
+        [Check("no patch", gain, smallest=0.01), *controls],
+        is_causal=True,
+    )
+
 
 CLAIMS = (
+    _SHARED,
+    replace(_SHARED, name="fars_rsa", text="The subspace holds the concept in any form"),
+    _answer_shift(ALL_FORMS),
     _learned(
-        "concept_rsa", "Concepts shape the geometry across forms", "concept RSA", "full_concept_rsa"
+        "fars_probe", "A probe in the subspace transfers between forms", "accuracy", "fars_probe"
     ),
-    _learned("probe", "A concept probe transfers between forms", "accuracy", "full_probe"),
-    _learned(
-        "agnostic_share",
-        "Format-agnostic neurons gather in the middle layers",
-        "share at the peak; controlled, in the middle third",
-        "middle_share",
-        ngram=False,
-    ),
-    _learned("cka", "The forms are represented alike", "CKA", "cka"),
-    _learned(
-        "fars_rsa",
-        "A small subspace, FARS, holds the concept in any form",
-        "concept RSA",
-        "fars_concept_rsa",
-    ),
-    _learned("fars_probe", "A probe in FARS transfers between forms", "accuracy", "fars_probe"),
     Claim(
         "rsa_gain",
-        "FARS amplifies concept structure",
-        "concept RSA, FARS − full space",
+        "The subspace amplifies concept structure",
+        "concept RSA, subspace − full space",
         "rsa_gain",
-        [Check("the full space", "rsa_gain"), *_FARS_EXISTS],
+        [Check("the centred full space", "rsa_gain"), *_FARS_EXISTS],
+    ),
+    Claim(
+        "form_suppressed",
+        "The subspace suppresses form",
+        "form RSA, full space − subspace",
+        "form_drop",
+        [
+            Check("the centred full space", "form_drop"),
+            Check("a random subspace", "form_drop", "form_drop_random"),
+            *_FARS_EXISTS,
+        ],
+        bounds=(-2, 2),
     ),
     Claim(
         "fars_rank",
@@ -89,41 +107,91 @@ CLAIMS = (
     ),
     _learned(
         "left_out_rsa",
-        "FARS generalises to concepts it was not fitted on",
+        "The subspace separates concepts it was not fitted on",
         "concept RSA, half left out",
         "left_out_fars",
         Check("a random subspace", "trained/left_out_fars", "trained/left_out_random"),
     ),
+    _learned(
+        "concept_rsa", "Concepts shape the geometry across forms", "concept RSA", "full_concept_rsa"
+    ),
+    Claim(
+        "middle_peak",
+        "Concept structure peaks in the middle layers",
+        "concept RSA, middle third − the rest",
+        "middle_peak",
+        [
+            Check("the first third", "middle_over_early", smallest=0.0),
+            Check("the last third", "middle_over_late", smallest=0.0),
+            *_baselines("full_concept_rsa"),
+        ],
+    ),
+    _learned("probe", "A concept probe transfers between forms", "accuracy", "full_probe"),
+    # Neurons are not independent of each other, so there is no unit to test this over.
+    Claim(
+        "agnostic_share",
+        "Format-agnostic neurons gather in the middle layers",
+        "share at the peak",
+        "",
+        [],
+    ),
+    replace(_learned("cka", "The forms are represented alike", "CKA", "cka"), of_arrangement=True),
+    Claim(
+        "cka_spread",
+        "Languages, symbols and structure are aligned about equally",
+        "CKA, highest − lowest of the three",
+        "cka_spread",
+        [
+            *(
+                Check(
+                    f"80% of the other two ({name})",
+                    f"cka_{name}",
+                    f"most_of_cka_beside_{name}",
+                    0.0,
+                )
+                for name in ("linguistic", "symbolic", "structural")
+            ),
+            *_baselines("cka"),
+        ],
+        bounds=(0, 2),
+        of_arrangement=True,
+    ),
     Claim(
         "fars_overlap",
-        "A FARS patch keeps the output, because the concept matches",
+        "A patch keeps the output because the concept matches",
         "top-10 overlap",
         "strict_overlap",
         [_CONCEPT_MATTERS],
+        is_causal=True,
     ),
     Claim(
         "over_pca",
-        "FARS is more compatible across forms than PCA",
-        "overlap, FARS − PCA",
+        "The subspace is more compatible across forms than PCA",
+        "overlap, subspace − PCA",
         "over_pca",
         [Check("PCA", "over_pca"), _CONCEPT_MATTERS],
+        is_causal=True,
     ),
     Claim(
         "donor_shift",
-        "A FARS patch carries the donor's concept into the output",
+        "A patch carries the donor's concept into the output",
         "shift toward the donor, nats",
         "donor_shift",
         [
             Check("a random change of equal norm", "donor_shift", "donor_shift_equal_norm", 0.01),
             _CONCEPT_MATTERS,
         ],
+        bounds=(-inf, inf),
+        is_causal=True,
     ),
     Claim(
         "fars_ablation",
-        "Removing FARS does targeted damage",
+        "Removing the subspace does targeted damage",
         "KL, nats",
         "ablation",
         [Check("random subspaces of equal variance", "ablation", "ablation_random", 0.01)],
+        bounds=(0, inf),
+        is_causal=True,
     ),
     Claim(
         "asymmetry",
@@ -138,77 +206,47 @@ CLAIMS = (
                 "asymmetry_gap_other",
             ),
         ],
+        bounds=(0, inf),
+        is_causal=True,
     ),
-    _learned("cca", "Different models find the same FARS", "mean CCA", "cca", ngram=False),
-    _learned(
+    _learned("cca", "Different models find the same subspace", "mean CCA", "cca"),
+    Claim(
         "centroid_rsa",
         "Different models arrange the concepts alike",
         "centroid RSA",
-        "centroid_rsa",
-        ngram=False,
+        "trained/centroid_rsa",
+        _baselines("centroid_rsa"),
+        of_arrangement=True,
     ),
 )
 
 
-def _rival_features(checks: Sequence[Check]) -> list[str]:
-    """Whose measure each check compares with: `untrained` for the rival `untrained/cka`."""
-    return [str(check.rival).partition("/")[0] for check in checks]
+def _forms_of(evidence: Evidence, measure: str) -> list[str]:
+    prefix = f"{measure}/{IN_FORM}"
+    return [name.removeprefix(prefix) for name in evidence if name.startswith(prefix)]
 
 
-def judge(evidence: Evidence, model: str, settings: Settings) -> Findings:
-    """A row for each claim with any evidence. A claim that lacks any check is "not tested", but if
-    the n-grams stand in for a missing untrained model, it can still be refuted."""
-    literature = published(model)
+def _chance_in(form: str) -> Check:
+    return Check(f"chance in {form}", f"trained/{IN_FORM}{form}")
+
+
+def claims_on(evidence: Evidence) -> list[Claim]:
+    """`CLAIMS`, where the claim about any form has a check for each form that was hidden."""
+    each_form = [_chance_in(form) for form in _forms_of(evidence, "trained")]
+    return [
+        replace(claim, checks=[*claim.checks, *each_form]) if claim.name == "fars_rsa" else claim
+        for claim in CLAIMS
+    ]
+
+
+def claims_by_form(evidence: Evidence) -> list[tuple[str, Claim]]:
+    """That the subspace is shared, and that it is used, for each form by itself."""
     claims = []
-    checks = []
-    for claim in CLAIMS:
-        paper = evidence.get(f"paper/{claim.name}")
-        absent = [check for check in claim.checks if not check.can_run(evidence)]
-        excused = _rival_features(absent) == ["untrained"] and "ngram" in _rival_features(
-            claim.checks
+    for form in _forms_of(evidence, "trained"):
+        check = _chance_in(form)
+        claims.append(
+            (form, replace(_SHARED, measure=check.measure, checks=[check, *_FARS_EXISTS]))
         )
-        testable = claim.measure in evidence and (not absent or excused)
-        if not (paper or testable):
-            continue
-        value, source = literature.get(claim.name, (np.nan, np.nan))
-        row = {
-            "claim": claim.name,
-            "statement": claim.text,
-            "quantity": claim.quantity,
-            "published": value,
-            "published_model": source,
-            "paper": paper.estimate if paper else np.nan,
-            "paper_null": paper.null if paper else np.nan,
-        } | dict.fromkeys(("value", "low", "high", "null", "p"), np.nan)
-        present = [check for check in claim.checks if testable and check not in absent]
-        results = [
-            run_check(check, evidence, resamples=settings.resamples, seed=settings.seed)
-            for check in present
-        ]
-        if results:
-            interval = unit_interval(
-                evidence[claim.measure].values, resamples=settings.resamples, seed=settings.seed
-            )
-            row |= {"value": interval.estimate, "low": interval.low, "high": interval.high}
-            row |= {"null": results[0].baseline, "p": max(result.p for result in results)}
-        failed = [result.check.label for result in results if not result.passed]
-        if testable:
-            failed += [f"{check.label} (not run)" for check in absent]
-        outcome = verdict(results)
-        if absent and outcome == "supported":
-            outcome = "inconclusive"
-        claims.append(row | {"verdict": outcome, "not_shown_to_beat": "; ".join(failed)})
-        checks += [
-            {
-                "claim": claim.name,
-                "against": result.check.label,
-                **result.columns,
-                "smallest": result.check.smallest,
-                "passed": result.passed,
-            }
-            for result in results
-        ]
-    tables = {"claims": claims, "checks": checks}
-    return Findings(
-        {name: pd.DataFrame(rows).assign(model=model) for name, rows in tables.items() if rows}
-    )
+    for form in _forms_of(evidence, "answer_gain"):
+        claims.append((form, _answer_shift(IN_FORM + form)))
+    return claims

@@ -10,17 +10,21 @@ from typing import TYPE_CHECKING
 
 from experiments.console import Outcome, note
 from experiments.fars import array_stages, compare
+from experiments.fars.built_in import MATCHED
+from experiments.fars.derived import derive_tables
 from experiments.fars.design import Design
+from experiments.fars.forewarning import forewarn
 from experiments.fars.geometry.analysis import check_analysis_size
 from experiments.fars.options import Options, load_design
 from experiments.fars.report import views
 from experiments.fars.report.opening import opening
 from experiments.fars.report.sections import PRESENTATION
-from experiments.fars.settings import Settings, make_settings
+from experiments.fars.settings import REVISIONS, Settings, is_outdated, make_settings
 from experiments.fars.user_arrays import UserArrays
 from experiments.pages.report import draw_report
 from experiments.pages.wording import counted
 from experiments.run_folder.folder import RUNS, RunFolder, open_run, slug
+from experiments.run_folder.manifest import Record
 from llm_bridge.loading.prompts import PromptFormat
 from llm_bridge.stimuli.stimulus import digest
 from stats.errors import InputError
@@ -40,9 +44,14 @@ def _folder_name(model: str) -> str:
     return slug(Path(model).resolve().name)
 
 
+def default_folder(name: str, options: Options) -> Path:
+    """A model is often studied on both built-in sets, so each has a folder."""
+    return RUNS / (f"{name}-matched" if options.built_in is MATCHED else name)
+
+
 @contextmanager
 def _extracted(
-    options: Options, out: Path | None, *, analysing: bool = False
+    options: Options, out: Path | None, *, analysing: bool = False, judging: bool = True
 ) -> Iterator[tuple["ModelStages", RunFolder]]:
     design = load_design(options)
     if analysing:
@@ -50,9 +59,11 @@ def _extracted(
     stages = _stages(options.models[0], options, design)
     if analysing:
         check_analysis_size(design, stages.values_a_row)
-    with open_run(out or RUNS / _folder_name(stages.source.name), "model") as run:
+    with open_run(out or default_folder(_folder_name(stages.source.name), options), "model") as run:
         if analysing:
             stages.expect_analysis(run)
+        if judging:
+            _forewarn(run, design, options.settings)
         stages.extract(run)
         yield stages, run
 
@@ -68,8 +79,8 @@ def _preset(runs: Sequence[RunFolder], options: Options) -> str:
 
 
 def _stimuli_name(options: Options) -> str:
-    if options.stimuli is None:
-        return "TriForm (built in)"
+    if options.built_in:
+        return f"{options.built_in.title} (built in)"
     if isinstance(options.stimuli, str | PathLike):
         return Path(options.stimuli).name
     return "a table given in Python"
@@ -86,19 +97,29 @@ def _describe(run: RunFolder, options: Options, activations: Path | None = None)
 
 def _report(run: RunFolder, settings: Settings) -> dict[str, Path]:
     def make() -> None:
-        array_stages.derive_tables(run, settings)
+        derive_tables(run, settings)
         draw_report(run, PRESENTATION)
 
-    return {"report": run.ensure_derived(make)}
+    # Verdicts from an earlier method are made again, where the folder can be written to.
+    return {"report": run.ensure_derived(make, also="" if run.read_only else repr(REVISIONS))}
 
 
 def _verdicts(run: RunFolder, paths: dict[str, Path]) -> Outcome:
     tables = run.tables()
     claims = tables["claims"].groupby("model", sort=False) if "claims" in tables else []
-    shown = {f"Claims: {model}": views.short_claims(rows) for model, rows in claims}
+    named = {f"Claims: {model}": views.short_claims(rows) for model, rows in claims}
+    worded = {f"Claims: {model}": views.worded_claims(rows) for model, rows in claims}
+    more = {}
+    if len(by_form := views.form_by_form(tables)):
+        more["Form by form"] = by_form
     if len(skipped := views.skipped(tables)):
-        shown["Skipped"] = skipped[["analysis", "reason"]].drop_duplicates()
-    return Outcome(shown, paths, answer=opening(tables).answer)
+        more["Skipped"] = skipped[["analysis", "reason"]].drop_duplicates()
+    return Outcome(named | more, paths, answer=opening(tables).answer, printed=worded | more)
+
+
+def _forewarn(run: RunFolder, design: Design, settings: Settings) -> None:
+    if settings.controlled and "spelling" not in run.finished:
+        forewarn(design)
 
 
 def _analyse(stages: "ModelStages", run: RunFolder) -> None:
@@ -108,7 +129,7 @@ def _analyse(stages: "ModelStages", run: RunFolder) -> None:
 
 
 def extract_command(options: Options, out: Path | None) -> Outcome:
-    with _extracted(options, out) as (stages, run):
+    with _extracted(options, out, judging=False) as (stages, run):
         _describe(run, options)
         paths = {"activations": run.path / array_stages.ARRAYS["trained"]}
         paths |= _report(run, stages.settings)
@@ -124,6 +145,7 @@ def analyze_arrays_command(
     arrays = UserArrays(activations, untrained, design)
     check_analysis_size(design, arrays.shape[1] * arrays.shape[2])
     with open_run(out or RUNS / slug(arrays.name), "model") as run:
+        _forewarn(run, design, settings)
         arrays.store(run, settings)
         array_stages.ensure_analysis(run, settings)
         _describe(run, options, activations)
@@ -138,8 +160,6 @@ def analyze_command(options: Options, out: Path | None) -> Outcome:
 
 
 def patch_command(options: Options, out: Path | None) -> Outcome:
-    from experiments.fars.model_stages import stage_name
-
     with _extracted(options, out) as (stages, run):
         if not stages.pairs:
             raise InputError("Patching needs two forms, and the stimuli have only one.")
@@ -147,9 +167,12 @@ def patch_command(options: Options, out: Path | None) -> Outcome:
         _describe(run, options)
         paths, tables = _report(run, stages.settings), {}
         for pair in stages.pairs:
-            if path := run.finished[stage_name("patch", pair)]["details"].get("path"):
+            stage = array_stages.stage_name("patch", pair)
+            if path := run.finished[stage]["details"].get("path"):
                 title = f"Patching {pair} on the {path} path: means over layers, with 95% intervals"
                 tables[title] = views.short_patching(run.table("patch_summary"), pair)
+        if len(by_form := views.form_by_form(run.tables())):
+            tables["Form by form"] = by_form
         return Outcome(tables, paths, answer=opening(run.tables()).answer)
 
 
@@ -157,6 +180,7 @@ def run_study(stages: "ModelStages", folder: Path) -> Outcome:
     note(f"Studying {stages.source.name} in {folder}")
     with open_run(folder, "model") as run:
         stages.expect_analysis(run)
+        _forewarn(run, stages.design, stages.settings)
         stages.extract(run)
         stages.intervene(run, stages.design.forms)
         _analyse(stages, run)
@@ -169,7 +193,9 @@ def study_command(options: Options, out: Path | None) -> Outcome:
     names = [_folder_name(model) for model in models]
     if len(set(names)) < len(names):
         names = [slug(model) for model in models]
-    folders = [out] if out and len(models) == 1 else [(out or RUNS) / name for name in names]
+    folders = [out / name if out else default_folder(name, options) for name in names]
+    if out and len(models) == 1:
+        folders = [out]
     # All are checked first: a misspelt fifth model should not surface after four studies.
     design = load_design(options)
     check_analysis_size(design)
@@ -183,13 +209,23 @@ def study_command(options: Options, out: Path | None) -> Outcome:
     return compare_command(folders, options, out) if len(models) > 1 else outcome
 
 
+def _settings_of(analysis: Record) -> Settings:
+    recorded = {
+        name: value for name, value in analysis["settings"].items() if name != "constant_layers"
+    }
+    return Settings(seed=analysis["seed"], **recorded)
+
+
 def _ensure_analysed(run: RunFolder, options: Options) -> None:
     settings = options.settings
     if "extract" not in run.finished:
         raise InputError(f"{run.path} holds no activations. Run llm-extract with --out {run.path}.")
     extraction, analysis = run.finished["extract"], run.finished.get("analyze")
     if analysis and (not settings.controlled or analysis["settings"]["protocol"] == "controlled"):
-        note(f"Reusing the analysis in {run.path}")
+        if is_outdated(run.finished, "analyze") and not run.read_only:
+            array_stages.ensure_analysis(run, _settings_of(analysis))
+        else:
+            note(f"Reusing the analysis in {run.path}")
         return
     design, recorded = array_stages.design(run), extraction["settings"]
     check_analysis_size(design, math.prod(extraction["details"]["shape"][1:]))
@@ -212,6 +248,14 @@ def _ensure_analysed(run: RunFolder, options: Options) -> None:
     _analyse(stages, run)
 
 
+def _require_stimuli(run: RunFolder, options: Options) -> None:
+    if options.built_in:  # of the size that the run has
+        options = replace(options, instances=int(array_stages.design(run).instance.max()) + 1)
+    extracted = run.finished.get("extract", {}).get("inputs", {})
+    if extracted.get("stimuli") != digest(load_design(options).stimuli):
+        raise InputError(f"{run.path} was not made from {options.stimuli}.")
+
+
 def compare_command(folders: Sequence[Path], options: Options, out: Path | None) -> Outcome:
     settings = options.settings
     places = {folder.resolve() for folder in folders}
@@ -225,10 +269,8 @@ def compare_command(folders: Sequence[Path], options: Options, out: Path | None)
             stack.enter_context(open_run(folder, "model", create=False)) for folder in folders
         ]
         if options.stimuli is not None:
-            wanted = digest(load_design(options).stimuli)
             for run in opened:
-                if run.finished.get("extract", {}).get("inputs", {}).get("stimuli") != wanted:
-                    raise InputError(f"{run.path} was not made from {options.stimuli}.")
+                _require_stimuli(run, options)
         for run in opened:
             earlier = run.finished.get("analyze")
             _ensure_analysed(run, options)

@@ -1,20 +1,21 @@
 """Align the subspaces of several analysed runs, and gather their tables in one folder."""
 
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import combinations
 
 import pandas as pd
 
 from experiments.console import progress
 from experiments.fars import array_stages
-from experiments.fars.claims import judge
+from experiments.fars.derived import saved_spelling
 from experiments.fars.design import Design
 from experiments.fars.geometry.alignment import Side, align
-from experiments.fars.geometry.controlled_subspaces import fars_views, hidden_form_choices
+from experiments.fars.geometry.controlled_subspaces import fars_views, read_choices
 from experiments.fars.geometry.paper_subspaces import best_layer
-from experiments.fars.published import PAIR_SEPARATOR
-from experiments.fars.settings import Settings
+from experiments.fars.published import PAIR_SEPARATOR, has_papers_design
+from experiments.fars.settings import REVISIONS, Settings
+from experiments.fars.verdicts import judge
 from experiments.method.checks import evidence_table, read_evidence
 from experiments.method.findings import Findings
 from experiments.run_folder.edited_table import MEND
@@ -58,7 +59,7 @@ def _side(run: RunFolder, design: Design, settings: Settings) -> Side:
         table = run.table("choices")
         for name in [name for name in array_stages.ARRAYS if name in set(table["features"])]:
             activations = trained if name == "trained" else array_stages.activations(run, name)
-            choices = hidden_form_choices(table, core, name)
+            choices = read_choices(table, core, name)
             views[name] = dict(fars_views(activations[rows], core, choices, settings.k))
     return Side(trained[:, best_layer(run.table("subspace"))].astype(float), views)
 
@@ -96,6 +97,7 @@ def ensure_comparison(out: RunFolder, runs: Mapping[str, RunFolder], settings: S
         seed=settings.seed,
         inputs={name: run.finished["analyze"]["key"] for name, run in runs.items()},
         outputs=[f"tables/alignment{kind}.csv" for kind in ("", "_evidence", "_skipped")],
+        revision=REVISIONS["compare"],
     )
     out.ensure(stage, compute)
 
@@ -104,5 +106,11 @@ def gather_tables(out: RunFolder, runs: Mapping[str, RunFolder], settings: Setti
     """Stack the runs' tables in `out`, with the verdicts on each pair's alignment."""
     evidence = out.tables().get("alignment_evidence", pd.DataFrame(columns=["pair"]))
     pairs = evidence.groupby("pair", sort=False)
-    judged = [judge(read_evidence(rows), pair, settings).tables for pair, rows in pairs]
+    # The runs have the same stimuli, so what holds of one's holds of all.
+    verdicts = partial(
+        judge,
+        spelling=max(map(saved_spelling, runs.values()), key=len),
+        with_published=has_papers_design(next(iter(runs.values())).table("stimuli")),
+    )
+    judged = [verdicts(read_evidence(rows), pair, settings).tables for pair, rows in pairs]
     gather(out, [(run, {"model": name}) for name, run in runs.items()], judged)

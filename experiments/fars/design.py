@@ -1,7 +1,7 @@
 """The labels of a set of stimuli as integer arrays, and its split into parts for holding out."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -34,16 +34,21 @@ class Design:
     form: RowCodes
     instance: RowCodes
     """The instance's place among those of its concept."""
+    answers: Mapping[Stimulus, str] = field(default_factory=dict)
+    """What should follow the texts that have an answer."""
 
     @classmethod
-    def of(cls, stimuli: Sequence[Stimulus]) -> "Design":
+    def of(
+        cls, stimuli: Sequence[Stimulus], answers: Mapping[Stimulus, str] | None = None
+    ) -> "Design":
         table = pd.DataFrame(map(vars, stimuli))
         concept, concepts = pd.factorize(table["concept"])
         form, forms = pd.factorize(table["form"])
         instance = table.groupby("concept")["instance"].transform(
             lambda labels: pd.factorize(labels)[0]
         )
-        return cls(stimuli, list(concepts), list(forms), concept, form, instance.to_numpy(int))
+        codes = concept, form, instance.to_numpy(int)
+        return cls(stimuli, list(concepts), list(forms), *codes, answers or {})
 
     @cached_property
     def item(self) -> RowCodes:
@@ -76,7 +81,7 @@ class Design:
         return "they need two forms" if len(core.forms) < 2 else None
 
     @property
-    def is_triform(self) -> bool:
+    def has_triforms_forms(self) -> bool:
         """Whether the forms are those whose kinds, such as prose or symbols, are known."""
         return set(self.forms) == set(FORMS)
 

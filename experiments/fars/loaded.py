@@ -5,13 +5,13 @@ from os import PathLike
 from pathlib import Path
 
 from experiments.console import Outcome
-from experiments.fars.commands import run_study
+from experiments.fars.commands import default_folder, run_study
 from experiments.fars.geometry.analysis import check_analysis_size
 from experiments.fars.model_stages import ModelStages
 from experiments.fars.options import load_design, make_options
 from experiments.resources.language_model import Loaded
 from experiments.resources.loading import Layers
-from experiments.run_folder.folder import RUNS, slug
+from experiments.run_folder.folder import slug
 from llm_bridge.loading.models import Model, Tokenizer
 from llm_bridge.stimuli.table import TableSource
 
@@ -68,4 +68,4 @@ def study_model(
     )
     stages = ModelStages(Loaded(model, tokenizer, name), options, load_design(options))
     check_analysis_size(stages.design, stages.values_a_row)
-    return run_study(stages, Path(out or RUNS / slug(name)))
+    return run_study(stages, Path(out or default_folder(slug(name), options)))

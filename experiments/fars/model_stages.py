@@ -10,19 +10,23 @@ import pandas as pd
 
 from experiments.console import note, progress
 from experiments.fars import array_stages
+from experiments.fars.answer_stages import AnswerStages
+from experiments.fars.array_stages import stage_name
 from experiments.fars.causal.ablate import ablate_form
+from experiments.fars.causal.answers import Questions
 from experiments.fars.causal.donors import find_donors
 from experiments.fars.causal.effects import Measured, Recording
 from experiments.fars.causal.patch import SHARED_ENDING, patch_pair, replace_whole
 from experiments.fars.design import Activations, Design, DesignError
 from experiments.fars.geometry.full_space import surface_features
 from experiments.fars.options import Options
+from experiments.fars.settings import REVISIONS
 from experiments.fars.token_reuse import token_digest, token_inputs
 from experiments.resources.language_model import Loaded, ModelSource
 from experiments.resources.loading import choose_layers, evenly_spaced
 from experiments.resources.memory import require_memory
 from experiments.run_folder.files import write_arrays
-from experiments.run_folder.folder import RunFolder, Stage, unique_slug
+from experiments.run_folder.folder import RunFolder, Stage
 from experiments.run_folder.pieces import Keep, Piece, keep_nothing
 from llm_bridge.forward.hooked_model import HookedModel
 from llm_bridge.forward.last_token import read_last_tokens
@@ -62,10 +66,6 @@ def _extract(model: HookedModel, prompts: Ragged, keep: Keep = keep_nothing) -> 
             activations[rows] = piece
             advance(len(rows))
     return activations
-
-
-def stage_name(kind: str, label: str) -> str:
-    return f"{kind}-{unique_slug(label)}"
 
 
 class ModelStages:
@@ -145,6 +145,7 @@ class ModelStages:
         self.layers = array_stages.layers_to_patch(run, self.layers)
         if self.settings.controlled and (reason := self.design.why_no_controls):
             note(f"Skipping the held-out controls: {reason}.")
+        array_stages.ensure_spelling(run, self.settings)
         variants = len(self.layers) * 2 * (8 + self.settings.random_draws)
         largest = np.bincount(self.design.form).max()
         needed = 4 * largest * variants * self.source.width
@@ -156,9 +157,12 @@ class ModelStages:
             settings={"layers": self.layers, **shared},
             needs=["extract"],
             outputs=[],
-            revision=self.source.logits_revision,
+            revision=REVISIONS["plan"],
         )
         run.ensure(plan, lambda: None)
+        if self.design.answers and self.settings.controlled:
+            questions = Questions.of(self.design, self.source, self.options.form, self._prompts)
+            AnswerStages(run, questions, self.layers, self.settings).ensure(self.options.pairs)
         activations = array_stages.activations(run)
         self._ended.clear()
         jobs: list[tuple[str, Callable[[Activations, str, Keep], Measured], str]]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from numbers import Integral
 
 from experiments.console import note
+from experiments.fars.built_in import BuiltIn, built_in_set
 from experiments.fars.design import Design
 from experiments.fars.published import MODELS
 from experiments.fars.settings import Settings, make_settings
@@ -12,10 +13,7 @@ from experiments.resources.loading import DEFAULT_MODEL, Layers, Loading, with_r
 from llm_bridge.loading.prompts import PromptFormat
 from llm_bridge.stimuli.reader import StimulusFile, read_stimulus_file
 from llm_bridge.stimuli.table import TableSource
-from llm_bridge.triform import build_triform
 from stats.errors import InputError
-
-_INSTANCES = 3
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -25,10 +23,12 @@ class Options:
     loading: Loading
     form: PromptFormat
     stimuli: TableSource | None
+    """As the user gave it: a table, or the name of a built-in set."""
+    built_in: BuiltIn | None
     columns: Mapping[str, str] | None
     encoding: str | None
     instances: int | None
-    """Of each TriForm concept. None when there is a table of `stimuli` instead."""
+    """Of each concept of the built-in set. None when there is a table instead."""
     pairs: Sequence[str]
     """If there are none, the design's default."""
     layers: Layers | None
@@ -39,13 +39,6 @@ def _pair_names(pairs: str | Sequence[str] | None) -> list[str]:
     if not all(isinstance(name, str) for name in names):
         raise InputError(f"A pair is a text such as 'en-math', and pairs cannot be {pairs!r}.")
     return names
-
-
-def require_table(
-    stimuli: TableSource | None, columns: Mapping[str, str] | None, encoding: str | None
-) -> None:
-    if stimuli is None and (columns or encoding is not None):
-        raise InputError("--column and --encoding describe a table, so they need --stimuli.")
 
 
 def make_options(
@@ -69,13 +62,15 @@ def make_options(
     suffix: str = "",
 ) -> Options:
     """Refuses what is wrong whatever the model and the stimuli. docs/fars.md has each option."""
-    if stimuli is not None and instances is not None:
-        raise InputError("--instances sizes TriForm, so it cannot go with --stimuli.")
-    require_table(stimuli, columns, encoding)
+    built_in = built_in_set(stimuli)
+    if not built_in and instances is not None:
+        raise InputError("--instances sizes a built-in set, so it cannot go with --stimuli FILE.")
+    if built_in and (columns or encoding is not None):
+        raise InputError("--column and --encoding describe a table, so they need --stimuli FILE.")
     if instances is not None and not isinstance(instances, Integral):
         raise InputError(f"instances is a whole number, not {instances!r}.")
-    if stimuli is None:
-        instances = _INSTANCES if instances is None else int(instances)
+    if built_in:
+        instances = built_in.instances if instances is None else int(instances)
     is_paper = preset == "paper"
     return Options(
         models=with_revision(models or (list(MODELS) if is_paper else [DEFAULT_MODEL]), revision),
@@ -88,6 +83,7 @@ def make_options(
         ),
         form=PromptFormat(bos=bos, chat_template=chat_template, suffix=suffix),
         stimuli=stimuli,
+        built_in=built_in,
         columns=columns,
         encoding=encoding,
         instances=instances,
@@ -96,23 +92,21 @@ def make_options(
     )
 
 
-def read_with_notes(
-    source: TableSource,
-    columns: Mapping[str, str] | None,
-    encoding: str | None,
-    *,
-    unique: bool = True,
-) -> StimulusFile:
-    file = read_stimulus_file(source, columns=columns, encoding=encoding, unique=unique)
+def read_with_notes(options: Options, *, unique: bool = True) -> StimulusFile:
+    """The user's own table."""
+    assert options.stimuli is not None
+    file = read_stimulus_file(
+        options.stimuli, columns=options.columns, encoding=options.encoding, unique=unique
+    )
     for message in file.notes:
         note(message)
     return file
 
 
 def load_design(options: Options) -> Design:
-    if options.stimuli is None:
-        return Design.of(build_triform(options.instances or 0, options.settings.seed))
-    file = read_with_notes(options.stimuli, options.columns, options.encoding)
+    if options.built_in:
+        return options.built_in.build(options.instances or 0, options.settings.seed)
+    file = read_with_notes(options)
     if empty := file.without_text:
         note(f"Leaving out {len(empty)} rows without a text, the first of them row {empty[0]}")
-    return Design.of(file.stimuli)
+    return Design.of(file.stimuli, file.answers)

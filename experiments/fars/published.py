@@ -1,5 +1,10 @@
 """The figures that Yuan and Su report, to show beside ours."""
 
+import pandas as pd
+
+from llm_bridge.triform import DOMAINS
+from llm_bridge.triform.problem import FORMS
+
 MODELS = {
     "openai-community/gpt2-xl": "GPT-2 XL",
     "Qwen/Qwen2.5-3B": "Qwen2.5-3B",
@@ -57,6 +62,13 @@ _ALIGNMENT = {
 PAIR_SEPARATOR = " vs "
 
 
+def has_papers_design(stimuli: pd.DataFrame) -> bool:
+    """Whether a table of stimuli has TriForm's concepts and forms. The paper's figures say nothing
+    about any other."""
+    concepts = {concept.__name__ for domain in DOMAINS.values() for concept in domain}
+    return set(stimuli["concept"]) == concepts and set(stimuli["form"]) == set(FORMS)
+
+
 def published(model: str) -> dict[str, tuple[float, str]]:
     """Each quantity's published value and its model: `model` if it was run, else GPT-2 XL.
 
@@ -77,12 +89,15 @@ def published(model: str) -> dict[str, tuple[float, str]]:
                 found[name] = (value, labels[place])
     reported = {name: value for name, (value, _) in found.items()}
     _, source = found["probe"]
+    cka = [reported[f"cka_{name}"] for name in ("linguistic", "symbolic", "structural")]
     derived = {
-        "cka": (reported["cka_linguistic"] + reported["cka_symbolic"] + reported["cka_structural"])
-        / 3,
+        "cka": sum(cka) / 3,
         "probe_boost": reported["fars_probe"] - reported["probe"],
         "rsa_gain": reported["fars_rsa"] - reported["concept_rsa"],
+        "cka_spread": max(cka) - min(cka),
+        "form_suppressed": reported["form_rsa"] - reported["fars_form_rsa"],
         "fars_rank": reported["fars_rsa"],
+        "fars_shared": reported["fars_rsa"],
         "asymmetry": reported["en-math"] / reported["en-code"],
         "over_pca": reported["fars_overlap"] - reported["pca_overlap"],
     }

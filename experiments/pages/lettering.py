@@ -3,8 +3,10 @@
 from functools import cache
 
 from matplotlib import font_manager
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.text import Text
+from matplotlib.ticker import FixedLocator
 
 _DEFAULT_FONT = "DejaVu Sans"
 LONGEST_LINE = 44
@@ -37,11 +39,20 @@ def _shortened(line: str) -> str:
     return line if len(line) <= LONGEST_LINE else f"{line[: half - 1]}…{line[-half:]}"
 
 
+def _keep_tick_labels(axis: Axis) -> None:
+    """Drawing would otherwise write the labels afresh, as they were given."""
+    labels = [tick.label1 for tick in axis.get_major_ticks()]
+    axis.set_major_formatter(lambda _, index: labels[index].get_text())
+
+
 def make_drawable(figure: Figure) -> dict[Text, str]:
     """Shorten long lines, and find installed fonts for rare characters.
 
     A character that no font has is written as its escape. Returns what those texts said before.
     """
+    for axis in figure.findobj(Axis):
+        if isinstance(axis.get_major_locator(), FixedLocator) and axis.get_ticklabels():
+            _keep_tick_labels(axis)
     escaped = {}
     for text in figure.findobj(Text):
         wording = "\n".join(map(_shortened, text.get_text().split("\n")))

@@ -13,6 +13,7 @@ from jinja2 import Environment, StrictUndefined
 from matplotlib.figure import Figure
 
 from experiments.console import as_text
+from experiments.pages.latex import write_latex
 from experiments.pages.lettering import make_drawable
 from experiments.pages.plotting import STYLE
 from experiments.run_folder.files import atomic, write_text
@@ -67,6 +68,8 @@ def _save_figure(run: RunFolder, name: str, draw: Callable[[], Figure]) -> str:
 
 
 def write_page(run: RunFolder, title: str, opening: Opening, sections: Iterable[Section]) -> Path:
+    sections = list(sections)
+    write_latex(run, [(part.title, part.table) for part in sections if part.table is not None])
     blocks = [
         {
             "section": section,

@@ -28,6 +28,8 @@ _TEXT_COLUMNS = (
     "donor_concept",
     "donor_instance",
     "hidden_form",
+    "other_form",
+    "layers",
     "source",
     "target",
     "pair",

@@ -71,7 +71,7 @@ class RunFolder:
     def __init__(self, path: Path, manifest: Record, *, read_only: bool = False) -> None:
         self.path = path
         self._manifest = manifest
-        self._read_only = read_only
+        self.read_only = read_only
         self._kept_in: Path | None = None
         # Of each file as it was written. A folder from before they were kept has only its stages'.
         self._hashes: dict[str, str] = manifest.setdefault("hashes", {})
@@ -111,7 +111,7 @@ class RunFolder:
         return [name for name in known if self._hash(name) not in (self._hashes[name], None)]
 
     def edited_tables(self) -> list[str]:
-        return [name for name in self._edited() if name.startswith("tables/")]
+        return [name for name in self._edited() if name.endswith(".csv")]
 
     def table(self, name: str) -> pd.DataFrame:
         """A table may have been edited, but must keep its rows, and its columns and their kinds."""
@@ -140,7 +140,7 @@ class RunFolder:
             suspects = [run.path / name for run in (self, *others) for name in run.edited_tables()]
             said = "was edited"
             if not suspects:
-                tables = [name for name in self._manifest["derived"] if name.startswith("tables/")]
+                tables = [name for name in self._manifest["derived"] if name.endswith(".csv")]
                 suspects = [self.path / name for name in tables if name not in self._hashes]
                 said = "may have been edited"
             if not suspects:
@@ -228,10 +228,7 @@ class RunFolder:
         sources = [record["key"] for run in (self, *others) for record in run.finished.values()]
         if also:
             sources.append(hashlib.sha256(also.encode()).hexdigest())
-        if (
-            self._read_only
-            and (self._manifest.get("derived_from") or [])[: len(sources)] == sources
-        ):
+        if self.read_only and (self._manifest.get("derived_from") or [])[: len(sources)] == sources:
             return self.path / REPORT  # its tables are of these stages, which is all a reader needs
         names = self._manifest["derived"]
         edited = [run.path / name for run in others for name in run.edited_tables()]
@@ -347,7 +344,7 @@ class RunFolder:
             number += 1
 
     def _require_writable(self) -> None:
-        if self._read_only:
+        if self.read_only:
             raise InputError(
                 f"{self.path} is read-only, and this command has to write there. Use a copy of it."
             )

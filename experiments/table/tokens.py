@@ -1,7 +1,5 @@
 """A table's texts and answers as tokens, and the place of each character among them."""
 
-import re
-import unicodedata
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,13 +7,10 @@ import pandas as pd
 from jaxtyping import Int
 
 from experiments.resources.language_model import ModelSource
+from llm_bridge.loading.continuations import answer_tokens
 from llm_bridge.loading.prompts import PromptFormat, TextError, require_runnable
 from stats.errors import InputError
 
-# Thai, Lao, Tibetan, Myanmar and Khmer; and the scripts and signs of Chinese and Japanese.
-_UNSPACED = re.compile(
-    "[\u0e00-\u109f\u1780-\u17ff\u2e80-\u9fff\uff00-\uffef\U00020000-\U0003ffff]"
-)
 _PLACEHOLDER = "PLACEHOLDER0TEXT"
 
 
@@ -76,33 +71,15 @@ def tokenize_texts(texts: pd.Series, source: ModelSource, form: PromptFormat) ->
     return prompts
 
 
-def spaced(answer: str, written: str) -> str:
-    """Spreadsheets drop leading spaces, so an answer gets one wherever a writer would put one.
-
-    >>> spaced("is", "The key"), spaced("'s", "The key"), spaced("是", "钥匙"), spaced("is", "key ")
-    (' is', "'s", '是', 'is')
-    """
-    first = answer[0]
-    joins = first.isspace() or unicodedata.category(first).startswith("P")
-    return answer if joins or written[-1].isspace() or _UNSPACED.match(first) else f" {answer}"
-
-
 def tokenize_answers(
     answers: pd.Series, prompts: list[Prompt], source: ModelSource, what: str
 ) -> list[list[int]]:
     """The tokens of each answer as they would follow its prompt. An empty answer has none."""
-
-    def tokens(text: str) -> list[int]:
-        return source.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-
     found = []
     for (row, answer), prompt in zip(answers.items(), prompts, strict=True):
         ids = []
         if answer:
-            continuation = spaced(answer.rstrip(), prompt.written)
-            before, joined = tokens(prompt.written), tokens(prompt.written + continuation)
-            # Where the join changes the text's last token, the text keeps the one that it had.
-            ids = joined[len(before) :] if joined[: len(before)] == before else tokens(continuation)
+            ids = answer_tokens(source.tokenizer, prompt.written, answer)
             if not ids:
                 raise InputError(f"The {what} of row {row} has no tokens in this tokenizer.")
             _runnable(prompt.ids + ids, source, row, f"text with the {what}")

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
-from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import RidgeClassifier
 
 from llm_bridge.stimuli.look_alikes import has_invisible_characters
 from llm_bridge.stimuli.reader import StimulusFile
+from llm_bridge.stimuli.spelling import ngram_features
 from stats.errors import InputError
 from stats.lookup import balanced_accuracy
 
@@ -26,17 +25,6 @@ class Audit:
     findings: pd.DataFrame
     endings: pd.DataFrame
     spelling: pd.DataFrame
-
-
-def ngram_features(texts: Sequence[str]) -> Float[np.ndarray, "text 1 ngram"]:
-    """Character n-grams as a one-layer model: what the spelling alone gives away."""
-    counter = TfidfVectorizer(
-        analyzer="char", ngram_range=(1, 4), min_df=2, max_features=4096, sublinear_tf=True
-    )
-    try:
-        return counter.fit_transform(texts).toarray()[:, None, :]
-    except ValueError as error:
-        raise InputError("no two texts share a character") from error
 
 
 def _missing_cells(table: pd.DataFrame) -> tuple[int, list[str]]:

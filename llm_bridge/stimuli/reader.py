@@ -3,7 +3,7 @@
 import warnings
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from os import PathLike
 
 import pandas as pd
@@ -11,6 +11,8 @@ import pandas as pd
 from llm_bridge.stimuli.look_alikes import label_notes, text_notes
 from llm_bridge.stimuli.stimulus import Stimulus
 from llm_bridge.stimuli.table import (
+    MAX_LABEL,
+    Record,
     Table,
     TableSource,
     given_headers,
@@ -36,6 +38,8 @@ class StimulusFile:
     """Rows with labels but no text. They are missing cells of the design."""
     notes: list[str]
     """What the user should check about how the table was read."""
+    answers: dict[Stimulus, str] = field(default_factory=dict)
+    """Of the texts that have one."""
 
     def repeated_cells(self) -> list[tuple[int, int]]:
         """Pairs of rows with the same concept, instance and form."""
@@ -78,13 +82,29 @@ def _require_equal_counts(counts: Mapping[tuple[str, str], int]) -> None:
             )
 
 
+def _answers(table: Table, header: str, records: Mapping[int, Record]) -> list[str]:
+    """One for each record. The study runs without answers, so a fault in them is only noted."""
+    try:
+        if table.names.count(header) > 1:
+            raise InputError(f"two columns are named {header}. Rename one.")
+        return [text_cell(record, header, row, MAX_LABEL) for row, record in records.items()]
+    except InputError as error:
+        table.add_notes([f"its answers are left out, because {error}"])
+        return [""] * len(records)
+
+
 def _collect(table: Table, given: Mapping[str, str]) -> StimulusFile:
     headers = _headers(table, given)
+    # A column with another meaning loses its usual one.
+    answer = given.get("answer", None if "answer" in given.values() else "answer")
     required = [header for name, header in headers.items() if name in REQUIRED or name in given]
     labels = {name: header for name, header in headers.items() if name in _LABELS}
     found = StimulusFile([], [], [], [])
     counts: Counter[tuple[str, str]] = Counter()
-    for row, record in table.records(required, list(headers.values()), text=headers["text"]):
+    kept: dict[int, Record] = {}
+    for row, record in table.records(
+        required, list(headers.values()), text=headers["text"], verbatim=[answer] if answer else []
+    ):
         values = {name: label_cell(record, header, row) for name, header in labels.items()}
         values["text"] = text_cell(record, headers["text"], row)
         if empty := [labels[name] for name in labels if name in REQUIRED and not values[name]]:
@@ -97,6 +117,7 @@ def _collect(table: Table, given: Mapping[str, str]) -> StimulusFile:
             continue
         found.stimuli.append(Stimulus(**values))
         found.rows.append(row)
+        kept[row] = record
         if len(found.rows) > MAX_ROWS:
             raise InputError(f"it has more than {MAX_ROWS:,} stimuli, the limit.")
     if not found.stimuli:
@@ -106,6 +127,9 @@ def _collect(table: Table, given: Mapping[str, str]) -> StimulusFile:
     table.add_notes(text_notes(cells["text"]))
     for name, header in labels.items():
         table.add_notes(label_notes(cells[name], header))
+    if answer:
+        written = zip(found.stimuli, _answers(table, answer, kept), strict=True)
+        found.answers.update((row, cell.rstrip()) for row, cell in written if cell.strip())
     found.notes.extend(table.notes)
     return found
 
@@ -117,7 +141,7 @@ def read_stimulus_file(
     encoding: str | None = None,
     unique: bool = True,
 ) -> StimulusFile:
-    given = given_headers(columns, (*REQUIRED, "domain"))
+    given = given_headers(columns, (*REQUIRED, "domain", "answer"))
     expected = [given.get(name, name) for name in REQUIRED]
     alternatives = list(_AUTHORS_HEADERS.values())
     with reading(source):

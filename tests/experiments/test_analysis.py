@@ -12,8 +12,16 @@ from sklearn.preprocessing import StandardScaler
 
 import stats
 from experiments.fars.design import Design
-from experiments.fars.geometry import controlled_subspaces, fold_scores, full_space, paper_subspaces
-from experiments.fars.geometry.folds import choose, concept_coordinates, folds
+from experiments.fars.geometry import (
+    alignment,
+    controlled_subspaces,
+    fold_scores,
+    form_by_form,
+    full_space,
+    paper_subspaces,
+    unseen_concepts,
+)
+from experiments.fars.geometry.folds import Choice, choose, concept_coordinates, folds
 from experiments.run_folder.files import where
 from llm_bridge.triform import build_triform
 from stats.inference import shuffles
@@ -100,6 +108,100 @@ def test_held_out_scores_and_their_null_equal_a_plain_refit(hide_form):
     assert first_draw == pytest.approx(
         refitted_by_plain_loops(x, order[SMALL.block] // 3, hide_form)
     )
+
+
+def fixed_choices(design, *, hide_form=True, k=3):
+    return dict.fromkeys(folds(design, hide_form=hide_form), Choice(0, k, 0))
+
+
+def test_each_hidden_form_and_each_pair_of_forms_match_a_plain_loop():
+    d, x = SMALL, World("prose", 0, design=SMALL).activations
+    found = form_by_form.hidden_forms(x, d, fixed_choices(d), SETTINGS, "trained").tables
+    hidden, rows = d.forms.index("zh"), []
+    for i in d.rows_of("zh"):
+        for j in np.flatnonzero((d.form != hidden) & (d.part != d.part[i])):
+            fitted = (d.part == 3 - d.part[i] - d.part[j]) & (d.form != hidden)
+            if j % 6 == 0:  # the fit changes only with the instance
+                z = fars_by_scikit_learn(x[:, 0], d.concept, fitted, 3)
+            rows.append((cosine(z[i], z[j]), d.concept[i] != d.concept[j], d.form[j]))
+    distance, differ, other = np.array(rows).T
+    by_form = where(found["hidden_forms"], form="zh")["value"].item()
+    assert by_form == pytest.approx(spearmanr(distance, differ).statistic)
+    french = other == d.forms.index("fr")
+    by_pair = where(found["form_pairs"], form="zh", other_form="fr")["value"].item()
+    assert by_pair == pytest.approx(spearmanr(distance[french], differ[french]).statistic)
+
+
+def test_the_fall_in_form_rsa_is_that_of_the_held_out_distances():
+    d, x = SMALL, World("planted", 0, design=SMALL).activations
+    choices = fixed_choices(d, hide_form=False)
+    full, fars = (
+        fold_scores.form_rsa(d, fold_scores.held_out_rdm(d, views(x, d, choices))).rho
+        for views in (controlled_subspaces.centred_views, controlled_subspaces.fars_views)
+    )
+    evidence = form_by_form.form_suppression(x, d, choices, SETTINGS).evidence
+    assert evidence["form_drop"].estimate == pytest.approx(full - fars)
+
+
+def test_centring_alone_is_no_gain():
+    x = World("weak", 0, design=SMALL).activations
+    plain, shifted = (
+        controlled_subspaces.nested(x[:, :1] + offset, SMALL, SETTINGS, "m").evidence
+        for offset in (0, 50 * np.eye(48)[0])
+    )
+    name = "m/centred_concept_rsa"
+    assert plain[name].estimate == pytest.approx(shifted[name].estimate)
+
+
+def test_left_out_concepts_are_scored_in_a_subspace_that_has_not_seen_their_form():
+    d, x = FULL_DESIGN, World("planted", 0).activations
+    is_left, changed = d.concept < 9, x.copy()
+    changed[~is_left & (d.form == 0)] *= -1
+    before, after = (
+        unseen_concepts._views(y, d, is_left, fixed_choices(d), np.eye(48)[:5])["fars"]
+        for y in (x, changed)
+    )
+    for (fold, first), (_, second) in zip(before, after, strict=True):
+        assert np.allclose(first, second) == (fold.hidden_form == 0)
+
+
+def test_the_peak_is_found_only_in_the_middle():
+    noise, planted = World("noise", 0).activations, World("weak", 0).activations[:, 0]
+    for layer, expected in ((1, [True, True]), (2, [False, False])):
+        x = noise.copy()
+        x[:, layer] = planted
+        evidence = full_space.middle_peak(x, FULL_DESIGN).evidence
+        leads = [evidence[f"middle_over_{side}"].estimate > 0.03 for side in ("early", "late")]
+        assert leads == expected
+
+
+def test_cka_converges_only_if_every_kind_of_form_holds_the_concept():
+    spread = {
+        name: full_space.cka_convergence(World(name, 0).activations, FULL_DESIGN).evidence
+        for name in ("planted", "prose")
+    }
+    assert spread["planted"]["cka_spread"].estimate < 0.1
+    assert spread["prose"]["cka_spread"].estimate > 0.4
+
+
+def test_the_two_readings_of_an_agnostic_neuron():
+    x = np.random.default_rng(0).normal(size=(324, 2, 10)) + 5 * FULL_DESIGN.form[:, None, None]
+    x[:, 0, :2] = (
+        9 * np.where(FULL_DESIGN.concept % 2, 1, -1)[:, None] + FULL_DESIGN.form[:, None] / 9
+    )
+    x[:, 1, :2] = 9 + FULL_DESIGN.form[:, None]
+    table = full_space.agnostic_neurons(x, FULL_DESIGN, "trained").tables["neurons"]
+    assert table["agnostic_share"].tolist() == [0.2, 0]
+    assert table["agnostic_share_of_means"].tolist() == [0, 0.2]
+
+
+def test_a_model_beside_a_copy_of_itself_is_at_its_ceiling():
+    x = World("weak", 0, design=SMALL).activations
+    views = dict(controlled_subspaces.fars_views(x, SMALL, fixed_choices(SMALL)))
+    side = alignment.Side(x[:, 0], {"trained": views})
+    table = alignment.align(side, side, SMALL, SETTINGS).tables["alignment"]
+    np.testing.assert_allclose(table["value"], table["ceiling"])
+    assert where(table, protocol="held_out", metric="cca")["ceiling"].item() < 0.7
 
 
 def test_shared_wording_survives_new_instances_but_not_a_new_form():

@@ -62,7 +62,7 @@ def test_a_patching_row_is_what_one_hooked_forward_gives(lab):
         "full_strict": np.eye(32),
         "pca": top.T @ top,
         "fars": projector(x, D.part >= 0),
-        "fars_held_out": projector(x, D.instance != 1),
+        "fars_held_out": projector(x, (D.instance != 1) & (D.form != D.form[TARGET])),
         "fars_strict": projector(x, (D.instance == 0) & (D.form != D.form[TARGET])),
     }
     row_of = {(row.concept, row.instance, row.form): at for at, row in enumerate(D.stimuli)}
@@ -100,7 +100,7 @@ def test_an_ablation_row_is_what_one_hooked_forward_gives(lab):
         "form": x[TARGET] @ projector(x, everything, D.form, 5),
         "fars_mean": (x[TARGET] - x.mean(axis=0)) @ projector(x, everything),
         "fars_held_out": (x[TARGET] - x[D.rows_of("math")].mean(axis=0))
-        @ projector(x, D.instance != 1),
+        @ projector(x, (D.instance != 1) & (D.form != D.form[TARGET])),
     }
     for method, part in removed.items():
         expected = entropy(output(TARGET), output(TARGET, x[TARGET] - part))

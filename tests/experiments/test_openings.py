@@ -32,23 +32,33 @@ def stacked(column, **runs):
     return {name: pd.concat([run[name] for run in marked], ignore_index=True) for name in marked[0]}
 
 
-def fars_tables(*, probe=0.6, passed=True, spelling=0.8):
+def fars_tables(*, rsa=0.3, shared="supported", code="not supported", accuracy=0.8):
+    use = "confounded" if shared == "confounded" else "supported"
     tables = {
-        "stimuli": table("concept form text", ("sum", "en", "1 and 2"), ("gap", "math", "3 - 1")),
+        "stimuli": table(
+            "concept instance form text", ("sum", "0", "en", "1 and 2"), ("gap", "0", "c", "3 - 1")
+        ),
         "claims": table(
-            "claim paper paper_null value null verdict",
-            ("fars_probe", 0.9, 0.3, probe, 0.1, "not supported"),
-            ("fars_overlap", 0.9, 0.8, 0.7, 0.69, "inconclusive"),
-        ),
+            "claim value verdict layers",
+            ("fars_shared", rsa, shared, ""),
+            ("answer_shift", 0.2, use if accuracy > 0.5 else "not tested", "2, 5"),
+        ).assign(spelling="at chance"),
         "checks": table(
-            "claim against baseline passed",
-            ("fars_probe", "chance", 0.1, True),
-            ("fars_probe", "an untrained model", 0.2, passed),
-            ("fars_probe", "character n-grams", spelling, False),
+            "claim against baseline",
+            ("fars_shared", "an untrained model", 0.01),
+            ("answer_shift", "a donor of a third concept", 0.03),
+            ("answer_shift", "the donor's own answer", 0.02),
         ),
-        "held_out": table(
-            "features held_out space metric value low null",
-            ("ngram", "instance_and_form", "fars", "probe", spelling, spelling - 0.05, 0.1),
+        "form_verdicts": table(
+            "claim form value verdict",
+            ("fars_shared", "en", rsa, shared),
+            ("fars_shared", "c", 0.0, code),
+            ("answer_shift", "en", 0.2, use),
+        ),
+        "accuracy": table("form value", ("en", accuracy), ("c", 0.1)),
+        "spelling": table(
+            "baseline centred metric value null beats_chance",
+            ("counts and lengths", False, "concept_rsa", 0.4, 0.0, shared == "confounded"),
         ),
     }
     return {name: rows.assign(model="tiny") for name, rows in tables.items()}
@@ -78,30 +88,47 @@ def test_lists_and_ranges():
     assert (layer_list([2, 0, 1]), layer_list([0, 4, 8])) == ("0 to 2", "0, 4, 8")
 
 
-def test_losing_to_spelling_is_not_held_against_the_subspace():
-    _, probe, spelling, patch = answer(fars_tables())
-    assert probe.endswith(
-        "60% of the time, against 10% by chance and 20% in an untrained model: a clear lead."
-    )
-    assert spelling.startswith(
-        "Spelling also tells these stimuli apart (character n-grams score 80%)"
-    )
-    assert patch.endswith("against 69% from a text of another concept: no clear lead.")
-    assert "not clearly above chance" in answer(fars_tables(spelling=0.12))[2]
+def test_three_sentences_say_whether_it_is_shared_where_and_whether_it_is_used():
+    shared, forms, used = answer(fars_tables())
+    assert "is found in tiny" in shared
+    assert shared.endswith("RSA of 0.30, against 0 by chance and 0.01 with untrained weights.")
+    assert forms == "Form by form, it is found in en, and is not found in c."
+    assert used.startswith("The subspace is used by the model in en:")
+    assert "by 0.200 on average over layers 2, 5, against at most 0.030" in used
+    assert used.endswith("in c, too few of its answers are right for a verdict.")
+
+
+def test_a_model_that_cannot_do_the_task_gets_no_verdict_on_use():
+    assert answer(fars_tables(accuracy=0.3))[2].endswith("30% in en, the best form.")
+
+
+def test_confounded_stimuli_decide_nothing():
+    sentences = answer(fars_tables(shared="confounded", code="confounded"))
+    assert sentences[0].startswith("These stimuli cannot show")
+    assert "counts and lengths reach a concept RSA of 0.40" in sentences[0]
+    assert sentences[2].startswith("Nor can they show")
+    assert "is found" not in " ".join(sentences)
+
+
+def test_fars_verdicts_of_an_earlier_method_are_not_repeated_as_findings():
+    tables = fars_tables()
+    del tables["claims"]["spelling"]
+    assert answer(tables)[1].startswith("The verdicts here come from an earlier method")
 
 
 def test_compared_models_get_ranges_and_their_agreement():
-    tables = stacked("model", a=fars_tables(), b=fars_tables(probe=0.25, passed=False))
+    tables = stacked("model", a=fars_tables(), b=fars_tables(rsa=0.01, shared="not supported"))
     tables["alignment"] = table(
-        "metric protocol features value null",
-        ("cca", "held_out", "trained", 0.4, 0.0),
-        ("cca", "held_out", "untrained", 0.1, 0.0),
+        "metric protocol features value ceiling",
+        ("cca", "held_out", "trained", 0.4, 0.5),
+        ("cca", "held_out", "untrained", 0.1, 0.1),
     )
     opening = ANY_STUDY.opening(tables)
-    first, probe, _, _ = opening.answer
-    assert first.endswith("correlate at 0.40 (CCA), against 0.10 between untrained models.")
-    assert "25% to 60% of the time" in probe
-    assert probe.endswith("a clear lead in 1 of 2 models.")
+    shared, forms, _, agreement = opening.answer
+    assert "is found in a, and is not found in b" in shared
+    assert "RSA of 0.01 to 0.30" in shared
+    assert forms == "Form by form, it is found for en in a; for no form in b."
+    assert "0.40 (CCA), against 0.10 between untrained models and 0.50 between a model" in agreement
     assert (opening.facts["model"], opening.figure[0]) == ("a and b", "alignment")
 
 
@@ -190,7 +217,7 @@ def test_a_benchmark_compares_only_equal_answers():
     ("kind", "figure", "phrases"),
     [
         ("task", "exact_match", ["0% at the training lengths", "rasp-probe does that"]),
-        ("model", "protocols", ["8% of the time, against 6% by guessing", "flatters", "keeps 11%"]),
+        ("model", "protocols", ["It was not tested whether", "flatters", "keeps 11%"]),
     ],
 )
 def test_an_old_folder_opens_with_an_answer_and_draws_no_figure_twice(

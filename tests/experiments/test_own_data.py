@@ -17,18 +17,23 @@ import torch
 from safetensors.numpy import load_file
 from safetensors.torch import save_file
 
+from experiments.fars.built_in import MATCHED
 from experiments.fars.causal.donors import find_donors
 from experiments.fars.design import Design
 from experiments.fars.geometry import analysis, controlled_subspaces
+from experiments.fars.geometry.spelling import spelling_scores
 from experiments.fars.settings import Settings, make_settings
 from experiments.fars.user_arrays import read_activations
 from experiments.pages import lettering
 from experiments.resources import memory
 from experiments.run_folder.files import read_table, where
+from llm_bridge.matched import build_matched
+from llm_bridge.stimuli.reader import read_stimulus_file
 from llm_bridge.stimuli.stimulus import Stimulus
 from stats import InputError
 from subspan import study_model
 from tests.command_line import subspan, succeed
+from tests.experiments.simulation import World
 from tests.own_stimuli import FORMS, activations, arithmetic, save, unbalanced
 from tests.tiny_models import tiny_model
 
@@ -78,31 +83,65 @@ def test_own_arrays_are_analysed_without_a_framework():
     rows = arithmetic()
     save(Path("own.csv"), rows)
     np.save("mine.npy", activations(rows, concept=2))
-    command = [
-        "llm-analyze",
-        "--activations",
-        "mine.npy",
-        "--stimuli",
-        "own.csv",
-        "--preset",
-        "smoke",
-    ]
+    command = ["llm-analyze", "--activations", "mine.npy", "--stimuli", "own.csv"]
     python = [sys.executable, "-X", "importtime", ROOT / "cli.py"]
-    result = subprocess.run([*python, *command], capture_output=True, text=True, check=True)
+    result = subprocess.run(
+        [*python, *command, "--preset", "smoke"], capture_output=True, text=True, check=True
+    )
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
     assert "sklearn" in imported and not imported & {"torch", "jax", "transformers"}
-
-    def verdict():
-        claims = read_table(Path("runs/mine/tables/claims.csv"))
-        return where(claims, claim="fars_probe").iloc[0]
-
-    assert (verdict()["verdict"], verdict()["not_shown_to_beat"]) == (
-        "inconclusive",
-        "an untrained model (not run)",
+    page = Path("runs/mine/report.html").read_text(encoding="utf-8")
+    assert "Verdicts: mine" in page
+    assert not re.search(
+        "published|The paper&#39;s claims|Table \\d|Figure \\d", page + result.stdout
     )
-    np.savez("random.npz", activations(rows, seed=1))
-    succeed(*command, "--untrained", "random.npz")
-    assert verdict()["verdict"] == "supported"
+
+
+def verdicts_on(x, stimuli, *options):
+    np.save("x.npy", x)
+    command = ["llm-analyze", "--activations", "x.npy", "--preset", "smoke", "--out", "run"]
+    succeed(*command, "--stimuli", stimuli, *options)
+    return read_table(Path("run/tables/claims.csv")).set_index("claim")
+
+
+@pytest.mark.usefixtures("without_figures")
+def test_on_the_matched_set_a_weak_concept_is_found_and_one_in_prose_is_not_in_any_form():
+    design = MATCHED.build(6, 0)
+    weak = verdicts_on(World("weak", 1, design=design).activations, "matched").loc["fars_rsa"]
+    assert (weak["verdict"], weak["value"] < 0.1) == ("supported", True)
+    assert weak["not_shown_to_beat"] == "an untrained model (not run)"
+    assert np.isnan(weak["published"])
+
+    np.savez("random.npz", World("noise", 2, design=design).activations)
+    prose = World("prose", 1, design=design).activations
+    claims = verdicts_on(prose, "matched", "--untrained", "random.npz")["verdict"]
+    assert (claims["fars_shared"], claims["fars_rsa"]) == ("supported", "not supported")
+    by_form = read_table(Path("run/tables/form_verdicts.csv"))
+    assert where(by_form, verdict="supported")["form"].tolist() == ["en", "zh", "fr"]
+
+
+@pytest.mark.usefixtures("without_figures")
+def test_on_triform_a_model_of_spelling_gets_no_support():
+    claims = verdicts_on(World("spelling", 0).activations, "triform")
+    assert claims["low"]["fars_rsa"] > 0.05
+    assert set(claims["verdict"]) == {"confounded", "not tested"}
+
+
+def test_the_matched_set_is_exported_with_its_answers_and_passes_its_audit():
+    succeed("llm-stimuli", "--stimuli", "matched", "--out", "set.csv")
+    assert read_stimulus_file("set.csv").answers == build_matched()
+    audited = json.loads(succeed("llm-stimuli", "--stimuli", "set.csv", "--json").out)
+    new_form = audited["tables"]["The concept from character n-grams alone"][-1]
+    assert new_form["accuracy"] == pytest.approx(new_form["chance"], abs=0.02)
+    scores = spelling_scores(MATCHED.build(6, 0))
+    assert where(scores, metric="concept_rsa")["value"].abs().max() < 0.03
+    assert audited["answer"][0].startswith("Spelling does not confound")
+    assert "--stimuli matched is such a set" in succeed("llm-stimuli", "--stimuli", "TriForm").out
+
+
+def test_too_few_concepts_are_named_beforehand_with_a_pointer_to_ask():
+    audited = succeed("llm-stimuli", "--stimuli", save(Path("own.csv"), only(concepts=2))).out
+    assert "have 2 concepts to test. For a variable with few labels, use subspan ask" in audited
 
 
 def test_every_array_format_gives_the_same_values():

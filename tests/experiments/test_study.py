@@ -60,11 +60,21 @@ def test_every_estimate_lies_inside_its_own_interval(study):
     assert checked >= {"claims", "checks", "subspace", "patch_summary", "alignment", "held_out"}
 
 
-def test_random_models_get_a_verdict_on_every_claim_and_almost_no_support(study):
-    claims = read_table(study[0] / "tables/claims.csv")
-    assert set(claims["claim"]) == {claim.name for claim in CLAIMS}
-    assert set(claims["verdict"]) <= {"supported", "not supported", "inconclusive"}
-    assert (claims["verdict"] == "supported").mean() < 0.1
+def test_on_triform_every_verdict_is_confounded_and_the_user_is_told_beforehand(study):
+    claims = read_table(study[0] / "tables/claims.csv").groupby("claim")["verdict"].agg(set)
+    assert set(claims.index) == {claim.name for claim in CLAIMS} - {"answer_shift"}
+    assert claims.pop("agnostic_share") == {"not tested"}
+    assert set().union(*claims) == {"confounded"}
+    assert study[2].err.index("Spelling confounds") < study[2].err.index("Running extract")
+
+
+def test_the_terminal_has_phrases_and_layers_where_json_keeps_its_names(study, copy):
+    heading, *rows = study[2].out.split("\n\n")[0].splitlines()[1:]
+    assert ("published" in heading, "paper" in heading) == (True, False)
+    (ablation,) = [row for row in rows if row.startswith("Removing the subspace")]
+    assert re.search(r"confounded +0, 2$", ablation)
+    first, *_ = json.loads(succeed(*study[1], "--out", copy, "--json").out)["tables"].values()
+    assert set(first[0]) >= {"claim", "published", "paper", "controlled", "null", "verdict"}
 
 
 def test_the_manifest_records_the_path_and_the_bases_are_those_of_the_activations(study):
@@ -107,11 +117,13 @@ def test_the_report_is_one_offline_file_drawn_from_the_tables_alone(copy):
     succeed("report", run)
     page = (run / "report.html").read_text()
     assert page == before
-    assert re.search("<section.*?<h2>(.*?)<", page)[1].startswith("The paper&#39;s claims")
+    first, second, *_ = re.findall("<section.*?<h2>(.*?)<", page)
+    assert (first, second.partition(":")[0]) == ("Form by form", "The paper&#39;s claims")
+    assert page.count("<table") - 1 == len(list(run.glob("tables/latex/*.tex")))
     assert "This is a smoke run" in page
     assert "<script" not in page
     assert set(re.findall(r'(?:src|href)="(\w+:)', page)) == {"data:"}
-    assert page.count("<img") == len(list(run.glob("figures/*.pdf"))) == 10
+    assert page.count("<img") == len(list(run.glob("figures/*.pdf"))) == 11
 
 
 def test_each_stage_runs_alone_and_the_papers_protocol_skips_the_controls(

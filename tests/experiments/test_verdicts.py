@@ -1,39 +1,44 @@
+from dataclasses import replace
+
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.linalg import subspace_angles
-from scipy.stats import binom
 
 import stats
-from experiments.fars.claims import CLAIMS, judge
+from experiments.fars.built_in import MATCHED, TRIFORM
+from experiments.fars.claims import CLAIMS
+from experiments.fars.geometry.spelling import no_scores
 from experiments.fars.published import published
+from experiments.fars.verdicts import judge
 from experiments.method.checks import ALPHA, Check, Measure, run_check, verdict
-from tests.experiments.simulation import RANK, SETTINGS, World, supported_counts
+from tests.experiments.simulation import RANK, SETTINGS, World, verdicts
 
-SEEDS = 5  # `python -m tests.experiments.simulation` runs many
+# One seed each. `python -m tests.experiments.simulation` runs many.
 
 
-@pytest.mark.parametrize("world", ["noise", "form", "instance", "wording"])
-def test_without_a_concept_effect_no_claim_is_supported_beyond_the_error_rate(world):
-    counts = supported_counts(world, SEEDS)
-    assert len(counts) == len(CLAIMS)
-    assert counts.max() <= binom.ppf(0.995, SEEDS, ALPHA)
-    assert counts.mean() / SEEDS <= ALPHA
+def test_without_a_concept_effect_no_claim_is_supported_beyond_the_error_rate():
+    worlds = ("form", "instance", "wording", "spelling")
+    found = pd.concat([verdicts(MATCHED, world, 0) for world in worlds])
+    assert set(found.index) == {claim.name for claim in CLAIMS if claim.checks}
+    assert (found == "supported").mean() <= ALPHA
 
 
 def test_a_planted_subspace_is_supported():
-    counts = supported_counts("planted", 6)
-    on_the_subspace = [
-        "concept_rsa",
-        "probe",
-        "cka",
-        "fars_rsa",
-        "fars_probe",
-        "left_out_rsa",
-        "cca",
-    ]
-    assert (counts[on_the_subspace] == 6).all()
-    # The effects that this world plants in the output are weaker, but every claim can be reached.
-    assert (counts > 0).sum() == len(CLAIMS)
+    found = verdicts(MATCHED, "planted", 0)
+    # Spelling arranges the matched concepts alike in every form.
+    of_arrangement = [claim.name for claim in CLAIMS if claim.of_arrangement]
+    assert set(found[of_arrangement]) == {"confounded"}
+    assert set(found.drop(of_arrangement)) == {"supported"}
+
+
+def test_a_subspace_that_the_output_ignores_is_shared_but_not_used():
+    found = verdicts(MATCHED, "weak", 0)
+    assert (found["fars_rsa"], found["answer_shift"]) == ("supported", "not supported")
+
+
+def test_on_triform_even_a_planted_subspace_is_confounded():
+    assert set(verdicts(TRIFORM, "planted", 0)) == {"confounded"}
 
 
 def test_the_planted_subspace_is_recovered():
@@ -57,16 +62,52 @@ def test_the_rule(mean, spread, p, expected):
     assert verdict([run_check(Check("chance", "a"), evidence, resamples=500, seed=0)]) == expected
 
 
+def spelling(**beats_chance):
+    return pd.DataFrame({"metric": beats_chance.keys(), "beats_chance": beats_chance.values()})
+
+
+def claim(evidence, scores):
+    (row,) = judge(evidence, "m", SETTINGS, spelling=scores).tables["claims"].itertuples()
+    return row
+
+
+PROBE = Measure(np.linspace(0.4, 0.6, 18), null=1 / 18)
+
+
 def test_beating_chance_is_not_enough_if_an_untrained_model_does_as_well():
-    values = np.linspace(0.4, 0.6, 18)
-    evidence = {
-        "trained/fars_probe": Measure(values, null=1 / 18),
-        "paper/fars_probe": Measure(values),
-    }
-    assert judge(evidence, "m", SETTINGS).tables["claims"]["verdict"].item() == "not tested"
-    evidence |= {"untrained/fars_probe": Measure(values), "ngram/fars_probe": Measure(values - 0.3)}
-    (row,) = judge(evidence, "m", SETTINGS).tables["claims"].itertuples()
+    evidence = {"trained/fars_probe": PROBE, "untrained/fars_probe": PROBE}
+    row = claim(evidence, spelling(probe=False))
     assert (row.verdict, row.not_shown_to_beat) == ("not supported", "an untrained model")
+
+
+@pytest.mark.parametrize(
+    ("scores", "expected"),
+    [
+        (no_scores(), "not tested"),
+        (spelling(probe=False), "supported"),
+        (spelling(probe=False, cka=True), "supported"),
+        (spelling(probe=False, concept_rsa=True), "confounded"),
+    ],
+)
+def test_the_test_of_spelling_stands_in_for_a_missing_untrained_model(scores, expected):
+    evidence = {"trained/fars_probe": PROBE, "paper/fars_probe": PROBE}
+    assert claim(evidence, scores).verdict == expected
+
+
+@pytest.mark.parametrize(("beats", "expected"), [(False, "supported"), (True, "confounded")])
+def test_spelling_that_is_arranged_alike_confounds_cka(beats, expected):
+    assert claim({"trained/cka": PROBE}, spelling(probe=False, cka=beats)).verdict == expected
+
+
+def test_too_few_concepts_get_a_value_but_no_verdict():
+    row = claim({"trained/fars_probe": Measure(np.ones(4), 0.25)}, spelling(probe=False))
+    assert (row.value, row.verdict) == (1, "not tested")
+
+
+def test_an_interval_stays_in_the_range_of_its_statistic():
+    jackknifed = replace(PROBE, values=np.linspace(0.5, 1.48, 18))
+    row = claim({"trained/cka": jackknifed}, spelling(probe=False))
+    assert row.low < row.value < row.high == 1
 
 
 def test_published_values_come_with_their_own_model():

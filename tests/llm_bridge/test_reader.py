@@ -295,3 +295,19 @@ def test_the_audit_finds_each_fault_and_none_in_a_clean_set(tmp_path):
         "texts that end in white space": (1, "row 4"),
         "missing cells": (4, "sum / 01 / Python"),
     }
+
+
+def test_answers_are_read_beside_the_stimuli_and_a_fault_in_them_is_only_noted():
+    rows = pd.DataFrame(
+        {"concept": "c", "instance": ["1", "2"], "form": "f", "text": "t", "Answer": ["07 ", " "]}
+    )
+    found = reader.read_stimulus_file(rows)
+    assert found.answers == {found.stimuli[0]: "07"}
+    assert (
+        reader.read_stimulus_file(rows, columns={"answer": "text"}).answers[found.stimuli[1]] == "t"
+    )
+    assert reader.read_stimulus_file(rows, columns={"domain": "answer"}).answers == {}
+    for faulty in (rows.assign(Answer=[[1], [2]]), rows.assign(answer="8")):
+        read = reader.read_stimulus_file(faulty)
+        assert (read.stimuli, read.answers) == (found.stimuli, {})
+        assert "its answers are left out" in read.notes[0]

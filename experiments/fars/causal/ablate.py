@@ -32,11 +32,11 @@ def _variants(
     if design.why_no_controls or len(targets) < PARTS:
         return variants
     # Centred on the form's own mean: the overall mean would also remove what marks the form.
-    in_form = x[targets]
+    in_form, other_forms = x[targets], design.form != design.form[targets[0]]
     rng = np.random.default_rng([settings.seed, layer])
     vectors = np.empty((1 + settings.random_draws, *in_form.shape), dtype=np.float32)
     for part in np.unique(design.part[targets]):
-        held_out = concept_basis(x, design, design.part != part, settings.k)
+        held_out = concept_basis(x, design, other_forms & (design.part != part), settings.k)
         scored = design.part[targets] == part
         matched = variance_matched_bases(
             in_form, held_out, settings.random_draws, rows=scored, seed=rng

@@ -45,7 +45,7 @@ def _whole(target: Matrix, donor: Matrix) -> Matrix:
     return donor
 
 
-def _in_subspace(basis: Basis) -> Rule:
+def in_subspace(basis: Basis) -> Rule:
     return partial(stats.patch, basis=basis)
 
 
@@ -56,7 +56,7 @@ def _by_part(part: Rows, bases: Sequence[Basis]) -> Rule:
     return rule
 
 
-def _as_large_as(model: Rule, direction: Rule) -> Rule:
+def as_large_as(model: Rule, direction: Rule) -> Rule:
     def rule(target: Matrix, donor: Matrix) -> Matrix:
         size = np.linalg.norm(model(target, donor) - target, axis=1, keepdims=True)
         change = direction(target, donor) - target
@@ -66,35 +66,40 @@ def _as_large_as(model: Rule, direction: Rule) -> Rule:
     return rule
 
 
+def strict_patch(x: Matrix, design: Design, targets: Rows, k: int) -> Rule:
+    """In a subspace fitted without the targets' form, and without their or their donors' part."""
+    # The target is in one part and its donor in the next, so the third is left to fit on.
+    thirds = [Fold((part + 2) % PARTS, design.form[targets[0]]) for part in range(PARTS)]
+    bases = [concept_basis(x, design, fold.fitted(design), k) for fold in thirds]
+    return _by_part(design.part[targets], bases)
+
+
 def _methods(
     x: Matrix, design: Design, donors: Donors, layer: int, settings: Settings
 ) -> list[Method]:
     fars = concept_basis(x, design, slice(None), settings.k)
     rng, k = np.random.default_rng([settings.seed, layer]), len(fars)
     randoms = [
-        _in_subspace(stats.random_basis(*fars.shape, seed=rng))
-        for _ in range(settings.random_draws)
+        in_subspace(stats.random_basis(*fars.shape, seed=rng)) for _ in range(settings.random_draws)
     ]
     methods = [
         Method("full", _whole),
-        Method("fars", _in_subspace(fars)),
-        Method("pca", _in_subspace(stats.pca(x).basis[:k])),
+        Method("fars", in_subspace(fars)),
+        Method("pca", in_subspace(stats.pca(x).basis[:k])),
         *(Method("random", rule, draw) for draw, rule in enumerate(randoms)),
     ]
     if not donors.strict:
         return methods
     by_part, target = partial(_by_part, design.part[donors.targets]), design.form[donors.targets[0]]
-    others = [design.part != part for part in range(PARTS)]
-    # The target is in one part and its donor in the next, so the third is left to fit on.
-    thirds = [Fold((part + 2) % PARTS, target) for part in range(PARTS)]
-    strict = by_part([concept_basis(x, design, fold.fitted(design), k) for fold in thirds])
+    others = [(design.part != part) & (design.form != target) for part in range(PARTS)]
+    strict = strict_patch(x, design, donors.targets, k)
     return [
         *methods,
         Method("fars_held_out", by_part([concept_basis(x, design, rows, k) for rows in others])),
         Method("pca_held_out", by_part([stats.pca(x[rows]).basis[:k] for rows in others])),
         Method("full_strict", _whole, strict=True),
         Method("fars_strict", strict, strict=True),
-        Method("equal_norm", _as_large_as(strict, randoms[0]), strict=True),
+        Method("equal_norm", as_large_as(strict, randoms[0]), strict=True),
     ]
 
 

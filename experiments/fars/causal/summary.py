@@ -17,13 +17,13 @@ ALL = "all"  # stands for a pair, form or layer in a row that averages over them
 _PATCH_METRICS = ("overlap", "kl", "donor_shift", "unpatched_overlap", "change_norm")
 
 
-def _with_totals(table: pd.DataFrame, *columns: str) -> pd.DataFrame:
+def with_totals(table: pd.DataFrame, *columns: str) -> pd.DataFrame:
     for column in columns:
         table = pd.concat([table.astype({column: str}), table.assign(**{column: ALL})])
     return table
 
 
-def _intervals(
+def concept_intervals(
     table: pd.DataFrame, keys: Sequence[str], metrics: Sequence[str], settings: Settings
 ) -> pd.DataFrame:
     # Every concept weighs the same, whatever its number of rows.
@@ -126,20 +126,20 @@ def summarise_effects(tables: Mapping[str, pd.DataFrame], settings: Settings) ->
     keys = ["pair", "layer", "method", "donor"]
     for ending, name in (("own", "patching"), ("shared", "patching_shared_ending")):
         if name in tables:
-            totals = _with_totals(
-                tables[name][[*keys, "concept", *_PATCH_METRICS]], "pair", "layer"
+            totals = with_totals(tables[name][[*keys, "concept", *_PATCH_METRICS]], "pair", "layer")
+            summary = concept_intervals(totals, keys, _PATCH_METRICS, settings).assign(
+                ending=ending
             )
-            summary = _intervals(totals, keys, _PATCH_METRICS, settings).assign(ending=ending)
             findings.add(Findings({"patch_summary": summary}))
     if "patching" in tables and (tables["patching"]["domain"] != "").all():
         paper = where(tables["patching"], donor="same")
-        paper = _with_totals(paper[paper["method"].isin(["fars", "full"])], "layer")
+        paper = with_totals(paper[paper["method"].isin(["fars", "full"])], "layer")
         keys = ["pair", "layer", "method", "domain"]
-        findings.tables["patch_domains"] = _intervals(paper, keys, ["overlap"], settings)
+        findings.tables["patch_domains"] = concept_intervals(paper, keys, ["overlap"], settings)
     if "ablation" in tables:
-        totals = _with_totals(tables["ablation"], "layer")
+        totals = with_totals(tables["ablation"], "layer")
         metrics = ["kl", "change_norm"]
-        findings.tables["ablation_summary"] = _intervals(
+        findings.tables["ablation_summary"] = concept_intervals(
             totals, ["layer", "method"], metrics, settings
         )
     return findings

@@ -1,7 +1,7 @@
 """Whether two models' concept subspaces agree: CCA, and RSA between their centroids."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import permutations
 
 import numpy as np
@@ -13,7 +13,12 @@ from scipy.stats import zscore
 import stats
 from experiments.fars.design import PARTS, Design, RowCodes, RowMask
 from experiments.fars.geometry.controlled_subspaces import score_row
-from experiments.fars.geometry.fold_scores import Score, crossing_pairs, same_concept_sum
+from experiments.fars.geometry.fold_scores import (
+    Score,
+    crossing_pairs,
+    from_both_ends,
+    same_concept_sum,
+)
 from experiments.fars.geometry.folds import Fold
 from experiments.fars.geometry.paper_subspaces import fars_coordinates
 from experiments.fars.settings import Settings
@@ -103,9 +108,7 @@ def _held_out_centroid_rsa(
     left, right = np.stack(pairs, axis=1)
     products = left.T @ right / len(pairs)
     count = len(design.concepts)
-    # A concept sits in both ends of its pairs, so it moves rho twice as far as its share shows.
-    shares = squareform(products.diagonal()).sum(axis=1) * count / 2
-    values = 2 * shares - shares.mean()
+    values = from_both_ends(squareform(products.diagonal()).sum(axis=1) / 2)
     index = squareform(np.arange(len(products)))
     low, high = np.triu_indices(count, k=1)
     orders = shuffles(
@@ -134,13 +137,18 @@ def align(first: Side, second: Side, design: Design, settings: Settings) -> Find
     for metric, by_draw in draws.items():
         value, floor = by_draw.iloc[0], by_draw.iloc[1:].mean()
         labels = {"metric": metric, "protocol": "paper", "features": "trained"}
-        rows.append(labels | {"value": value, "low": np.nan, "high": np.nan, "null": floor})
+        no_interval = {"low": np.nan, "high": np.nan}
+        rows.append(labels | {"value": value, **no_interval, "null": floor, "ceiling": 1.0})
         evidence[f"paper/{metric}"] = single(value, null=floor)
     findings = Findings({"alignment": pd.DataFrame(rows)}, evidence)
-    core, _ = design.core
+    core, unpermuted = design.core[0], replace(settings, permutations=0)
 
     def held_out(features: str, metric: str) -> Findings:
-        score = _HELD_OUT[metric](first.views[features], second.views[features], core, settings)
+        compare, sides = _HELD_OUT[metric], (first.views[features], second.views[features])
+        # Other instances and forms differ even in one model, so a copy of it scores far below 1.
+        with_copy = [compare(side, side, core, unpermuted).values.mean() for side in sides]
+        ceiling = float(np.sqrt(np.maximum(with_copy, 0).prod()))
+        score = replace(compare(*sides, core, settings), ceiling=ceiling)
         labels = {"metric": metric, "protocol": "held_out", "features": features}
         table = pd.DataFrame([labels | score_row(score, settings)])
         return Findings({"alignment": table}, {f"{features}/{metric}": score.measure(0.0)})

@@ -8,6 +8,7 @@ import numpy as np
 from experiments.fars.design import PARTS, Activations, Design
 from experiments.fars.geometry import (
     controlled_subspaces,
+    form_by_form,
     full_space,
     paper_subspaces,
     unseen_concepts,
@@ -16,7 +17,7 @@ from experiments.fars.settings import Settings
 from experiments.method.checks import Measure
 from experiments.method.findings import Findings
 from experiments.resources.memory import require_memory
-from llm_bridge.stimuli.audit import ngram_features
+from llm_bridge.stimuli.spelling import ngram_features
 from stats.checks import Matrix
 from stats.errors import InputError
 
@@ -30,6 +31,8 @@ TABLES = (
     "tsne",
     "held_out",
     "choices",
+    "hidden_forms",
+    "form_pairs",
     "analysis_evidence",
     "skipped",
 )
@@ -70,7 +73,8 @@ def paper_analysis(
 ) -> Findings:
     """Every analysis under the paper's protocol. `advance` is called `PAPER_STEPS` times."""
     findings = Findings()
-    findings.attempt("RSA", full_space.model_rsa, activations, design, surface, settings)
+    if findings.attempt("RSA", full_space.model_rsa, activations, design, surface, settings):
+        findings.attempt("the peak of RSA", full_space.paper_middle_peak, findings.tables["rsa"])
     cka = partial(full_space.form_cka, controlled=settings.controlled)
     findings.attempt("CKA", cka, activations, design)
     findings.attempt(
@@ -93,26 +97,41 @@ def paper_analysis(
     return findings
 
 
-def _held_out_cka(activations: Activations, design: Design, _: Settings, name: str) -> Findings:
+def _held_out_cka(activations: Activations, design: Design, name: str) -> Findings:
     return Findings(evidence={f"{name}/cka": full_space.cross_instance_cka(activations, design)})
+
+
+def beside_baselines(
+    features: Mapping[str, Activations], design: Design, settings: Settings, advance: Advance
+) -> Findings:
+    """The analyses that run on the model and on each baseline."""
+    findings, failed = Findings(), set()
+
+    def attempt(label: str, name: str, analyse: Callable[..., Findings], *more: object) -> bool:
+        if label in failed:  # a baseline is of no use without what it stands beside
+            return False
+        title = label if name == "trained" else f"{label} ({name})"
+        ran = findings.attempt(title, analyse, features[name], design, *more, name)
+        if not ran and name == "trained":
+            failed.add(label)
+        return ran
+
+    for name in features:
+        if attempt("held-out scores", name, controlled_subspaces.nested, settings):
+            choices = controlled_subspaces.read_choices(findings.tables["choices"], design, name)
+            attempt("each hidden form", name, form_by_form.hidden_forms, choices, settings)
+            leave_out = unseen_concepts.controlled_leave_out
+            attempt("leaving concepts out, held out", name, leave_out, choices, settings)
+        attempt("held-out CKA", name, _held_out_cka)
+        advance()
+    return findings
 
 
 def controlled_evidence(
     features: Mapping[str, Activations], design: Design, settings: Settings, advance: Advance
 ) -> Findings:
-    """All that the verdicts rest on. `features` holds `trained`, and each baseline by name."""
-    findings = Findings()
-    analyses: dict[str, Callable[..., Findings]] = {
-        "held-out scores": controlled_subspaces.nested,
-        "leaving concepts out, held out": unseen_concepts.controlled_leave_out,
-        "held-out CKA": _held_out_cka,
-    }
-    for name, activations in features.items():
-        for label, analyse in list(analyses.items()):
-            title = label if name == "trained" else f"{label} ({name})"
-            if not findings.attempt(title, analyse, activations, design, settings, name):
-                del analyses[label]  # a baseline is of no use without what it stands beside
-        advance()
+    """All that the verdicts rest on. `features` holds `trained` first, then each baseline."""
+    findings, trained = beside_baselines(features, design, settings, advance), features["trained"]
     if "untrained" in features:
         findings.attempt(
             "agnostic neurons (untrained)",
@@ -121,16 +140,20 @@ def controlled_evidence(
             design,
             "untrained",
         )
-    if "choices" in findings.tables:
-        choices = controlled_subspaces.hidden_form_choices(
-            findings.tables["choices"], design, "trained"
-        )
-        findings.add(
-            controlled_subspaces.rank_sweep(features["trained"], design, choices, settings)
-        )
-        fars = findings.evidence["trained/fars_concept_rsa"]
-        full = findings.evidence["trained/full_concept_rsa"]
-        findings.evidence["rsa_gain"] = Measure(fars.values - full.values, null=0.0)
+    if "trained/cka" in findings.evidence and design.has_triforms_forms:
+        findings.attempt("the convergence of CKA", full_space.cka_convergence, trained, design)
+    if "choices" not in findings.tables:
+        return findings
+    choices = partial(
+        controlled_subspaces.read_choices, findings.tables["choices"], design, "trained"
+    )
+    findings.add(controlled_subspaces.rank_sweep(trained, design, choices(), settings))
+    suppression = partial(form_by_form.form_suppression, trained, design)
+    findings.attempt("form RSA in the subspace", suppression, choices(hide_form=False), settings)
+    findings.attempt("the peak of held-out RSA", full_space.middle_peak, trained, design)
+    fars = findings.evidence["trained/fars_concept_rsa"]
+    centred = findings.evidence["trained/centred_concept_rsa"]
+    findings.evidence["rsa_gain"] = Measure(fars.values - centred.values, null=0.0)
     return findings
 
 

@@ -9,11 +9,18 @@ import stats
 from experiments.fars.design import Activations, Design
 from experiments.fars.geometry import fold_scores
 from experiments.fars.geometry.fold_scores import Score
-from experiments.fars.geometry.folds import Choice, Fold, choose, concept_coordinates, folds
+from experiments.fars.geometry.folds import (
+    Choice,
+    Fold,
+    centred_within_forms,
+    choose,
+    concept_coordinates,
+    folds,
+)
 from experiments.fars.settings import Settings
 from experiments.method.checks import Measure, unit_interval
 from experiments.method.findings import Findings
-from stats.checks import Matrix
+from stats.checks import Matrix, group_means
 from stats.inference import p_value
 
 
@@ -22,8 +29,8 @@ def score_row(score: Score, settings: Settings) -> dict[str, float]:
     interval = unit_interval(score.values, resamples=settings.resamples, seed=settings.seed)
     return {
         "value": interval.estimate,
-        "low": interval.low,
-        "high": interval.high,
+        "low": np.maximum(interval.low, -1),
+        "high": np.minimum(interval.high, 1),
         "null": score.null.mean(),
         "p": float(p_value(interval.estimate, score.null)),
         "ceiling": score.ceiling,
@@ -85,6 +92,38 @@ def fars_views(
     return views
 
 
+def centred_views(
+    activations: Activations, design: Design, choices: dict[Fold, Choice]
+) -> list[tuple[Fold, Matrix]]:
+    """Every dimension of the layer where each fold has FARS, centred as FARS's coordinates are."""
+    views = []
+    for fold, choice in choices.items():
+        x, fitted = activations[:, choice.layer].astype(np.float64), fold.fitted(design)
+        concept = np.unique(design.concept[fitted], return_inverse=True)[1]
+        views.append((fold, x - group_means(x[fitted], concept).mean(axis=0)))
+    return views
+
+
+def _scores(
+    activations: Activations, design: Design, choices: dict[Fold, Choice], settings: Settings
+) -> dict[str, dict[str, Score]]:
+    """By space and metric."""
+    full = [
+        (fold, activations[:, choice.full_layer].astype(np.float64))
+        for fold, choice in choices.items()
+    ]
+    scores = {
+        "full": fold_scores.score_views(design, full, settings),
+        "fars": fold_scores.score_views(design, fars_views(activations, design, choices), settings),
+    }
+    centred = centred_views(activations, design, choices)
+    form_centred = [(fold, centred_within_forms(x, design)) for fold, x in centred]
+    for space, views in (("centred", centred), ("form_centred", form_centred)):
+        rdm = fold_scores.held_out_rdm(design, views)
+        scores[space] = {"concept_rsa": fold_scores.concept_rsa(design, rdm, settings)}
+    return scores
+
+
 def nested(activations: Activations, design: Design, settings: Settings, features: str) -> Findings:
     """One score for each space, from the layer and k that each fold chose for itself."""
     findings = Findings()
@@ -93,17 +132,10 @@ def nested(activations: Activations, design: Design, settings: Settings, feature
             fold: choose(activations, design, fold.fitted(design))
             for fold in folds(design, hide_form=hide_form)
         }
-        views = {
-            "full": [
-                (fold, activations[:, choice.full_layer].astype(np.float64))
-                for fold, choice in choices.items()
-            ],
-            "fars": fars_views(activations, design, choices),
-        }
         rows = []
         evidence = {}
-        for space, space_views in views.items():
-            for metric, score in fold_scores.score_views(design, space_views, settings).items():
+        for space, scores in _scores(activations, design, choices, settings).items():
+            for metric, score in scores.items():
                 labels = {"features": features, "held_out": held, "space": space, "metric": metric}
                 rows.append(labels | score_row(score, settings))
                 if hide_form:
@@ -122,11 +154,13 @@ def nested(activations: Activations, design: Design, settings: Settings, feature
     return findings
 
 
-def hidden_form_choices(table: pd.DataFrame, design: Design, features: str) -> dict[Fold, Choice]:
-    """Read the choices of the folds that hide a form back from the `choices` table."""
-    rows = table[(table["features"] == features) & (table["hidden_form"] != "")]
+def read_choices(
+    table: pd.DataFrame, design: Design, features: str, *, hide_form: bool = True
+) -> dict[Fold, Choice]:
+    """Read one kind of fold's choices back from the `choices` table."""
+    rows = table[(table["features"] == features) & ((table["hidden_form"] != "") == hide_form)]
     return {
-        Fold(row.part, design.forms.index(row.hidden_form)): Choice(
+        Fold(row.part, design.forms.index(row.hidden_form) if hide_form else None): Choice(
             row.layer, row.k, row.full_layer
         )
         for row in rows.itertuples()

@@ -45,8 +45,8 @@ def crossing_pairs(design: Design) -> Bool[np.ndarray, "row row"]:
     return (design.part[:, None] != design.part) & (design.form[:, None] != design.form)
 
 
-def held_out_rdm(design: Design, views: Views) -> Float[np.ndarray, "row row"]:
-    """Distances between rows of two parts, each measured in the fit on the third."""
+def directed_distances(design: Design, views: Views) -> Float[np.ndarray, "row row"]:
+    """From each scored row to the rows of another part, in its fit on the third part."""
     distances = np.zeros((len(design.part),) * 2)
     for fold, features in views:
         queries = fold.scored(design)
@@ -55,6 +55,12 @@ def held_out_rdm(design: Design, views: Views) -> Float[np.ndarray, "row row"]:
         distances[np.ix_(queries, others)] += across * cosine_distances(
             features[queries], features[others]
         )
+    return distances
+
+
+def held_out_rdm(design: Design, views: Views) -> Float[np.ndarray, "row row"]:
+    """Distances between rows of two parts, each measured in the fit on the third."""
+    distances = directed_distances(design, views)
     return (distances + distances.T) / 2
 
 
@@ -88,6 +94,15 @@ def same_concept_sum(design: Design, sums: BlockSums, settings: Settings) -> Sco
     members = np.argsort(orders, axis=1).reshape(-1, count, PARTS)  # the blocks given each label
     null = sums[members[..., :, None], members[..., None, :]].sum(axis=(1, 2, 3))
     return Score(count * by_concept, null)
+
+
+def from_both_ends(shares: Float[np.ndarray, " concept"]) -> Float[np.ndarray, " concept"]:
+    """One value a concept for a sum over pairs of concepts, given each one's share of that sum.
+
+    A concept sits in both ends of its pairs, so it moves the sum twice as far as its share shows.
+    """
+    scaled = len(shares) * shares
+    return 2 * scaled - scaled.mean()
 
 
 def probe(design: Design, views: Views, settings: Settings) -> Score:

@@ -60,6 +60,13 @@ def concept_coordinates(x: Matrix, design: Design, fitted: RowMask, k: int) -> M
     return stats.centroid_pca(x[fitted], design.concept[fitted]).project(x)[:, :k]
 
 
+def centred_within_forms(x: np.ndarray, design: Design) -> np.ndarray:
+    """Each row less the mean of its form, which takes no concept label."""
+    form = np.unique(design.form, return_inverse=True)[1]
+    rows = x.reshape(len(x), -1).astype(np.float64)
+    return (rows - group_means(rows, form)[form]).reshape(x.shape)
+
+
 def _separation(
     cosines: Float[np.ndarray, "row concept *k"], same_concept: Bool[np.ndarray, "row concept"]
 ) -> Float[np.ndarray, "*k"]:

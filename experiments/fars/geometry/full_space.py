@@ -12,12 +12,13 @@ from scipy.stats import entropy
 
 import stats
 from experiments.fars.design import PARTS, Activations, Design, RowMask
+from experiments.fars.geometry.fold_scores import crossing_pairs
 from experiments.fars.settings import Settings
 from experiments.method.checks import Measure, single
 from experiments.method.findings import Findings
 from llm_bridge.triform.problem import NATURAL_FORMS
 from stats.checks import Matrix
-from stats.correlation import RSAResult, rsa_of_models
+from stats.correlation import RSAResult, rsa_by_label, rsa_of_models
 from stats.errors import InputError
 from stats.inference import jackknife_values, p_value
 from stats.similarity import gram_alignment
@@ -49,7 +50,7 @@ def _model_rdms(design: Design, surface: Matrix | None, findings: Findings) -> d
     else:
         spread = surface.std(axis=0)
         models["bias"] = stats.rdm(surface / np.where(spread > 0, spread, 1), "euclidean")
-    if design.is_triform:
+    if design.has_triforms_forms:
         is_prose = [row.form in NATURAL_FORMS for row in design.stimuli]
         models["language_type"] = stats.label_rdm(is_prose)
     else:
@@ -100,23 +101,57 @@ def model_rsa(
 
 
 def agnostic_neurons(activations: Activations, design: Design, features: str) -> Findings:
-    """Each layer's share of format-agnostic neurons, and the share in the middle third."""
-    agnostic = stats.agnostic_neurons(stats.format_entropy(activations, design.form))
-    depth = len(agnostic)
-    shares = agnostic.mean(axis=1)
-    table = pd.DataFrame({"features": features, "layer": range(depth), "agnostic_share": shares})
-    evidence = {}
-    if features == "trained":
-        evidence["paper/agnostic_share"] = single(shares.max())
-    if third := depth // 3:
-        middle = agnostic[third : depth - third].mean(axis=0)
-        evidence[f"{features}/middle_share"] = Measure(middle, null=agnostic.mean())
-    return Findings({"neurons": table}, evidence)
+    """Each layer's share of format-agnostic neurons, under both of the paper's definitions.
+
+    Its prose takes a form's mean absolute activation, and its Equation 1 the absolute mean.
+    """
+    form_means = np.stack(
+        [activations[design.form == code].mean(axis=0) for code in range(len(design.forms))]
+    )
+    entropies = {
+        "agnostic_share": stats.format_entropy(activations, design.form),
+        "agnostic_share_of_means": stats.format_entropy(form_means, design.forms),
+    }
+    shares = {name: stats.agnostic_neurons(found).mean(axis=1) for name, found in entropies.items()}
+    table = pd.DataFrame({"features": features, "layer": range(activations.shape[1]), **shares})
+    peak = {"paper/agnostic_share": single(shares["agnostic_share"].max())}
+    return Findings({"neurons": table}, peak if features == "trained" else {})
+
+
+def _middle_third(depth: int) -> slice:
+    if depth < 3:
+        raise InputError("it needs three layers")
+    return slice(depth // 3, depth - depth // 3)
+
+
+def _middle_leads(by_layer: Float[np.ndarray, "layer ..."]) -> dict[str, np.ndarray]:
+    """How far the mean of the middle third lies above that of the first, the last, and both."""
+    middle = _middle_third(len(by_layer))
+    level = by_layer[middle].mean(axis=0)
+    early = level - by_layer[: middle.start].mean(axis=0)
+    late = level - by_layer[middle.stop :].mean(axis=0)
+    return {"middle_over_early": early, "middle_over_late": late, "middle_peak": (early + late) / 2}
+
+
+def paper_middle_peak(rsa: pd.DataFrame) -> Findings:
+    """From the table of `model_rsa`."""
+    leads = _middle_leads(rsa.loc[rsa["rdm"] == "concept", "rho"].to_numpy())
+    return Findings(evidence={"paper/middle_peak": single(float(leads["middle_peak"]))})
+
+
+def middle_peak(activations: Activations, design: Design) -> Findings:
+    """The same over pairs that share neither instance nor form, for each concept."""
+    pairs = crossing_pairs(design)
+    by_layer = [
+        rsa_by_label(stats.rdm(x), design.concept, pairs) for x in activations.swapaxes(0, 1)
+    ]
+    leads = _middle_leads(np.stack(by_layer))
+    return Findings(evidence={name: Measure(lead, null=0.0) for name, lead in leads.items()})
 
 
 def _form_pairs(design: Design) -> Iterator[tuple[str, str, str]]:
     every = {"all": list(combinations(design.forms, 2))}
-    for dimension, pairs in (_FORM_PAIRS if design.is_triform else every).items():
+    for dimension, pairs in (_FORM_PAIRS if design.has_triforms_forms else every).items():
         for source, target in pairs:
             yield dimension, source, target
 
@@ -146,7 +181,11 @@ def form_cka(activations: Activations, design: Design, *, controlled: bool) -> F
         for estimator, debiased in estimators.items()
     )
     curves = table[table["estimator"] == "biased"].groupby(["dimension", "layer"])["cka"].mean()
-    return Findings({"cka": table}, {"paper/cka": single(curves.groupby("dimension").max().mean())})
+    peaks = curves.groupby("dimension").max()
+    evidence = {"paper/cka": single(peaks.mean())}
+    if len(peaks) == len(_FORM_PAIRS):
+        evidence["paper/cka_spread"] = single(peaks.max() - peaks.min())
+    return Findings({"cka": table}, evidence)
 
 
 def _centroid_grams(
@@ -163,13 +202,17 @@ def _centroid_grams(
     return centroids @ centroids.swapaxes(-1, -2)
 
 
-def cross_instance_cka(activations: Activations, design: Design) -> Measure:
+def cross_instance_cka(
+    activations: Activations, design: Design, dimension: str | None = None
+) -> Measure:
     """Debiased CKA between the concepts in one form and other instances of them in another.
 
-    It is averaged over all layers and form pairs, so that nothing is chosen afterwards.
+    It is averaged over all layers, and over all pairs of forms or those of one `dimension`, so that
+    nothing is chosen afterwards.
     """
     cells = []
-    for (_, *forms), part in product(_form_pairs(design), range(PARTS)):
+    pairs = [forms for name, *forms in _form_pairs(design) if dimension in (None, name)]
+    for forms, part in product(pairs, range(PARTS)):
         sides = [
             (design.form == design.forms.index(form)) & (design.part == (part - side) % PARTS)
             for side, form in enumerate(forms)
@@ -189,3 +232,21 @@ def cross_instance_cka(activations: Activations, design: Design) -> Measure:
         return float(np.mean(scores))
 
     return Measure(jackknife_values(alignment, np.arange(len(design.concepts))), null=0.0)
+
+
+def cka_convergence(activations: Activations, design: Design) -> Findings:
+    """Whether languages, symbols and structure agree about equally, in the middle layers.
+
+    The design must have TriForm's forms.
+    """
+    middle = activations[:, _middle_third(activations.shape[1])]
+    cka = {name: cross_instance_cka(middle, design, name).values for name in _FORM_PAIRS}
+    lowest, *_, highest = sorted(cka.values(), key=np.mean)
+    evidence = {"cka_spread": Measure(highest - lowest)}
+    for name, values in cka.items():
+        others = np.mean([cka[other] for other in cka if other != name], axis=0)
+        evidence |= {
+            f"cka_{name}": Measure(values),
+            f"most_of_cka_beside_{name}": Measure(0.8 * others),
+        }
+    return Findings(evidence=evidence)

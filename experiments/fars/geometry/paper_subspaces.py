@@ -94,6 +94,7 @@ def paper_subspaces(activations: Activations, design: Design, settings: Settings
         "concept_rsa": peaks["full", "concept_rsa"],
         "probe": peaks["full", "probe"],
         "fars_rsa": peaks["fars", "concept_rsa"],
+        "fars_shared": peaks["fars", "concept_rsa"],
         "fars_probe": peaks["fars", "probe"],
         "rsa_gain": peaks["fars", "concept_rsa"] - peaks["full", "concept_rsa"],
     }
@@ -101,6 +102,11 @@ def paper_subspaces(activations: Activations, design: Design, settings: Settings
         f"paper/{name}": single(by_draw.iloc[0], null=by_draw.iloc[1:].mean())
         for name, by_draw in quantities.items()
     }
+    form_rsa = where(table, metric="form_rsa")
+    in_fars = where(form_rsa, space="fars", layer=best_layer(table))["value"].item()
+    evidence["paper/form_suppressed"] = single(
+        where(form_rsa, space="full")["value"].max() - in_fars
+    )
     return Findings({"subspace": table}, evidence)
 
 

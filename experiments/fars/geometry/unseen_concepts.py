@@ -9,12 +9,14 @@ import pandas as pd
 import stats
 from experiments.fars.design import Activations, Design, RowMask
 from experiments.fars.geometry import fold_scores
-from experiments.fars.geometry.folds import choose, concept_coordinates, folds
+from experiments.fars.geometry.folds import Choice, Fold, concept_coordinates, folds
 from experiments.fars.geometry.paper_subspaces import label_rho, probe_accuracy
 from experiments.fars.settings import Settings
 from experiments.method.checks import Measure, single
 from experiments.method.findings import Findings
+from stats.checks import Matrix
 from stats.errors import InputError
+from stats.subspace import Basis
 
 _PAPER_CONCEPTS = 18
 
@@ -55,23 +57,43 @@ def paper_leave_out(x: np.ndarray, design: Design, settings: Settings) -> Findin
     return Findings({"leave_out": table}, {"paper/left_out_rsa": single(most["value"].mean())})
 
 
+def _views(
+    activations: Activations,
+    design: Design,
+    is_left: RowMask,
+    choices: dict[Fold, Choice],
+    random: Basis,
+) -> dict[str, list[tuple[Fold, Matrix]]]:
+    """The left-out rows in a subspace that has seen neither their concepts nor the hidden form."""
+    views: dict[str, list[tuple[Fold, Matrix]]] = {"fars": [], "random": []}
+    for fold, choice in choices.items():
+        x = activations[:, choice.layer]
+        fitted = ~is_left & (design.form != fold.hidden_form)
+        fit = stats.centroid_pca(x[fitted], design.concept[fitted])
+        centred, basis = x[is_left] - fit.mean, fit.basis[: len(random)]
+        views["fars"].append((fold, centred @ basis.T))
+        views["random"].append((fold, centred @ random[: len(basis)].T))
+    return views
+
+
 def controlled_leave_out(
-    activations: Activations, design: Design, settings: Settings, features: str
+    activations: Activations,
+    design: Design,
+    choices: dict[Fold, Choice],
+    settings: Settings,
+    features: str,
 ) -> Findings:
-    """The layer is chosen on the fitted concepts, and only pairs across instances are scored."""
-    counts = _counts(design, settings)
+    """Each fold reads the layer that it chose, and only pairs across instances are scored."""
+    counts, width = _counts(design, settings), activations.shape[2]
     unpermuted = replace(settings, permutations=0)
     rng = np.random.default_rng(settings.seed)
     rows = []
     by_concept = []
     for count in counts:
         for split, left, is_left in _splits(design, count, settings):
-            x = activations[:, choose(activations, design, ~is_left).layer].astype(np.float64)
-            fars = concept_coordinates(x, design, ~is_left, settings.k)[is_left]
-            random = stats.random_basis(fars.shape[1], x.shape[1], seed=rng)
-            spaces = {"fars": fars, "random": (x[is_left] - x[~is_left].mean(axis=0)) @ random.T}
-            for space, coordinates in spaces.items():
-                views = [(fold, coordinates) for fold in folds(left, hide_form=False)]
+            random = stats.random_basis(min(settings.k, width), width, seed=rng)
+            scored = {fold: choices[fold] for fold in folds(left, hide_form=True)}
+            for space, views in _views(activations, design, is_left, scored, random).items():
                 scores = fold_scores.score_views(left, views, unpermuted)
                 labels = {"left_out": count, "split": split, "protocol": "held_out", "space": space}
                 for metric, score in scores.items():

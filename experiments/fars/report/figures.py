@@ -30,8 +30,8 @@ _METRICS = {"concept_rsa": "Concept RSA (ρ)", "probe": "Cross-form probe accura
 _METHODS: dict[str, Style] = {
     "full": {"label": "full replacement", "color": VERMILION, "marker": "s"},
     "pca": {"label": "PCA", "color": ORANGE, "marker": "^"},
-    "fars": {"label": "FARS", "color": BLUE, "marker": "o"},
-    "fars_held_out": {"label": "FARS, held out", "color": SKY, "marker": "D"},
+    "fars": {"label": "concept subspace", "color": BLUE, "marker": "o"},
+    "fars_held_out": {"label": "the same, held out", "color": SKY, "marker": "D"},
     "random": {"label": "random", "color": GREEN, "marker": "v"},
 }
 _DONORS: dict[str, Style] = {
@@ -64,6 +64,9 @@ def geometry(tables: Tables) -> Figure:
             else {"color": GREY, "ls": "--"}
         )
         curve(neurons, rows, "layer", "agnostic_share", label=f"neurons, {features}", **style)
+        if features == "trained":
+            by_means = {"label": "the same, from form means", "color": PURPLE, "ls": "-."}
+            curve(neurons, rows, "layer", "agnostic_share_of_means", **by_means)
     neurons.axhline(0.1, label="null", **_NULL)
     neurons.set(xlabel="Layer", ylabel="Share of agnostic neurons", ylim=(0, None))
     return shared_legend(figure, [rsa, neurons], columns=3)
@@ -71,7 +74,7 @@ def geometry(tables: Tables) -> Figure:
 
 def _protocol_panel(axes: Axes, rows: pd.DataFrame, metric: str) -> None:
     paper = where(rows, protocol="paper", metric=metric)
-    curve(axes, paper, "layer", label="paper's protocol", color=VERMILION, marker="s")
+    curve(axes, paper, "layer", label="fitted texts", color=VERMILION, marker="s")
     curve(
         axes,
         paper,
@@ -103,7 +106,7 @@ def protocols(tables: Tables) -> Figure:
         _protocol_panel(panel, where(tables["subspace"], space=space), metric)
         panel.label_outer()
     axes[0].set_title("Full space")
-    axes[1].set_title("FARS")
+    axes[1].set_title("Concept subspace")
     return shared_legend(figure, axes[1:], columns=3)
 
 
@@ -124,9 +127,9 @@ def cka(tables: Tables) -> Figure:
 def tsne(tables: Tables) -> Figure:
     titles = {
         ("full", "form"): "Full space, by form",
-        ("fars", "form"): "FARS, by form",
-        ("fars", "concept"): "FARS, by concept",
-        ("fars_shuffled", "concept"): "FARS of shuffled labels, by label",
+        ("fars", "form"): "Subspace, by form",
+        ("fars", "concept"): "Subspace, by concept",
+        ("fars_shuffled", "concept"): "Subspace of shuffled labels",
     }
     titles = {key: title for key, title in titles.items() if key[0] in set(tables["tsne"]["space"])}
     figure, axes = panels(len(titles))
@@ -147,7 +150,7 @@ def rank_sweep(tables: Tables) -> Figure:
     figure, (rsa, variance) = panels(2)
     paper = where(tables["rank_sweep"], protocol="paper")
     held = where(tables["rank_sweep"], protocol="held_out")
-    curve(rsa, paper, "k", label="paper's protocol", color=VERMILION, marker="s")
+    curve(rsa, paper, "k", label="fitted texts", color=VERMILION, marker="s")
     curve(rsa, held, "k", label="new instances and new form", color=GREEN, marker="^")
     rsa.axhline(0, label="null", **_NULL)
     curve(variance, paper, "k", "explained", color=VERMILION, marker="s")
@@ -159,7 +162,7 @@ def rank_sweep(tables: Tables) -> Figure:
 def leave_out(tables: Tables) -> Figure:
     """Scores on concepts left out of the fit, by how many were left out."""
     series = {
-        "paper's protocol": ("paper", "fars", "trained", VERMILION),
+        "fitted texts": ("paper", "fars", "trained", VERMILION),
         "across instances": ("held_out", "fars", "trained", BLUE),
         "random subspace": ("held_out", "random", "trained", GREEN),
         "untrained model": ("held_out", "fars", "untrained", GREY),
@@ -257,7 +260,7 @@ def asymmetry(tables: Tables) -> Figure:
 
 
 def four_ways(tables: Tables) -> Figure:
-    """Each patching method's overlap, averaged over pairs and layers (the paper's Figure 6)."""
+    """Each patching method's overlap, averaged over pairs and layers."""
     figure, (axes,) = panels(1)
     summary = where(tables["patch_summary"], pair=ALL, layer=ALL, metric="overlap", ending="own")
     methods = [name for name in _METHODS if name in set(summary["method"])]
@@ -267,7 +270,7 @@ def four_ways(tables: Tables) -> Figure:
             rows = rows.loc[methods]
             errors = [rows["value"] - rows["low"], rows["high"] - rows["value"]]
             axes.bar(np.arange(len(methods)) + shift, rows["value"], 0.38, yerr=errors, **style)
-    axes.set_xticks(range(len(methods)), [_METHODS[name]["label"] for name in methods])
+    axes.set_xticks(range(len(methods)), [_METHODS[name]["label"] for name in methods], size=8)
     axes.set(xlabel="What is patched", ylabel="Top-10 overlap", ylim=(0, 1.03))
     return shared_legend(figure, [axes])
 
@@ -275,11 +278,14 @@ def four_ways(tables: Tables) -> Figure:
 def ablation(tables: Tables) -> Figure:
     """KL by layer when a subspace is set to zero, or to its mean."""
     groups = {
-        "Set to zero": {"fars": ("FARS", BLUE, "o"), "form": ("form subspace", VERMILION, "s")},
+        "Set to zero": {
+            "fars": ("concept subspace", BLUE, "o"),
+            "form": ("form subspace", VERMILION, "s"),
+        },
         "Set to the mean": {
-            "fars_mean": ("FARS", BLUE, "o"),
+            "fars_mean": ("concept subspace", BLUE, "o"),
             "form_mean": ("form subspace", VERMILION, "s"),
-            "fars_held_out": ("FARS, held out", SKY, "D"),
+            "fars_held_out": ("the same, held out", SKY, "D"),
             "equal_variance": ("random, equal variance", GREEN, "v"),
         },
     }
@@ -324,7 +330,7 @@ def across_models(tables: Tables) -> Figure:
 def alignment(tables: Tables) -> Figure:
     """CCA and centroid RSA for each pair of models."""
     series = {
-        "paper's protocol": ("paper", "trained", "value", VERMILION),
+        "fitted texts": ("paper", "trained", "value", VERMILION),
         "the same, labels shuffled": ("paper", "trained", "null", ORANGE),
         "held out": ("held_out", "trained", "value", BLUE),
         "held out, untrained models": ("held_out", "untrained", "value", GREY),
@@ -346,6 +352,13 @@ def alignment(tables: Tables) -> Figure:
                     color=colour,
                     label=label,
                 )
+        held_out = where(
+            tables["alignment"], metric=metric, protocol="held_out", features="trained"
+        )
+        if len(held_out):
+            places = np.arange(len(held_out)) + 0.15 * 0.5
+            label = "held out, a model against its copy"
+            panel.plot(held_out["ceiling"], places, "|", ms=10, color="black", label=label)
         panel.axvline(0, label="held-out null", **_NULL)
         panel.set(xlabel=name, xlim=(min(-0.05, panel.get_xlim()[0]), 1.03))
     pairs = where(tables["alignment"], metric="cca", protocol="paper")

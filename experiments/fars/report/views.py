@@ -22,12 +22,18 @@ _METHOD_ORDER = (
 )
 # Any other table that a figure is drawn from comes with one of these.
 _DRAWN_TABLES = ("subspace", "rsa", "cka", "patch_summary", "ablation_summary")
+EARLIER_VERDICTS = (
+    "The verdicts here come from an earlier method, which spelling alone could pass. Run the "
+    "command that made this folder again: it reuses the activations."
+)
 
 
-def _with_published(ours: dict[str, dict[str, object]], headings: dict[str, str]) -> pd.DataFrame:
-    """A row for each of our models, then the paper's row for each, or for the nearest it ran."""
+def _by_model_row(
+    ours: dict[str, dict[str, object]], headings: dict[str, str], with_published: bool
+) -> pd.DataFrame:
+    """A row for each of our models. Then the paper's row for each, or for the nearest it ran."""
     rows = [{"model": model, **values} for model, values in ours.items()]
-    theirs = {found["probe"][1]: found for found in map(published, ours)}
+    theirs = {found["probe"][1]: found for found in map(published, ours) if with_published}
     for source, found in theirs.items():
         values = {name: found[name][0] for name in headings if name in found}
         rows.append({"model": f"{source} (published)", **values})
@@ -74,22 +80,97 @@ def short_claims(claims: pd.DataFrame) -> pd.DataFrame:
     ]
 
 
-def full_claims(claims: pd.DataFrame) -> pd.DataFrame:
+def has_earlier_verdicts(claims: pd.DataFrame) -> bool:
+    """Whether any was given without regard to spelling."""
+    is_earlier = claims.reindex(columns=["spelling"])["spelling"].isna()
+    return bool((is_earlier & (claims["verdict"] != "not tested")).any())
+
+
+def _layers(claims: pd.DataFrame) -> pd.Series:
+    return claims.reindex(columns=["layers"])["layers"].astype(object).fillna("")
+
+
+def _without_empty_columns(table: pd.DataFrame) -> pd.DataFrame:
+    return table.loc[:, ~as_text(table).isin(["", "–"]).all()]
+
+
+def worded_claims(claims: pd.DataFrame) -> pd.DataFrame:
+    """For the terminal."""
+    shown = {
+        "claim": claims["statement"],
+        "published": claims["published"],
+        "fitted texts": claims["paper"],
+        "controlled": with_interval(claims),
+        "verdict": claims["verdict"],
+        "layers": _layers(claims),
+    }
+    return _without_empty_columns(pd.DataFrame(shown))
+
+
+def full_claims(claims: pd.DataFrame, *, with_published: bool) -> pd.DataFrame:
     text = as_text(claims)
     source = (" (" + text["published_model"] + ")").replace(" (–)", "")
-    return pd.DataFrame(
-        {
-            "claim": claims["statement"],
-            "quantity": claims["quantity"],
-            "published": text["published"] + source,
-            "ours, paper's protocol": claims["paper"],
-            "the same, concepts mismatched": claims["paper_null"],
-            "controlled [95%]": with_interval(claims),
-            "null": claims["null"],
-            "verdict": claims["verdict"],
-            "not shown to beat": claims["not_shown_to_beat"],
-        }
-    )
+    shown = {
+        "claim": claims["statement"],
+        "quantity": claims["quantity"],
+        "published": text["published"] + source if with_published else "",
+        "on the fitted texts": claims["paper"],
+        "the same, concepts mismatched": claims["paper_null"],
+        "controlled [95%]": with_interval(claims),
+        "null": claims["null"],
+        "verdict": claims["verdict"],
+        "layers": _layers(claims),
+        "not shown to beat": claims["not_shown_to_beat"],
+    }
+    return _without_empty_columns(pd.DataFrame(shown))
+
+
+def form_by_form(tables: Tables) -> pd.DataFrame:
+    """Whether the subspace finds each form, the model can do it, and a patch works in it."""
+    keys, columns = ["model", "form"], {}
+
+    def add(rows: pd.DataFrame, heading: str, verdict: str | None = None) -> None:
+        if len(rows):
+            rows = rows.groupby(keys, sort=False).head(1).set_index(keys)
+            columns[heading] = pd.Series(with_interval(rows), rows.index)
+            if verdict:
+                columns[verdict] = rows["verdict"]
+
+    verdicts = tables.get("form_verdicts", pd.DataFrame(columns=["claim"]))
+    add(where(verdicts, claim="fars_shared"), "concept RSA [95%]", "verdict: shared")
+    add(tables.get("accuracy", pd.DataFrame()), "right answers [95%]")
+    add(where(verdicts, claim="answer_shift"), "gain from a patch [95%]", "verdict: used")
+    if not columns:
+        return pd.DataFrame()
+    table = pd.concat(columns, axis=1, sort=False).reset_index()
+    if "accuracy" in tables:
+        used = table.reindex(columns=["verdict: used"])["verdict: used"]
+        table["verdict: used"] = used.astype(object).fillna("not tested")
+    if "verdict: used" in columns:
+        patched = where(tables["claims"], claim="answer_shift").groupby("model")["layers"].first()
+        table["layers"] = table["model"].map(patched).where(used.notna(), "")
+    return table if table["model"].nunique() > 1 else table.drop(columns="model")
+
+
+def spelling(scores: pd.DataFrame) -> pd.DataFrame:
+    """What each stand-in for a model scores. The stimuli are the same for every model."""
+    rows = scores.drop_duplicates(["baseline", "centred", "metric"])
+    words = {True: "yes", False: "no"}
+    shown = {
+        "baseline": rows["baseline"],
+        "centred within form": rows["centred"].map(words),
+        "metric": rows["metric"],
+        "value [95%]": with_interval(rows),
+        "chance": rows["null"],
+        "beats chance": rows["beats_chance"].map(words),
+    }
+    return pd.DataFrame(shown)
+
+
+def answers(summary: pd.DataFrame) -> pd.DataFrame:
+    """The gain in the answer's probability for each pair and method, averaged over layers."""
+    rows = _overall(summary, metric="gain")
+    return _spread(rows, ["model", "pair"], "method", with_interval(rows))
 
 
 def checks(table: pd.DataFrame) -> pd.DataFrame:
@@ -100,7 +181,7 @@ def checks(table: pd.DataFrame) -> pd.DataFrame:
     return shown[["model", "claim", "against", "baseline", "margin", "p", "smallest", "passed"]]
 
 
-def representation(tables: Tables) -> pd.DataFrame:
+def representation(tables: Tables, *, with_published: bool) -> pd.DataFrame:
     """The paper's Table 1: each score of the full space at its best layer."""
     ours: dict[str, dict[str, object]] = {}
     for model, rsa in _by_model(tables["rsa"]):
@@ -114,6 +195,8 @@ def representation(tables: Tables) -> pd.DataFrame:
             "probe": _peak(probes),
             "agnostic_share": _peak(neurons, "agnostic_share"),
         }
+        if neurons.reindex(columns=["agnostic_share_of_means"]).notna().all(axis=None):
+            ours[model]["agnostic_share_of_means"] = _peak(neurons, "agnostic_share_of_means")
     headings = {
         "concept_rsa": "concept RSA",
         "q": "its FDR-adjusted p",
@@ -122,11 +205,12 @@ def representation(tables: Tables) -> pd.DataFrame:
         "language_type_rsa": "language-type RSA",
         "probe": "probe",
         "agnostic_share": "agnostic neurons",
+        "agnostic_share_of_means": "the same, from form means",
     }
-    return _with_published(ours, headings)
+    return _by_model_row(ours, headings, with_published)
 
 
-def cka(table: pd.DataFrame) -> pd.DataFrame:
+def cka(table: pd.DataFrame, *, with_published: bool) -> pd.DataFrame:
     """The paper's Table 2: each invariance dimension's CKA at its best layer."""
     curves = table.groupby(["model", "estimator", "dimension", "layer"], sort=False)["cka"].mean()
     peaks = curves.groupby(["model", "estimator", "dimension"], sort=False).max()
@@ -140,12 +224,12 @@ def cka(table: pd.DataFrame) -> pd.DataFrame:
     headings = {f"cka_{name}": name for name in names}
     if len(names) > 1:
         headings["cka_spread"] = "spread"
-    return _with_published(
-        ours, headings | {f"debiased_{name}": f"{name}, debiased" for name in names}
+    return _by_model_row(
+        ours, headings | {f"debiased_{name}": f"{name}, debiased" for name in names}, with_published
     )
 
 
-def subspaces(table: pd.DataFrame) -> pd.DataFrame:
+def subspaces(table: pd.DataFrame, *, with_published: bool) -> pd.DataFrame:
     """The paper's Table 4: FARS and the form subspace."""
     ours: dict[str, dict[str, object]] = {}
     for model, rows in _by_model(where(table, protocol="paper")):
@@ -163,14 +247,14 @@ def subspaces(table: pd.DataFrame) -> pd.DataFrame:
         }
     headings = {
         "layer": "best layer",
-        "fars_rsa": "FARS: concept RSA",
-        "fars_form_rsa": "FARS: form RSA",
-        "fars_probe": "FARS: peak probe",
+        "fars_rsa": "concept subspace: concept RSA",
+        "fars_form_rsa": "concept subspace: form RSA",
+        "fars_probe": "concept subspace: peak probe",
         "probe_boost": "over the full space",
         "control_form_rsa": "form subspace: form RSA",
         "control_concept_rsa": "form subspace: concept RSA",
     }
-    return _with_published(ours, headings)
+    return _by_model_row(ours, headings, with_published)
 
 
 def _spread(table: pd.DataFrame, index: list[str], columns: str, cells: object) -> pd.DataFrame:
@@ -214,7 +298,7 @@ def _overall(summary: pd.DataFrame, **equal: object) -> pd.DataFrame:
     return where(summary, layer=ALL, **equal)
 
 
-def pairs(summary: pd.DataFrame) -> pd.DataFrame:
+def pairs(summary: pd.DataFrame, *, with_published: bool) -> pd.DataFrame:
     """The paper's Table 3: overlap after full replacement, for each pair of forms."""
     ours: dict[str, dict[str, object]] = {}
     full = _overall(summary, method="full", donor="same", metric="overlap", ending="own")
@@ -226,7 +310,7 @@ def pairs(summary: pd.DataFrame) -> pd.DataFrame:
     headings = {pair: pair for pair in full["pair"] if pair != ALL}
     if "en-math" in headings:
         headings["asymmetry"] = "en-math ÷ en-code"
-    return _with_published(ours, headings)
+    return _by_model_row(ours, headings, with_published)
 
 
 def endings(summary: pd.DataFrame) -> pd.DataFrame:
@@ -244,7 +328,7 @@ def endings(summary: pd.DataFrame) -> pd.DataFrame:
     return _spread(rows, ["model", "pair", "ending"], "column", with_interval(rows))
 
 
-def causal(tables: Tables) -> pd.DataFrame:
+def causal(tables: Tables, *, with_published: bool) -> pd.DataFrame:
     """The paper's Table 5: subspace patching and ablation."""
     ours: dict[str, dict[str, object]] = {}
     sources = {
@@ -260,8 +344,10 @@ def causal(tables: Tables) -> pd.DataFrame:
                 zip(rows["method"] + f"_{kind}", with_interval(rows), strict=True)
             )
     headings = {f"{name}_overlap": f"overlap: {name}" for name in ("fars", "pca", "full", "random")}
-    return _with_published(
-        ours, headings | {f"{name}_ablation": f"ablation KL: {name}" for name in ("fars", "form")}
+    return _by_model_row(
+        ours,
+        headings | {f"{name}_ablation": f"ablation KL: {name}" for name in ("fars", "form")},
+        with_published,
     )
 
 
@@ -296,5 +382,7 @@ def domains(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def alignment(table: pd.DataFrame) -> pd.DataFrame:
-    shown = table.assign(value=with_interval(table))
-    return shown[["model", "other_model", "metric", "protocol", "features", "value", "null"]]
+    labels = ["model", "other_model", "metric", "protocol", "features"]
+    return table.assign(value=with_interval(table)).reindex(
+        columns=[*labels, "value", "null", "ceiling"]
+    )

@@ -1,0 +1,94 @@
+"""The stimuli's answers as tokens, and whether the model writes them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+
+from experiments.console import progress
+from experiments.fars.design import Design, DesignError
+from experiments.resources.language_model import ModelSource
+from llm_bridge.forward.hooked_model import HookedModel
+from llm_bridge.loading.continuations import answer_tokens, runs_on
+from llm_bridge.loading.models import Tokenizer
+from llm_bridge.loading.prompts import PromptFormat, TextError, require_runnable
+from stats.edits import Edit, Site
+from stats.inputs import Inputs, Ragged
+
+
+@dataclass(frozen=True)
+class Questions:
+    """The stimuli up to the token that writes the answer.
+
+    Some tokenizers write " 24" as a space and two digits. The model then works the answer out at
+    the space, so a space that starts all of a form's answers counts as part of its texts.
+    """
+
+    design: Design
+    source: ModelSource
+    written: Sequence[str]
+    """Each text with its suffix and chat template."""
+    prompts: Ragged
+    skipped: Mapping[int, int]
+    """By form, how many tokens of its answers are in its prompts."""
+
+    @classmethod
+    def of(
+        cls, design: Design, source: ModelSource, form: PromptFormat, prompts: Ragged
+    ) -> "Questions":
+        tokenizer = source.tokenizer
+        written = form.write(tokenizer, [row.text for row in design.stimuli])
+        leads = {}
+        for code, name in enumerate(design.forms):
+            answers = [
+                answer_tokens(tokenizer, written[row], design.answers[design.stimuli[row]])
+                for row in design.rows_of(name)
+                if design.stimuli[row] in design.answers
+            ]
+            leads[code] = _shared_space(answers, tokenizer)
+        longer = [[*ids, *leads[code]] for ids, code in zip(prompts, design.form, strict=True)]
+        return cls(design, source, written, longer, {code: len(leads[code]) for code in leads})
+
+    def tokens(self, row: int, answer: str) -> list[int]:
+        """Of any answer, as it would follow this row's prompt."""
+        ids = answer_tokens(self.source.tokenizer, self.written[row], answer)
+        return ids[self.skipped[self.design.form[row]] :] or ids
+
+    def inputs(self, rows: Sequence[int], answers: Ragged) -> Inputs:
+        """Each prompt is marked at its last token, and followed by its answer."""
+        prompts = [self.prompts[row] for row in rows]
+        ids = [[*prompt, *answer[:-1]] for prompt, answer in zip(prompts, answers, strict=True)]
+        try:
+            require_runnable(ids, self.source.text_config)
+        except TextError as error:
+            start = self.design.stimuli[rows[error.index]].text[:40]
+            raise DesignError(
+                f"With its answer, the text that starts {start!r} {error.problem}"
+            ) from error
+        return Inputs(ids, [[len(prompt) - 1] for prompt in prompts], answers)
+
+
+def _shared_space(answers: Ragged, tokenizer: Tokenizer) -> list[int]:
+    firsts = list({ids[0] for ids in answers if ids})
+    is_shared = len(firsts) == 1 and min(map(len, answers)) > 1
+    return firsts if is_shared and not tokenizer.decode(firsts).strip() else []
+
+
+def score_answers(model: HookedModel, questions: Questions) -> pd.DataFrame:
+    """A text is `correct` if greedy decoding writes its answer, and does not run on from it."""
+    design, decode = questions.design, questions.source.tokenizer.decode
+    rows = [row for row, stimulus in enumerate(design.stimuli) if stimulus in design.answers]
+    answers = [design.answers[design.stimuli[row]] for row in rows]
+    tokens = [questions.tokens(row, answer) for row, answer in zip(rows, answers, strict=True)]
+    # Any token stands in for the one after the answer: only the logits there are wanted.
+    inputs = questions.inputs(rows, [[*ids, 0] for ids in tokens])
+    correct = [False] * len(rows)
+    with progress("Answers", len(rows)) as advance:
+        for text, logits in model.logits(inputs, [Edit(Site(model.depth - 1))]):
+            *likeliest, following = logits[0].argmax(dim=1).tolist()
+            # A token decoded alone may lose its leading space.
+            after = decode([*likeliest, following])[len(decode(likeliest)) :]
+            correct[text] = likeliest == tokens[text] and not runs_on(answers[text], after)
+            advance()
+    labels = pd.DataFrame([design.stimuli[row] for row in rows])[["concept", "instance", "form"]]
+    return labels.assign(answer=answers, correct=correct)
