@@ -332,6 +332,40 @@ def rasp_train(
 
 
 @command(
+    "rasp-compile",
+    TASK,
+    click.option("--program", help="One of the task file's PROGRAMS.  [default: the first]"),
+    click.option("--out", type=PATH, help="The run folder.  [default: runs/<task>-compiled]"),
+    SEED,
+    DEVICE,
+    click.option(
+        "--set",
+        "changes",
+        multiple=True,
+        metavar="NAME=VALUE",
+        help="Repeatable. Overrides vocab_size, train_length, test_length or a size of the study.",
+    ),
+)
+def rasp_compile(
+    task: str,
+    program: str | None,
+    out: Path | None,
+    seed: int,
+    device: str,
+    changes: tuple[str, ...],
+) -> "Outcome":
+    """Turn a task's program into the weights of a decoder.
+
+    TASK is copy, sort, count, dedup or a .py file. The other rasp- commands take the folder with
+    --out, and study it as they would a trained model.
+    """
+    from experiments.rasp.train import compile_task
+
+    overrides = _overrides(seed, changes)
+    return compile_task(task, program=program, overrides=overrides, device=device, out=out)
+
+
+@command(
     "rasp-generate",
     TASK,
     TOKENS,
@@ -425,6 +459,11 @@ _analysis_command(
     click.option(
         "--seeds", type=click.IntRange(1, 100), default=1, help="Repeats, from --seed upward."
     ),
+    click.option(
+        "--positive-control",
+        is_flag=True,
+        help="Also study the compiled program, and show its verdicts beside the trained model's.",
+    ),
 )
 def rasp_study(
     tasks: tuple[str, ...],
@@ -434,6 +473,7 @@ def rasp_study(
     device: str,
     changes: tuple[str, ...],
     seeds: int,
+    positive_control: bool,
 ) -> "Outcome":
     """Check, train, probe, erase and swap, with a verdict on each intermediate.
 
@@ -447,6 +487,46 @@ def rasp_study(
         preset=preset,
         overrides=_overrides(seed, changes),
         seeds=seeds,
+        positive_control=positive_control,
+        device=device,
+        out=out,
+    )
+
+
+@command(
+    "rasp-compare",
+    TASK,
+    click.option(
+        "--rival",
+        "rivals",
+        multiple=True,
+        type=PATH,
+        help="Repeatable. Another task file, whose programs join the comparison.",
+    ),
+    *RASP,
+)
+def rasp_compare(
+    task: str,
+    rivals: tuple[Path, ...],
+    out: Path | None,
+    preset: str,
+    seed: int,
+    device: str,
+    changes: tuple[str, ...],
+) -> "Outcome":
+    """Find which of several programs for one task a model follows.
+
+    TASK is a .py file with PROGRAMS, or any task with --rival. Without --preset or --seed, a model
+    that is already in the run folder is used as it was made.
+    """
+    from experiments.rasp.compare import compare_command
+
+    return compare_command(
+        task,
+        rivals,
+        preset=preset,
+        overrides=_overrides(seed, changes),
+        model_given=_given("preset") or _given("seed"),
         device=device,
         out=out,
     )
@@ -588,6 +668,25 @@ def sweep(file: Path, out: Path | None) -> "Outcome":
     from experiments.sweep.command import sweep_command
 
     return sweep_command(file, out, _check_arguments)
+
+
+@command(
+    "calibrate",
+    click.option(
+        "--only",
+        multiple=True,
+        metavar="STUDY",
+        help="Repeatable: rasp, ask or fars.  [default: all]",
+    ),
+    SEED,
+    click.option("--seeds", type=click.IntRange(1, 1000), default=20, help="From --seed upward."),
+    click.option("--out", type=PATH, help="The run folder.  [default: runs/calibration]"),
+)
+def calibrate(only: tuple[str, ...], seed: int, seeds: int, out: Path | None) -> "Outcome":
+    """Measure how often the verdicts err, on models whose truth is known."""
+    from experiments.calibrate.command import calibrate_command
+
+    return calibrate_command(only, seed=seed, seeds=seeds, out=out)
 
 
 @command(

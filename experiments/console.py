@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -25,8 +26,21 @@ class Outcome:
     """What the terminal shows, where `tables` has names that are meant for programs."""
 
 
+_is_quiet: ContextVar[bool] = ContextVar("is_quiet", default=False)
+
+
 def _stderr() -> Console:
-    return Console(stderr=True, markup=False, highlight=False, emoji=False)
+    return Console(stderr=True, markup=False, highlight=False, emoji=False, quiet=_is_quiet.get())
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """No notes or bars, for a study that is only one of very many."""
+    previous = _is_quiet.set(True)
+    try:
+        yield
+    finally:
+        _is_quiet.reset(previous)
 
 
 def note(message: str) -> None:

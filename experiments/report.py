@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from experiments.calibrate import report as calibration
 from experiments.console import Outcome
 from experiments.fars.report import sections as fars
 from experiments.pages import timings
@@ -17,6 +18,8 @@ from experiments.table.report import sections as table
 def _study(tables: Tables) -> Presentation:
     if "examples" in tables:
         return table.PRESENTATION
+    if "calibration" in tables:
+        return calibration.PRESENTATION
     if "bench" in tables:
         return timings.PRESENTATION
     is_of_tasks = any("task" in rows for name, rows in tables.items() if name != "runs")

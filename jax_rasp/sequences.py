@@ -15,6 +15,7 @@ from jaxtyping import Bool, Int
 
 from jax_rasp.exact.compiled import exactly
 from jax_rasp.exact.eager import TOO_LARGE, Whole, guarded, refusing_overflow
+from jax_rasp.symbols import overloadable
 from stats.errors import InputError
 
 Array: TypeAlias = jax.Array | np.ndarray
@@ -37,6 +38,7 @@ def is_traced(*arrays: object) -> bool:
     return any(isinstance(array, jax.core.Tracer) for array in arrays)
 
 
+@overloadable
 def as_sequence(x: SeqLike) -> Seq:
     """A copy in int32. Booleans and narrow integers are widened, so that negation is safe."""
     if isinstance(x, np.ndarray) and x.ndim and x.dtype in (np.int32, bool):
@@ -55,6 +57,7 @@ def as_sequence(x: SeqLike) -> Seq:
     return x.astype(np.int32)
 
 
+@overloadable
 def as_sequences(*inputs: SeqLike) -> list[Seq]:
     """Convert several sequences to one array library and one shape."""
     arrays = [as_sequence(x) for x in inputs]

@@ -10,9 +10,8 @@ from types import SimpleNamespace
 
 import jax
 import numpy as np
-import torch
-from transformers import GPT2Config, GPT2LMHeadModel
 
+from experiments.calibrate.as_gpt2 import as_gpt2
 from experiments.rasp.plan import Plan
 from experiments.rasp.presets import make_settings
 from experiments.rasp.subject import Subject
@@ -120,29 +119,6 @@ class Planted:
         params["head"]["kernel"] = self.rotation.T @ params["head"]["kernel"]
         params["final_norm"]["scale"] += 1
         return jax.tree.map(np.float32, params)
-
-
-def as_gpt2(config, params):
-    """A decoder's weights in Hugging Face's GPT-2, which has the same architecture."""
-    shape = {"n_embd": config.width, "n_layer": config.depth, "n_head": config.heads}
-    shape |= {"n_inner": config.mlp_ratio * config.width, "n_positions": config.positions}
-    shape |= {"vocab_size": config.vocab_size, "bos_token_id": 0, "eos_token_id": 0}
-    model = GPT2LMHeadModel(GPT2Config(**shape, layer_norm_epsilon=1e-6, tie_word_embeddings=False))
-    modules = {
-        "transformer.wte": params["tokens"],
-        "transformer.wpe": params["positions"],
-        "transformer.ln_f": params["final_norm"],
-        "lm_head": params["head"] | {"kernel": params["head"]["kernel"].T},
-    }
-    names = {"ln_1": "attention_norm", "attn.c_attn": "qkv", "attn.c_proj": "attention_out"}
-    names |= {"ln_2": "mlp_norm", "mlp.c_fc": "mlp_in", "mlp.c_proj": "mlp_out"}
-    for layer, block in params["blocks"].items():
-        modules |= {f"transformer.h.{layer}.{name}": block[ours] for name, ours in names.items()}
-    for path, arrays in modules.items():
-        for name, array in arrays.items():
-            weights = torch.nn.Parameter(torch.tensor(np.array(array)))
-            setattr(model.get_submodule(path), "bias" if name == "bias" else "weight", weights)
-    return model.eval()
 
 
 def subject(framework, plan, params):

@@ -46,7 +46,12 @@ def smaller(name, *arguments):
     takes = {flag for option in cli.subspan.commands[name].params for flag in option.opts}
     small = ["--preset=smoke", "--layers=1", "--repeats=1"]
     if name.startswith("llm"):
-        small += ["--protocol=paper"] + ([] if "--stimuli" in arguments else ["--pair=en-math"])
+        is_table = "--stimuli" in arguments and "matched" not in arguments
+        small += ["--protocol=paper"] + ([] if is_table else ["--pair=en-math"])
+    elif name == "calibrate":
+        small = ["--seeds=1", "--only=ask"]
+    elif name == "rasp-compile":
+        small = []
     elif name.startswith("rasp"):
         if "--model" in arguments:
             small += ["--shots=2"]

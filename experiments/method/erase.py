@@ -127,7 +127,16 @@ def check_use(
     }
     test = UseTest(model, erasers, partial(sample.shuffled, name), trials, effort)
     # A trivial variable's verdict does not wait on the shuffles, which are most of the cost.
-    return test.run(sample.fit.labels[name], seed, with_shuffles=not sample.is_trivial(name))
+    tested = test.run(sample.fit.labels[name], seed, with_shuffles=not sample.is_trivial(name))
+    if tested is None:
+        return None
+    choice, erasure, checks = tested
+    tied = " or ".join(inseparable_from(sample, name))
+    return (
+        choice,
+        erasure,
+        checks.assign(variable=name, positions=sample.place, inseparable_from=tied),
+    )
 
 
 def erase_variables(
@@ -178,8 +187,6 @@ def erase_variables(
             if tested:
                 choice, erasure, checks = tested
                 erasures[choice._replace(method="verdict")] = erasure
-                tied = " or ".join(inseparable_from(sample, name))
-                checks = checks.assign(variable=name, positions=sample.place, inseparable_from=tied)
                 findings.add(Findings({"erasure_checks": checks}))
             refits = _refit_rows(name, erasures, sample, x, layers, seed)
             findings.add(Findings({"refit": pd.DataFrame(refits)}))

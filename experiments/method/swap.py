@@ -100,7 +100,7 @@ def _score(
     return found
 
 
-def _mean_differences(x: Matrix, labels: np.ndarray) -> Basis:
+def mean_differences(x: Matrix, labels: np.ndarray) -> Basis:
     """Each label's mean counts as often as the label occurs, since a rare one's is mostly noise."""
     codes = encode(labels, len(x))
     return _varying(group_means(x.astype(np.float64), codes)[codes])
@@ -137,9 +137,7 @@ def swap_variables(
                     for basis in bases:
                         findings.arrays[f"{basis_key(name, layer)}/{len(basis)}"] = basis
                         searched[name].learned[layer, len(basis)] = basis
-                    means = _mean_differences(
-                        apart[name][:, column], samples[name].fit.labels[name]
-                    )
+                    means = mean_differences(apart[name][:, column], samples[name].fit.labels[name])
                     candidates |= _each_rank(site, "means", [means[: len(at)] for at in bases])
                     controls = _controls(site, bases, probes[read_key(name, layer)], seed)
                 searched[name].agreement |= _score(load(), site, sets, candidates, controls)

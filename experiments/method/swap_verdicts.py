@@ -92,6 +92,8 @@ def _verdict(
     earlier, last = where(checks, read_out=False), where(checks, read_out=True)
     if earlier.empty:
         return READ_OUT, "only the last block was searched"
+    if _passed(earlier, _FROM_LABELS) and not _covers_half(earlier):
+        return "inconclusive", "the labels' subspace covers half the way, but the search fell short"
     if _covers_half(last) and not _covers_half(earlier):
         return READ_OUT, "it works only after the last block, where a swap can set the output"
     return _before_the_last_block(earlier, corruptions)

@@ -10,12 +10,14 @@ from experiments.rasp.presets import FIELDS, OWN_TASK, StudySizes, make_settings
 from experiments.rasp.task_file import TaskFile, read_task_file
 from experiments.rasp.token_names import TokenNames
 from experiments.run_folder.folder import Record, Stage
+from jax_rasp.compiler.layout import Layout
 from jax_rasp.decoder.settings import Settings
+from jax_rasp.language.program import Program
 from jax_rasp.tasks import TASKS
 from jax_rasp.tasks.custom import make_task
 from jax_rasp.tasks.data import lengths_up_to
 from jax_rasp.tasks.task import Task
-from stats.errors import InputError
+from stats.errors import InputError, require_choice
 
 _STAGE_SETTINGS = {
     "evaluate": ("test_length", "test_samples"),
@@ -23,6 +25,8 @@ _STAGE_SETTINGS = {
     "history": (),
     "erase": ("erase_lengths", "erase_samples", "rank_step"),
     "interchange": ("interchange_pairs", "interchange_steps", "rank_step"),
+    "recovery": (),
+    "rivals": ("test_samples", "probe_tokens", "interchange_pairs", "rank_step"),
 }
 # One changes no result, and the other is recorded apart.
 _NOT_TRAINING = {"checkpoint_every", "seed"}.union(*_STAGE_SETTINGS.values())
@@ -43,11 +47,13 @@ _SWITCHES = (
 _REVISIONS = {"probe": 1, "erase": 1, "interchange": 1}
 _NEEDS = {
     "train": [],
+    "rivals": ["train"],
     "evaluate": ["train"],
     "probe": ["train"],
     "history": ["probe"],
     "erase": ["probe"],
     "interchange": ["probe"],
+    "recovery": ["probe"],
 }
 
 
@@ -61,6 +67,12 @@ class Plan:
     argument: str = ""
     """The task's name or file, from which another host makes the same plan."""
     file: TaskFile | None = None
+    program_name: str = ""
+    """Which of the file's programs the task has, if it is not the first."""
+    layout: Layout | None = None
+    """Set if the model is compiled from the program, and not trained."""
+    rivals: Mapping[str, Program] = field(default_factory=dict)
+    """The programs to compare, by name."""
 
     @property
     def names(self) -> TokenNames:
@@ -69,7 +81,9 @@ class Plan:
     @property
     def source(self) -> str:
         """The text of the program."""
-        return self.file.program_source if self.file else inspect.getsource(self.task.program)
+        if self.file is None:
+            return inspect.getsource(self.task.program)
+        return self.file.program_sources[self.program_name or next(iter(self.file.programs))]
 
     @property
     def values(self) -> dict[str, Any]:
@@ -79,13 +93,21 @@ class Plan:
     def with_seed(self, seed: int) -> "Plan":
         return replace(self, settings=Settings.of(self.settings.values | {"seed": seed}))
 
+    def with_program(self, name: str) -> "Plan":
+        programs = self.file.programs if self.file else {self.task.name: self.task.program}
+        require_choice("program", name, programs)
+        return replace(self, task=replace(self.task, program=programs[name]), program_name=name)
+
     def stage(self, name: str, outputs: Sequence[str], device: str) -> Stage:
-        values = self.values
+        values, inputs = self.values, self.hashes.get(name, {})
         if name == "train":
             at_default = {key for key in _SWITCHES if values[key] == FIELDS[key].default}
             unlisted = _NOT_TRAINING | at_default
             listed = {key: value for key, value in values.items() if key not in unlisted}
             recorded = {"task": self.task.name} | listed
+            if self.layout:  # whose weights change with the program
+                recorded["compiled"] = self.program_name
+                inputs = {**inputs, **self.hashes.get("probe", {})}
         else:
             recorded = {key: values[key] for key in _STAGE_SETTINGS[name]}
         return Stage(
@@ -93,7 +115,7 @@ class Plan:
             settings=recorded,
             seed=self.settings.seed,
             outputs=outputs,
-            inputs=self.hashes.get(name, {}),
+            inputs=inputs,
             needs=_NEEDS[name],
             device=device,
             revision=_REVISIONS.get(name, 0),
@@ -158,7 +180,7 @@ def recorded_settings(stages: Mapping[str, Record]) -> dict[str, str]:
     values: dict[str, Any] = {name: FIELDS[name].default for name in _SWITCHES}
     for name in _NEEDS:
         values |= stages.get(name, {}).get("settings", {})
-    values = {name: value for name, value in values.items() if name != "task"}
+    values = {name: value for name, value in values.items() if name in FIELDS}
     return {
         name: str(value) for name, value in (values | {"seed": stages["train"]["seed"]}).items()
     }

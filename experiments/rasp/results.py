@@ -29,6 +29,8 @@ OUTPUTS = {
     "prompt": _tables("prompt"),
     "evaluate": _tables("exact_match"),
     "probe": [_ARRAYS["probe"], *_tables("probes", "probes_by_position", "probe_checks")],
+    "recovery": _tables("recovery"),
+    "rivals": _tables("rivals", "rival_programs"),
     "history": _tables("probes_by_step", "exact_match_by_step"),
     "erase": _tables("erasure", "refit", "erasure_checks"),
     "interchange": [

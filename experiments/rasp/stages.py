@@ -11,13 +11,16 @@ import pandas as pd
 
 from experiments.console import note, progress
 from experiments.pages.page import Tables
+from experiments.rasp import compiled
 from experiments.rasp.history import probe_history
 from experiments.rasp.hosts import with_others
 from experiments.rasp.plan import Plan
+from experiments.rasp.recovery import measure_recovery
 from experiments.rasp.results import OUTPUTS, Results, task_source
+from experiments.rasp.rivals import compare_programs
 from experiments.rasp.subject import Subject
 from experiments.rasp.trained import snapshot_at
-from experiments.run_folder.folder import RunFolder, open_run
+from experiments.run_folder.folder import RunFolder, Stage, open_run, read_run
 from jax_rasp.decoder import checkpoint
 from jax_rasp.decoder.precision import training_precision
 from jax_rasp.decoder.train import initial_snapshot, train
@@ -53,8 +56,15 @@ def _train_stage(run: RunFolder, plan: Plan) -> dict[str, Any]:
 def _measure_stage(results: Results, plan: Plan, stage: str) -> None:
     final = snapshot_at(results.run, plan.settings, plan.settings.steps)
     # Other hosts join only the main probes, and any later sweep would wait for them for ever.
-    with with_others("probe", plan, final) if stage == "probe" else using([current_device()]):
-        results.measure(stage, Subject.decoder(plan, final.params))
+    is_shared = stage == "probe" and not plan.layout
+    with with_others("probe", plan, final) if is_shared else using([current_device()]):
+        subject = Subject.decoder(plan, final.params)
+        if stage == "recovery":
+            measure_recovery(results.run, subject).write(results.run, results.labels)
+        elif stage == "rivals":
+            compare_programs(subject, plan.rivals).write(results.run, results.labels)
+        else:
+            results.measure(stage, subject)
 
 
 def _history_stage(results: Results, plan: Plan) -> None:
@@ -62,19 +72,43 @@ def _history_stage(results: Results, plan: Plan) -> None:
         probe_history(results.run, plan).write(results.run, results.labels)
 
 
+def _ensure_control(run: RunFolder, control: RunFolder) -> None:
+    stage = Stage(
+        name="control",
+        settings={},
+        seed=0,
+        inputs={name: record["key"] for name, record in control.finished.items()},
+        needs=["probe"],
+        outputs=["tables/positive_control.csv"],
+    )
+    verdicts = control.table("verdicts").merge(control.table("compiled"))
+    run.ensure(stage, lambda: run.write_table("positive_control", verdicts))
+
+
 def run_stages(
-    plan: Plan, folder: Path, device: str, steps: Sequence[str], *, preset: str | None
+    plan: Plan,
+    folder: Path,
+    device: str,
+    steps: Sequence[str],
+    *,
+    preset: str | None,
+    control: Path | None = None,
 ) -> tuple[Tables, Path]:
     """Run or reuse training, scoring and `steps`. Returns the folder's tables and its report.
 
     `preset` is None where the plan has the folder's settings, whose preset then still holds.
+    `control` is the finished folder of the same study on the compiled program.
     """
     keep_compiled()
     devices = choose_devices(device)
     kind = devices[0].device_kind
     with open_run(folder, "task") as run, using(devices):
         results = Results(run, {"task": plan.task.name})
-        run.ensure(plan.stage("train", OUTPUTS["train"], kind), partial(_train_stage, run, plan))
+        make, outputs = _train_stage, OUTPUTS["train"]
+        if plan.layout:
+            make, outputs = compiled.compile_stage, compiled.OUTPUTS
+            steps = [*steps, "recovery"] if "probe" in steps else steps
+        run.ensure(plan.stage("train", outputs, kind), partial(make, run, plan))
         run.describe({"input": task_source(plan)})
         if preset:
             run.describe({"preset": preset})
@@ -84,4 +118,6 @@ def run_stages(
         if "probe" in steps and plan.settings.training.keep_every:
             stage = plan.stage("history", OUTPUTS["history"], kind)
             run.ensure(stage, partial(_history_stage, results, plan))
+        if control:
+            _ensure_control(run, read_run(control))
         return results.report(plan)

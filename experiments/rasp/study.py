@@ -8,27 +8,18 @@ from pathlib import Path
 from experiments.console import Outcome, note
 from experiments.pages.report import draw_report
 from experiments.rasp.check import check_plan
-from experiments.rasp.plan import make_plan, recorded_settings, task_name, was_trained_on
+from experiments.rasp.compiled import compiled_plan
+from experiments.rasp.folder_plan import plan_for_folder, plan_if_compiled
+from experiments.rasp.plan import make_plan, task_name
 from experiments.rasp.report import views
 from experiments.rasp.report.opening import opening
 from experiments.rasp.report.sections import PRESENTATION
 from experiments.rasp.stages import run_stages
-from experiments.run_folder.folder import MANIFEST, RUNS, RunFolder, open_run, slug
+from experiments.run_folder.folder import RUNS, RunFolder, open_run, slug
 from experiments.run_folder.gather import gather
 from jax_rasp.runtime.devices import choose_device
 from jax_rasp.tasks import TASKS
 from stats.errors import InputError
-
-
-def _settings_in(folder: Path, task: str) -> tuple[dict[str, str], str | None]:
-    """The settings of a folder's model, and the preset that has the sizes of its other stages."""
-    if not (folder / MANIFEST).exists():
-        return {}, None
-    with open_run(folder, "task") as run:
-        if not was_trained_on(task, run.finished):
-            return {}, None
-        note(f"Using the settings of the model in {folder}")
-        return recorded_settings(run.finished), run.about.get("preset")
 
 
 def analyse_command(
@@ -43,12 +34,9 @@ def analyse_command(
 ) -> Outcome:
     """Unless a preset or seed was given, this works on the model that the folder holds."""
     folder = out or RUNS / slug(task_name(task))
-    recorded, folders_preset = ({}, None) if model_given else _settings_in(folder, task)
-    if "steps" in overrides:
-        recorded.pop("dataset_size", None)
-    plan = make_plan(task, folders_preset or preset, {**recorded, **overrides})
+    plan, named_preset = plan_for_folder(folder, task, preset, overrides, model_given=model_given)
     check_plan(plan, for_probing=True)
-    tables, report = run_stages(plan, folder, device, steps, preset=None if recorded else preset)
+    tables, report = run_stages(plan, folder, device, steps, preset=named_preset)
     shown = views.headlines(tables, erasure="erase" in steps, swaps="interchange" in steps)
     return Outcome(shown, {"report": report}, answer=opening(tables).answer)
 
@@ -64,6 +52,7 @@ def study_command(
     preset: str,
     overrides: Mapping[str, str],
     seeds: int,
+    positive_control: bool = False,
     device: str,
     out: Path | None,
 ) -> Outcome:
@@ -71,10 +60,15 @@ def study_command(
     names = [slug(task_name(task)) for task in tasks]
     if len(set(names)) < len(names):
         raise InputError("Two of the tasks have one name. Give each once, and rename a task file.")
-    several, plans = len(tasks) * seeds > 1, {}
+    several, plans, controls = len(tasks) * seeds > 1, {}, {}
     # All are checked first: a wrong fourth program should not surface after three studies.
     for task, name in zip(tasks, names, strict=True):
-        first = make_plan(task, preset, overrides)
+        compiled = plan_if_compiled(out, task, preset, overrides) if out and not several else None
+        first = compiled or make_plan(task, preset, overrides)
+        if positive_control and compiled:
+            raise InputError(f"{out} holds a compiled model, which is its own positive control.")
+        if positive_control:
+            controls[first.task.name] = compiled_plan(task, preset, {})
         note(f"Checking {first.task.name}")
         check_plan(first, for_probing=True)
         for seed in range(first.settings.seed, first.settings.seed + seeds):
@@ -87,8 +81,13 @@ def study_command(
             pass
     steps = ("probe", "erase", "interchange")
     for folder, plan in plans.items():
+        control = folder / "positive-control" if positive_control else None
+        if control:
+            note(f"Studying the compiled program of {plan.task.name} in {control}")
+            compiled = controls[plan.task.name].with_seed(plan.settings.seed)
+            run_stages(compiled, control, device, steps, preset=preset)
         note(f"Studying {plan.task.name} in {folder}")
-        tables, report = run_stages(plan, folder, device, steps, preset=preset)
+        tables, report = run_stages(plan, folder, device, steps, preset=preset, control=control)
     if several:
         with ExitStack() as stack:
             runs = [stack.enter_context(open_run(folder, "task")) for folder in plans]

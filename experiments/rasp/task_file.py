@@ -4,7 +4,7 @@ import ast
 import hashlib
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -18,14 +18,14 @@ import numpy as np
 from experiments.rasp.helpers import Helpers
 from experiments.rasp.time_limit import Overdue, call_within
 from experiments.rasp.token_names import TokenNames
-from jax_rasp.language.program import BOS, EOS, NULL
+from jax_rasp.language.program import BOS, EOS, NULL, Program
 from jax_rasp.tasks.custom import MAX_ITEMS, MAX_SIZE, Recipe
 from stats.errors import InputError
 
 MAX_BYTES = 2**20
 CALL_SECONDS = 10
 LOAD_SECONDS = 60  # importing a large library from a network disk is slow
-_FUNCTIONS = {"sample": "rng, size", "answer": "inputs", "program": "x"}
+_FUNCTIONS = {"sample": "rng, size", "answer": "inputs"}
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,9 @@ class TaskFile:
     data_hash: str
     """Leaves the program out, so that naming another intermediate does not retrain the model."""
     names: TokenNames
-    program_source: str
+    programs: Mapping[str, Program]
+    """By name. The task's own comes first. Without `PROGRAMS`, it has the file's name."""
+    program_sources: Mapping[str, str]
 
 
 def _place(path: Path, error: BaseException) -> str:
@@ -112,7 +114,26 @@ def _count_items(tokens: Any) -> int:
     return max(owners) + 1
 
 
-def _recipe(path: Path, names: dict[str, Any]) -> Recipe:
+def _programs(path: Path, names: dict[str, Any]) -> dict[str, Any]:
+    """`program` comes first, if there is one."""
+    offered, own = names.get("PROGRAMS"), names.get("program")
+    is_listing = isinstance(offered, Mapping) and all(
+        isinstance(name, str) and name and callable(program) for name, program in offered.items()
+    )
+    if callable(own) and not is_listing:
+        return {path.stem: own}
+    if not (offered and is_listing):
+        raise InputError(
+            f"{path} must define the function program(x), or PROGRAMS as a dictionary from names "
+            "to such functions."
+        )
+    if not callable(own):
+        return dict(offered)
+    name = next((name for name in offered if offered[name] is own), path.stem)
+    return {name: own} | {other: offered[other] for other in offered if other != name}
+
+
+def _recipe(path: Path, names: dict[str, Any], program: Program) -> Recipe:
     for name, arguments in _FUNCTIONS.items():
         if not callable(names.get(name)):
             raise InputError(f"{path} must define the function {name}({arguments}).")
@@ -125,7 +146,7 @@ def _recipe(path: Path, names: dict[str, Any]) -> Recipe:
     max_size = names.get("MAX_SIZE", MAX_SIZE)
     if not isinstance(max_size, int) or not 1 <= max_size <= MAX_SIZE:
         raise InputError(f"MAX_SIZE in {path} must be a whole number from 1 to {MAX_SIZE}.")
-    sample, answer, program = (_guarded(path, name, names[name]) for name in _FUNCTIONS)
+    sample, answer = (_guarded(path, name, names[name]) for name in _FUNCTIONS)
     items = _count_items(names["TOKENS"]) if "TOKENS" in names else None
     return Recipe(sample, answer, program, items, max_size)
 
@@ -146,29 +167,37 @@ def read_task_file(path: Path) -> TaskFile:
         tree = ast.parse(content, str(path))
         helpers = Helpers(path.resolve().parent)
         names = _run(path, tree, helpers)
-    recipe = _recipe(path, names)
+    functions = _programs(path, names)
+    programs = {name: _guarded(path, "program", program) for name, program in functions.items()}
+    recipe = _recipe(path, names, next(iter(programs.values())))
     settings = names.get("SETTINGS", {})
     if not isinstance(settings, Mapping):
         raise InputError(f'SETTINGS in {path} must be a dictionary, such as {{"depth": 3}}.')
-    rest = [node for node in tree.body if not _is_program_or_import(node)]
+    defined = {"program"}
+    if len(functions) > 1 or "program" not in names:
+        defined |= {"PROGRAMS", *(getattr(each, "__name__", "") for each in functions.values())}
+    rest = [node for node in tree.body if not _is_program_or_import(node, defined)]
     # The samples stand in for whatever the sampler takes from libraries, data files or the program.
     samples = [recipe.survey(size) for size in range(1, min(recipe.max_size, 4) + 1)]
     overrides = {name: str(value) for name, value in settings.items()}
     source_hash = _hash(ast.unparse(tree), *helpers.sources([tree]))
     data_hash = _hash([ast.unparse(node) for node in rest], samples, *helpers.sources(rest))
     token_names = TokenNames.of_single_ids(names.get("TOKENS", {}))
-    source = _program_source(decode_source(content), tree)
-    return TaskFile(recipe, overrides, source_hash, data_hash, token_names, source)
+    text = decode_source(content)
+    sources = {name: _program_source(text, tree, each) for name, each in functions.items()}
+    return TaskFile(recipe, overrides, source_hash, data_hash, token_names, programs, sources)
 
 
-def _program_source(text: str, tree: ast.Module) -> str:
-    """The function `program`, or the whole file if that gets it in another way."""
+def _program_source(text: str, tree: ast.Module, program: object) -> str:
+    """The function's own lines, or the whole file if that gets it in another way."""
     functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
-    found = ast.get_source_segment(text, functions["program"]) if "program" in functions else None
-    return found or text
+    node = functions.get(getattr(program, "__name__", ""), functions.get("program"))
+    return (ast.get_source_segment(text, node) if node else None) or text
 
 
-def _is_program_or_import(node: ast.stmt) -> bool:
+def _is_program_or_import(node: ast.stmt, programs: Collection[str]) -> bool:
     if isinstance(node, ast.ImportFrom):
         return node.module == "jax_rasp.rasp"
-    return isinstance(node, ast.FunctionDef) and node.name == "program"
+    if isinstance(node, ast.Assign):
+        return "PROGRAMS" in programs and ast.unparse(node.targets[0]) in programs
+    return isinstance(node, ast.FunctionDef) and node.name in programs

@@ -29,6 +29,8 @@ _TEXT_COLUMNS = (
     "donor_instance",
     "hidden_form",
     "other_form",
+    "program",
+    "of",
     "layers",
     "source",
     "target",

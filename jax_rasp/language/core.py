@@ -22,6 +22,7 @@ from jax_rasp.sequences import (
     namespace,
     require_int32,
 )
+from jax_rasp.symbols import overloadable
 from stats.errors import InputError, require_choice
 
 Predicate = Callable[[Any, Any], Any]
@@ -49,12 +50,17 @@ def gt(x: Any, y: Any) -> Any:
     return x > y
 
 
+COMPARISONS = (equals, leq, lt, geq, gt)
+"""These are known to broadcast, so they need no loop over elements."""
+
+
 def _apply_pairwise(func: Predicate, x: Seq, y: Seq, dtype: type) -> Any:
-    if func in (equals, leq, lt, geq, gt):  # known to broadcast, so no loop over elements
+    if func in COMPARISONS:
         return func(x, y).astype(dtype)
     return map_elements(func, x, y, dtype=dtype)
 
 
+@overloadable
 def full(x: SeqLike, const: int) -> Seq:
     """`const` at every position of `x`."""
     x = as_sequence(x)
@@ -64,6 +70,7 @@ def full(x: SeqLike, const: int) -> Seq:
     return guarded(namespace(x, const).full(x.shape, const, dtype=np.int32))
 
 
+@overloadable
 def indices(x: SeqLike) -> Seq:
     """The positions 0, 1, 2, ... of `x`."""
     x = as_sequence(x)
@@ -72,17 +79,20 @@ def indices(x: SeqLike) -> Seq:
         return guarded(namespace(x).zeros_like(x) + positions)
 
 
+@overloadable
 def tok_map(x: SeqLike, func: Callable[[Any], Any]) -> Seq:
     """`func(x[i])` at each position, truncated to an integer."""
     return map_elements(func, as_sequence(x), dtype=np.int32)
 
 
+@overloadable
 def seq_map(x: SeqLike, y: SeqLike, func: Predicate) -> Seq:
     """`func(x[i], y[i])` at each position, truncated to an integer."""
     x, y = as_sequences(x, y)
     return guarded(_apply_pairwise(func, x, y, np.int32))
 
 
+@overloadable
 def select(k: SeqLike, q: SeqLike, pred: Predicate, causal: bool = True) -> Selection:
     """Row i marks the positions j <= i where `pred(k[j], q[i])` holds."""
     k, q = as_sequences(k, q)
@@ -95,6 +105,7 @@ def select(k: SeqLike, q: SeqLike, pred: Predicate, causal: bool = True) -> Sele
     return guarded(_apply_pairwise(pred, keys, queries, bool) & visible)
 
 
+@overloadable
 def sel_width(A: Selection) -> Seq:
     """How many positions each row selects."""
     with never_wraps():
@@ -117,6 +128,7 @@ def _or_default(A: Selection, values: Seq, default: int) -> Seq:
     return guarded(namespace(values, default).where(selects_any, values, defaults))
 
 
+@overloadable
 def aggr_mean(A: Selection, v: SeqLike, default: int = 0) -> Seq:
     """The mean of the selected values, truncated toward zero; `default` if there are none."""
     if np.shape(A)[-1] > _LONGEST_MEAN:
@@ -133,18 +145,20 @@ def aggr_mean(A: Selection, v: SeqLike, default: int = 0) -> Seq:
     return _or_default(A, mean, default)
 
 
+@overloadable
 def aggr_max(A: Selection, v: SeqLike, default: int = 0) -> Seq:
     """The largest selected value; `default` if there is none."""
     return _or_default(A, _selected_values(A, v, INT32.min).max(-1, initial=INT32.min), default)
 
 
-def _aggr_min(A: Selection, v: SeqLike, default: int = 0) -> Seq:
+@overloadable
+def aggr_min(A: Selection, v: SeqLike, default: int = 0) -> Seq:
     return _or_default(A, _selected_values(A, v, INT32.max).min(-1, initial=INT32.max), default)
 
 
 def aggr(A: Selection, v: SeqLike, default: int = 0, reduction: str = "mean") -> Seq:
     """Reduce the selected values by their `mean`, `max` or `min`."""
-    reductions = {"mean": aggr_mean, "max": aggr_max, "min": _aggr_min}
+    reductions = {"mean": aggr_mean, "max": aggr_max, "min": aggr_min}
     require_choice("reduction", reduction, reductions)
     return reductions[reduction](A, v, default)
 

@@ -11,8 +11,10 @@ from jax_rasp.exact.compiled import never_wraps
 from jax_rasp.exact.eager import guarded
 from jax_rasp.language.core import equals, full, indices, kqv, sel_width, select
 from jax_rasp.sequences import Seq, SeqLike, as_sequence, as_sequences, namespace
+from jax_rasp.symbols import overloadable
 
 
+@overloadable
 def index_select(x: SeqLike, idx: SeqLike, default: int = 0) -> Seq:
     """`x[idx[i]]` where `0 <= idx[i] <= i`, else `default`."""
     x, idx = as_sequences(x, idx)
@@ -27,6 +29,7 @@ def shift_right(x: SeqLike, n: int, default: int = 0) -> Seq:
     return index_select(x, indices(x) - n, default=default)
 
 
+@overloadable
 def cumsum(bool_array: SeqLike) -> Seq:
     """How many values so far are not zero."""
     counted = as_sequence(bool_array) != 0
@@ -34,6 +37,7 @@ def cumsum(bool_array: SeqLike) -> Seq:
         return guarded(counted.cumsum(axis=-1, dtype=np.int32))
 
 
+@overloadable
 def where(condition: SeqLike, x_if: SeqLike, y_else: SeqLike) -> Seq:
     """`x_if` where `condition` is not zero, else `y_else`."""
     condition, x_if, y_else = as_sequences(condition, x_if, y_else)
@@ -45,6 +49,7 @@ def mask(x: SeqLike, bool_mask: SeqLike, mask_val: int = 0) -> Seq:
     return where(bool_mask, x, full(x, mask_val))
 
 
+@overloadable
 def maximum(x: SeqLike) -> Seq:
     """The largest value so far."""
     x = as_sequence(x)

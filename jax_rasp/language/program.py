@@ -13,6 +13,7 @@ from jaxtyping import Int
 from jax_rasp.exact.compiled import Flag, Unchecked, exactly, with_check
 from jax_rasp.exact.eager import guarded, refusing_overflow
 from jax_rasp.sequences import Seq, SeqLike, as_sequence, as_sequences, is_traced, namespace
+from jax_rasp.symbols import overloadable
 from stats.errors import InputError
 
 Program = Callable[[Seq], SeqLike]
@@ -40,6 +41,7 @@ class Trace:
     intermediates: dict[str, Seq]
 
 
+@overloadable
 def named(name: str, value: SeqLike) -> Seq:
     """Mark `value` as an intermediate, for `trace` to report, and return it."""
     value = as_sequence(value)

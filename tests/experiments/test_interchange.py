@@ -230,3 +230,11 @@ def test_an_item_of_several_tokens_is_fed_and_scored_whole_after_the_bases_own_t
             up_to_marks = [inputs.ids[text][: mark + 1] for mark in inputs.marks[text]]
             assert tokenizer.batch_decode(up_to_marks) == [whole[:e] for e in ends[: position + 1]]
             assert list(inputs.ids[text]) == [*up_to_marks[-1], *rest]
+
+
+def test_a_search_that_falls_short_of_the_labels_subspace_refutes_nothing(found):
+    checks = found.tables["interchange_checks"].copy()
+    is_searched = checks["measure"] == "learned"
+    checks.loc[is_searched, ["passed", "high"]] = False, -0.1
+    verdicts = interchange_verdicts(found.tables | {"interchange_checks": checks}, 1)
+    assert where(verdicts, variable="a")["interchange"].item() == "inconclusive"

@@ -93,7 +93,7 @@ def test_three_sentences_say_whether_it_is_shared_where_and_whether_it_is_used()
     assert "is found in tiny" in shared
     assert shared.endswith("RSA of 0.30, against 0 by chance and 0.01 with untrained weights.")
     assert forms == "Form by form, it is found in en, and is not found in c."
-    assert used.startswith("The subspace is used by the model in en:")
+    assert used.startswith("Use of the subspace is found in en:")
     assert "by 0.200 on average over layers 2, 5, against at most 0.030" in used
     assert used.endswith("in c, too few of its answers are right for a verdict.")
 

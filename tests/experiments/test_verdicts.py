@@ -6,39 +6,12 @@ import pytest
 from scipy.linalg import subspace_angles
 
 import stats
-from experiments.fars.built_in import MATCHED, TRIFORM
-from experiments.fars.claims import CLAIMS
+from experiments.calibrate.world import RANK
 from experiments.fars.geometry.spelling import no_scores
 from experiments.fars.published import published
 from experiments.fars.verdicts import judge
-from experiments.method.checks import ALPHA, Check, Measure, run_check, verdict
-from tests.experiments.simulation import RANK, SETTINGS, World, verdicts
-
-# One seed each. `python -m tests.experiments.simulation` runs many.
-
-
-def test_without_a_concept_effect_no_claim_is_supported_beyond_the_error_rate():
-    worlds = ("form", "instance", "wording", "spelling")
-    found = pd.concat([verdicts(MATCHED, world, 0) for world in worlds])
-    assert set(found.index) == {claim.name for claim in CLAIMS if claim.checks}
-    assert (found == "supported").mean() <= ALPHA
-
-
-def test_a_planted_subspace_is_supported():
-    found = verdicts(MATCHED, "planted", 0)
-    # Spelling arranges the matched concepts alike in every form.
-    of_arrangement = [claim.name for claim in CLAIMS if claim.of_arrangement]
-    assert set(found[of_arrangement]) == {"confounded"}
-    assert set(found.drop(of_arrangement)) == {"supported"}
-
-
-def test_a_subspace_that_the_output_ignores_is_shared_but_not_used():
-    found = verdicts(MATCHED, "weak", 0)
-    assert (found["fars_rsa"], found["answer_shift"]) == ("supported", "not supported")
-
-
-def test_on_triform_even_a_planted_subspace_is_confounded():
-    assert set(verdicts(TRIFORM, "planted", 0)) == {"confounded"}
+from experiments.method.checks import Check, Measure, run_check, verdict
+from tests.experiments.simulation import SETTINGS, World
 
 
 def test_the_planted_subspace_is_recovered():

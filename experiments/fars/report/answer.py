@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 import pandas as pd
 
 from experiments.fars.causal.answer_summary import LEAST_ACCURACY
+from experiments.fars.causal.summary import ALL
 from experiments.fars.claims import ANSWER_CONTROLS
 from experiments.fars.geometry.spelling import best_spelling
 from experiments.fars.report import views
@@ -28,11 +29,6 @@ _FOUND = {
     "supported": "is found in {}",
     "not supported": "is not found in {}",
     "inconclusive": "can be neither shown nor ruled out in {}",
-}
-_USED = {
-    "supported": "is used by {}",
-    "not supported": "is not used by {}",
-    "inconclusive": "may or may not be used by {}",
 }
 
 
@@ -135,6 +131,15 @@ def _at_layers(claims: pd.DataFrame) -> str:
     return f"layers {layers[0]}" if len(layers) == 1 else "each model's patched layers"
 
 
+def _best_layer(tables: Tables) -> str:
+    """The verdict rests on a mean over layers, which hides an effect that only a few have."""
+    rows = _rows(tables, "answer_summary", method="fars", metric="gain")
+    if rows.empty:
+        return ""
+    gains = rows[rows["layer"] != ALL].groupby("layer")["value"].mean()
+    return f" (the best layer, {gains.idxmax()}, gives {gains.max():z.3f})"
+
+
 def _used_for_answers(tables: Tables, claims: pd.DataFrame) -> str:
     by_form = _rows(tables, "form_verdicts", claim="answer_shift")
     checks = _rows(tables, "checks", claim="answer_shift")
@@ -146,11 +151,11 @@ def _used_for_answers(tables: Tables, claims: pd.DataFrame) -> str:
     )
     if (claims["verdict"] == "confounded").all():
         return f"Nor can they show whether it is used, although {effect}."
-    verdicts = _by_verdict(_models_by_verdict(claims), _USED)
+    verdicts = _by_verdict(_models_by_verdict(claims), _FOUND)
     if tables["stimuli"]["model"].nunique() > 1:
         unable = [name for name in tables["stimuli"]["model"] if name not in set(claims["model"])]
         rest = f"; use has no verdict in {listed(unable)}" if unable else ""
-        return f"The subspace {verdicts}: {effect}{rest}."
+        return f"Use of the subspace {verdicts}: {effect}{rest}."
     tested = listed(_form_names(tables, by_form["form"]))
     used = _in_forms(tables, by_form)
     if (claims["verdict"] == "supported").all() and (by_form["verdict"] != "supported").any():
@@ -161,8 +166,8 @@ def _used_for_answers(tables: Tables, claims: pd.DataFrame) -> str:
     if len(unable):
         names = listed(_form_names(tables, unable))
         rest = f"; in {names}, too few of its answers are right for a verdict"
-    verdict = _USED[claims["verdict"].item()].format("the model")
-    return f"The subspace {verdict} in {tested}: {effect}{rest}."
+    verdict = _FOUND[claims["verdict"].item()].format(tested)
+    return f"Use of the subspace {verdict}: {effect}{_best_layer(tables)}{rest}."
 
 
 def _used_for_output(claims: pd.DataFrame, checks: pd.DataFrame) -> str:
@@ -174,7 +179,7 @@ def _used_for_output(claims: pd.DataFrame, checks: pd.DataFrame) -> str:
     )
     if (claims["verdict"] == "confounded").all():
         return f"Nor can they show whether it is used, although {effect}."
-    return f"The subspace {_by_verdict(_models_by_verdict(claims), _USED)}: {effect}."
+    return f"Use of the subspace {_by_verdict(_models_by_verdict(claims), _FOUND)}: {effect}."
 
 
 def _used(tables: Tables) -> str:

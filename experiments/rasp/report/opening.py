@@ -11,6 +11,7 @@ from experiments.method.verdicts import COMPETENT, UNTESTED
 from experiments.pages.page import Opening, Tables
 from experiments.pages.wording import counted, layer_list, listed, spanned
 from experiments.rasp.report import figures
+from experiments.rasp.rival_verdicts import has_one_comparison, judge_rivals
 from experiments.run_folder.files import where
 
 _USED = "decodable and used"
@@ -44,11 +45,14 @@ def _beside_best_control(chosen: pd.DataFrame, checks: pd.DataFrame) -> tuple[st
     return spanned(by_variable["value"].first()), spanned(by_variable["baseline"].max())
 
 
-def _ability(scores: pd.DataFrame) -> str:
+def _ability(scores: pd.DataFrame, *, is_compiled: bool) -> str:
     tasks, runs = listed(scores["task"]), len(_mean_by_run(scores))
     if "model" in scores:
         subject = f"After worked examples of {tasks}, {listed(scores['model'])} scored"
         familiar = "the examples' lengths"
+    elif is_compiled:
+        subject = f"A transformer that was compiled from the program of {tasks} scored"
+        familiar = "the lengths that probes are fitted on"
     else:
         models = "a transformer" if runs == 1 else f"{runs} transformers"
         subject = f"After training on {tasks}, {models} scored"
@@ -137,31 +141,56 @@ def _swapped(tables: Tables) -> list[str]:
     ]
 
 
+def _controlled(tables: Tables) -> list[str]:
+    if "positive_control" not in tables:
+        return []
+    control = tables["positive_control"]
+    found = control[(control["verdict"] == _USED) | control["interchange"].isin(FOLLOWING)]
+    missed = control[control["read"] & ~control.index.isin(found.index)]
+    parts = [f"would have shown the use of {_names(found, control)}"] if len(found) else []
+    if len(missed):
+        parts.append(f"could not have shown the use of {_names(missed, control)}")
+    outcome = ", and ".join(parts) or "would have called no variable used, and it reads none"
+    return [f"Had the model run this very program, the study {outcome}."]
+
+
+def _is_compiled(tables: Tables) -> bool:
+    """A program with no named variable leaves no table `compiled`, but it has its source."""
+    return "compiled" in tables or ("program" in tables and not {"loss", "prompt"} & set(tables))
+
+
 def _answer(tables: Tables) -> list[str]:
     if "exact_match" not in tables:
         return ["The run stopped before the model was scored. Run its command again."]
-    answer = [_ability(tables["exact_match"])]
+    answer = [_ability(tables["exact_match"], is_compiled=_is_compiled(tables))]
+    compared = [judge_rivals(tables).sentence] if has_one_comparison(tables) else []
     if "verdicts" in tables:
-        readable = _readable(tables["verdicts"], tables["probe_checks"])
-        return [*answer, readable, *_erased(tables), *_swapped(tables)]
+        answer += [_readable(tables["verdicts"], tables["probe_checks"]), *_erased(tables)]
+        return [*answer, *_swapped(tables), *_controlled(tables), *compared]
     if "probes" in tables:
         return [*answer, "The run stopped before its probes were judged. Run its command again."]
-    return [*answer, "Nothing inside has been probed yet: rasp-probe does that."]
+    return [*answer, *(compared or ["Nothing inside has been probed yet: rasp-probe does that."])]
 
 
 def _facts(tables: Tables) -> dict[str, str]:
-    first = next(tables[name] for name in ("exact_match", "loss", "prompt") if name in tables)
+    first = next(
+        (tables[name] for name in ("exact_match", "loss", "prompt") if name in tables), None
+    )
+    if first is None:
+        return {}
     facts = {"task": listed(first["task"])}
     if "model" in first:
         facts["model"] = listed(first["model"])
     if "loss" in tables:
         steps = tables["loss"].groupby(_run_keys(tables["loss"]))["step"].max()
         facts["model"] = f"trained from scratch for {spanned(steps, '{:,}')} steps"
+    if _is_compiled(tables):
+        facts["model"] = "compiled from the program, and not trained"
     if "seed" in first:
         facts["seeds"] = listed(first["seed"])
     if "exact_match" in tables:
         scores = tables["exact_match"]
-        fitted = "examples" if "model" in scores else "training"
+        fitted = "examples" if "model" in scores else "fits" if _is_compiled(tables) else "training"
         facts["lengths"] = (
             f"{fitted} up to {spanned(scores['train_length'], '{}')} tokens, "
             f"tests up to {scores['length'].max()}"

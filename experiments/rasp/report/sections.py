@@ -12,6 +12,7 @@ from experiments.pages.report import Presentation
 from experiments.rasp.report import figures, views
 from experiments.rasp.report.opening import opening
 from experiments.rasp.report.views import exact_match_summary
+from experiments.rasp.rival_verdicts import RULE as RIVALS_RULE
 from experiments.run_folder.files import where
 
 _OUTDATED = (
@@ -193,6 +194,29 @@ def _details(tables: Tables) -> Iterator[Section]:
     )
 
 
+def _ground_truth(tables: Tables) -> Iterator[Section]:
+    if "rivals" in tables:
+        yield Section("Rival programs", RIVALS_RULE, views.rivals(tables["rivals"]))
+    if "positive_control" in tables and "verdicts" in tables:
+        yield Section(
+            "The positive control",
+            "The same study was run on a small model that was compiled from the program, and so "
+            "certainly runs it. Where that model earns no better verdict, the study cannot tell "
+            "whether the trained one uses the variable. Its own report is in the folder "
+            "positive-control.",
+            views.positive_control(tables),
+        )
+    if "compiled" in tables:
+        yield Section(
+            "Where each variable is",
+            "The first layer whose output holds each variable, and the rank of its true subspace. "
+            "Once probes have run, the last columns take the activations' variance in a subspace "
+            "that the study found, and give the share of it that lies in the true one. The "
+            "verdicts on use rest on the labels' subspace.",
+            views.compiled(tables),
+        )
+
+
 def sections(tables: Tables) -> Iterator[Section]:
     if "prompt" in tables:
         yield from _pretrained(tables)
@@ -203,6 +227,7 @@ def sections(tables: Tables) -> Iterator[Section]:
         if "seed" in tables["verdicts"]:
             text += " Brackets below are 95% intervals across seeds."
         yield Section("Verdicts", text, views.verdicts(tables["verdicts"]))
+    yield from _ground_truth(tables)
     if "program" in tables:
         yield from _programs(tables)
     if "exact_match" in tables:

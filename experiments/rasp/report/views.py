@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from experiments.console import with_interval
 from experiments.method.verdicts import (
     BEATS_SHUFFLES,
     COMPETENT,
@@ -308,6 +309,40 @@ def ability(scores: pd.DataFrame) -> pd.DataFrame:
     return table
 
 
+def compiled(tables: Tables) -> pd.DataFrame:
+    """Where a compiled model holds each variable, and how much of what was found lies there."""
+    truth = tables["compiled"]
+    shown = truth[["task", "variable", "layer", "rank"]].assign(
+        read=truth["read"].map({True: "yes", False: "no: a decoy"})
+    )
+    if "recovery" not in tables:
+        return shown
+    inside = tables["recovery"].pivot_table(
+        "inside", ["task", "variable"], "subspace", dropna=False
+    )
+    headings = {"means": "the labels' subspace", "probe": "the probe's", "whole": "the whole layer"}
+    inside = inside.reindex(columns=list(headings)).rename(columns=headings).add_prefix("inside: ")
+    return shown.merge(inside.reset_index(), how="left")
+
+
+def positive_control(tables: Tables) -> pd.DataFrame:
+    """Each variable's verdicts on the trained model, and on the compiled program."""
+    keys, said = ["task", "variable"], ["verdict", "interchange"]
+    trained, control = (
+        verdicts(tables[name]).set_index(keys)[said] for name in ("verdicts", "positive_control")
+    )
+    return trained.join(control.add_suffix(" if compiled")).reset_index()
+
+
+def rivals(table: pd.DataFrame) -> pd.DataFrame:
+    shown = table.assign(
+        test=table["test"] + " " + table["of"],
+        layer=table["layer"].astype("Int64"),
+        agreement=with_interval(table, "agreement"),
+    )
+    return shown[["program", "rival", "test", "layer", "sequences", "agreement"]]
+
+
 def headlines(tables: Tables, *, erasure: bool, swaps: bool = False) -> dict[str, pd.DataFrame]:
     """The tables that a command prints, by title."""
     shown = {}
@@ -325,7 +360,11 @@ def headlines(tables: Tables, *, erasure: bool, swaps: bool = False) -> dict[str
         shown["Agreement with the program after a swap"] = interchange(tables["interchange"])
     if swaps and "corruptions" in tables:
         shown["Agreement with the program after a wrong token"] = corruptions(tables["corruptions"])
+    if "compiled" in tables:
+        shown["Where each variable is"] = compiled(tables)
     shown["Verdicts"] = verdicts(tables["verdicts"])
+    if "positive_control" in tables:
+        shown["Beside the positive control"] = positive_control(tables)
     return {title: table for title, table in shown.items() if len(table)}
 
 

@@ -1,0 +1,1 @@
+"""`calibrate`: how often each verdict errs on models whose truth is known."""
