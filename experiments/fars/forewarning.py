@@ -18,11 +18,11 @@ _ADVICE = (
 def what_spelling_does(scores: pd.DataFrame) -> list[str]:
     """`scores` are those of `spelling_scores`."""
     if confounds(scores):
-        finding = (
+        warning = (
             f"Spelling confounds these stimuli: on a new form, {best_spelling(scores)}. A model "
             'that knew only spelling could do the same, so every verdict will be "confounded".'
         )
-        return [finding, _ADVICE]
+        return [warning, _ADVICE]
     if confounds(scores) is None:
         return []
     finding = ["Spelling does not confound the search for a subspace: no baseline beats chance."]

@@ -42,7 +42,7 @@ def _shortened(line: str) -> str:
 def _keep_tick_labels(axis: Axis) -> None:
     """Drawing would otherwise write the labels afresh, as they were given."""
     labels = [tick.label1 for tick in axis.get_major_ticks()]
-    axis.set_major_formatter(lambda _, index: labels[index].get_text())
+    axis.set_major_formatter(lambda _, index: labels[int(index)].get_text())
 
 
 def make_drawable(figure: Figure) -> dict[Text, str]:

@@ -62,7 +62,7 @@ def _scores(
         queries.of(selection.query)[:, :-1] = by_query
     else:
         queries.bias[:-1] = by_query[0]
-    keys.of(selection.key)[:, :-2] = np.eye(len(is_used))[kind_of_key.ravel()][:, is_used]
+    keys.of(selection.key)[:, :-2] = np.eye(kinds.shape[1])[kind_of_key.ravel()][:, is_used]
     keys.of(selection.graph.positions)[0, -2] = 1
     return queries, keys
 

@@ -106,7 +106,7 @@ def test_confounded_stimuli_decide_nothing():
     sentences = answer(fars_tables(shared="confounded", code="confounded"))
     assert sentences[0].startswith("These stimuli cannot show")
     assert "counts and lengths reach a concept RSA of 0.40" in sentences[0]
-    assert sentences[2].startswith("Nor can they show")
+    assert sentences[2].startswith("Nor can the stimuli show")
     assert "is found" not in " ".join(sentences)
 
 

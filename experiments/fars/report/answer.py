@@ -150,7 +150,7 @@ def _used_for_answers(tables: Tables, claims: pd.DataFrame) -> str:
         f"against at most {controls.max().max():z.3f} for the controls"
     )
     if (claims["verdict"] == "confounded").all():
-        return f"Nor can they show whether it is used, although {effect}."
+        return f"Nor can the stimuli show whether it is used, although {effect}."
     verdicts = _by_verdict(_models_by_verdict(claims), _FOUND)
     if tables["stimuli"]["model"].nunique() > 1:
         unable = [name for name in tables["stimuli"]["model"] if name not in set(claims["model"])]
@@ -178,7 +178,7 @@ def _used_for_output(claims: pd.DataFrame, checks: pd.DataFrame) -> str:
         f"{_at_layers(claims)}, against {spanned(random, '{:z.3f}')} for a random change"
     )
     if (claims["verdict"] == "confounded").all():
-        return f"Nor can they show whether it is used, although {effect}."
+        return f"Nor can the stimuli show whether it is used, although {effect}."
     return f"Use of the subspace {_by_verdict(_models_by_verdict(claims), _FOUND)}: {effect}."
 
 
