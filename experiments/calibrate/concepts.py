@@ -92,11 +92,11 @@ def _interventions(world: World, settings: Settings) -> Evidence:
     return evidence
 
 
-def verdicts(stimuli: BuiltIn, name: str, seed: int) -> pd.Series:
-    """By claim."""
+def verdicts(stimuli: BuiltIn, name: str, seed: int, beside: str | None = None) -> pd.Series:
+    """By claim. The second model is of the same world, or of the one named `beside`."""
     design, baselines = _baselines(stimuli, seed)
     settings, world = replace(SETTINGS, seed=seed), World(name, seed, design)
-    models = [world.activations, World(name, seed, design, model=1).activations]
+    models = [world.activations, World(beside or name, seed, design, model=1).activations]
     found = analysis.controlled_evidence({"trained": models[0]}, design, settings, lambda: None)
     evidence = baselines | found.evidence | _interventions(world, settings)
     evidence |= _aligned(models, found.tables["choices"], design, settings)
@@ -109,3 +109,5 @@ def trials(seed: int) -> Iterator[Trial]:
         for claim, verdict in verdicts(stimuli, name, seed).items():
             case = f"{name} ({stimuli.title})"
             yield Trial(case, claim, _truth(name, claim), verdict, verdict == "supported")
+    verdict = verdicts(MATCHED, "planted", seed, beside="wording")["cca"]
+    yield Trial("planted beside wording", "cca", False, verdict, verdict == "supported")

@@ -44,6 +44,14 @@ def _learned(name: str, text: str, quantity: str, measure: str, *more: Check) ->
     return Claim(name, text, quantity, f"trained/{measure}", [*_baselines(measure), *more])
 
 
+def _in_both_models(measure: str) -> list[Check]:
+    """One model's subspace can find the concepts in another that holds them only form by form."""
+    return [
+        Check(f"chance, for the {side} model and its copy", f"trained/{measure}_{side}")
+        for side in ("first", "second")
+    ]
+
+
 # A claim about what the subspace is like stands only if there is one.
 _FARS_EXISTS = _baselines("fars_concept_rsa")
 _CONCEPT_MATTERS = Check("a donor of another concept", "strict_overlap", "strict_overlap_other")
@@ -209,13 +217,15 @@ CLAIMS = (
         bounds=(0, inf),
         is_causal=True,
     ),
-    _learned("cca", "Different models find the same subspace", "mean CCA", "cca"),
+    _learned(
+        "cca", "Different models find the same subspace", "mean CCA", "cca", *_in_both_models("cca")
+    ),
     Claim(
         "centroid_rsa",
         "Different models arrange the concepts alike",
         "centroid RSA",
         "trained/centroid_rsa",
-        _baselines("centroid_rsa"),
+        [*_baselines("centroid_rsa"), *_in_both_models("centroid_rsa")],
         of_arrangement=True,
     ),
 )

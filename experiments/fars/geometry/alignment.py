@@ -141,17 +141,19 @@ def align(first: Side, second: Side, design: Design, settings: Settings) -> Find
         rows.append(labels | {"value": value, **no_interval, "null": floor, "ceiling": 1.0})
         evidence[f"paper/{metric}"] = single(value, null=floor)
     findings = Findings({"alignment": pd.DataFrame(rows)}, evidence)
-    core, unpermuted = design.core[0], replace(settings, permutations=0)
+    core, _ = design.core
 
     def held_out(features: str, metric: str) -> Findings:
         compare, sides = _HELD_OUT[metric], (first.views[features], second.views[features])
         # Other instances and forms differ even in one model, so a copy of it scores far below 1.
-        with_copy = [compare(side, side, core, unpermuted).values.mean() for side in sides]
-        ceiling = float(np.sqrt(np.maximum(with_copy, 0).prod()))
+        with_copy = [compare(side, side, core, settings) for side in sides]
+        ceiling = float(np.sqrt(np.prod([max(each.values.mean(), 0) for each in with_copy])))
         score = replace(compare(*sides, core, settings), ceiling=ceiling)
         labels = {"metric": metric, "protocol": "held_out", "features": features}
         table = pd.DataFrame([labels | score_row(score, settings)])
-        return Findings({"alignment": table}, {f"{features}/{metric}": score.measure(0.0)})
+        scores = {metric: score, f"{metric}_first": with_copy[0], f"{metric}_second": with_copy[1]}
+        measures = {f"{features}/{name}": each.measure(0.0) for name, each in scores.items()}
+        return Findings({"alignment": table}, measures)
 
     for features in [name for name in first.views if name in second.views]:
         for metric in _HELD_OUT:
