@@ -62,6 +62,9 @@ def _why_not_the_program(scores: pd.Series, corruptions: pd.DataFrame | None) ->
 
 
 def _before_the_last_block(checks: pd.DataFrame, corruptions: pd.DataFrame | None) -> Verdict:
+    controls = checks.loc[checks["rival"].isin(CONTROLS), "baseline"]
+    if controls.max() >= _FOLLOWS and not _covers_half(checks):
+        return "inconclusive", "a control scores so well that no swap could stand out"
     if _ruled_out(checks, _HALFWAY):
         return "does not follow", "it covers less than half the way from the best control"
     if not _covers_half(checks):

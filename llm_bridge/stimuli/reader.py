@@ -1,5 +1,6 @@
 """Read a user's stimulus table. docs/own-stimuli.md lists what is accepted."""
 
+import re
 import warnings
 from collections import Counter
 from collections.abc import Mapping
@@ -87,10 +88,14 @@ def _answers(table: Table, header: str, records: Mapping[int, Record]) -> list[s
     try:
         if table.names.count(header) > 1:
             raise InputError(f"two columns are named {header}. Rename one.")
-        return [text_cell(record, header, row, MAX_LABEL) for row, record in records.items()]
+        answers = [text_cell(record, header, row, MAX_LABEL) for row, record in records.items()]
     except InputError as error:
         table.add_notes([f"its answers are left out, because {error}"])
         return [""] * len(records)
+    # pandas writes whole numbers so in a column that has an empty cell.
+    if pointed := [answer for answer in answers if re.fullmatch(r"\s*-?\d+\.0\s*", answer)]:
+        table.add_notes([f"the model must write an answer such as {pointed[0]!r} with its .0."])
+    return answers
 
 
 def _collect(table: Table, given: Mapping[str, str]) -> StimulusFile:

@@ -232,9 +232,13 @@ def test_an_item_of_several_tokens_is_fed_and_scored_whole_after_the_bases_own_t
             assert list(inputs.ids[text]) == [*up_to_marks[-1], *rest]
 
 
-def test_a_search_that_falls_short_of_the_labels_subspace_refutes_nothing(found):
-    checks = found.tables["interchange_checks"].copy()
-    is_searched = checks["measure"] == "learned"
-    checks.loc[is_searched, ["passed", "high"]] = False, -0.1
-    verdicts = interchange_verdicts(found.tables | {"interchange_checks": checks}, 1)
-    assert where(verdicts, variable="a")["interchange"].item() == "inconclusive"
+def test_a_weak_search_refutes_nothing_beside_the_labels_subspace_or_a_perfect_control(found):
+    def verdict(checks):
+        table = interchange_verdicts(found.tables | {"interchange_checks": checks}, 1)
+        return where(table, variable="a")["interchange"].item()
+
+    checks = found.tables["interchange_checks"]
+    failed = checks.assign(passed=False, high=-0.1)
+    assert verdict(failed) == "does not follow"
+    assert verdict(failed.assign(passed=checks["measure"] == "means")) == "inconclusive"
+    assert verdict(failed.assign(baseline=0.95)) == "inconclusive"

@@ -307,6 +307,7 @@ def test_answers_are_read_beside_the_stimuli_and_a_fault_in_them_is_only_noted()
         reader.read_stimulus_file(rows, columns={"answer": "text"}).answers[found.stimuli[1]] == "t"
     )
     assert reader.read_stimulus_file(rows, columns={"domain": "answer"}).answers == {}
+    assert "'7.0' with its .0" in reader.read_stimulus_file(rows.assign(Answer=[7, None])).notes[0]
     for faulty in (rows.assign(Answer=[[1], [2]]), rows.assign(answer="8")):
         read = reader.read_stimulus_file(faulty)
         assert (read.stimuli, read.answers) == (found.stimuli, {})
