@@ -83,8 +83,18 @@ def _before_the_last_block(checks: pd.DataFrame, corruptions: pd.DataFrame | Non
     return "follows the program", ""
 
 
+def _probe_swap_works(swaps: pd.DataFrame) -> bool:
+    """At any layer but the last. That choice is made on the test pairs, so it earns nothing."""
+    rows = where(swaps, condition="probe", read_out=False)
+    return bool((rows[["accuracy", "kept"]].min(axis=1) >= _FOLLOWS).any())
+
+
 def _verdict(
-    note: str, checks: pd.DataFrame, corruptions: pd.DataFrame | None, exact_match: float
+    note: str,
+    checks: pd.DataFrame,
+    swaps: pd.DataFrame,
+    corruptions: pd.DataFrame | None,
+    exact_match: float,
 ) -> Verdict:
     if note == ONLY_OUTPUT:
         return note, "a swap says nothing of the steps before it"
@@ -95,8 +105,8 @@ def _verdict(
     earlier, last = where(checks, read_out=False), where(checks, read_out=True)
     if earlier.empty:
         return READ_OUT, "only the last block was searched"
-    if _passed(earlier, _FROM_LABELS) and not _covers_half(earlier):
-        return "inconclusive", "the labels' subspace covers half the way, but the search fell short"
+    if not _covers_half(earlier) and (_passed(earlier, _FROM_LABELS) or _probe_swap_works(swaps)):
+        return "inconclusive", "a subspace fitted from the labels works, but the search fell short"
     if _covers_half(last) and not _covers_half(earlier):
         return READ_OUT, "it works only after the last block, where a swap can set the output"
     return _before_the_last_block(earlier, corruptions)
@@ -105,10 +115,12 @@ def _verdict(
 def interchange_verdicts(tables: dict[str, pd.DataFrame], exact_match: float) -> pd.DataFrame:
     """One row for each variable of `interchange_pairs`."""
     pairs, corruptions = tables["interchange_pairs"], tables.get("corruptions")
-    checks = tables.get("interchange_checks", pd.DataFrame(columns=["variable"]))
-    notes = pairs["note"].astype(object).fillna("")
-    rows = [
-        (name, *_verdict(note, where(checks, variable=name), corruptions, exact_match))
-        for name, note in zip(pairs["variable"], notes, strict=True)
-    ]
+    checks, swaps = (
+        tables.get(name, pd.DataFrame(columns=["variable"]))
+        for name in ("interchange_checks", "interchange")
+    )
+    notes, rows = pairs["note"].astype(object).fillna(""), []
+    for name, note in zip(pairs["variable"], notes, strict=True):
+        found = where(checks, variable=name), where(swaps, variable=name)
+        rows.append((name, *_verdict(note, *found, corruptions, exact_match)))
     return pd.DataFrame(rows, columns=["variable", "interchange", "interchange_reason"])

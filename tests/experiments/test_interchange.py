@@ -233,12 +233,14 @@ def test_an_item_of_several_tokens_is_fed_and_scored_whole_after_the_bases_own_t
 
 
 def test_a_weak_search_refutes_nothing_beside_the_labels_subspace_or_a_perfect_control(found):
-    def verdict(checks):
-        table = interchange_verdicts(found.tables | {"interchange_checks": checks}, 1)
-        return where(table, variable="a")["interchange"].item()
+    def verdict(checks, probe=0.0):
+        swaps = found.tables["interchange"].assign(accuracy=probe)
+        tables = found.tables | {"interchange_checks": checks, "interchange": swaps}
+        return where(interchange_verdicts(tables, 1), variable="a")["interchange"].item()
 
     checks = found.tables["interchange_checks"]
     failed = checks.assign(passed=False, high=-0.1)
     assert verdict(failed) == "does not follow"
     assert verdict(failed.assign(passed=checks["measure"] == "means")) == "inconclusive"
     assert verdict(failed.assign(baseline=0.95)) == "inconclusive"
+    assert verdict(failed, probe=1.0) == "inconclusive"
