@@ -97,7 +97,7 @@ def _figure(table: pd.DataFrame) -> Figure:
             ("yes", "a true claim", BLUE, "o", LEAST_FOUND),
         ):
             cells = where(rows, truth=truth)
-            places = cells["case"].map(cases.index)
+            places = cells["case"].map(cases.index) + (0.15 if truth == "yes" else -0.15)
             panel.plot(cells["value"], places, marker, color=colour, ms=6, alpha=0.6, label=label)
             panel.axvline(target, color=colour, ls=":", lw=1)
         panel.set_yticks(range(len(cases)), cases)

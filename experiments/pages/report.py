@@ -25,7 +25,7 @@ def _title(tables: Tables) -> str:
         if column in table and "claim" not in table
         for name in table[column].unique()
     ]
-    return f"subspan: {', '.join(dict.fromkeys(subjects or tables))}"
+    return f"subspan: {', '.join(dict.fromkeys(subjects or list(tables)[:1]))}"
 
 
 def tables_to_show(run: RunFolder) -> Tables:

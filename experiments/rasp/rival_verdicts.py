@@ -65,7 +65,11 @@ def judge_rivals(tables: Mapping[str, pd.DataFrame]) -> Verdict:
         return Verdict(NONE, [], sentence)
     if len(left) == 1 and left[0] in worst:
         others = worst.drop(left)
-        sentence = f"The model follows {_quoted(left)} and not {_quoted(list(others.index))}. In each program's worst test, the model writes {worst[left[0]]:.0%} {where_they_differ} as the first does, and {spanned(others)} as a rival does."
+        sentence = (
+            f"The model follows {_quoted(left)} and not {_quoted(list(others.index))}. In each "
+            f"program's worst test, the model writes {worst[left[0]]:.0%} {where_they_differ} as "
+            f"the first does, and {spanned(others)} as a rival does."
+        )
         return Verdict(FOLLOWS, left, sentence)
     swaps = where(rows, test=SWAP)
     for name in left:
