@@ -48,10 +48,10 @@ def smaller(name, *arguments):
     if name.startswith("llm"):
         is_table = "--stimuli" in arguments and "matched" not in arguments
         small += ["--protocol=paper"] + ([] if is_table else ["--pair=en-math"])
-    elif name == "calibrate":
-        small = ["--seeds=1", "--only=ask"]
     elif name == "rasp-compile":
-        small = []
+        small = ["--set=vocab_size=8", "--set=train_length=10", "--set=test_length=10"]
+    elif name == "rasp-compare":  # shorter sequences of its task are too few
+        small = ["--preset=smoke", "--set=depth=1", "--set=train_length=18", "--set=test_length=18"]
     elif name.startswith("rasp"):
         if "--model" in arguments:
             small += ["--shots=2"]
@@ -95,7 +95,16 @@ def in_workspace(workspace, monkeypatch, without_figures):
         yield
 
 
-@pytest.mark.parametrize("line", LINES, ids=" ".join)
+def distinct(lines):
+    """Of the lines that differ only in what `smaller` overrides, the first. `calibrate` runs in
+    test_ground_truth.py."""
+    found = {}
+    for line in lines:
+        found.setdefault(re.sub(r" --(seeds|preset) \w+", "", " ".join(line)), line)
+    return [line for line in found.values() if line != ("subspan", "calibrate")]
+
+
+@pytest.mark.parametrize("line", distinct(LINES), ids=" ".join)
 def test_every_command_runs(line, in_workspace):
     assert line[0] == "subspan"
     printed = succeed(*smaller(*line[1:])).out

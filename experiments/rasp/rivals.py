@@ -129,8 +129,9 @@ def compare_programs(subject: Subject, programs: Programs) -> Findings:
         for name, program in programs.items():
             plan = replace(subject.plan, task=replace(subject.plan.task, program=program))
             rivals = {other: programs[other] for other in programs if other != name}
+            contest = _Contest(replace(subject, plan=plan), rivals)
             try:
-                found = list(_Contest(replace(subject, plan=plan), rivals).rows())
+                found = list(contest.rows())
             except InputError as error:
                 raise InputError(
                     f"A program fails on a corrupted or swapped sequence, so {name} cannot be "

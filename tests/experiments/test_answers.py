@@ -167,40 +167,30 @@ def test_each_form_that_the_model_can_do_is_patched_from_the_best_other():
     assert default_pairs(pd.Series({"a": 0.9})) == []
 
 
-def test_only_a_form_that_the_model_can_do_gets_a_verdict(model_folders, tmp_path):
+def test_only_a_form_that_the_model_can_do_gets_a_verdict(model_folders, tmp_path, monkeypatch):
+    figures = {}
+    monkeypatch.setattr(
+        "experiments.pages.page._save_figure", lambda _, *named: figures.update([named])
+    )
     table = pd.DataFrame(D.stimuli).assign(answer=[D.answers[row] for row in D.stimuli])
     table.to_csv(tmp_path / "own.csv", index=False)
     command = ["llm-patch", "--model", model_folders[1], "--stimuli", tmp_path / "own.csv"]
-    command += [
-        "--preset",
-        "smoke",
-        "--out",
-        tmp_path / "run",
-        "--pair",
-        "en-code",
-        "--pair",
-        "code-en",
-    ]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("experiments.pages.page._save_figure", lambda run, name, draw: "")
-        assert "gets no verdict, because too few answers are right" in succeed(*command).out
-        assert not (tmp_path / "run/tables/answer_patching.csv").exists()
+    command += ["--preset=smoke", "--out", tmp_path / "run", "--pair=en-code", "--pair=code-en"]
+    assert "gets no verdict, because too few answers are right" in succeed(*command).out
+    assert not (tmp_path / "run/tables/answer_patching.csv").exists()
 
     # Other answers are measured again from the same activations, here by a model that knows code.
     table.assign(answer=table["answer"] + "0").to_csv(tmp_path / "own.csv", index=False)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            "experiments.fars.answer_stages.score_answers",
-            lambda *given: score_answers(*given).eval("correct = form == 'code'"),
-        )
-        result = succeed(*command, "--json")
+    monkeypatch.setattr(
+        "experiments.fars.answer_stages.score_answers",
+        lambda *given: score_answers(*given).eval("correct = form == 'code'"),
+    )
+    result = succeed(*command, "--json")
     assert ("Reusing patch-en-code" in result.err, "Running answers" in result.err) == (True, True)
-    verdicts = {
-        row["form"]: row["verdict: used"]
-        for row in json.loads(result.out)["tables"]["Form by form"]
-    }
-    assert [form for form in verdicts if verdicts[form] != "not tested"] == ["code"]
+    by_form = pd.DataFrame(json.loads(result.out)["tables"]["Form by form"]).set_index("form")
+    verdicts = by_form["verdict: used"]
+    assert verdicts[verdicts != "not tested"].index.tolist() == ["code"]
     assert verdicts["code"] != "supported"
     claims = read_table(tmp_path / "run/tables/claims.csv")
     assert where(claims, claim="answer_shift")["layers"].item() == "0, 2"
-    assert (tmp_path / "run/figures/answers.png").exists()
+    assert figures["answers"]().axes[0].get_title() == "en-code"

@@ -97,34 +97,17 @@ def test_own_arrays_are_analysed_without_a_framework():
     )
 
 
-def verdicts_on(x, stimuli, *options):
-    np.save("x.npy", x)
-    command = ["llm-analyze", "--activations", "x.npy", "--preset", "smoke", "--out", "run"]
-    succeed(*command, "--stimuli", stimuli, *options)
-    return read_table(Path("run/tables/claims.csv")).set_index("claim")
-
-
 @pytest.mark.usefixtures("without_figures")
-def test_on_the_matched_set_a_weak_concept_is_found_and_one_in_prose_is_not_in_any_form():
-    design = MATCHED.build(6, 0)
-    weak = verdicts_on(World("weak", 1, design=design).activations, "matched").loc["fars_rsa"]
-    assert (weak["verdict"], weak["value"] < 0.1) == ("supported", True)
-    assert weak["not_shown_to_beat"] == "an untrained model (not run)"
-    assert np.isnan(weak["published"])
-
-    np.savez("random.npz", World("noise", 2, design=design).activations)
-    prose = World("prose", 1, design=design).activations
-    claims = verdicts_on(prose, "matched", "--untrained", "random.npz")["verdict"]
-    assert (claims["fars_shared"], claims["fars_rsa"]) == ("supported", "not supported")
-    by_form = read_table(Path("run/tables/form_verdicts.csv"))
+def test_a_concept_that_only_prose_holds_is_shared_there_but_not_in_any_form():
+    """test_ground_truth.py has the other simulated worlds."""
+    np.save("x.npy", World("prose", 1, design=MATCHED.build(6, 0)).activations[:, :1])
+    succeed("llm-analyze", "--activations=x.npy", "--stimuli=matched", "--preset=smoke")
+    claims = read_table(Path("runs/x/tables/claims.csv")).set_index("claim")
+    assert claims["verdict"][["fars_shared", "fars_rsa"]].tolist() == ["supported", "not supported"]
+    assert claims["not_shown_to_beat"]["fars_shared"] == "an untrained model (not run)"
+    assert claims["published"].isna().all()
+    by_form = read_table(Path("runs/x/tables/form_verdicts.csv"))
     assert where(by_form, verdict="supported")["form"].tolist() == ["en", "zh", "fr"]
-
-
-@pytest.mark.usefixtures("without_figures")
-def test_on_triform_a_model_of_spelling_gets_no_support():
-    claims = verdicts_on(World("spelling", 0).activations, "triform")
-    assert claims["low"]["fars_rsa"] > 0.05
-    assert set(claims["verdict"]) == {"confounded", "not tested"}
 
 
 def test_the_matched_set_is_exported_with_its_answers_and_passes_its_audit():
