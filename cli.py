@@ -15,6 +15,7 @@ import click
 if TYPE_CHECKING:
     from experiments.console import Outcome
     from experiments.fars.options import Options
+    from experiments.steer.options import SteerOptions
 
 VERSION = "0.1.0"
 
@@ -118,7 +119,7 @@ DEVICE = click.option("--device", default="auto", help="auto, cpu, cuda, or one 
 DTYPE = click.option(
     "--dtype", type=click.Choice(["auto", "float32", "bfloat16", "float16"]), default="auto"
 )
-_MODEL_KINDS = "A hub name, NAME@REVISION, or a folder."
+_MODEL_KINDS = "A hub name, NAME@REVISION, or a folder, of a model or a PEFT adapter."
 _MODEL_HELP = f"{_MODEL_KINDS}  [default: openai-community/gpt2]"
 MODEL = click.option(
     "--model",
@@ -234,6 +235,11 @@ def _overrides(seed: int, changes: tuple[str, ...]) -> dict[str, str]:
     click.option("--layers", help="A comma list, or all.  [default: up to 16, evenly spaced]"),
     *_table_options("text, label, answer, foil, pair or group"),
     click.option("--match", metavar="COLUMN", help="Draw sources that agree in this column."),
+    click.option(
+        "--across",
+        metavar="COLUMN",
+        help="Also fit on each value of this column, and test on each.",
+    ),
     click.option("--out", type=PATH, help="The run folder.  [default: runs/<table>-<model>]"),
     PRESET,
     SEED,
@@ -248,6 +254,7 @@ def ask(
     columns: dict[str, str],
     encoding: str | None,
     match: str | None,
+    across: str | None,
     out: Path | None,
     preset: str,
     seed: int,
@@ -277,6 +284,7 @@ def ask(
         parts=parts,
         layers=layers,
         match=match,
+        across=across,
         out=out,
         preset=preset,
         seed=seed,
@@ -290,6 +298,84 @@ def ask(
     )
     verdicts = short_verdicts(result.verdicts)
     return Outcome({"Verdicts": verdicts}, {"report": result.report}, answer=result.answer)
+
+
+def _steering_options() -> Callable[..., "SteerOptions"]:
+    from experiments.steer.options import SteerOptions
+
+    return SteerOptions
+
+
+@command(
+    "steer",
+    click.argument("run", type=PATH),
+    click.option("--toward", required=True, help="The label or concept to steer toward."),
+    click.option(
+        "--prompt",
+        "prompts",
+        multiple=True,
+        help="Repeatable. A text to continue.  [default: openings of the run's test texts]",
+    ),
+    click.option("--layer", type=int, help="[default: chosen on the validation texts]"),
+    click.option(
+        "--at",
+        metavar="POSITION",
+        help="Where the direction was fitted.  [default: mean if the run has it, and else last]",
+    ),
+    click.option(
+        "--strength",
+        "strengths",
+        type=float,
+        multiple=True,
+        help="Repeatable. 1 is the gap between the labels' means, and a negative one steers away.  "
+        "[default: 0, ±1, ±2 and ±4]",
+    ),
+    click.option("--max-new-tokens", type=click.IntRange(1, 4096), default=20),
+    click.option("--temperature", type=float, default=0.0, help="0 is greedy decoding."),
+    click.option("--model", help="The model to steer.  [default: the one that the run studied]"),
+    SEED,
+    DEVICE,
+    DTYPE,
+    DEVICE_MAP,
+    bundle=_steering_options,
+)
+def steer(run: Path, options: "SteerOptions") -> "Outcome":
+    """Generate text while pushing the model toward a label, beside a random push.
+
+    RUN is the folder of ask, or of an llm- command.
+    """
+    from experiments.steer.command import steer_command
+
+    return steer_command(run, options)
+
+
+@command(
+    "compare",
+    click.argument("runs", nargs=-1, required=True, type=PATH, metavar="RUN..."),
+    click.option(
+        "--at",
+        multiple=True,
+        metavar="POSITION",
+        help="Repeatable.  [default: those that all the runs have, without changed+N]",
+    ),
+    click.option("--out", type=PATH, help="The comparison's folder.  [default: runs/<runs>]"),
+    DEVICE,
+    DEVICE_MAP,
+)
+def compare(
+    runs: tuple[Path, ...],
+    at: tuple[str, ...],
+    out: Path | None,
+    device: str,
+    device_map: str | None,
+) -> "Outcome":
+    """Compare what ask found in several models, on one table.
+
+    Give the runs in order, such as that of training or of size. Each is compared with the last.
+    """
+    from experiments.compare.command import compare_command
+
+    return compare_command(runs, at=at, out=out, device=device, device_map=device_map)
 
 
 @command("rasp-run", TASK, TOKENS)

@@ -9,7 +9,7 @@ from experiments.pages.report import draw_report
 from experiments.resources.language_model import Loaded, ModelSource
 from experiments.resources.loading import DEFAULT_MODEL, Layers, Loading, with_revision
 from experiments.result import Result, result_of
-from experiments.run_folder.folder import RUNS, open_run, slug
+from experiments.run_folder.folder import RUNS, RunFolder, open_run, slug
 from experiments.table.question import make_question, read_study_table
 from experiments.table.report.sections import PRESENTATION
 from experiments.table.stages import AskStages, derive_tables
@@ -40,6 +40,14 @@ def _model(model: Any, tokenizer: Any, revision: str | None, name: str | None) -
     return Loaded(model, tokenizer, name or model.config.name_or_path or "model")
 
 
+def ensure_report(run: RunFolder) -> Path:
+    def make() -> None:
+        derive_tables(run)
+        draw_report(run, PRESENTATION)
+
+    return run.ensure_derived(make)
+
+
 def ask(
     table: TableSource,
     model: Any = DEFAULT_MODEL,
@@ -51,6 +59,7 @@ def ask(
     columns: Mapping[str, str] | None = None,
     encoding: str | None = None,
     match: str | None = None,
+    across: str | None = None,
     out: str | PathLike[str] | None = None,
     name: str | None = None,
     preset: str = "quick",
@@ -78,8 +87,8 @@ def ask(
     gpu_dtype = "float16" if preset == "paper" else "auto"
     loading = Loading(device=device, dtype=dtype, gpu_dtype=gpu_dtype, device_map=device_map)
     named = _model(model, tokenizer, revision, name)
-    studied = read_study_table(table, columns, positions, match, seed, encoding)
-    source = ModelSource(named, loading, seed)
+    studied = read_study_table(table, columns, positions, match, seed, encoding, across)
+    source = ModelSource(named, loading, seed, encoders=True)
     question = make_question(studied, source, form, chosen_parts, layers, smoke=preset == "smoke")
 
     path = path_of(table)
@@ -89,10 +98,5 @@ def ask(
     with open_run(Path(out or folder), "ask") as run, using(choose_devices("cpu")):
         run.describe({"input": path.name if path else "a table in memory", "preset": preset})
         AskStages(run, question, source).run_all()
-
-        def make() -> None:
-            derive_tables(run)
-            draw_report(run, PRESENTATION)
-
-        run.ensure_derived(make)
+        ensure_report(run)
         return result_of(run)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from experiments.calibrate import report as calibration
+from experiments.compare import report as comparison
 from experiments.console import Outcome
 from experiments.fars.report import sections as fars
 from experiments.pages import timings
@@ -18,6 +19,8 @@ from experiments.table.report import sections as table
 def _study(tables: Tables) -> Presentation:
     if "examples" in tables:
         return table.PRESENTATION
+    if "appearance" in tables:
+        return comparison.PRESENTATION
     if "calibration" in tables:
         return calibration.PRESENTATION
     if "bench" in tables:

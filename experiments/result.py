@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
+from experiments.fars.saved import concept_subspace
 from experiments.pages.report import tables_to_show
 from experiments.report import ANY_STUDY
+from experiments.resources.subspace import Subspace
 from experiments.run_folder.folder import RunFolder, read_run, slug
 from experiments.run_folder.manifest import REPORT
-from experiments.table.saved import Subspace, load_subspace
+from experiments.table.saved import load_subspace
 from llm_bridge.stimuli.table import column_name
 from stats.edits import Site
 
@@ -54,10 +56,12 @@ class Result:
     def subspace(
         self, *, at: str = "last", layer: int, part: str = "block", head: int | None = None
     ) -> Subspace:
-        """Of `ask`: the label's `.basis` and `.means` at one position and site."""
-        run = read_run(self.path, "ask")
+        """The label's subspace at one position and site, or of an `llm-` run, the concepts'."""
+        run, site = read_run(self.path), Site(layer, part, head)
         with run.naming_edits():
-            return load_subspace(run, column_name(at), Site(layer, part, head))
+            if run.kind == "model":
+                return concept_subspace(run, column_name(at), site)
+            return load_subspace(read_run(self.path, "ask"), column_name(at), site)
 
     def decoder(self, step: int | None = None) -> "TrainedDecoder":
         """Of a RASP-L task: the trained model, or the one at a kept `step`. This imports JAX."""

@@ -42,6 +42,8 @@ class Inputs:
     """Tokens that come before every text, such as worked examples. Positions do not count them."""
     foils: Ragged | None = None
     """A rival token for each answer. An answer is then scored against its foil alone."""
+    masks: Sequence[int] | None = None
+    """For an encoder: the position in each text at which its one answer is expected."""
 
     def __post_init__(self) -> None:
         if not len(self.ids) == len(self.marks) == len(self.answers) > 0:
@@ -93,7 +95,13 @@ class Inputs:
 
     def answering(self, text: int) -> range:
         """The positions that predict a text's answers."""
-        return range(len(self.ids[text]) - len(self.answers[text]), len(self.ids[text]))
+        end = len(self.ids[text]) if self.masks is None else self.masks[text] + 1
+        return range(end - len(self.answers[text]), end)
+
+    @property
+    def tail_starts(self) -> list[int]:
+        """The first position of each text that an edit can change. In an encoder, any can."""
+        return [marks[0] if self.masks is None else 0 for marks in self.marks]
 
     def take(self, texts: TextNumbers) -> "Inputs":
         return Inputs(
@@ -102,6 +110,7 @@ class Inputs:
             [self.answers[text] for text in texts],
             self.prefix,
             None if self.foils is None else [self.foils[text] for text in texts],
+            None if self.masks is None else [self.masks[text] for text in texts],
         )
 
     def marked_everywhere(self) -> "Inputs":

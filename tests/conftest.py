@@ -62,6 +62,31 @@ def model_folders(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def planted_gpt2():
+    """It writes (a + b) mod 4, and also holds c. Noise in the weights lets the rest leak in."""
+    import jax
+    import numpy as np
+
+    from experiments.calibrate.as_gpt2 import as_gpt2
+    from experiments.calibrate.tables import digit_tokenizer
+    from tests.planted import Planted
+
+    wired, rng = Planted(values=4, width=48), np.random.default_rng([0, 0])
+    noisy = jax.tree.map(
+        lambda w: w + rng.normal(0, 0.004, w.shape).astype(w.dtype), wired.params()
+    )
+    return as_gpt2(wired.settings.decoder, noisy), digit_tokenizer()
+
+
+@pytest.fixture(scope="session")
+def planted_folder(planted_gpt2, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("planted")
+    for part in planted_gpt2:
+        part.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
 def study(model_folders, tmp_path_factory):
     """A finished two-model study: its folder, arguments and output. Copy it to change it."""
     from tests.command_line import succeed

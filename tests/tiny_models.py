@@ -1,7 +1,9 @@
 """Small random language models, and a tokenizer that needs no download."""
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import AddedToken
+from tokenizers.processors import TemplateProcessing
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
 
 from experiments.bench.subjects import triform_tokenizer as tiny_tokenizer
 
@@ -56,3 +58,37 @@ def save_tiny(folder, family="gpt2", **changes):
     tiny_model(family, **changes).save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return folder
+
+
+ENCODERS = {
+    "bert": _SHAPE | {"intermediate_size": 48},
+    "distilbert": {"vocab_size": VOCAB, "dim": 32, "n_layers": 3, "n_heads": 4, "hidden_dim": 48},
+    "roberta": _SHAPE | {"intermediate_size": 48},
+}
+
+
+def tiny_encoder(family):
+    """With a tokenizer that wraps each text in two special tokens, and has a mask."""
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_special_tokens({"cls_token": "<s>", "sep_token": "</s>"})
+    tokenizer.add_special_tokens({"mask_token": AddedToken("<mask>", lstrip=True)})
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+        "<s> $A </s>", special_tokens=[("<s>", VOCAB), ("</s>", VOCAB + 1)]
+    )
+    changes = {"vocab_size": VOCAB + 4, "pad_token_id": 1, "initializer_range": 0.2}
+    config = AutoConfig.for_model(family, **ENCODERS[family] | changes)
+    torch.manual_seed(0)
+    return AutoModelForMaskedLM.from_config(config).eval(), tokenizer
+
+
+def save_adapter(folder, base):
+    """A LoRA adapter that changes the Llama in the folder `base`. Returns the adapted model."""
+    import peft
+
+    torch.manual_seed(0)
+    config = peft.LoraConfig(
+        r=2, target_modules=["q_proj", "o_proj"], init_lora_weights=False, task_type="CAUSAL_LM"
+    )
+    tuned = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base), config).eval()
+    tuned.save_pretrained(folder)
+    return tuned

@@ -95,7 +95,7 @@ def _describe(run: RunFolder, options: Options, activations: Path | None = None)
     run.describe({"activations": saved, "input": source, "preset": _preset([run], options)})
 
 
-def _report(run: RunFolder, settings: Settings) -> dict[str, Path]:
+def ensure_report(run: RunFolder, settings: Settings) -> dict[str, Path]:
     def make() -> None:
         derive_tables(run, settings)
         draw_report(run, PRESENTATION)
@@ -132,7 +132,7 @@ def extract_command(options: Options, out: Path | None) -> Outcome:
     with _extracted(options, out, judging=False) as (stages, run):
         _describe(run, options)
         paths = {"activations": run.path / array_stages.ARRAYS["trained"]}
-        paths |= _report(run, stages.settings)
+        paths |= ensure_report(run, stages.settings)
         shown = {"Stimuli": views.forms(run.table("stimuli"))}
         return Outcome(shown, paths, answer=opening(run.tables()).answer)
 
@@ -149,14 +149,14 @@ def analyze_arrays_command(
         arrays.store(run, settings)
         array_stages.ensure_analysis(run, settings)
         _describe(run, options, activations)
-        return _verdicts(run, _report(run, settings))
+        return _verdicts(run, ensure_report(run, settings))
 
 
 def analyze_command(options: Options, out: Path | None) -> Outcome:
     with _extracted(options, out, analysing=True) as (stages, run):
         _analyse(stages, run)
         _describe(run, options)
-        return _verdicts(run, _report(run, stages.settings))
+        return _verdicts(run, ensure_report(run, stages.settings))
 
 
 def patch_command(options: Options, out: Path | None) -> Outcome:
@@ -165,7 +165,7 @@ def patch_command(options: Options, out: Path | None) -> Outcome:
             raise InputError("Patching needs two forms, and the stimuli have only one.")
         stages.intervene(run, stages.targets)
         _describe(run, options)
-        paths, tables = _report(run, stages.settings), {}
+        paths, tables = ensure_report(run, stages.settings), {}
         for pair in stages.pairs:
             stage = array_stages.stage_name("patch", pair)
             if path := run.finished[stage]["details"].get("path"):
@@ -185,7 +185,7 @@ def run_study(stages: "ModelStages", folder: Path) -> Outcome:
         stages.intervene(run, stages.design.forms)
         _analyse(stages, run)
         _describe(run, stages.options)
-        return _verdicts(run, _report(run, stages.settings))
+        return _verdicts(run, ensure_report(run, stages.settings))
 
 
 def study_command(options: Options, out: Path | None) -> Outcome:
@@ -276,7 +276,7 @@ def compare_command(folders: Sequence[Path], options: Options, out: Path | None)
             _ensure_analysed(run, options)
             if run.finished["analyze"] != earlier:
                 run.describe({"preset": _preset([run], options)})
-            _report(run, settings)
+            ensure_report(run, settings)
         runs, combined = compare.by_name(opened), stack.enter_context(open_run(out, "comparison"))
         compare.ensure_comparison(combined, runs, settings)
         sources = dict.fromkeys(run.about.get("input", "not recorded") for run in opened)

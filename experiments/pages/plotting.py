@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -21,6 +22,7 @@ COLOURS = (BLUE, VERMILION, GREEN, ORANGE, PURPLE, SKY)
 Style = dict[str, Any]
 GREY = "#666666"
 MARKERS = "os^Dv<>P"
+_MOST_NUMBERED = 17  # columns; past this, a cell is too narrow for its number
 
 STYLE: dict[Any, Any] = {
     "font.size": 9,
@@ -61,6 +63,22 @@ def curve(axes: Axes, rows: pd.DataFrame, x: str, y: str = "value", **style: Any
         )
     if pd.api.types.is_integer_dtype(rows[x]):
         axes.xaxis.set_major_locator(MaxNLocator(nbins=7, integer=True))
+
+
+def heat(axes: Axes, grid: pd.DataFrame, colours: str, low: float, high: float) -> None:
+    """A table as coloured cells, which carry their numbers where there is room."""
+    image = axes.imshow(grid.to_numpy(float), cmap=colours, vmin=low, vmax=high, aspect="auto")
+    axes.figure.colorbar(image, ax=axes, pad=0.01, aspect=10)
+    step = -(-len(grid.columns) // _MOST_NUMBERED)
+    axes.set_xticks(range(0, len(grid.columns), step), map(str, grid.columns[::step]))
+    axes.set_yticks(range(len(grid)), map(str, grid.index))
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
+    for (row, column), value in np.ndenumerate(grid.to_numpy(float)):
+        if step == 1 and np.isfinite(value):
+            brightness = np.mean(image.to_rgba(np.array(value))[:3])
+            ink = "white" if brightness < 0.5 else "black"
+            axes.text(column, row, f"{value:z.2f}", ha="center", va="center", size=7.5, color=ink)
 
 
 def log_scale(axes: Axes) -> None:

@@ -1,1 +1,1 @@
-"""What a study needs of the machine: free memory, and a language model's weights."""
+"""What a study needs of the machine and leaves for it: memory, weights, and a subspace to use."""

@@ -63,8 +63,10 @@ def _fingerprint(model: models.Model, tokenizer: models.Tokenizer) -> str:
 class ModelSource:
     """Gives the trained model or its untrained control, and holds at most one that it loaded."""
 
-    def __init__(self, model: str | Loaded, loading: Loading, seed: int) -> None:
-        self._loading, self._seed = loading, seed
+    def __init__(
+        self, model: str | Loaded, loading: Loading, seed: int, *, encoders: bool = False
+    ) -> None:
+        self._loading, self._seed, self._encoders = loading, seed, encoders
         self._held: dict[str, HookedModel] = {}
         self.given = model if isinstance(model, Loaded) else None
         if isinstance(model, Loaded):
@@ -100,7 +102,15 @@ class ModelSource:
 
     @cached_property
     def config(self) -> Any:
-        return self.given.module.config if self.given else models.load_config(self.name)
+        if self.given is None:
+            return models.load_config(self.name, encoders=self._encoders)
+        if not self._encoders:
+            models.require_decoder(self.given.module.config, self.name)
+        return self.given.module.config
+
+    @property
+    def is_encoder(self) -> bool:
+        return models.is_encoder(self.config)
 
     @cached_property
     def tokenizer(self) -> models.Tokenizer:
@@ -160,6 +170,7 @@ class ModelSource:
             device=str(self.device),
             dtype=self.dtype,
             device_map=self._loading.device_map,
+            encoders=self._encoders,
         )[0]
 
     def untrained(self) -> HookedModel:

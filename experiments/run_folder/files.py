@@ -49,6 +49,13 @@ _TEXT_COLUMNS = (
     "token",
     "note",
     "detail",
+    "prompt",
+    "toward",
+    "steered",
+    "other_run",
+    "across",
+    "fitted_on",
+    "tested_on",
 )
 USER_COLUMN = "table."  # starts the name of a column that is kept from a user's table
 _FORMULA_STARTS = tuple("=+-@\t\r'")

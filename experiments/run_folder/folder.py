@@ -85,6 +85,11 @@ class RunFolder:
         return {name: record for name, record in stages.items() if record["state"] == "done"}
 
     @property
+    def kind(self) -> str | None:
+        """The kind of study that the folder holds."""
+        return self._manifest.get("kind")
+
+    @property
     def about(self) -> dict[str, str]:
         """What the command was given that no stage records, such as a preset or a file's name."""
         return self._manifest.get("about", {})

@@ -8,7 +8,7 @@ from jaxtyping import Bool
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import RidgeClassifier
 
-from experiments.method.maps.design import FIT, NO_SOURCE, SPLIT_NAMES, TEST, Design
+from experiments.method.maps.design import FIT, NO_SOURCE, SPLIT_NAMES, TEST, VALIDATION, Design
 from experiments.method.maps.verdicts import FEWEST_TEST_GROUPS
 from experiments.pages.wording import counted, spanned
 from experiments.run_folder.files import USER_COLUMN
@@ -24,10 +24,10 @@ Finding = tuple[str, str]
 
 def words_are_right(texts: pd.Series, design: Design) -> Bool[np.ndarray, " test_row"]:
     """Where a linear classifier of the words, in any order, gives a test row's label."""
-    is_test = design.splits == TEST
+    is_test, is_fitted = design.splits == TEST, np.isin(design.splits, (FIT, VALIDATION))
     words = TfidfVectorizer(token_pattern=_WORD, sublinear_tf=True)
-    fit = words.fit_transform(texts[~is_test])
-    classifier = RidgeClassifier(class_weight="balanced").fit(fit, design.labels[~is_test])
+    fit = words.fit_transform(texts[is_fitted])
+    classifier = RidgeClassifier(class_weight="balanced").fit(fit, design.labels[is_fitted])
     return classifier.predict(words.transform(texts[is_test])) == design.labels[is_test]
 
 

@@ -79,8 +79,10 @@ def default_positions(table: pd.DataFrame, prompts: Sequence[Prompt]) -> list[st
     shared = _shared_endings(table, prompts)
     if shared is None:
         return [LAST]
-    steps = np.linspace(0, shared.min(), _BETWEEN + 2).round().astype(int)
-    between = [f"{CHANGED}+{step}" for step in np.unique(steps) if 0 < step < shared.min()]
+    after_last = np.array([len(prompt.ids) - 1 - prompt.last for prompt in prompts])
+    gap = (shared - after_last).min()
+    steps = np.linspace(0, gap, _BETWEEN + 2).round().astype(int)
+    between = [f"{CHANGED}+{step}" for step in np.unique(steps) if 0 < step < gap]
     return [CHANGED, *between, LAST]
 
 
@@ -111,7 +113,7 @@ def find_positions(
             lengths = table["text"].str.len()
             found = [prompt.tokens_within(n) for prompt, n in zip(prompts, lengths, strict=True)]
         elif name == LAST:
-            found = [len(prompt.ids) - 1 for prompt in prompts]
+            found = [prompt.last for prompt in prompts]
         else:
             found = _after_the_change(name, table, prompts)
         for row, tokens in zip(table.index, found, strict=True):

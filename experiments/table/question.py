@@ -13,6 +13,7 @@ from experiments.method.maps.design import Design
 from experiments.resources.language_model import ModelSource
 from experiments.resources.loading import Layers, choose_layers, evenly_spaced
 from experiments.resources.memory import require_memory
+from experiments.table.across import Across, read_across
 from experiments.table.audit import audit_table, words_are_right
 from experiments.table.positions import Positions, default_positions, find_positions, quoted_ends
 from experiments.table.rows import LabelledTexts, read_texts
@@ -41,6 +42,7 @@ class StudyTable:
     audit: pd.DataFrame
     words: np.ndarray
     """Where the words alone give a test row's label."""
+    across: Across | None = None
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class Question:
     layers: Sequence[int]
     refine: bool
     """Whether learned subspaces go beyond their closed form."""
+    form: PromptFormat
 
 
 def read_study_table(
@@ -63,20 +66,24 @@ def read_study_table(
     match: str | None,
     seed: int,
     encoding: str | None = None,
+    across: str | None = None,
 ) -> StudyTable:
-    texts = read_texts(source, columns, [*positions, *([match] if match else [])], encoding)
+    texts = read_texts(source, columns, [*positions, *filter(None, [match, across])], encoding)
+    if across and not match and "pair" not in texts.table:
+        match = across  # a source of another value would bring that value along
     ends, design = quoted_ends(texts, positions), make_design(texts, match, seed)
     foils = foil_texts(texts.table, design) if "answer" in texts.table else None
     words = words_are_right(texts.table["text"], design)
-    return StudyTable(
-        texts, design, foils, positions, ends, audit_table(texts, design, words), words
-    )
+    audit = audit_table(texts, design, words)
+    values = read_across(texts, across, design) if across else None
+    return StudyTable(texts, design, foils, positions, ends, audit, words, values)
 
 
-def _choices(studied: StudyTable, prompts: list[Prompt], source: ModelSource) -> Choices:
-    table = studied.texts.table
+def make_choices(
+    table: pd.DataFrame, foil_of_row: Sequence[str], prompts: list[Prompt], source: ModelSource
+) -> Choices:
     answers = tokenize_answers(table["answer"], prompts, source, "answer")
-    foils = tokenize_answers(pd.Series(studied.foils, table.index), prompts, source, "foil")
+    foils = tokenize_answers(pd.Series(foil_of_row, table.index), prompts, source, "foil")
     for row, answer, foil in zip(table.index, answers, foils, strict=True):
         shorter = min(len(answer), len(foil))
         if foil and answer[:shorter] == foil[:shorter]:
@@ -84,8 +91,8 @@ def _choices(studied: StudyTable, prompts: list[Prompt], source: ModelSource) ->
                 f"In row {row}, the tokens of the answer or the foil begin the other, which is "
                 "then never likelier. End both with the same sign, such as a full stop."
             )
-    ids = [prompt.ids for prompt in prompts]
-    return Choices(ids, answers, foils, np.array([len(text) - 1 for text in ids]))
+    ids, last = [prompt.ids for prompt in prompts], np.array([prompt.last for prompt in prompts])
+    return Choices(ids, answers, foils, last, masks=last if source.is_encoder else None)
 
 
 def _sites(
@@ -126,14 +133,16 @@ def make_question(
     table = studied.texts.table
     default_layers = evenly_spaced(source.depth, _SMOKE_LAYERS if smoke else _LAYERS)
     chosen = choose_layers(layers, source.depth, default_layers)
-    prompts = tokenize_texts(table["text"], source, form)
+    prompts = tokenize_texts(table["text"], source, form, has_answers=studied.foils is not None)
     names = studied.position_names or default_positions(table, prompts)
     positions = find_positions(names, table, prompts, studied.quoted_ends)
-    choices = None if studied.foils is None else _choices(studied, prompts, source)
+    choices = None if studied.foils is None else make_choices(table, studied.foils, prompts, source)
     sites = _sites(source, parts, chosen)
+    if studied.across and set(parts) == {"head"}:
+        raise InputError("--across takes no single heads. Add another part, such as block.")
     # Both models' activations, and the copies that one position and part is worked on in.
     values = len(table) * len(chosen) * source.width * (2 * len(positions) * len(parts) + 8)
     require_memory(4 * values, f"The study of {len(table)} texts", "Give fewer --layers or --at.")
     _announce(studied, choices, source)
     ids = [prompt.ids for prompt in prompts]
-    return Question(studied, ids, choices, positions, sites, chosen, refine=not smoke)
+    return Question(studied, ids, choices, positions, sites, chosen, not smoke, form)

@@ -1,25 +1,12 @@
 """The label's subspaces in a run folder."""
 
-from dataclasses import dataclass
-
 import numpy as np
-from jaxtyping import Float
 
 from experiments.method.maps.subspaces import LabelSubspace
+from experiments.resources.subspace import Subspace
 from experiments.run_folder.folder import RunFolder, unique_slug
 from stats.edits import Site
 from stats.errors import InputError
-from stats.subspace import Basis
-
-
-@dataclass(frozen=True)
-class Subspace:
-    site: Site
-    basis: Basis
-    """Orthonormal rows. With two labels it is one row, which points from the mean of the first in
-    sorted order to that of the second."""
-    means: dict[str, Float[np.ndarray, " width"]]
-    """Each label's mean activation, over the rows of the fit."""
 
 
 def subspace_file(position: str, part: str) -> str:

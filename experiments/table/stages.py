@@ -2,9 +2,10 @@
 later command can add more."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, replace
 from functools import cached_property, partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -18,10 +19,12 @@ from experiments.method.maps.design import SPLIT_NAMES, BySite
 from experiments.method.maps.probes import probe_sites
 from experiments.method.maps.subspaces import fit_subspace
 from experiments.method.maps.swaps import swap_sites
+from experiments.method.maps.transfer import transfer_probes, transfer_swaps
 from experiments.method.maps.verdicts import judge_sites
 from experiments.method.model import Model
 from experiments.resources.language_model import ModelSource
 from experiments.run_folder.folder import RunFolder, Stage, unique_slug
+from experiments.table.audit import words_are_right
 from experiments.table.positions import MEAN, Positions
 from experiments.table.question import Question
 from experiments.table.saved import subspace_arrays, subspace_file
@@ -32,8 +35,12 @@ _TEXTS_A_READ = 256  # the mean needs every token's activations, so they are ave
 _TABLES = ("sites", "site_checks")
 
 
-def _digest(*parts: Any) -> str:
+def digest(*parts: Any) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def token_digest(prompts: Ragged, choices: Choices | None) -> str:
+    return digest(prompts, choices and (choices.answers, choices.foils))
 
 
 def read_positions(
@@ -104,18 +111,31 @@ class AskStages:
         if choices:
             spell = self._source.tokenizer.decode
             examples["answer_tokens"] = [repr([spell(at) for at in ids]) for ids in choices.answers]
+        if choices and choices.masks is not None:
+            examples["mask_index"] = choices.masks
         findings = Findings({"examples": examples, "audit": question.table.audit})
         stage = self._stage(
             name="examples",
             settings={**self._labels, "dtype": self._source.dtype},
             inputs={
                 "model": self._source.version,
-                "table": _digest(examples.to_dict("list")),
-                "tokens": _digest(question.prompts, choices and (choices.answers, choices.foils)),
+                "table": digest(examples.to_dict("list")),
+                "tokens": token_digest(question.prompts, choices),
             },
             outputs=["tables/examples.csv", "tables/audit.csv"],
         )
         self._run.ensure(stage, partial(findings.write, self._run, self._labels))
+
+    def _record_format(self) -> None:
+        """What `steer` and `compare` need to load the model and write the texts once more."""
+        settings = asdict(self._question.form) | {
+            "headers": dict(self._question.table.texts.headers),
+            "depth": self._source.depth,
+            "loaded": self._source.given is not None,
+        }
+        stage = self._stage(name="format", settings=settings, needs=["examples"], outputs=[])
+        if not self._run.read_only:
+            self._run.ensure(stage, lambda: None)
 
     def _can_do_task(self, choices: Choices) -> bool:
         def compute() -> None:
@@ -127,9 +147,49 @@ class AskStages:
         self._run.ensure(stage, compute)
         return bool(self._run.table("behaviour")["can_do_task"].item())
 
+    def _editing_at(self, choices: Choices, position: str) -> Choices:
+        return replace(choices, positions=np.concatenate(self._question.positions[position]))
+
+    def _swap_across(self, choices: Choices, position: str, part: str) -> pd.DataFrame:
+        table, x = self._question.table, self._at(self._trained, position, part)
+        assert table.across
+        there = self._editing_at(choices, position)
+        return transfer_swaps(self._source.trained(), there, x, table.design, table.across.values)
+
+    def _read_across(self, position: str, part: str) -> pd.DataFrame:
+        table, trained = self._question.table, self._at(self._trained, position, part)
+        assert table.across
+        untrained = self._at(self._untrained, position, part)
+        words = partial(words_are_right, table.texts.table["text"])
+        return transfer_probes(trained, untrained, words, table.design, table.across.values)
+
+    def _ensure_across(
+        self, kind: str, positions: Sequence[str], measure: Callable[[str, str], pd.DataFrame]
+    ) -> None:
+        across = self._question.table.across
+        if across is None:
+            return
+
+        def compute(name: str, position: str, part: str) -> None:
+            labels = {"across": across.column, "position": position, "part": part, **self._labels}
+            Findings({f"parts/{name}": measure(position, part)}).write(self._run, labels)
+
+        parts = [part for part in self._question.sites if part != "head"]
+        for position, part in product(positions, parts):
+            name = f"across-{kind}-{unique_slug(across.column)}-{part}-{unique_slug(position)}"
+            tokens = [at.tolist() for at in self._question.positions[position]]
+            stage = self._stage(
+                name=name,
+                settings={"across": across.column, "at": position, "part": part},
+                inputs={"position": digest(tokens)},
+                needs=["plan"],
+                outputs=[f"tables/parts/{name}.csv"],
+            )
+            self._run.ensure(stage, partial(compute, name, position, part))
+
     def _swap(self, choices: Choices, position: str, part: str) -> Findings:
         question, x = self._question, self._at(self._trained, position, part)
-        there = replace(choices, positions=np.concatenate(question.positions[position]))
+        there = self._editing_at(choices, position)
         return swap_sites(
             self._source.trained(), there, x, question.table.design, refine=question.refine
         )
@@ -152,7 +212,7 @@ class AskStages:
                 stage = self._stage(
                     name=name,
                     settings={"position": position, "part": part},
-                    inputs={"position": _digest([at.tolist() for at in tokens])},
+                    inputs={"position": digest([at.tolist() for at in tokens])},
                     needs=["plan"],
                     outputs=[f"tables/parts/{name}-{table}.csv" for table in _TABLES]
                     + ([arrays] if arrays else []),
@@ -177,6 +237,7 @@ class AskStages:
         self._source.adopt_dtype(self._run, "examples")
         self._source.expect_control()
         self._ensure_examples()
+        self._record_format()
         can_do_task = choices is not None and self._can_do_task(choices)
         if choices and not can_do_task:
             note(f"{self._source.name} cannot do the task, so nothing is swapped.")
@@ -187,7 +248,9 @@ class AskStages:
         if choices and can_do_task and question.table.design.can_swap:
             edited = [position for position in question.positions if position != MEAN]
             self._ensure_each("swap", edited, partial(self._swap, choices))
+            self._ensure_across("swap", edited, partial(self._swap_across, choices))
         self._ensure_each("probe", list(question.positions), self._probe)
+        self._ensure_across("probe", list(question.positions), self._read_across)
         self._source.release()
 
 
@@ -225,5 +288,12 @@ def derive_tables(run: RunFolder) -> None:
     settings = run.finished["examples"]["settings"]
     verdicts.insert(0, "variable", settings["variable"])
     tables = {"sites": sites, "site_checks": checks, "verdicts": verdicts}
+    across = [
+        run.table(f"parts/{name}")
+        for name, stage in run.finished.items()
+        if name.startswith("across-") and stage["outputs"]
+    ]
+    if across:
+        tables["transfer"] = pd.concat(across, ignore_index=True)
     findings = Findings(tables | {"positions": positions.drop_duplicates("position")})
     findings.write(run, {key: settings[key] for key in ("model", "variable")}, derived=True)

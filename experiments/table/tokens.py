@@ -1,5 +1,6 @@
 """A table's texts and answers as tokens, and the place of each character among them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,19 +9,22 @@ from jaxtyping import Int
 
 from experiments.resources.language_model import ModelSource
 from llm_bridge.loading.continuations import answer_tokens
-from llm_bridge.loading.prompts import PromptFormat, TextError, require_runnable
+from llm_bridge.loading.prompts import PLAIN, PromptFormat, TextError, require_runnable
 from stats.errors import InputError
 
+MASK = "[MASK]"  # in a table, it stands for the mask token of any encoder
 _PLACEHOLDER = "PLACEHOLDER0TEXT"
 
 
 @dataclass(frozen=True)
 class Prompt:
-    written: str
-    """With its suffix and chat template."""
     ids: list[int]
     spans: Int[np.ndarray, "token start_and_end"]
     """Counted from the start of the user's text. A token that the tokenizer added has none."""
+    last: int
+    """The token that predicts the answer: the last one, or an encoder's mask."""
+    before_answer: str
+    """The text that the answer follows, with any suffix and chat template."""
 
     def token_of(self, character: int) -> int | None:
         """The last token that holds a character of the user's text."""
@@ -42,10 +46,52 @@ def _runnable(ids: list[int], source: ModelSource, row: int, what: str = "text")
     return ids
 
 
-def tokenize_texts(texts: pd.Series, source: ModelSource, form: PromptFormat) -> list[Prompt]:
+def _spans(offsets: Sequence[tuple[int, int]], start: int) -> Int[np.ndarray, "token 2"]:
+    spans = np.array(offsets)
+    return np.where(spans[:, 1:] > spans[:, :1], spans - start, 0)
+
+
+def _for_encoder(text: str, row: int, source: ModelSource, *, has_answers: bool) -> Prompt:
+    """The text keeps all of its special tokens, since the other tokens see them."""
+    tokenizer = source.tokenizer
+    mask = tokenizer.mask_token or ""
+    if has_answers and not mask:
+        raise InputError(f"The tokenizer of {source.name} has no mask token to put an answer at.")
+    before, written_mask, after = text.partition(MASK if MASK in text else mask or MASK)
+    if has_answers and not written_mask:
+        before, written_mask, after = f"{text} ", mask, "."
+    written = before + mask + after if written_mask else text
+    encoded = tokenizer(written, return_offsets_mapping=True, verbose=False)
+    ids, spans = _runnable(encoded["input_ids"], source, row), _spans(encoded["offset_mapping"], 0)
+    if len(ids) > tokenizer.model_max_length:  # RoBERTa's configuration counts two more
+        raise InputError(
+            f"The text of row {row} has {len(ids)} tokens, and the model takes "
+            f"{tokenizer.model_max_length}."
+        )
+    masks = [at for at, token in enumerate(ids) if token == tokenizer.mask_token_id]
+    if len(masks) > 1 or MASK in after:
+        raise InputError(f"The text of row {row} has several masks. Leave one, for the answer.")
+    if not spans.any():
+        raise InputError(f"The tokenizer drops the whole text of row {row}.")
+    # The spans count the user's characters, and the model may spell its mask in more or fewer.
+    spans[spans > len(before) + 1] += len(written_mask) - len(mask) if written_mask else 0
+    last = masks[0] if masks else int(np.flatnonzero(spans[:, 1])[-1])
+    return Prompt(ids, spans, last, before.rstrip())
+
+
+def tokenize_texts(
+    texts: pd.Series, source: ModelSource, form: PromptFormat, *, has_answers: bool
+) -> list[Prompt]:
     tokenizer = source.tokenizer
     if not tokenizer.is_fast:
         raise InputError("This tokenizer gives no character offsets. Name one with tokenizer.json.")
+    if source.is_encoder:
+        if form.chat_template or form.bos != PLAIN.bos:
+            raise InputError(f"{source.name} is an encoder. Leave out --chat-template and --bos.")
+        return [
+            _for_encoder(text + form.suffix, row, source, has_answers=has_answers)
+            for row, text in texts.items()
+        ]
     written = form.write(tokenizer, [_PLACEHOLDER, *texts])
     opening = max(0, written.pop(0).find(_PLACEHOLDER))
     encoded = tokenizer(
@@ -66,8 +112,8 @@ def tokenize_texts(texts: pd.Series, source: ModelSource, form: PromptFormat) ->
         while offsets and offsets[-1] == (0, 0):  # an EOS that the tokenizer appended
             ids, offsets = ids[:-1], offsets[:-1]
         ids = _runnable(form.with_bos(tokenizer, ids), source, row)
-        spans = np.array([*[(0, 0)] * len(ids), *offsets])[-len(ids) :]
-        prompts.append(Prompt(whole, ids, np.where(spans[:, 1:] > spans[:, :1], spans - start, 0)))
+        spans = _spans([*[(0, 0)] * len(ids), *offsets][-len(ids) :], start)
+        prompts.append(Prompt(ids, spans, len(ids) - 1, whole))
     return prompts
 
 
@@ -79,9 +125,15 @@ def tokenize_answers(
     for (row, answer), prompt in zip(answers.items(), prompts, strict=True):
         ids = []
         if answer:
-            ids = answer_tokens(source.tokenizer, prompt.written, answer)
+            ids = answer_tokens(source.tokenizer, prompt.before_answer, answer)
             if not ids:
                 raise InputError(f"The {what} of row {row} has no tokens in this tokenizer.")
-            _runnable(prompt.ids + ids, source, row, f"text with the {what}")
+            if not source.is_encoder:
+                _runnable(prompt.ids + ids, source, row, f"text with the {what}")
+            elif len(ids) > 1 or ids == [source.tokenizer.unk_token_id]:
+                raise InputError(
+                    f"The {what} of row {row} is {source.tokenizer.convert_ids_to_tokens(ids)} in "
+                    "this tokenizer, and a mask stands for one known token. Choose another word."
+                )
         found.append(ids)
     return found

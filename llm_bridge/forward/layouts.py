@@ -1,7 +1,7 @@
 """Three ways to lay texts, and edited variants of them, into one call of a model.
 
 A *slot* is a place `[row, column]` in that call. A text's *tail* runs from its first mark to its
-end: no edit changes what comes before it.
+end: no edit changes what comes before it. In an encoder, the whole text is the tail.
 """
 
 import copy
@@ -136,6 +136,12 @@ def _additive_mask(
     return mask.masked_fill(~visible, torch.finfo(model.dtype).min)[:, None]
 
 
+def _first_position(model: Model) -> int:
+    """RoBERTa and its kin number their positions from after the padding token's id."""
+    embeddings = getattr(getattr(model, "roberta", None), "embeddings", None)
+    return 0 if embeddings is None else embeddings.padding_idx + 1
+
+
 def _offsets(sizes: Int[np.ndarray, " text"], one_row: bool) -> tuple[np.ndarray, int]:
     """The column at which each text's stretch starts, and the columns that all of them need."""
     if not one_row:
@@ -153,7 +159,7 @@ def packed(model: Model, inputs: Inputs, after_layers: Sequence[int], prefix: Ca
     """
     one_row, copies = bool(len(inputs.prefix)), len(after_layers)
     lengths = np.array([len(ids) for ids in inputs.ids])
-    firsts = np.array([marks[0] for marks in inputs.marks])
+    firsts = np.array(inputs.tail_starts)
     row_of = np.zeros_like(lengths) if one_row else np.arange(len(inputs))
     starts, width = _offsets(lengths, one_row)
     tail_starts, tail_width = _offsets(lengths - firsts, one_row)
@@ -178,12 +184,14 @@ def packed(model: Model, inputs: Inputs, after_layers: Sequence[int], prefix: Ca
 
     variant = (torch.arange(total, device=device) - width).div(tail_width, rounding_mode="floor")
     variant = variant.clamp(min=-1)
-    visible = (text[:, :, None] == text[:, None]) & (position[:, :, None] >= position[:, None])
+    visible = text[:, :, None] == text[:, None]
+    if inputs.masks is None:
+        visible &= position[:, :, None] >= position[:, None]
     visible &= before_tail[:, None].bool() | (variant[:, None] == variant)
     visible = torch.nn.functional.pad(visible, (len(inputs.prefix), 0), value=True)
     arguments = {
         "input_ids": ids,
-        "position_ids": position + len(inputs.prefix),
+        "position_ids": position + len(inputs.prefix) + _first_position(model),
         "attention_mask": _additive_mask(model, visible),
         "use_cache": bool(prefix),
     }

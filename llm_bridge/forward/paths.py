@@ -42,7 +42,7 @@ class PathChoice:
 
 
 def tail_lengths(inputs: Inputs) -> list[int]:
-    return [len(ids) - marks[0] for ids, marks in zip(inputs.ids, inputs.marks, strict=True)]
+    return [len(ids) - start for ids, start in zip(inputs.ids, inputs.tail_starts, strict=True)]
 
 
 def edits_per_call(inputs: Inputs) -> int:
@@ -145,7 +145,7 @@ class Paths:
         return torch.cat(parts, dim=1)
 
     def _tails_after_cache(self, text: Inputs, edits: list[Edit]) -> Logits:
-        start = min(text.marks[0][0], text.answering(0).start)
+        start = min(text.tail_starts[0], text.answering(0).start)
         cache, parts = layouts.cache_of(self._model, [*text.prefix, *text.ids[0][:start]]), []
         for first in range(0, len(edits), _CACHED_ROWS):
             some = edits[first : first + _CACHED_ROWS]

@@ -16,9 +16,9 @@ Hidden = Float[Tensor, "batch seq width"]
 Change = Callable[[Hidden], Hidden]
 
 _ATTENTION = ("attn", "self_attn", "attention", "self_attention")
-_ATTENTION_OUTPUT = ("o_proj", "c_proj", "out_proj", "dense")
-_MLP = ("mlp", "block_sparse_moe", "feed_forward", "fc2")
-_MLP_OUTPUT = ("down_proj", "c_proj", "dense_4h_to_h", "fc_out", "fc2")
+_ATTENTION_OUTPUT = ("o_proj", "c_proj", "out_proj", "dense", "out_lin", "Wo")
+_MLP = ("mlp", "block_sparse_moe", "feed_forward", "fc2", "ffn", "output")
+_MLP_OUTPUT = ("down_proj", "c_proj", "dense_4h_to_h", "fc_out", "fc2", "lin2", "dense", "Wo")
 
 
 def _child(module: nn.Module | None, names: Sequence[str]) -> nn.Module | None:
@@ -28,7 +28,8 @@ def _child(module: nn.Module | None, names: Sequence[str]) -> nn.Module | None:
 
 def _attention_output(block: nn.Module) -> nn.Module | None:
     attention = _child(block, _ATTENTION)
-    inner = _child(attention, _ATTENTION)  # GPT-Neo wraps one in another
+    # GPT-Neo wraps one attention in another, and BERT keeps the projection in its `output`.
+    inner = _child(attention, (*_ATTENTION, "output"))
     return _child(inner or attention, _ATTENTION_OUTPUT)
 
 

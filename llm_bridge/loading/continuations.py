@@ -16,7 +16,7 @@ def spaced(answer: str, written: str) -> str:
     >>> spaced("24", "答案是"), spaced("-3", "It is")
     ('24', ' -3')
     """
-    first, last = answer[0], written[-1]
+    first, last = answer[0], written[-1:] or " "
     is_punctuation = unicodedata.category(first).startswith("P") and not re.match(r"-\d", answer)
     joins = first.isspace() or last.isspace() or is_punctuation
     return answer if joins or UNSPACED.match(first) or UNSPACED.match(last) else f" {answer}"

@@ -1,6 +1,7 @@
 """Find a model by hub name or folder, and identify its version, without loading it."""
 
 import hashlib
+import json
 import logging
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from stats.errors import InputError
 
 _MODEL_FILES = (".json", ".safetensors", ".model", ".txt")
 _CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 
 _unreachable: set[str] = set()  # names for which the hub has failed once, and is not tried again
 
@@ -27,6 +29,8 @@ class Location(NamedTuple):
     """A folder, or the name of a repository on the hub."""
     commit: str | None
     """None for a user's own folder."""
+    base: str | None = None
+    """Of a PEFT adapter: the name of the model that it adapts."""
 
 
 def split_revision(name: str) -> tuple[str, str | None]:
@@ -35,26 +39,27 @@ def split_revision(name: str) -> tuple[str, str | None]:
     return (name, None) if Path(name).is_dir() else (repository, revision or None)
 
 
-def _require_model_folder(name: str) -> None:
-    if Path(name, _CONFIG).is_file():
-        return
-    if Path(name, "adapter_config.json").is_file():
+def _base_of(adapter: str, config: Path) -> str:
+    try:
+        settings = json.loads(config.read_bytes())
+        base, revision = settings["base_model_name_or_path"], settings.get("revision")
+    except (ValueError, LookupError, TypeError) as error:
+        raise InputError(f"Cannot read the {ADAPTER_CONFIG} of {adapter}: {error!r}") from error
+    if not base or not isinstance(base, str):
         raise InputError(
-            f"{name} holds only a PEFT adapter. Load it in Python and pass it to study_model, "
-            "or merge it and save the result."
+            f"The adapter {adapter} names no base model. Write one under base_model_name_or_path "
+            f"in its {ADAPTER_CONFIG}."
         )
-    raise InputError(
-        f"The folder {name} has no config.json. Name a folder written by save_pretrained."
-    )
+    return f"{base}@{revision}" if revision and not Path(base).is_dir() else base
 
 
-def _hub_answers(name: str) -> bool:
+def _hub_answers(name: str, file: str) -> bool:
     """One request. Left to themselves, the libraries would retry for each file, for minutes."""
     if name in _unreachable or constants.HF_HUB_OFFLINE:
         return False
     repository, revision = split_revision(name)
     try:
-        get_hf_file_metadata(hf_hub_url(repository, _CONFIG, revision=revision))
+        get_hf_file_metadata(hf_hub_url(repository, file, revision=revision))
     except Exception:  # the hub's HTTP library, and so its errors, differ between versions
         logging.getLogger(__name__).warning(
             "The hub gave no answer about %s, so the copy in the local cache is used.", name
@@ -64,31 +69,71 @@ def _hub_answers(name: str) -> bool:
     return True
 
 
-def locate(name: str) -> Location:
-    """Without a hub, a cached model is loaded from its folder in the cache."""
-    if Path(name).is_dir():
-        _require_model_folder(name)
-        return Location(name, None)
+def _on_the_hub(name: str) -> tuple[str, Path]:
+    """Where to load from, and the configuration of the model or else of the adapter."""
     repository, revision = split_revision(name)
-    if Path(repository).is_dir():
+    for file in (_CONFIG, ADAPTER_CONFIG):
+        cached = try_to_load_from_cache(repository, file, revision=revision)
+        if isinstance(cached, str) and not _hub_answers(name, file):
+            return str(Path(cached).parent), Path(cached)
+    try:
+        return repository, Path(hf_hub_download(repository, _CONFIG, revision=revision))
+    except errors.RemoteEntryNotFoundError:
+        return repository, Path(hf_hub_download(repository, ADAPTER_CONFIG, revision=revision))
+
+
+def _find(name: str) -> Location:
+    if Path(name).is_dir():
+        if Path(name, _CONFIG).is_file():
+            return Location(name, None)
+        if Path(name, ADAPTER_CONFIG).is_file():
+            return Location(name, None, _base_of(name, Path(name, ADAPTER_CONFIG)))
+        raise InputError(
+            f"The folder {name} has no config.json. Name a folder written by save_pretrained."
+        )
+    if Path(repository := split_revision(name)[0]).is_dir():
         raise InputError(f"{repository} is a folder, and only a hub model has revisions.")
     try:
-        cached = try_to_load_from_cache(repository, _CONFIG, revision=revision)
-        if isinstance(cached, str) and not _hub_answers(name):
-            return Location(str(Path(cached).parent), Path(cached).parent.name)
-        config = Path(hf_hub_download(repository, _CONFIG, revision=revision))
+        source, config = _on_the_hub(name)
     except (OSError, errors.HFValidationError, errors.EntryNotFoundError) as error:
         raise InputError(f"Cannot find the model {name!r}: {_cause(error)}") from error
-    return Location(repository, config.parent.name)
+    base = _base_of(name, config) if config.name == ADAPTER_CONFIG else None
+    return Location(source, config.parent.name, base)
+
+
+def locate(name: str) -> Location:
+    """Without a hub, a cached model is loaded from its folder in the cache."""
+    found = _find(name)
+    try:
+        if found.base and _find(found.base).base:
+            raise InputError(f"{found.base} is an adapter too. Merge it into its own base.")
+    except InputError as error:
+        raise InputError(
+            f"{name} is an adapter, whose {ADAPTER_CONFIG} names a base that cannot be used. "
+            f"{error}"
+        ) from error
+    return found
+
+
+def local_file(place: Location, file: str) -> Path | None:
+    """One file of a model, which is downloaded if it is on the hub. None if there is none."""
+    if Path(place.source).is_dir():
+        return Path(place.source, file) if Path(place.source, file).is_file() else None
+    try:
+        return Path(hf_hub_download(place.source, file, revision=place.commit))
+    except errors.RemoteEntryNotFoundError:
+        return None
 
 
 def model_version(name: str) -> str:
-    """The hub's commit, or for a folder a hash of its files' names, sizes and times."""
-    if commit := locate(name).commit:
-        return commit
-    files = sorted(file for file in Path(name).iterdir() if file.suffix in _MODEL_FILES)
-    listing = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    return hashlib.sha256(repr(listing).encode()).hexdigest()
+    """The hub's commit, or for a folder a hash of its files' names, sizes and times. That of an
+    adapter includes its base's."""
+    _, version, base = locate(name)
+    if version is None:
+        files = sorted(file for file in Path(name).iterdir() if file.suffix in _MODEL_FILES)
+        listing = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+        version = hashlib.sha256(repr(listing).encode()).hexdigest()
+    return f"{version}+{model_version(base)}" if base else version
 
 
 def _cause(error: BaseException) -> str:

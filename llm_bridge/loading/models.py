@@ -1,4 +1,4 @@
-"""Load a Hugging Face causal language model, and find its blocks."""
+"""Load a Hugging Face language model, and find its blocks."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,10 +13,12 @@ from transformers import (
     MODEL_FOR_MASKED_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForMaskedLM,
     AutoTokenizer,
 )
 
-from llm_bridge.loading.hub import locate, split_revision
+from llm_bridge.loading.adapters import with_adapter
+from llm_bridge.loading.hub import local_file, locate, split_revision
 from llm_bridge.loading.prompts import PLAIN, PromptFormat, require_runnable
 from stats.errors import InputError, require_choice
 
@@ -69,31 +71,61 @@ def _loading(name: str) -> Iterator[None]:
         cause = (str(error).strip() or repr(error)).splitlines()[0]
         if "file named model.safetensors" in cause:
             cause = _NO_SAFETENSORS
-        raise InputError(f"Cannot load {name!r} as a causal language model: {cause}") from error
+        raise InputError(f"Cannot load {name!r} as a language model: {cause}") from error
 
 
 def _source(name: str) -> dict[str, Any]:
     """Naming the commit keeps all files to one version. It also stops transformers from asking
     the hub to convert pickled weights, which it does for the branch main."""
-    source, commit = locate(name)
+    source, commit, _ = locate(name)
     return {"pretrained_model_name_or_path": source, "revision": commit, "trust_remote_code": False}
 
 
+def _without_adapter(name: str) -> str:
+    return locate(name).base or name
+
+
 def load_tokenizer(name: str) -> Tokenizer:
+    """An adapter that was saved without one uses its base's."""
     with _loading(name):
-        return AutoTokenizer.from_pretrained(**_source(name))
+        place = locate(name)
+        if place.base and not local_file(place, "tokenizer_config.json"):
+            return load_tokenizer(place.base)
+        config = load_config(place.base, encoders=True) if place.base else None
+        return AutoTokenizer.from_pretrained(**_source(name), config=config)
 
 
-def load_config(name: str) -> Any:
+def is_encoder(config: Any) -> bool:
+    """Whether it is a masked language model, in which every token sees the whole text."""
+    if type(config) not in MODEL_FOR_MASKED_LM_MAPPING or config.is_encoder_decoder:
+        return False
+    return not getattr(config, "is_decoder", type(config) in MODEL_FOR_CAUSAL_LM_MAPPING)
+
+
+def require_decoder(config: Any, name: str) -> None:
+    if is_encoder(config):
+        raise InputError(
+            f"{name!r} is an encoder, and this needs a causal language model. Name a decoder, or "
+            "study the encoder with `subspan ask`."
+        )
+
+
+def load_config(name: str, *, encoders: bool = False) -> Any:
+    """Of a causal language model, or with `encoders` also of a masked one."""
     with _loading(name):
-        config = AutoConfig.from_pretrained(**_source(name))
-    encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(
-        config, "is_decoder", True
-    )
-    if encoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        kind = "an encoder" if encoder else f"of the type {config.model_type}"
-        raise InputError(f"{name!r} is {kind}, and no causal language model. Name a decoder.")
+        config = AutoConfig.from_pretrained(**_source(_without_adapter(name)))
+    if not encoders:
+        require_decoder(config, name)
+    if not is_encoder(config) and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise InputError(
+            f"{name!r} is of the type {config.model_type}, and no causal language model. "
+            "Name a decoder."
+        )
     return config
+
+
+def _auto_class(config: Any) -> Any:
+    return AutoModelForMaskedLM if is_encoder(config) else AutoModelForCausalLM
 
 
 def _whole_on(place: torch.device) -> dict[str, torch.device] | None:
@@ -102,18 +134,25 @@ def _whole_on(place: torch.device) -> dict[str, torch.device] | None:
 
 
 def load_model(
-    name: str, *, device: str = "auto", dtype: str = "auto", device_map: str | dict | None = None
+    name: str,
+    *,
+    device: str = "auto",
+    dtype: str = "auto",
+    device_map: str | dict | None = None,
+    encoders: bool = False,
 ) -> tuple[Model, Tokenizer]:
     """Load a model and its tokenizer by folder or hub `name[@revision]`, on CUDA when present.
 
-    `device_map` is that of transformers, and spreads a large model over devices. Only safetensors
+    A PEFT adapter is loaded onto the base that it names. `device_map` is that of transformers, and
+    spreads a large model over devices. `encoders` admits masked language models. Only safetensors
     weights are read, and no code from the model's repository is run.
     """
     name, place = str(name), choose_device(device)
+    config, location = load_config(name, encoders=encoders), locate(name)
     with _loading(name):
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            **_source(name),
-            config=load_config(name),
+        loaded: Any = _auto_class(config).from_pretrained(
+            **_source(location.base or name),
+            config=config,
             dtype=choose_dtype(dtype, place),
             device_map=device_map or _whole_on(place),
             use_safetensors=True,
@@ -121,17 +160,21 @@ def load_model(
         )
     model, loading = loaded
     if missing := sorted(loading["missing_keys"]):
+        kind = "masked" if is_encoder(config) else "causal"
         raise InputError(
             f"{name!r} has no weights for {missing[0]}, which would be left random. "
-            "Name a complete causal language model."
+            f"Name a complete {kind} language model."
         )
     model.name_or_path = model.config.name_or_path = split_revision(name)[0]  # not the cache's
+    if location.base:
+        with _loading(name):
+            model = with_adapter(model, name, location)
     return model.eval(), load_tokenizer(name)
 
 
 def _from_config(config: Any, dtype: torch.dtype, place: torch.device) -> Model:
     with place:  # a copy, because building a model writes to its configuration
-        return AutoModelForCausalLM.from_config(
+        return _auto_class(config).from_config(
             deepcopy(config), dtype=dtype, trust_remote_code=False
         )
 
@@ -185,11 +228,12 @@ def text_config(model: Model) -> Any:
 
 
 def find_blocks(model: Model) -> nn.ModuleList:
-    """The shallowest list under the decoder that has one module a layer."""
+    """The shallowest list under the decoder, or in an encoder, that has one module a layer."""
     depth = getattr(text_config(model), "num_hidden_layers", None)
+    stack = model if is_encoder(model.config) else model.get_decoder()
     lists = [
         (name.count("."), module)
-        for name, module in model.get_decoder().named_modules()
+        for name, module in stack.named_modules()
         if isinstance(module, nn.ModuleList) and len(module) == depth
     ]
     if not lists:

@@ -4,7 +4,6 @@ import copy
 import shutil
 from types import SimpleNamespace
 
-import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -12,7 +11,6 @@ import torch
 
 import subspan
 from experiments.calibrate import tables as known_truths
-from experiments.calibrate.as_gpt2 import as_gpt2
 from experiments.method.maps import learned, swaps
 from experiments.method.maps.design import Design
 from experiments.method.maps.probes import probe_sites
@@ -23,7 +21,6 @@ from stats.edits import Site
 from tests.command_line import subspan as run_command
 from tests.command_line import succeed
 from tests.manual import DOCS
-from tests.planted import Planted
 from tests.tiny_models import tiny_model
 
 AGREEMENT = pd.read_csv(DOCS / "examples" / "agreement.csv")
@@ -173,16 +170,6 @@ def test_refining_finds_what_the_gradient_at_the_base_cannot_see():
     assert before < 0.2 * most and after > 0.95 * most
 
 
-@pytest.fixture(scope="module")
-def planted():
-    """It writes (a + b) mod 4, and also holds c. Noise in the weights lets the rest leak in."""
-    wired, rng = Planted(values=4, width=48), np.random.default_rng([0, 0])
-    noisy = jax.tree.map(
-        lambda w: w + rng.normal(0, 0.004, w.shape).astype(w.dtype), wired.params()
-    )
-    return as_gpt2(wired.settings.decoder, noisy), known_truths.digit_tokenizer()
-
-
 @pytest.mark.usefixtures("without_figures")
 @pytest.mark.parametrize(
     ("world", "verdicts"),
@@ -192,8 +179,8 @@ def planted():
         ("used", {"decodable and used"}),
     ],
 )
-def test_a_planted_truth_gets_its_verdict(world, verdicts, planted, tmp_path):
-    result = subspan.ask(known_truths.table(world, 0), *planted, at="last", out=tmp_path)
+def test_a_planted_truth_gets_its_verdict(world, verdicts, planted_gpt2, tmp_path):
+    result = subspan.ask(known_truths.table(world, 0), *planted_gpt2, at="last", out=tmp_path)
     assert result.verdicts["verdict"].item() in verdicts
     assert result.tables["behaviour"]["can_do_task"].item()
     assert any(line.startswith("The model uses it") for line in result.answer) == (world == "used")
@@ -201,13 +188,13 @@ def test_a_planted_truth_gets_its_verdict(world, verdicts, planted, tmp_path):
 
 @pytest.mark.usefixtures("without_figures")
 def test_gradients_pick_the_heads_that_are_measured_and_many_labels_work(
-    planted, tmp_path, monkeypatch
+    planted_gpt2, tmp_path, monkeypatch
 ):
     """The planted model's head 0.1 copies b."""
     monkeypatch.setattr(swaps, "EXACT_HEADS", 3)
     table = known_truths.table("used", 0)
     table["label"] = "b is " + table["text"].str.split().str[2]
-    result = subspan.ask(table, *planted, parts="head", out=tmp_path)
+    result = subspan.ask(table, *planted_gpt2, parts="head", out=tmp_path)
     verdict = result.verdicts.iloc[0]
     assert (verdict["verdict"], verdict["layer"], verdict["head"]) == ("decodable and used", 0, 1)
     assert where(result.sites, measure="whole")["estimated"].value_counts().tolist() == [5, 3]

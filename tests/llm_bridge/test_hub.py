@@ -11,6 +11,7 @@ from huggingface_hub import constants
 import llm_bridge
 from llm_bridge.loading import hub
 from stats import InputError
+from tests.tiny_models import save_adapter
 
 COMMIT = "a" * 40
 
@@ -92,3 +93,15 @@ def test_pickled_weights_get_advice_and_no_conversion_is_asked_for(server, monke
         llm_bridge.load_model("owner/model", device="cpu")
     assert asked == []
     assert not any(path.endswith(".bin") for path in server.requests)
+
+
+def test_an_adapter_on_the_hub_loads_its_base_also_when_the_hub_is_down(
+    server, model_folders, tmp_path
+):
+    server.folder = tmp_path / "lora"
+    weight = save_adapter(server.folder, model_folders[1]).state_dict()
+    for is_down in (False, True):
+        server.is_down = is_down
+        model, tokenizer = llm_bridge.load_model("owner/lora", device="cpu")
+        assert all(value.equal(weight[name]) for name, value in model.state_dict().items())
+        assert len(tokenizer) == 600

@@ -13,6 +13,7 @@ from experiments.fars.published import has_papers_design
 from experiments.fars.report import figures, form_figures, views
 from experiments.fars.report.opening import ALIGNMENT, FOUR_WAYS, PROTOCOLS, lead_figure, opening
 from experiments.method.checks import RULE
+from experiments.pages.dose import dose_sections
 from experiments.pages.page import Section, Tables
 from experiments.pages.report import Presentation
 from experiments.run_folder.files import where
@@ -329,6 +330,7 @@ def _intervention_tables(tables: Tables) -> Iterator[Section]:
 
 def sections(tables: Tables) -> Iterator[Section]:
     yield from _form_by_form(tables)
+    yield from dose_sections(tables)
     if "claims" in tables:
         yield from _claims(tables)
     if "spelling" in tables:

@@ -30,21 +30,26 @@ class Choices:
     prompts: Ragged
     answers: Ragged
     foils: Ragged
-    positions: Codes
-    """The token of each prompt that is edited."""
+    positions: Codes | None
+    """The token of each prompt that is edited. With None, all are, each edit by one vector."""
+    masks: Codes | None = None
+    """For an encoder, whose answers are single tokens: the position of each prompt's mask."""
 
     def _texts(self, rows: Rows) -> Iterator[_Texts]:
         """An answer and a foil that differ only in their last token share one text."""
 
         def fed(chosen: Rows, written: Ragged) -> tuple[Ragged, Ragged]:
             ids = [[*self.prompts[row], *written[row][:-1]] for row in chosen]
+            if self.positions is None:
+                return ids, [range(len(text)) for text in ids]
             return ids, [[self.positions[row]] for row in chosen]
 
         shared = np.array([self.answers[row][:-1] == self.foils[row][:-1] for row in rows])
         if shared.any():
             answers = [self.answers[row][-1:] for row in rows[shared]]
             foils = [self.foils[row][-1:] for row in rows[shared]]
-            inputs = Inputs(*fed(rows[shared], self.answers), answers, foils=foils)
+            masks = None if self.masks is None else self.masks[rows[shared]].tolist()
+            inputs = Inputs(*fed(rows[shared], self.answers), answers, foils=foils, masks=masks)
             yield _Texts(inputs, np.flatnonzero(shared), 1)
         if not shared.all():
             for written, sign in ((self.answers, 1), (self.foils, -1)):
@@ -60,6 +65,13 @@ class Choices:
             totals = np.add.reduceat(scores.log_probability, inputs.answer_starts[:-1], axis=1)
             found[:, places] += sign * totals
         return found
+
+    def drops(
+        self, model: Differentiable, rows: Rows, edits: Sequence[Edit]
+    ) -> tuple[Float[np.ndarray, " chosen"], Float[np.ndarray, "edit chosen"]]:
+        """The clean margins, and how far each edit lowers them."""
+        margins = self.margins(model, rows, [*edits, Edit(edits[-1].site)])
+        return margins[-1], margins[-1] - margins[:-1]
 
     def gradients(self, model: Differentiable, rows: Rows, sites: Sequence[Site]) -> BySite:
         """Of each chosen row's margin."""

@@ -1,9 +1,9 @@
 """Labelled texts, how they are split, and which text lends its activation to which."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
-from jaxtyping import Float, Int, Shaped
+from jaxtyping import Bool, Float, Int, Shaped
 
 from experiments.method.checks import Measure, by_unit, unit_interval
 from stats.edits import Site
@@ -11,7 +11,7 @@ from stats.inference import Interval
 
 FIT, VALIDATION, TEST = range(3)
 SPLIT_NAMES = ("fit", "validation", "test")
-NO_SOURCE = -1
+NO_SOURCE = NO_SPLIT = -1
 RESAMPLES = 2000
 
 Codes = Int[np.ndarray, " row"]
@@ -37,6 +37,11 @@ class Design:
 
     def swappable(self, split: int) -> Rows:
         return np.flatnonzero((self.splits == split) & (self.sources != NO_SOURCE))
+
+    def within(self, kept: Bool[np.ndarray, " row"]) -> "Design":
+        """The other rows keep their numbers, but lie in no split and are no row's source."""
+        sources = np.where(kept[self.sources], self.sources, NO_SOURCE)
+        return replace(self, splits=np.where(kept, self.splits, NO_SPLIT), sources=sources)
 
     @property
     def can_swap(self) -> bool:

@@ -19,8 +19,8 @@ class LabelSubspace(NamedTuple):
     """Those that occur in the fit."""
 
 
-def fit_subspace(x: Matrix, design: Design) -> LabelSubspace:
-    rows = design.rows(FIT)
+def fit_subspace(x: Matrix, design: Design, split: int = FIT) -> LabelSubspace:
+    rows = design.rows(split)
     labels, codes = np.unique(design.labels[rows], return_inverse=True)
     means = group_means(x[rows].astype(np.float64), codes)
     # Means that differ only by rounding would give a direction of noise.

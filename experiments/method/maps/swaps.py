@@ -40,6 +40,16 @@ class _Drops(NamedTuple):
     """By measure and site."""
 
 
+def random_change(
+    site: Site, swapped: Float[np.ndarray, "chosen k"], width: int, rows: Rows, design: Design
+) -> Edit:
+    """As long as each row of `swapped`. Each row gets another direction, so that no one lucky draw
+    decides the control."""
+    rng = np.random.default_rng([design.seed, site.layer, site.head or 0, rows[0]])
+    noise, sizes = rng.normal(size=(len(rows), width)), np.linalg.norm(swapped, axis=1)[:, None]
+    return Edit.steer(site, noise * sizes / np.linalg.norm(noise, axis=1, keepdims=True))
+
+
 class _Swaps:
     """The sites of one part, at one position."""
 
@@ -62,17 +72,13 @@ class _Swaps:
                 return Edit.swap(site, subspace.means.mean(axis=0), subspace.basis)
             case "same_label":
                 return Edit.swap(site, x[design.same_label_sources[rows]], subspace.basis)
-        # Each row gets another direction, so that no one lucky draw decides the control.
-        rng = np.random.default_rng([design.seed, site.layer, site.head or 0, rows[0]])
-        noise = rng.normal(size=source.shape)
-        sizes = np.linalg.norm((source - x[rows]) @ subspace.basis.T, axis=1, keepdims=True)
-        return Edit.steer(site, noise * sizes / np.linalg.norm(noise, axis=1, keepdims=True))
+        return random_change(site, (source - x[rows]) @ subspace.basis.T, x.shape[1], rows, design)
 
     def measure(self, split: int, wanted: Wanted) -> _Drops:
         rows = self._design.swappable(split)
         edits = [self._edit(measure, site, rows) for measure, site in wanted]
-        *margins, clean = self._choices.margins(self._model, rows, [*edits, Edit(edits[-1].site)])
-        return _Drops(clean, {key: clean - row for key, row in zip(wanted, margins, strict=True)})
+        clean, drops = self._choices.drops(self._model, rows, edits)
+        return _Drops(clean, dict(zip(wanted, drops, strict=True)))
 
     def estimate_whole(self, split: int) -> dict[Site, Values]:
         """Each site's drop to first order, from one backward pass."""
@@ -113,7 +119,7 @@ class _Swaps:
                     hopeful[site] = after
 
 
-def _effect(drops: Values, clean: Values, design: Design) -> Measure:
+def effect_of(drops: Values, clean: Values, design: Design) -> Measure:
     """A ratio of means, as values by group that have its mean and, to first order, its spread."""
     scale = 2 * clean.mean()
     effect = drops.mean() / scale
@@ -121,11 +127,15 @@ def _effect(drops: Values, clean: Values, design: Design) -> Measure:
     return Measure(by_unit(values, design.groups[design.swappable(TEST)]).values, null=0.0)
 
 
+def effect_columns(drops: Values, clean: Values, design: Design) -> dict[str, float]:
+    interval = design.interval(effect_of(drops, clean, design))
+    return {"value": interval.estimate, "low": interval.low, "high": interval.high}
+
+
 def _rows(found: _Drops, design: Design, *, estimated: bool) -> list[dict[str, object]]:
     rows = []
     for (measure, site), drops in found.drops.items():
-        interval = design.interval(_effect(drops, found.clean, design))
-        values = {"value": interval.estimate, "low": interval.low, "high": interval.high}
+        values = effect_columns(drops, found.clean, design)
         details = {"logits": drops.mean(), "estimated": estimated}
         rows.append(site_columns(site) | {"measure": measure} | values | details)
     return rows
@@ -135,7 +145,7 @@ def _use_checks(found: _Drops, chosen: Mapping[str, Site], design: Design) -> pd
     """Each control must be beaten both at the subspace's site and at its own best one."""
 
     def effect(measure: str, site: Site) -> Measure:
-        return _effect(found.drops[measure, site], found.clean, design)
+        return effect_of(found.drops[measure, site], found.clean, design)
 
     site = chosen["subspace"]
     evidence = {"subspace": effect("subspace", site), "whole": effect("whole", site)}

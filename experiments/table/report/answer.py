@@ -1,12 +1,14 @@
 """The answer in plain sentences, from the tables of one run."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import pandas as pd
 
 from experiments.method.maps.verdicts import DECODABLE, LEAST_EFFECT, USED, site_name
 from experiments.pages.page import Tables
 from experiments.run_folder.files import where
+from experiments.table.report.transfer import transfer_sentences
 from stats.edits import PARTS
 
 PART_NAMES = {
@@ -27,6 +29,8 @@ def main_part(tables: Tables) -> str:
 
 
 def _place(tables: Tables, position: str) -> str:
+    if position == "last" and "mask_index" in tables["examples"]:
+        return "at the mask"
     if position in ("last", "mean"):
         return "at the last token" if position == "last" else "in the mean over tokens"
     token = where(tables["positions"], position=position)["token"].iloc[0].strip()
@@ -155,4 +159,5 @@ def answer(tables: Tables) -> list[str]:
     part = main_part(tables)
     behaviour, reading = _behaviour(tables), _reading(tables, part)
     first = [behaviour, reading] if "behaviour" in tables else [reading, behaviour]
-    return [*first, *filter(None, [_use(tables, part), _other_parts(tables, part)])]
+    more = [_use(tables, part), _other_parts(tables, part)]
+    return [*first, *filter(None, more), *transfer_sentences(tables, partial(_place, tables))]

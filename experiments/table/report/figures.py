@@ -1,13 +1,10 @@
 """The figures of `ask`. Each takes the tables of one run."""
 
-import numpy as np
-import pandas as pd
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from experiments.pages import plotting
 from experiments.pages.page import Tables
-from experiments.pages.plotting import Style, curve, panels, shared_legend
+from experiments.pages.plotting import Style, curve, heat, panels, shared_legend
 from experiments.run_folder.files import where
 
 _ACCURACIES: dict[str, Style] = {
@@ -23,22 +20,6 @@ _EFFECTS: dict[str, Style] = {
     "same_label": {"color": plotting.SKY, "ls": "-.", "label": "source of the same label"},
 }
 _MOST_COLUMNS = 4
-_MOST_NUMBERED = 17  # layers; past this, a cell is too narrow for its number
-
-
-def _heat(axes: Axes, grid: pd.DataFrame, colours: str, low: float, high: float) -> None:
-    image = axes.imshow(grid.to_numpy(float), cmap=colours, vmin=low, vmax=high, aspect="auto")
-    axes.figure.colorbar(image, ax=axes, pad=0.01, aspect=10)
-    step = -(-len(grid.columns) // _MOST_NUMBERED)
-    axes.set_xticks(range(0, len(grid.columns), step), map(str, grid.columns[::step]))
-    axes.set_yticks(range(len(grid)), map(str, grid.index))
-    axes.tick_params(length=0)
-    axes.spines[:].set_visible(False)
-    for (row, column), value in np.ndenumerate(grid.to_numpy(float)):
-        if step == 1 and np.isfinite(value):
-            brightness = np.mean(image.to_rgba(np.array(value))[:3])
-            ink = "white" if brightness < 0.5 else "black"
-            axes.text(column, row, f"{value:z.2f}", ha="center", va="center", size=7.5, color=ink)
 
 
 def _position_names(tables: Tables) -> dict[str, str]:
@@ -69,7 +50,7 @@ def site_map(tables: Tables, part: str) -> Figure:
             "value", "position", "layer", aggfunc="max", sort=False
         )
         values = values.reindex(columns=sorted(set(sites["layer"]))).rename(index=names)
-        _heat(axes, values, colours, low, 1)
+        heat(axes, values, colours, low, 1)
         axes.set_title(title, loc="left")
     grid[-1].set_xlabel("Layer")
     return figure
@@ -86,9 +67,9 @@ def head_map(tables: Tables, position: str) -> Figure:
     figure.set_size_inches(8, 1 + 0.24 * len(values))
     if measure == "whole":
         reach = max(values.abs().to_numpy().max(), 0.01)
-        _heat(axes, values, "RdBu_r", -reach, reach)
+        heat(axes, values, "RdBu_r", -reach, reach)
     else:
-        _heat(axes, values, "Blues", tables["examples"]["chance"].iloc[0], 1)
+        heat(axes, values, "Blues", tables["examples"]["chance"].iloc[0], 1)
     axes.set(xlabel="Layer", ylabel="Head")
     return figure
 

@@ -7,6 +7,7 @@ import pandas as pd
 
 from experiments.console import with_interval
 from experiments.method.maps.verdicts import RULE, overreaching, site_name
+from experiments.pages.dose import dose_sections
 from experiments.pages.page import Opening, Section, Tables
 from experiments.pages.report import Presentation
 from experiments.pages.wording import layer_list
@@ -14,6 +15,7 @@ from experiments.run_folder.files import where
 from experiments.run_folder.folder import unique_slug
 from experiments.table.report import figures
 from experiments.table.report.answer import PART_NAMES, answer, main_part
+from experiments.table.report.transfer import transfer_sections
 
 _MAP = (
     "Each row is a position, named with its token in the sample text. A dark blue cell shows that "
@@ -123,6 +125,8 @@ def _evidence(tables: Tables, suffix: str) -> Iterator[Section]:
                 ["accuracy", "logit_difference", "n", "can_do_task"]
             ],
         )
+    yield from transfer_sections(tables, suffix)
+    yield from dose_sections(tables)
     parts = tables["verdicts"]["part"].unique()
     for part in parts[parts != "head"]:
         if part != main_part(tables):

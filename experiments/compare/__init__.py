@@ -1,0 +1,1 @@
+"""Compare what `ask` found in several models, on one table."""

@@ -1,0 +1,50 @@
+"""A subspace that a study found, ready to steer a model along or to erase from it."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+from stats.checks import real_number
+from stats.edits import Edit, Site
+from stats.errors import InputError, require_choice
+from stats.subspace import Basis
+
+MOST_STRENGTH = 1000
+
+
+def _editing(model: Any, edit: Edit) -> AbstractContextManager[None]:
+    from llm_bridge.forward.generation import editing  # a result opens without PyTorch
+
+    return editing(model, edit)
+
+
+@dataclass(frozen=True)
+class Subspace:
+    site: Site
+    basis: Basis
+    """Orthonormal rows. With two labels it is one row, which points from the mean of the first in
+    sorted order to that of the second."""
+    means: dict[str, Float[np.ndarray, " width"]]
+    """Each label's mean activation, over the rows of the fit."""
+
+    def direction(self, toward: str) -> Float[np.ndarray, " width"]:
+        """The part in the subspace of the gap from the other labels' means to that of `toward`."""
+        require_choice("label", str(toward), self.means)
+        if not self.basis.any():
+            raise InputError(f"The labels have the same mean at {self.site}. Choose another layer.")
+        others = [mean for label, mean in self.means.items() if label != str(toward)]
+        gap = self.means[str(toward)] - np.mean(others, axis=0)
+        return gap @ self.basis.T @ self.basis
+
+    def steer(self, model: Any, toward: str, strength: float = 1) -> AbstractContextManager[None]:
+        """Inside, `strength` times the direction is added at every position of the site."""
+        strength = real_number(strength, "strength", -MOST_STRENGTH, MOST_STRENGTH)
+        return _editing(model, Edit.steer(self.site, strength * self.direction(toward)))
+
+    def erase(self, model: Any) -> AbstractContextManager[None]:
+        """Inside, the subspace holds the mean of the labels' means at every position."""
+        centre = np.mean(list(self.means.values()), axis=0)
+        return _editing(model, Edit.swap(self.site, centre, self.basis))

@@ -1,0 +1,1 @@
+"""Steer a model along a subspace that a study found, and measure what that does."""

@@ -1,0 +1,100 @@
+"""How a subspace that was fitted on some values of a column does on another."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from experiments.console import with_interval
+from experiments.method.maps.transfer import OTHERS
+from experiments.pages.page import Section, Tables
+from experiments.pages.plotting import heat, panels
+from experiments.pages.wording import listed
+from experiments.run_folder.files import where
+from experiments.run_folder.folder import unique_slug
+
+_CELL = ["fitted_on", "tested_on"]
+_PANELS = {
+    "probe": "Accuracy in the model",
+    "subspace": "Effect of a swap",
+    "untrained": "Accuracy in an untrained model",
+    "words": "Accuracy of the words alone",
+}
+_TEXT = (
+    "Each row fits the label's subspace on one value, or on all but the tested one, and each "
+    "column tests it on held-out groups of a value. The diagonal shows what that value's own "
+    "subspace does. A cell shows transfer where the model beats both the untrained model and the "
+    "words alone. Swaps are left out for a value in which the model cannot do the task."
+)
+
+
+def _between_values(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows[(rows["fitted_on"] != rows["tested_on"]) & (rows["fitted_on"] != OTHERS)]
+
+
+def _sentence(column: str, place: str, rows: pd.DataFrame) -> str:
+    cells = _between_values(rows)
+    passed = cells.astype({"passed": bool}).pivot(index=_CELL, columns="measure", values="passed")
+    reads = passed["probe"].eq(True)
+    clearly = reads & passed["untrained"].eq(True) & passed["words"].eq(True)
+    sentence = (
+        f"Across {column} ({listed(rows['tested_on'])}), the subspace of one value reads the label "
+        f"of another {place} in {reads.sum()} of {len(passed)} cases, and beats the untrained "
+        f"model and the words alone in {clearly.sum()}"
+    )
+    if "subspace" not in passed:
+        return f"{sentence}."
+    swaps = passed["subspace"].dropna()
+    return f"{sentence}; its swap moves the answer in {swaps.eq(True).sum()} of {len(swaps)}."
+
+
+def _places(tables: Tables) -> Iterator[tuple[str, str, str, pd.DataFrame]]:
+    """Those whose probes are finished."""
+    if "transfer" in tables:
+        for key, rows in tables["transfer"].groupby(["across", "position", "part"], sort=False):
+            if "probe" in set(rows["measure"]):
+                yield *key, rows
+
+
+def transfer_sentences(tables: Tables, place: Callable[[str], str]) -> list[str]:
+    """One for each column. It is of the last position, so that none is picked by its result."""
+    order = tables["positions"]["position"].tolist()
+    places = sorted(_places(tables), key=lambda found: (found[2] == "block", order.index(found[1])))
+    found = {column: _sentence(column, place(at), rows) for column, at, _, rows in places}
+    return list(found.values())
+
+
+def _matrices(rows: pd.DataFrame) -> Figure:
+    measures = [measure for measure in _PANELS if measure in set(rows["measure"])]
+    probes = where(rows, measure="probe")
+    fitted, tested = probes["fitted_on"].unique(), probes["tested_on"].unique()
+    figure, grid = panels(2, 2)
+    figure.set_size_inches(max(8, 4 + len(tested)), 2 * (1.1 + 0.3 * len(fitted)))
+    for spare in grid[len(measures) :]:
+        spare.remove()
+    for axes, measure in zip(grid, measures, strict=False):
+        values = where(rows, measure=measure).pivot_table("value", *_CELL)
+        values = values.reindex(index=fitted, columns=tested)
+        if measure == "subspace":
+            heat(axes, values, "RdBu_r", -1, 1)
+        else:
+            heat(axes, values, "Blues", probes["chance"].min(), 1)
+        axes.set(title=_PANELS[measure], xlabel="Tested on", ylabel="Fitted on")
+        if len(tested) > 4:
+            axes.tick_params(axis="x", labelrotation=90)
+    return figure
+
+
+def transfer_sections(tables: Tables, suffix: str) -> Iterator[Section]:
+    for column, position, part, rows in _places(tables):
+        title = f"Transfer across {column}: {part} at {position}{suffix}"
+        name = f"transfer_{unique_slug(column)}_{part}_{unique_slug(position)}{suffix}"
+        yield Section(title, _TEXT, figure=(name, partial(_matrices, rows)))
+        shown = rows.assign(value=with_interval(rows), layer=rows["layer"].astype("Int64"))
+        yield Section(
+            f"Every cell: {column}, {part} at {position}{suffix}",
+            "For a baseline, passed means that the model beats it.",
+            shown[[*_CELL, "layer", "measure", "value", "passed"]],
+            folded=True,
+        )

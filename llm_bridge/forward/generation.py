@@ -1,0 +1,100 @@
+"""Edit a model while it generates, through its own `generate`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from llm_bridge.forward.batches import in_batches
+from llm_bridge.forward.passes import apply_edit
+from llm_bridge.forward.sites import Hidden, Sites
+from llm_bridge.forward.state import frozen, input_device, rows_per_call
+from llm_bridge.loading.models import Model, Tokenizer
+from stats.edits import Edit
+from stats.errors import InputError
+from stats.inputs import Ragged
+
+
+def _on_device(edit: Edit, device: torch.device) -> Edit:
+    """Copied once, and not again for each new token."""
+    arrays = {name: getattr(edit, name) for name in ("read", "write", "toward", "shift")}
+    tensors: dict[str, Any] = {
+        name: torch.tensor(np.array(values, np.float32), device=device)
+        for name, values in arrays.items()
+        if values is not None
+    }
+    return replace(edit, **tensors)
+
+
+@contextmanager
+def editing(model: Model, edit: Edit) -> Iterator[None]:
+    """Inside, every call of the model has the edit at every position.
+
+    No position is special, so a cache, padding and beams need no bookkeeping.
+    """
+    if not hasattr(model, "config"):
+        raise InputError(f"Give a loaded Hugging Face model, not {model!r:.60}.")
+    sites = Sites(model)
+    edit.require_fit(1, sites.width(edit.site))
+    ready = _on_device(edit, input_device(model))
+
+    def change(hidden: Hidden) -> Hidden:
+        return apply_edit(hidden, ready).to(hidden.dtype)
+
+    with sites.hook(edit.site, change, batch=1):
+        yield
+
+
+def _end_tokens(model: Model) -> list[int]:
+    ends = model.generation_config.eos_token_id
+    return [] if ends is None else np.ravel(ends).tolist()
+
+
+def _continue_batch(
+    model: Model, prompts: Ragged, new_tokens: int, temperature: float, rows: list[int]
+) -> list[list[int]]:
+    ends, longest = _end_tokens(model), max(len(prompts[row]) for row in rows)
+    padding = ends[0] if ends else 0
+    ids = [[padding] * (longest - len(prompts[row])) + list(prompts[row]) for row in rows]
+    mask = [[at >= longest - len(prompts[row]) for at in range(longest)] for row in rows]
+    sampling = {"temperature": temperature} if temperature else {}
+    written = model.generate(
+        input_ids=torch.tensor(ids, device=input_device(model)),
+        attention_mask=torch.tensor(mask, dtype=torch.long, device=input_device(model)),
+        max_new_tokens=new_tokens,
+        pad_token_id=padding,
+        num_return_sequences=1,
+        do_sample=temperature > 0,
+        **sampling,
+    )
+    continuations = []
+    for tokens in written[:, longest:].tolist():
+        end = next((at + 1 for at, token in enumerate(tokens) if token in ends), len(tokens))
+        continuations.append(tokens[:end])
+    return continuations
+
+
+def continue_prompts(
+    model: Model, prompts: Ragged, *, new_tokens: int, temperature: float, seed: int
+) -> list[list[int]]:
+    """Each prompt's new tokens, up to and with an end token. A temperature of 0 is greedy, and the
+    other settings are those that the model was saved with."""
+    sizes, found = [len(ids) + new_tokens for ids in prompts], {}
+    work = partial(_continue_batch, model, prompts, new_tokens, temperature)
+    with frozen(model), torch.random.fork_rng():
+        torch.manual_seed(seed)
+        for rows, continuations in in_batches(sizes, 2 * rows_per_call(model), work):
+            found.update(zip(rows, continuations, strict=True))
+    return [found[row] for row in range(len(prompts))]
+
+
+def continuation_text(tokenizer: Tokenizer, prompt: list[int], continuation: list[int]) -> str:
+    """Decoded after its prompt, since some tokenizers drop the space that a text starts with."""
+    before, whole, alone = tokenizer.batch_decode(
+        [prompt, prompt + continuation, continuation], skip_special_tokens=True
+    )
+    return whole.removeprefix(before) if whole.startswith(before) else alone
