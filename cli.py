@@ -201,10 +201,15 @@ PRETRAINED = (
     click.option(
         "--shots", type=click.IntRange(0, 100), default=8, help="With --model: worked examples."
     ),
+    click.option(
+        "--stop-if-unable",
+        is_flag=True,
+        help="With --model: stop after scoring if it cannot do the task.",
+    ),
     DTYPE,
     DEVICE_MAP,
 )
-_PRETRAINED_OPTIONS = ("model", "layers", "shots", "dtype", "device_map")
+_PRETRAINED_OPTIONS = ("model", "layers", "shots", "stop_if_unable", "dtype", "device_map")
 
 
 def _given(option: str) -> bool:
@@ -482,6 +487,7 @@ def _analysis_command(name: str, steps: tuple[str, ...], summary: str) -> None:
         model: str | None,
         layers: str | None,
         shots: int,
+        stop_if_unable: bool,
         dtype: str,
         device_map: str | None,
     ) -> "Outcome":
@@ -498,6 +504,7 @@ def _analysis_command(name: str, steps: tuple[str, ...], summary: str) -> None:
                 overrides=overrides,
                 layers=layers,
                 shots=shots,
+                stop_if_unable=stop_if_unable,
                 loading=Loading(device=device, dtype=dtype, device_map=device_map),
                 out=out,
             )

@@ -7,7 +7,7 @@ scores every layer against a batch of permuted models.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -92,6 +92,25 @@ def unit_ranks(values: Float[np.ndarray, " pair"], name: str) -> Float[np.ndarra
 def _unit(ranks: np.ndarray) -> Float[np.ndarray, " pair"]:
     centred = ranks - ranks.mean()
     return centred / np.linalg.norm(centred)
+
+
+class Rho(NamedTuple):
+    rho: float
+    ceiling: float
+
+
+class LabelModel:
+    """The RDM of some labels over some pairs, to be correlated with many RDMs and with no test."""
+
+    def __init__(self, codes: Int[np.ndarray, " row"], pairs: Bool[np.ndarray, "row row"]) -> None:
+        differ = (codes[:, None] != codes)[pairs]
+        self._ranks = unit_ranks(differ.astype(np.float64), "model")
+        count, total = np.count_nonzero(differ), len(differ)
+        self._ceiling = math.sqrt(3 * count * (total - count) / (total**2 - 1))
+
+    def rho(self, ranks: Float[np.ndarray, " pair"]) -> Rho:
+        """`ranks` are the `unit_ranks` of an RDM's entries at the same pairs."""
+        return Rho(float(np.clip(ranks @ self._ranks, -1, 1)), self._ceiling)
 
 
 def _permuted_units(

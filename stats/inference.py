@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -20,6 +21,7 @@ from stats.checks import (
 )
 from stats.errors import InputError
 
+_MOST_KEPT_COUNTS = 2**24
 _TIE_TOLERANCE = 1e-10  # equal statistics summed in another order differ in their last bits
 
 
@@ -30,6 +32,20 @@ class Interval:
     estimate: float
     low: float
     high: float
+
+
+def _draw_counts(
+    groups: int, resamples: int, rng: np.random.Generator
+) -> Float[np.ndarray, "resample group"]:
+    """How often each resample draws each group."""
+    drawn = rng.integers(groups, size=(resamples, groups))
+    drawn += groups * np.arange(resamples)[:, None]
+    return np.bincount(drawn.ravel(), minlength=drawn.size).reshape(drawn.shape).astype(np.float64)
+
+
+@lru_cache(maxsize=4)  # a study takes thousands of intervals over the same groups
+def _kept_counts(groups: int, resamples: int, seed: int) -> Float[np.ndarray, "resample group"]:
+    return _draw_counts(groups, resamples, generator(seed))
 
 
 def bootstrap_ci(
@@ -55,8 +71,11 @@ def bootstrap_ci(
     if np.ptp(values) == 0:
         constant = float(values[0])
         return Interval(constant, constant, constant)
-    drawn = rng.integers(len(sizes), size=(resamples, len(sizes)))
-    means = sums[drawn].sum(axis=1) / sizes[drawn].sum(axis=1)
+    if isinstance(seed, int) and resamples * len(sizes) <= _MOST_KEPT_COUNTS:
+        counts = _kept_counts(len(sizes), resamples, seed)
+    else:
+        counts = _draw_counts(len(sizes), resamples, rng)
+    means = counts @ sums / (counts @ sizes.astype(np.float64))
     low, high = np.quantile(means, [(1 - confidence) / 2, (1 + confidence) / 2])
     estimate = float(values.mean())
     # Rounding, or very few resamples, must not leave the estimate outside its own interval.

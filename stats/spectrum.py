@@ -32,16 +32,17 @@ def numerical_rank(singular: Singular, precision: float = 1e-7) -> int:
     return int((singular > precision * singular[0]).sum())
 
 
-def axes_by_gram(centred: Matrix) -> tuple[Singular, Axes]:
-    """Falling singular values and their unit axes: fast, but right only down to `GRAM_ACCURATE`."""
+def axes_by_gram(centred: Matrix, count: int | None = None) -> tuple[Singular, Axes]:
+    """Falling singular values, and the unit axes of the first `count`: fast, but right only down
+    to `GRAM_ACCURATE`."""
     if len(centred) < centred.shape[1]:
         squares, mixtures = np.linalg.eigh(centred @ centred.T)
-        axes = mixtures.T[::-1] @ centred
+        axes = np.ascontiguousarray(mixtures.T[::-1][:count]) @ centred
         lengths = np.linalg.norm(axes, axis=1, keepdims=True)
         axes /= np.where(lengths > 0, lengths, 1)
     else:
         squares, columns = np.linalg.eigh(centred.T @ centred)
-        axes = columns.T[::-1]
+        axes = columns.T[::-1][:count]
     return np.sqrt(squares[::-1].clip(min=0)), axes
 
 

@@ -50,15 +50,18 @@ def fix_signs(basis: Basis) -> Basis:
     return basis * np.sign(basis[np.arange(len(basis)), largest])[:, None]
 
 
-def _principal_axes(points: Matrix, k: int | None, what: str, noise: float = 0) -> Subspace:
+def _principal_axes(
+    points: Matrix, k: int | None, what: str, noise: float = 0, most: int | None = None
+) -> Subspace:
     """A direction whose singular value is not above `noise` does not count toward the rank."""
     centred, mean = centre(points)
     require_measurable(np.maximum(centred.max(), -centred.min()), "x")
-    singular, axes = axes_by_gram(centred)
+    k = None if k is None else whole_number(k, "k", 1)
+    singular, axes = axes_by_gram(centred, k or most)
     rank = min(numerical_rank(singular), int((singular > noise).sum()), len(points) - 1)
     if rank == 0:
         raise InputError(f"The {len(points)} {what} are all the same, so they span no subspace.")
-    k = rank if k is None else whole_number(k, "k", 1)
+    k = min(rank, most or rank) if k is None else k
     if k > rank:
         raise InputError(f"k must be from 1 to {rank}, the rank of the {len(points)} {what}.")
     singular, axes = refined(centred, singular, axes, k)
@@ -70,6 +73,11 @@ def _principal_axes(points: Matrix, k: int | None, what: str, noise: float = 0) 
 def pca(x: ArrayLike, k: int | None = None) -> Subspace:
     """The `k` directions of most variance; by default, all with over 10⁻⁷ of the first's spread."""
     return _principal_axes(as_matrix(x), k, "rows")
+
+
+def leading_axes(x: ArrayLike, most: int) -> Basis:
+    """`pca(x).basis[:most]`, without the work of the other directions."""
+    return _principal_axes(as_matrix(x), None, "rows", most=most).basis
 
 
 def centroid_pca(x: ArrayLike, labels: Labels, k: int | None = None) -> Subspace:
@@ -139,26 +147,28 @@ def _tilted_bases(
     if not np.ptp(x, axis=0).any():  # every subspace holds the same: nothing
         return np.stack([random_basis(k, width, seed=rng) for _ in range(count)])
     axes = pca(x)
-    deviations = x[rows] - axes.mean
-
-    def held(candidate: Basis) -> float:
-        return float(((deviations @ candidate.T) ** 2).sum() / len(deviations))
-
+    deviations = axes.project(x[rows])
     # Directions of less variance than this are hardly tilted, toward or away.
     floor = np.clip(target / k, 1e-9 * axes.variance[0], axes.variance.sum() / width)
 
     def draw() -> Basis:
         uniform = random_basis(k, width, seed=rng)
         along = uniform @ axes.basis.T
+        # The rows lie along the axes, so the search needs only the shape of what is outside them.
+        outside = np.linalg.qr((uniform - along @ axes.basis).T, mode="r")
+
+        def stretch(power: float) -> Float[np.ndarray, " axis"]:
+            factors = (1 + axes.variance / floor) ** power
+            # Past this ratio the weaker directions are lost to rounding.
+            return np.minimum(factors, 1e8 * np.sort(factors)[-k:][0])
 
         def tilted(power: float) -> Basis:
-            stretch = (1 + axes.variance / floor) ** power
-            # Past this ratio the weaker directions are lost to rounding.
-            stretch = np.minimum(stretch, 1e8 * np.sort(stretch)[-k:][0])
-            return _orthonormal(uniform + (along * (stretch - 1)) @ axes.basis)
+            return _orthonormal(uniform + (along * (stretch(power) - 1)) @ axes.basis)
 
         def excess(power: float) -> float:
-            return held(tilted(power)) - target
+            columns = np.linalg.qr(np.vstack([(along * stretch(power)).T, outside]))[0]
+            held = deviations @ columns[: len(axes.basis)]
+            return float((held**2).sum() / len(deviations)) - target
 
         bound = _MAX_TILT if excess(0) < 0 else -_MAX_TILT
         reachable = excess(bound) * bound > 0

@@ -34,7 +34,7 @@ def compilation_cache(tmp_path_factory):
 @pytest.fixture
 def without_figures(monkeypatch):
     """For tests of other things: drawing takes longer than a tiny study does."""
-    monkeypatch.setattr("experiments.pages.page._save_figure", lambda run, name, draw: "")
+    monkeypatch.setattr("experiments.pages.page._save_figures", lambda run, figures: {})
 
 
 @pytest.fixture(scope="session")

@@ -20,6 +20,7 @@ from experiments.fars.causal.summary import effect_evidence
 from experiments.fars.claims import CLAIMS
 from experiments.fars.design import Activations, Design
 from experiments.fars.geometry import alignment, analysis, controlled_subspaces
+from experiments.fars.geometry.features import Features
 from experiments.fars.geometry.spelling import spelling_scores
 from experiments.fars.settings import Settings
 from experiments.fars.verdicts import judge
@@ -72,7 +73,8 @@ def _aligned(
 def _baselines(stimuli: BuiltIn, seed: int) -> tuple[Design, Evidence]:
     design, settings = stimuli.build(stimuli.instances, seed), replace(SETTINGS, seed=seed)
     models = [_untrained(design, 2 * seed + model) for model in range(2)]
-    found = analysis.beside_baselines({"untrained": models[0]}, design, settings, lambda: None)
+    control = {"untrained": Features.of(models[0])}
+    found = analysis.beside_baselines(control, design, settings, lambda: None)
     return design, found.evidence | _aligned(models, found.tables["choices"], design, settings)
 
 
@@ -97,7 +99,8 @@ def verdicts(stimuli: BuiltIn, name: str, seed: int, beside: str | None = None) 
     design, baselines = _baselines(stimuli, seed)
     settings, world = replace(SETTINGS, seed=seed), World(name, seed, design)
     models = [world.activations, World(beside or name, seed, design, model=1).activations]
-    found = analysis.controlled_evidence({"trained": models[0]}, design, settings, lambda: None)
+    trained = {"trained": Features.of(models[0])}
+    found = analysis.controlled_evidence(trained, design, settings, lambda: None)
     evidence = baselines | found.evidence | _interventions(world, settings)
     evidence |= _aligned(models, found.tables["choices"], design, settings)
     judged = judge(evidence, name, settings, spelling=spelling_scores(design))

@@ -11,6 +11,7 @@ from experiments.console import note, progress
 from experiments.fars.constant_layers import constant_layers, with_layer_numbers
 from experiments.fars.design import Activations, Design, RowCodes
 from experiments.fars.geometry import analysis
+from experiments.fars.geometry.features import Features
 from experiments.fars.geometry.full_space import SURFACE_COLUMNS
 from experiments.fars.geometry.spelling import spelling_scores
 from experiments.fars.settings import REVISIONS, Settings
@@ -139,11 +140,12 @@ def ensure_analysis(run: RunFolder, settings: Settings) -> None:
         for layer in sorted(constant):
             findings.skip(f"layer {layer}", f"it is {constant[layer]}")
         with progress("Analyses", steps) as advance:
+            ready = {name: Features.of(x) for name, x in features.items()}
             findings.add(
-                analysis.paper_analysis(features["trained"], labels, surface, settings, advance)
+                analysis.paper_analysis(ready["trained"], labels, surface, settings, advance)
             )
             if settings.controlled:
-                findings.add(analysis.controlled_analysis(features, labels, settings, advance))
+                findings.add(analysis.controlled_analysis(ready, labels, settings, advance))
         findings.tables = {
             name: with_layer_numbers(found, layers) for name, found in findings.tables.items()
         }

@@ -14,7 +14,7 @@ from experiments.fars.built_in import MATCHED
 from experiments.fars.derived import derive_tables
 from experiments.fars.design import Design
 from experiments.fars.forewarning import forewarn
-from experiments.fars.geometry.analysis import check_analysis_size
+from experiments.fars.geometry.analysis import check_analysis_size, sharing_cores
 from experiments.fars.options import Options, load_design
 from experiments.fars.report import views
 from experiments.fars.report.opening import opening
@@ -59,12 +59,13 @@ def _extracted(
     stages = _stages(options.models[0], options, design)
     if analysing:
         check_analysis_size(design, stages.values_a_row)
-    with open_run(out or default_folder(_folder_name(stages.source.name), options), "model") as run:
+    folder = out or default_folder(_folder_name(stages.source.name), options)
+    with open_run(folder, "model") as run, sharing_cores(design, stages.values_a_row):
         if analysing:
             stages.expect_analysis(run)
         if judging:
             _forewarn(run, design, options.settings)
-        stages.extract(run)
+        stages.extract(run, for_patching=judging and not analysing)
         yield stages, run
 
 
@@ -143,8 +144,9 @@ def analyze_arrays_command(
     settings, design = options.settings, load_design(options)
     check_analysis_size(design)
     arrays = UserArrays(activations, untrained, design)
-    check_analysis_size(design, arrays.shape[1] * arrays.shape[2])
-    with open_run(out or RUNS / slug(arrays.name), "model") as run:
+    values_a_row, folder = math.prod(arrays.shape[1:]), out or RUNS / slug(arrays.name)
+    check_analysis_size(design, values_a_row)
+    with open_run(folder, "model") as run, sharing_cores(design, values_a_row):
         _forewarn(run, design, settings)
         arrays.store(run, settings)
         array_stages.ensure_analysis(run, settings)
@@ -178,10 +180,10 @@ def patch_command(options: Options, out: Path | None) -> Outcome:
 
 def run_study(stages: "ModelStages", folder: Path) -> Outcome:
     note(f"Studying {stages.source.name} in {folder}")
-    with open_run(folder, "model") as run:
+    with open_run(folder, "model") as run, sharing_cores(stages.design, stages.values_a_row):
         stages.expect_analysis(run)
         _forewarn(run, stages.design, stages.settings)
-        stages.extract(run)
+        stages.extract(run, for_patching=True)
         stages.intervene(run, stages.design.forms)
         _analyse(stages, run)
         _describe(run, stages.options)
@@ -228,9 +230,11 @@ def _ensure_analysed(run: RunFolder, options: Options) -> None:
             note(f"Reusing the analysis in {run.path}")
         return
     design, recorded = array_stages.design(run), extraction["settings"]
-    check_analysis_size(design, math.prod(extraction["details"]["shape"][1:]))
+    values_a_row = math.prod(extraction["details"]["shape"][1:])
+    check_analysis_size(design, values_a_row)
     if "source" in recorded:  # there is no model to load by name
-        array_stages.ensure_analysis(run, settings)
+        with sharing_cores(design, values_a_row):
+            array_stages.ensure_analysis(run, settings)
         return
     as_extracted = replace(
         options,
@@ -245,7 +249,8 @@ def _ensure_analysed(run: RunFolder, options: Options) -> None:
     )
     stages = _stages(recorded["model"], as_extracted, design)
     stages.extract(run)
-    _analyse(stages, run)
+    with sharing_cores(design, values_a_row):
+        _analyse(stages, run)
 
 
 def _require_stimuli(run: RunFolder, options: Options) -> None:

@@ -8,6 +8,7 @@ import pandas as pd
 from experiments.fars.design import Activations, Design
 
 _ROUNDING = 1e-6  # of a layer's largest value; batches of other shapes differ by less
+_FEW_COLUMNS = 32
 _LAYER_COLUMNS = ("layer", "full_layer")
 
 
@@ -20,10 +21,14 @@ def constant_layers(activations: Activations, design: Design) -> dict[int, str]:
     first_of_form = np.unique(design.form, return_index=True)[1][design.form]
     reasons, varies = {}, np.zeros((activations.shape[1], len(design.forms)), dtype=bool)
     for layer, x in enumerate(activations.swapaxes(0, 1)):
-        rounding = _ROUNDING * np.abs(x).max()
-        differs = np.abs(x - x[first_of_form]).max(axis=1) > rounding
-        varies[layer, design.form[differs]] = True
-        if np.ptp(x, axis=0).max() <= rounding:
+        rounding = _ROUNDING * max(x.max(), -x.min())
+        # A few columns nearly always show that every form varies.
+        for columns in (x[:, :_FEW_COLUMNS], x):
+            differs = np.abs(columns - columns[first_of_form]).max(axis=1) > rounding
+            varies[layer, design.form[differs]] = True
+            if varies[layer].all():
+                break
+        if not varies[layer].any() and np.ptp(x, axis=0).max() <= rounding:
             reasons[layer] = "the same for every text"
     for layer, form in np.argwhere(~varies & varies.any(axis=0)).tolist():
         reasons.setdefault(layer, f"the same for every text of the form {design.forms[form]}")

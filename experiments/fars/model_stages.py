@@ -36,6 +36,7 @@ from stats.inputs import Ragged
 PAPER_PAIRS = ("en-math", "en-zh", "en-code", "code-math")
 
 _TEXTS_A_PIECE = 128
+_SHARE_TO_RECALL = 0.25  # of the free memory
 
 
 def choose_pairs(design: Design, options: Options) -> Sequence[str]:
@@ -97,9 +98,14 @@ class ModelStages:
         if self._has_control and "untrained" not in run.finished:
             self.source.expect_control()
 
-    def extract(self, run: RunFolder) -> None:
+    def extract(self, run: RunFolder, *, for_patching: bool = False) -> None:
+        """`for_patching` keeps the texts' keys and values, so that no later stage runs them."""
+
         def compute() -> Mapping[str, Any]:
-            activations = _extract(self.source.trained(), self._prompts, run.pieces("extract"))
+            model = self.source.trained()
+            model.recall.room = _SHARE_TO_RECALL * self.source.free_memory() if for_patching else 0
+            activations = _extract(model, self._prompts, run.pieces("extract"))
+            model.recall.room = 0
             write_arrays(run.path / array_stages.ARRAYS["trained"], {"activations": activations})
             table = pd.DataFrame(map(vars, self.design.stimuli)).join(
                 surface_features(self._prompts)

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import matplotlib
 import pandas as pd
@@ -16,10 +17,13 @@ from experiments.console import as_text
 from experiments.pages.latex import write_latex
 from experiments.pages.lettering import make_drawable
 from experiments.pages.plotting import STYLE
+from experiments.resources.workers import each
 from experiments.run_folder.files import atomic, write_text
 from experiments.run_folder.folder import REPORT, RunFolder, slug
 
 Tables = dict[str, pd.DataFrame]
+NamedFigure = tuple[str, Callable[[], Figure]]
+"""A figure's file name, and a function that draws it."""
 
 
 @dataclass(frozen=True)
@@ -27,8 +31,7 @@ class Section:
     title: str
     text: str
     table: pd.DataFrame | None = None
-    figure: tuple[str, Callable[[], Figure]] | None = None
-    """The figure's file name, and a function that draws it."""
+    figure: NamedFigure | None = None
     folded: bool = False
     code: str = ""
 
@@ -41,40 +44,59 @@ class Opening:
     """Three or four plain sentences."""
     facts: Mapping[str, str] = field(default_factory=dict)
     """What was run, such as the model, a sample text and the layers."""
-    figure: tuple[str, Callable[[], Figure]] | None = None
+    figure: NamedFigure | None = None
     caption: str = ""
 
 
-def _save_figure(run: RunFolder, name: str, draw: Callable[[], Figure]) -> str:
-    """Write the PNG and the PDF, and return the page's picture as a data URL."""
-    files = {kind: f"figures/{slug(name)}.{kind}" for kind in ("png", "pdf")}
+class _Drawn(NamedTuple):
+    files: dict[str, bytes]
+    """By kind."""
+    url: str
+    """The page's picture."""
+
+
+def _render(draw: Callable[[], Figure]) -> _Drawn:
+    def saved(kind: str, metadata: dict[str, None] | None = None) -> bytes:
+        figure.savefig(content := io.BytesIO(), format=kind, metadata=metadata)
+        figure.set_layout_engine("none")  # laid out once is enough
+        return content.getvalue()
+
     with matplotlib.rc_context(STYLE):
         figure = draw()
         escaped = make_drawable(figure)
-        run.make_way(list(files.values()))
-        for kind, file in files.items():
-            with atomic(run.path / file) as partial:
-                figure.savefig(partial, format=kind)
-            run.record_derived([file])
-            figure.set_layout_engine("none")  # laid out once is enough
-        kind, picture = "png", (run.path / files["png"]).read_bytes()
+        files = {kind: saved(kind) for kind in ("png", "pdf")}
+        kind, picture = "png", files["png"]
         if escaped:  # the reader's browser may have a font that this machine lacks
             for text, wording in escaped.items():
                 text.set_text(wording)
             with warnings.catch_warnings(action="ignore"):
-                figure.savefig(drawing := io.BytesIO(), format="svg", metadata={"Date": None})
-            kind, picture = "svg+xml", drawing.getvalue()
-    return f"data:image/{kind};base64,{base64.b64encode(picture).decode()}"
+                kind, picture = "svg+xml", saved("svg", {"Date": None})
+    return _Drawn(files, f"data:image/{kind};base64,{base64.b64encode(picture).decode()}")
+
+
+def _save_figures(run: RunFolder, figures: Sequence[NamedFigure]) -> dict[NamedFigure, str]:
+    """Write each one's PNG and PDF, and return its picture for the page as a data URL."""
+    drawn = dict(zip(figures, each(_render, ((draw,) for _, draw in figures)), strict=True))
+    for (name, _), (files, _) in drawn.items():
+        for kind, content in files.items():
+            file = f"figures/{slug(name)}.{kind}"
+            run.make_way([file])
+            with atomic(run.path / file) as partial:
+                partial.write_bytes(content)
+            run.record_derived([file])
+    return {figure: url for figure, (_, url) in drawn.items()}
 
 
 def write_page(run: RunFolder, title: str, opening: Opening, sections: Iterable[Section]) -> Path:
     sections = list(sections)
     write_latex(run, [(part.title, part.table) for part in sections if part.table is not None])
+    figures = [*(section.figure for section in sections), opening.figure]
+    images = _save_figures(run, list(filter(None, figures)))
     blocks = [
         {
             "section": section,
             "table": None if section.table is None else as_text(section.table),
-            "image": section.figure and _save_figure(run, *section.figure),
+            "image": section.figure and images.get(section.figure),
         }
         for section in sections
     ]
@@ -87,7 +109,7 @@ def write_page(run: RunFolder, title: str, opening: Opening, sections: Iterable[
         title=title,
         opening=opening,
         facts=facts,
-        image=opening.figure and _save_figure(run, *opening.figure),
+        image=opening.figure and images.get(opening.figure),
         blocks=blocks,
         stages=run.finished,
     )

@@ -64,6 +64,19 @@ def _prompt_stage(plan: Plan, source: ModelSource, examples: str, shots: int) ->
     )
 
 
+def _steps_when_unable(steps: Sequence[str], finding: str, ability: float, stop: bool) -> list[str]:
+    note(f"{finding} (exact match {ability:.2f}), so it will get no verdict on use.")
+    if stop:
+        note("Stopping here, as --stop-if-unable asks.")
+        return []
+    if set(steps) - {"probe"}:
+        note(
+            "Erasing or swapping can take many times as long as the probes. To leave it out, "
+            "interrupt this and run rasp-probe, or add --stop-if-unable."
+        )
+    return list(steps)
+
+
 def pretrained_command(
     task: str,
     steps: Sequence[str],
@@ -75,6 +88,7 @@ def pretrained_command(
     shots: int,
     loading: Loading,
     out: Path | None,
+    stop_if_unable: bool = False,
 ) -> Outcome:
     for name in overrides:
         require_choice("setting for a pretrained model", name, PRETRAINED_SETTINGS)
@@ -117,7 +131,9 @@ def pretrained_command(
         run.ensure(stage("evaluate"), evaluate)
         run.describe({"input": task_source(plan), "preset": preset})
         if (ability := results.exact_match()) < COMPETENT:
-            note(f"{model} cannot do {plan.task.name} (exact match {ability:.2f}).")
+            steps = _steps_when_unable(
+                steps, f"{model} cannot do {plan.task.name}", ability, stop_if_unable
+            )
         for name in steps:
             run.ensure(stage(name), partial(results.measure, name, subject))
         tables, report = results.report(plan)

@@ -138,6 +138,12 @@ class ModelSource:
             raise InputError(f"The text that starts {start!r} {error.problem}") from error
         return prompts
 
+    def free_memory(self) -> int:
+        """In bytes, on the model's device."""
+        return (
+            torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else free_memory()
+        )
+
     def _require_room(self, *, trained: bool) -> None:
         dtype = getattr(torch, self.dtype)
         if trained:

@@ -16,6 +16,7 @@ from experiments.method.findings import Findings
 from experiments.method.maps.behaviour import measure_behaviour
 from experiments.method.maps.choices import Choices
 from experiments.method.maps.design import SPLIT_NAMES, BySite
+from experiments.method.maps.learned import search_rows
 from experiments.method.maps.probes import probe_sites
 from experiments.method.maps.subspaces import fit_subspace
 from experiments.method.maps.swaps import swap_sites
@@ -74,11 +75,23 @@ class AskStages:
     def __init__(self, run: RunFolder, question: Question, source: ModelSource) -> None:
         self._run, self._question, self._source = run, question, source
         self._labels = {"model": source.name, "variable": question.table.texts.variable}
+        self._sites = [site for of_part in question.sites.values() for site in of_part]
         self._stage = partial(Stage, seed=question.table.design.seed, device=str(source.device))
 
     def _read(self, model: Model) -> dict[str, BySite]:
-        sites = [site for of_part in self._question.sites.values() for site in of_part]
-        return read_positions(model, self._question.prompts, self._question.positions, sites)
+        return read_positions(model, self._question.prompts, self._question.positions, self._sites)
+
+    @cached_property
+    def _gradients(self) -> dict[str, BySite]:
+        """What the learned subspaces start from, at every position that is edited."""
+        question, model = self._question, self._source.trained()
+        assert question.choices
+        edited = {
+            name: np.concatenate(at) for name, at in question.positions.items() if name != MEAN
+        }
+        rows = search_rows(question.table.design)
+        found = question.choices.gradients_at(model, rows, self._sites, list(edited.values()))
+        return dict(zip(edited, found, strict=True))
 
     @cached_property
     def _trained(self) -> dict[str, BySite]:
@@ -190,9 +203,8 @@ class AskStages:
     def _swap(self, choices: Choices, position: str, part: str) -> Findings:
         question, x = self._question, self._at(self._trained, position, part)
         there = self._editing_at(choices, position)
-        return swap_sites(
-            self._source.trained(), there, x, question.table.design, refine=question.refine
-        )
+        model, gradients = self._source.trained(), self._gradients[position]
+        return swap_sites(model, there, x, gradients, question.table.design, refine=question.refine)
 
     def _probe(self, position: str, part: str) -> Findings:
         design, trained = self._question.table.design, self._at(self._trained, position, part)

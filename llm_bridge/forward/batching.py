@@ -41,7 +41,10 @@ class Batching:
         trial = inputs.take(list(dict.fromkeys([order[-1], order[len(order) // 2], order[0]])))
         self._failed = not self._agrees(trial)
         if len(trial) > 1:
-            self._passed.append((low, high))
+            # A length at which the model changes would lie inside one of two checks that meet.
+            met = [span for span in self._passed if span[0] <= high and low <= span[1]]
+            ends = [low, high, *(end for span in met for end in span)]
+            self._passed.append((min(ends), max(ends)))
         return not self._failed
 
     def _read(self, inputs: Inputs, *, shortcut: bool) -> Float[Tensor, "layer mark width"]:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+from transformers import DynamicCache
 
 from llm_bridge.forward import layouts, passes
 from llm_bridge.forward.batches import in_batches
@@ -88,6 +89,8 @@ class HookedModel:
         self.sites = Sites(module)
         self.depth = len(self.sites.blocks)
         self._paths = Paths(module, self.sites)
+        self.recall = self._paths.recall
+        """Give it `room`, and the texts that `read` then sees are not run again by later calls."""
         self._batching = Batching(module, self.sites)
         self._has_gradients = False
         self._once(lambda: require_a_row_a_token(module, self.sites))
@@ -140,12 +143,14 @@ class HookedModel:
         order = np.argsort([edit.site.last_untouched_layer for edit in edits], kind="stable")
         restore: Any = slice(None) if (np.diff(order) > 0).all() else np.argsort(order).tolist()
         per_call, choice = min(edits_per_call(inputs), len(edits)), None
+        recalls = not gradients and self.recall.holds(inputs)
 
         def work(texts: list[int]) -> Tensor:
             nonlocal choice
             batch, marks = inputs.take(texts), inputs.marks_of(texts)
             ordered = [edits[at].at_marks(marks) for at in order]
-            choice = self.path = choice or self._paths.choose(_with_an_answer(batch), ordered)
+            choice = choice or self._paths.choose(_with_an_answer(batch), ordered, recalls=recalls)
+            self.path = choice
             # A cache is updated in place, which a backward pass cannot always follow.
             path = (
                 self._paths.plain_hooks
@@ -199,18 +204,21 @@ class HookedModel:
         """`work` on batches with one variant of each text. A prefix runs once, if that is right."""
         lengths = [len(ids) for ids in inputs.ids]
 
+        recalls = not gradients and self.recall.holds(inputs)
+
         def check(texts: list[int]) -> PathChoice:
-            batch = _with_an_answer(inputs.take(texts)).marked_everywhere()
-            return self._paths.choose(batch, [Edit(Site(0))])
+            batch = _with_an_answer(inputs.take(texts))
+            batch = batch if recalls else batch.marked_everywhere()
+            return self._paths.choose(batch, [Edit(Site(0))], recalls=recalls)
 
         is_packed = False
-        if len(inputs.prefix):
+        if len(inputs.prefix) or recalls:
             self.path = next(self._in_batches(inputs, lengths, check, batched=batched))[1]
-            is_packed = self.path.is_packed
+            is_packed = self.path.recalls if recalls else self.path.is_packed
 
         def lay_out_and_work(texts: list[int]) -> Result:
             if is_packed:
-                return work(texts, self._paths.packed_layout(inputs.take(texts)))
+                return work(texts, self._paths.packed_layout(inputs.take(texts), recalls=recalls))
             return work(texts, layouts.whole_texts(self.module, inputs.take(texts)))
 
         sizes = lengths if is_packed else [len(inputs.prefix) + length for length in lengths]
@@ -230,9 +238,29 @@ class HookedModel:
             self.sites.module(site)
         is_safe = self._may_batch(inputs)
 
-        def work(_: list[int], layout: layouts.Layout) -> list[Tensor]:
+        def read(layout: layouts.Layout) -> list[Tensor]:
             with faster_kernels(self.module) if is_safe else nullcontext():
                 return passes.read_marks(self.module, self.sites, layout, sites, shortcut=is_safe)
+
+        def read_and_keep(texts: list[int], layout: layouts.Layout) -> list[Tensor]:
+            cache = DynamicCache()
+            arguments = layout.arguments | {
+                layouts.cache_argument(self.module): cache,
+                "use_cache": True,
+            }
+            try:
+                found = read(replace(layout, arguments=arguments))
+            except Exception:  # a family that wants a cache of its own, or no room for one
+                self.recall.forget()
+                return read(layout)
+            self.recall.keep([inputs.ids[text] for text in texts], cache)
+            return found
+
+        can_keep = is_safe and Site(self.depth - 1) in sites
+        can_keep = can_keep and not len(inputs.prefix) and not self.recall.holds(inputs)
+
+        def work(texts: list[int], layout: layouts.Layout) -> list[Tensor]:
+            return read_and_keep(texts, layout) if can_keep and self.recall.room else read(layout)
 
         batches = self._single_passes(inputs, work, batched=is_safe)
         found = _gather(inputs, sites, batches, on_progress)

@@ -58,6 +58,11 @@ def _accepted_inputs(model: Model) -> Any:
     return inspect.signature(unwrapped.forward).parameters
 
 
+def cache_argument(model: Model) -> str:
+    accepted = _accepted_inputs(model)
+    return next((name for name in _CACHE_ARGUMENTS if name in accepted), "cache")
+
+
 def cache_of(model: Model, ids: Sequence[int]) -> Cache:
     if not len(ids):
         return {}
@@ -66,8 +71,9 @@ def cache_of(model: Model, ids: Sequence[int]) -> Cache:
     if "logits_to_keep" in accepted:
         arguments["logits_to_keep"] = 1
     output = model(**arguments)
-    argument = next((name for name in _CACHE_ARGUMENTS if name in accepted), "cache")
-    return {argument: next(output[name] for name in _CACHE_ARGUMENTS if name in output)}
+    return {
+        cache_argument(model): next(output[name] for name in _CACHE_ARGUMENTS if name in output)
+    }
 
 
 def pad_right(texts: Ragged, device: torch.device) -> Int[Tensor, "batch seq"]:
@@ -150,12 +156,19 @@ def _offsets(sizes: Int[np.ndarray, " text"], one_row: bool) -> tuple[np.ndarray
     return sizes.sum() - sizes.cumsum(), sizes.sum()
 
 
-def packed(model: Model, inputs: Inputs, after_layers: Sequence[int], prefix: Cache) -> Layout:
+def packed(
+    model: Model,
+    inputs: Inputs,
+    after_layers: Sequence[int],
+    cache: Cache,
+    known: Int[np.ndarray, " text"] | None = None,
+) -> Layout:
     """All variants in one row: the text, then a copy of its tail for each of `after_layers`.
 
     A copy sees the text before the tail, and itself. The last variant needs no copy, since it
     edits the text's own tail once the others have left it. With a prefix, whose cache would have
-    to be repeated for each row, all the texts share one row.
+    to be repeated for each row, all the texts share one row. With `known`, the cache instead has a
+    row for each text, which holds that many tokens from before it.
     """
     one_row, copies = bool(len(inputs.prefix)), len(after_layers)
     lengths = np.array([len(ids) for ids in inputs.ids])
@@ -188,17 +201,19 @@ def packed(model: Model, inputs: Inputs, after_layers: Sequence[int], prefix: Ca
     if inputs.masks is None:
         visible &= position[:, :, None] >= position[:, None]
     visible &= before_tail[:, None].bool() | (variant[:, None] == variant)
-    visible = torch.nn.functional.pad(visible, (len(inputs.prefix), 0), value=True)
+    known = np.full(len(ids), len(inputs.prefix)) if known is None else known
+    cached = to_device(torch.from_numpy(known), device)[:, None]
+    sees_cache = torch.arange(int(known.max()), device=device) < cached
+    visible = torch.cat([sees_cache[:, None].expand(-1, total, -1), visible], dim=2)
     arguments = {
         "input_ids": ids,
-        "position_ids": position + len(inputs.prefix) + _first_position(model),
+        "position_ids": position + cached + _first_position(model),
         "attention_mask": _additive_mask(model, visible),
-        "use_cache": bool(prefix),
+        "use_cache": bool(cache),
     }
     growth = None
     if copies:
         tails, in_tail = np.zeros((len(ids), tail_width), np.int64), positions >= firsts[texts]
         tails[rows[in_tail], columns[0, in_tail] - width] = columns[-1, in_tail]
         growth = Growth(to_device(torch.from_numpy(tails), device), after_layers, int(width))
-    # A pass adds to the cache that it is given, so it gets a copy.
-    return _layout(arguments | copy.deepcopy(prefix), inputs, locate, growth)
+    return _layout(arguments | cache, inputs, locate, growth)

@@ -40,8 +40,9 @@ def _take(hidden: Hidden, index: Index) -> Rows:
     return hidden[tuple(index.to(hidden.device))]
 
 
-def _put(hidden: Hidden, index: Index, rows: Rows) -> Hidden:
-    return hidden.index_put(tuple(index.to(hidden.device)), rows.to(hidden.dtype))
+def _put(hidden: Hidden, index: Index, rows: Rows, *, in_place: bool = False) -> Hidden:
+    put = hidden.index_put_ if in_place else hidden.index_put
+    return put(tuple(index.to(hidden.device)), rows.to(hidden.dtype))
 
 
 def apply_edit(x: Rows, edit: Edit) -> Rows:
@@ -60,7 +61,7 @@ def apply_edit(x: Rows, edit: Edit) -> Rows:
     return x if edit.shift is None else x + tensor(edit.shift)
 
 
-def _edit_variants(edits: Sequence[Edit], index: Index, hidden: Hidden) -> Hidden:
+def _edit_variants(edits: Sequence[Edit], index: Index, in_place: bool, hidden: Hidden) -> Hidden:
     """`index` has the marks of each edit's variant in turn."""
     x = _take(hidden, index)
     marks = len(x) // len(edits)
@@ -70,7 +71,7 @@ def _edit_variants(edits: Sequence[Edit], index: Index, hidden: Hidden) -> Hidde
         changed = apply_edit(x, Edit.swap(edits[0].site, np.concatenate(vectors)))
     else:
         changed = torch.cat(list(map(apply_edit, x.split(marks), edits)))
-    return _put(hidden, index, changed)
+    return _put(hidden, index, changed, in_place=in_place)
 
 
 def _without_last_slots(value: Any, total: int, absent: int) -> Any:
@@ -193,7 +194,9 @@ def edited_logits(
             undo.enter_context(_growing(sites, layout.growth))
         for site, variants in variants_by_site.items():
             index = _index(layout.marks[:, variants], input_device(model))
-            change = partial(_edit_variants, [edits[variant] for variant in variants], index)
+            # Otherwise each head's edit would copy the outputs of all the heads.
+            in_place = shortcuts and site.part == "head" and not torch.is_grad_enabled()
+            change = partial(_edit_variants, [edits[at] for at in variants], index, in_place)
             undo.enter_context(sites.hook(site, change, layout.batch))
         top = len(sites.blocks) - 1
         # A backward pass would spread the NaN of the slots that are left out.
@@ -201,6 +204,31 @@ def edited_logits(
             answering = _index(_answering_in(top, layout), input_device(model))
             undo.enter_context(_mlp_only_at(sites.blocks[top], answering))
         return answer_logits(model, layout, skip_vocabulary=shortcuts)
+
+
+def logits_with_one_patch_each(
+    model: Model,
+    sites: Sites,
+    layout: Layout,
+    layers: Sequence[int],
+    vectors: Float[np.ndarray, "text width"],
+    *,
+    shortcut: bool,
+) -> Float[Tensor, "text vocab"]:
+    """Each text of a layout of whole texts has its one mark replaced, after its own layer."""
+    device = input_device(model)
+    with ExitStack() as undo:
+        for layer in set(layers):
+            texts = np.flatnonzero(np.equal(layers, layer))
+            index, edit = (
+                _index(layout.marks[:, :, texts], device),
+                Edit.swap(Site(layer), vectors[texts]),
+            )
+            change = partial(_edit_variants, [edit], index, False)
+            undo.enter_context(sites.hook(edit.site, change, layout.batch))
+        if shortcut:
+            undo.enter_context(_mlp_only_at(sites.blocks[-1], _index(layout.answering, device)))
+        return answer_logits(model, layout)[0]
 
 
 def read_marks(

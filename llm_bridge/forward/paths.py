@@ -4,7 +4,9 @@ Each takes edits in the order of the layers that they leave untouched.
 """
 
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +17,7 @@ from torch import Tensor
 from llm_bridge.forward import agreement, layouts
 from llm_bridge.forward.kernels import faster_kernels
 from llm_bridge.forward.passes import Logits, edited_logits
+from llm_bridge.forward.recall import Recall
 from llm_bridge.forward.sites import Sites
 from llm_bridge.loading.models import Model, text_config
 from stats.edits import Edit, Site
@@ -35,6 +38,8 @@ class PathChoice:
     name: str
     error: float
     rejected: dict[str, str]
+    recalls: bool = False
+    """Whether the texts' starts come from an earlier pass."""
 
     @property
     def is_packed(self) -> bool:
@@ -89,19 +94,22 @@ class _Reach(NamedTuple):
     slots: int
     prefix: int
     places: frozenset[tuple[int, str]]
+    recalls: bool
 
     @classmethod
-    def of(cls, inputs: Inputs, edits: Sequence[Edit]) -> "_Reach":
+    def of(cls, inputs: Inputs, edits: Sequence[Edit], recalls: bool) -> "_Reach":
         tails, lengths = tail_lengths(inputs), [len(ids) for ids in inputs.ids]
         in_a_row = sum if len(inputs.prefix) else max
         slots = in_a_row(lengths) + (len(edits) - 1) * in_a_row(tails)
         places = frozenset((edit.site.layer, edit.site.part) for edit in edits)
-        return cls(max(lengths), max(tails), slots, len(inputs.prefix), places)
+        return cls(max(lengths), max(tails), slots, len(inputs.prefix), places, recalls)
 
     def covers(self, other: "_Reach") -> bool:
         no_longer = other.length <= self.length and other.tail <= self.tail
         no_wider = other.slots <= self.slots and other.places <= self.places
-        return no_longer and no_wider and other.prefix == self.prefix
+        return (
+            no_longer and no_wider and (other.prefix, other.recalls) == (self.prefix, self.recalls)
+        )
 
 
 class Paths:
@@ -109,21 +117,35 @@ class Paths:
 
     def __init__(self, model: Model, sites: Sites) -> None:
         self._model, self._sites = model, sites
+        self.recall = Recall()
         self._passed: dict[_Reach, PathChoice] = {}
         self._prefix_cache: dict[tuple[int, ...], layouts.Cache] = {}
 
     def __getitem__(self, choice: PathChoice) -> Path:
-        return getattr(self, choice.name)
+        path = getattr(self, choice.name)
+        return partial(path, recalls=True) if choice.recalls else path
 
-    def packed_layout(self, inputs: Inputs, after_layers: Sequence[int] = ()) -> layouts.Layout:
+    def packed_layout(
+        self, inputs: Inputs, after_layers: Sequence[int] = (), *, recalls: bool = False
+    ) -> layouts.Layout:
+        if recalls:
+            ends, cache, known = self.recall.recall(inputs)
+            named = {layouts.cache_argument(self._model): cache}
+            return layouts.packed(self._model, ends, after_layers, named, known)
         prefix = tuple(inputs.prefix)
         if prefix not in self._prefix_cache:
             self._prefix_cache = {prefix: layouts.cache_of(self._model, prefix)}
-        return layouts.packed(self._model, inputs, after_layers, self._prefix_cache[prefix])
+        # A pass adds to the cache that it is given, so it gets a copy.
+        return layouts.packed(
+            self._model, inputs, after_layers, deepcopy(self._prefix_cache[prefix])
+        )
 
-    def shared_prefix(self, inputs: Inputs, edits: Sequence[Edit]) -> Logits:
+    def shared_prefix(
+        self, inputs: Inputs, edits: Sequence[Edit], *, recalls: bool = False
+    ) -> Logits:
         """One pass, in which whatever lies below an edit or before its marks runs once."""
-        layout = self.packed_layout(inputs, [edit.site.last_untouched_layer for edit in edits[:-1]])
+        after_layers = [edit.site.last_untouched_layer for edit in edits[:-1]]
+        layout = self.packed_layout(inputs, after_layers, recalls=recalls)
         with faster_kernels(self._model):
             return edited_logits(self._model, self._sites, layout, edits, shortcuts=True)
 
@@ -157,16 +179,17 @@ class Paths:
         layout = layouts.whole_texts(self._model, text)
         return torch.cat([edited_logits(self._model, self._sites, layout, [e]) for e in edits])
 
-    def choose(self, batch: Inputs, edits: Sequence[Edit]) -> PathChoice:
+    def choose(self, batch: Inputs, edits: Sequence[Edit], *, recalls: bool = False) -> PathChoice:
         """Compare each path with plain hooks, by large patches of the largest batch's first text.
 
         The packed path is checked again only for a call that asks more of it than one that passed.
+        With `recalls`, it is first tried with the texts' starts from `recall`.
         """
         # Each place's last edit lies farthest from the text, where local attention goes wrong.
         checked = {(edit.site.layer, edit.site.part): at for at, edit in enumerate(edits)}.values()
         filler = [at for at in range(len(edits)) if at not in checked]
         tried = sorted([*checked, *filler[: max(0, edits_per_call(batch) - len(checked))]])
-        reach = _Reach.of(batch, [edits[at] for at in tried])
+        reach = _Reach.of(batch, [edits[at] for at in tried], recalls)
         for known, choice in self._passed.items():
             if known.covers(reach):
                 return choice
@@ -182,9 +205,15 @@ class Paths:
         patched = {at: _for_first_text(p, batch) for at, p in zip(checked, patches, strict=True)}
         trial = [patched.get(at, edits[at]) for at in tried]
         rejected = {}
-        for path in (self.shared_prefix, self.copied_cache):
-            name, longest = path.__name__, reach.prefix + reach.length
-            if path == self.shared_prefix and (reason := _why_not_packed(self._model, longest)):
+        candidates = [PathChoice(name, 0.0, {}) for name in ("shared_prefix", "copied_cache")]
+        if recalls:
+            candidates.insert(0, replace(candidates[0], recalls=True))
+        for candidate in candidates:
+            name, path, longest = candidate.name, self[candidate], reach.prefix + reach.length
+            if rejected and recalls:
+                self.recall.forget()
+            rejected.pop(name, None)
+            if candidate.is_packed and (reason := _why_not_packed(self._model, longest)):
                 rejected[name] = reason
                 continue
             try:
@@ -199,9 +228,10 @@ class Paths:
                 rejected[name] = f"{type(failure).__name__}: {failure}".splitlines()[0]
                 continue
             if share <= agreement.tolerance(self._model.dtype):
-                choice = PathChoice(name, (found - truth).abs().max().item(), rejected)
+                error = (found - truth).abs().max().item()
+                choice = replace(candidate, error=error, rejected=rejected)
                 if choice.is_packed:
-                    self._passed[reach] = choice
+                    self._passed[reach._replace(recalls=choice.recalls)] = choice
                 return choice
             rejected[name] = f"logits differ from plain hooks by {share:.2g} of a patch's effect"
         return PathChoice(self.plain_hooks.__name__, 0.0, rejected)

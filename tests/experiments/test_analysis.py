@@ -21,6 +21,7 @@ from experiments.fars.geometry import (
     paper_subspaces,
     unseen_concepts,
 )
+from experiments.fars.geometry.features import Features
 from experiments.fars.geometry.folds import Choice, choose, concept_coordinates, folds
 from experiments.run_folder.files import where
 from llm_bridge.triform import build_triform
@@ -42,7 +43,7 @@ def accuracy(x, labels, train, test):
 
 def test_the_papers_protocol_matches_scikit_learn_and_scipy():
     x, d = World("planted", 0).activations[:, :1], FULL_DESIGN
-    table = paper_subspaces.paper_subspaces(x, d, SETTINGS).tables["subspace"]
+    table = paper_subspaces.paper_subspaces(Features.of(x), d, SETTINGS).tables["subspace"]
     everything = np.ones(len(x), bool)
     spaces = {
         "full": x[:, 0],
@@ -62,12 +63,14 @@ def test_the_papers_protocol_matches_scikit_learn_and_scipy():
 
 def test_wide_noise_passes_the_papers_protocol_but_not_its_controls():
     x = np.random.default_rng(0).normal(size=(324, 1, 1600))
-    paper = paper_subspaces.paper_subspaces(x, FULL_DESIGN, replace(SETTINGS, refits=2)).evidence
+    paper = paper_subspaces.paper_subspaces(
+        Features.of(x), FULL_DESIGN, replace(SETTINGS, refits=2)
+    ).evidence
     for name, least in (("paper/fars_rsa", 0.37), ("paper/fars_probe", 0.9)):
         assert min(paper[name].estimate, paper[name].null) > least
-    held = where(controlled_subspaces.by_layer(x, FULL_DESIGN, SETTINGS), space="fars").dropna(
-        subset="null"
-    )
+    held = where(
+        controlled_subspaces.by_layer(Features.of(x), FULL_DESIGN, SETTINGS), space="fars"
+    ).dropna(subset="null")
     np.testing.assert_allclose(held["value"], held["null"], atol=0.03)
 
 
@@ -116,7 +119,9 @@ def fixed_choices(design, *, hide_form=True, k=3):
 
 def test_each_hidden_form_and_each_pair_of_forms_match_a_plain_loop():
     d, x = SMALL, World("prose", 0, design=SMALL).activations
-    found = form_by_form.hidden_forms(x, d, fixed_choices(d), SETTINGS, "trained").tables
+    found = form_by_form.hidden_forms(
+        Features.of(x), d, fixed_choices(d), SETTINGS, "trained"
+    ).tables
     hidden, rows = d.forms.index("zh"), []
     for i in d.rows_of("zh"):
         for j in np.flatnonzero((d.form != hidden) & (d.part != d.part[i])):
@@ -139,14 +144,14 @@ def test_the_fall_in_form_rsa_is_that_of_the_held_out_distances():
         fold_scores.form_rsa(d, fold_scores.held_out_rdm(d, views(x, d, choices))).rho
         for views in (controlled_subspaces.centred_views, controlled_subspaces.fars_views)
     )
-    evidence = form_by_form.form_suppression(x, d, choices, SETTINGS).evidence
+    evidence = form_by_form.form_suppression(Features.of(x), d, choices, SETTINGS).evidence
     assert evidence["form_drop"].estimate == pytest.approx(full - fars)
 
 
 def test_centring_alone_is_no_gain():
     x = World("weak", 0, design=SMALL).activations
     plain, shifted = (
-        controlled_subspaces.nested(x[:, :1] + offset, SMALL, SETTINGS, "m").evidence
+        controlled_subspaces.nested(Features.of(x[:, :1] + offset), SMALL, SETTINGS, "m").evidence
         for offset in (0, 50 * np.eye(48)[0])
     )
     name = "m/centred_concept_rsa"
@@ -158,7 +163,7 @@ def test_left_out_concepts_are_scored_in_a_subspace_that_has_not_seen_their_form
     is_left, changed = d.concept < 9, x.copy()
     changed[~is_left & (d.form == 0)] *= -1
     before, after = (
-        unseen_concepts._views(y, d, is_left, fixed_choices(d), np.eye(48)[:5])["fars"]
+        unseen_concepts._views(y, d, is_left, fixed_choices(d), {0: y[:, 0, :5]})["fars"]
         for y in (x, changed)
     )
     for (fold, first), (_, second) in zip(before, after, strict=True):
@@ -206,9 +211,9 @@ def test_a_model_beside_a_copy_of_itself_is_at_its_ceiling():
 
 def test_shared_wording_survives_new_instances_but_not_a_new_form():
     x = World("wording", 0).activations[:, :1]
-    table = where(controlled_subspaces.by_layer(x, FULL_DESIGN, SETTINGS), space="fars").set_index(
-        "metric"
-    )
+    table = where(
+        controlled_subspaces.by_layer(Features.of(x), FULL_DESIGN, SETTINGS), space="fars"
+    ).set_index("metric")
     assert table.loc["concept_rsa", "value"] > 0.1
     assert abs(table.loc["new_form_concept_rsa", "value"]) < 0.05
 

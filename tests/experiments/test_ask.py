@@ -154,13 +154,14 @@ def test_refining_finds_what_the_gradient_at_the_base_cannot_see():
         return -np.c_[np.cosh(moved[:, 0]) ** -2, 2 * moved[:, 1], np.zeros((len(moved), 4))]
 
     choices = SimpleNamespace(
-        gradients=lambda model, rows, sites: {site: gradient(x[rows])},
         gradients_under=lambda model, rows, edits: [
             gradient(edit.toward @ edit.read.T @ edit.read) for edit in edits
         ],
     )
     design = SimpleNamespace(seed=0, sources=rows + 40, swappable=lambda split: rows)
-    search = learned.LearnedSubspaces(None, choices, {site: x}, design, rank=1)
+    search = learned.LearnedSubspaces(
+        None, choices, {site: x}, {site: gradient(x[rows])}, design, rank=1
+    )
     start = search.closed_form(site)
     before, after = (
         -margin(x[40:] @ basis.T @ basis).mean()

@@ -225,7 +225,8 @@ def test_an_old_folder_opens_with_an_answer_and_draws_no_figure_twice(
 ):
     drawn = []
     monkeypatch.setattr(
-        "experiments.pages.page._save_figure", lambda _, name, __: drawn.append(name)
+        "experiments.pages.page._save_figures",
+        lambda _, figures: drawn.extend(name for name, _ in figures) or {},
     )
     folder = shutil.copytree(FORMAT_1 / kind, tmp_path / kind)
     printed = succeed("report", folder).out

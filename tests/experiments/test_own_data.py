@@ -21,6 +21,7 @@ from experiments.fars.built_in import MATCHED
 from experiments.fars.causal.donors import find_donors
 from experiments.fars.design import Design
 from experiments.fars.geometry import analysis, controlled_subspaces
+from experiments.fars.geometry.features import Features
 from experiments.fars.geometry.spelling import spelling_scores
 from experiments.fars.settings import Settings, make_settings
 from experiments.fars.user_arrays import read_activations
@@ -299,7 +300,7 @@ def test_an_unbalanced_design_is_at_chance_without_a_concept_and_finds_a_planted
         design = Design.of(unbalanced(seed)).core[0]
         x = activations(design.stimuli, seed, concept=concept)
         settings = Settings(permutations=99, resamples=20, seed=seed)
-        evidence = controlled_subspaces.nested(x, design, settings, "trained").evidence
+        evidence = controlled_subspaces.nested(Features.of(x), design, settings, "trained").evidence
         return [(own.estimate - own.null, own.p) for own in evidence.values()]
 
     null = np.array([scores(seed, concept=0) for seed in range(15)])

@@ -17,8 +17,11 @@ def test_a_model_that_cannot_do_the_task_gets_tables_but_no_verdict_on_use(model
         tmp_path,
     ]
     options += ["--set=train_length=10", "--set=test_length=12", "--set=vocab_size=14", "--shots=2"]
+    stopped = succeed("rasp-erase", *options, "--stop-if-unable")
+    assert "cannot do copy" in stopped.err and "Running probe" not in stopped.err
+    assert "Can the model do the task?" in stopped.out
     result = succeed("rasp-erase", *options, "--json")
-    assert "cannot do copy" in result.err
+    assert result.err.index("or add --stop-if-unable") < result.err.index("Running probe")
     (ability,) = json.loads(result.out)["tables"]["Can the model do the task?"]
     assert ability["can do it"] == "no, so no verdict on use"
     probes, erasure = (

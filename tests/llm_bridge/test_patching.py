@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -12,7 +14,7 @@ from llm_bridge.loading.models import find_blocks
 from llm_bridge.triform import build_triform
 from stats.edits import Edit, Site
 from stats.inputs import Inputs
-from tests.tiny_models import VOCAB, tiny_model, tiny_multimodal
+from tests.tiny_models import FAMILIES, VOCAB, tiny_model, tiny_multimodal
 
 
 @torch.no_grad()
@@ -182,3 +184,30 @@ def test_overlap_and_kl_match_sets_and_scipy():
         p, q = references[j].astype(float), variants[i].astype(float)
         assert overlaps.numpy()[i, j] == len(set(p.argsort()[-10:]) & set(q.argsort()[-10:])) / 10
         assert kls.numpy()[i, j] == pytest.approx(entropy(softmax(p), softmax(q)), rel=1e-4)
+
+
+@pytest.mark.parametrize("scale", [0.01, 1, 40], ids=["small", "large", "past float32"])
+def test_overlap_and_kl_hold_in_a_large_vocabulary(scale):
+    rng = np.random.default_rng(0)
+    references = 5 * rng.normal(size=(3, 1000)).astype(np.float32) - 100
+    variants = references[0] + scale * rng.normal(size=(20, 1000)).astype(np.float32)
+    variants[::2, -1] = references.max()  # among the words that fill no block
+    overlaps, kls = measure_effects(torch.tensor(variants), torch.tensor(references))
+    for i, j in np.ndindex(20, 3):
+        p, q = references[j].astype(float), variants[i].astype(float)
+        assert overlaps.numpy()[i, j] == len(set(p.argsort()[-10:]) & set(q.argsort()[-10:])) / 10
+        assert kls.numpy()[i, j] == pytest.approx(entropy(softmax(p), softmax(q)), rel=1e-4)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "bloom", "mamba", "mixes the batch"])
+def test_a_list_of_texts_gets_one_patch_each(family, tokenizer):
+    model = tiny_model(family if family in FAMILIES else "llama")
+    if family not in FAMILIES:
+        find_blocks(model)[1].register_forward_hook(lambda _, inputs, out: out + out.mean())
+    texts, layers = ["a box", "The red box is wet, and so on.", "x = 7"], [1, 0, 2]
+    vectors = np.random.default_rng(0).normal(size=(3, 32)).astype(np.float32)
+    expected = map(partial(one_hooked_forward, model), tokenizer(texts).input_ids, layers, vectors)
+    found = llm_bridge.patched_logits(model, tokenizer, texts, layers, vectors)
+    np.testing.assert_allclose(found, np.stack(list(expected)), atol=1e-4)
+    with pytest.raises(ValueError, match="3 texts but 2 vectors"):
+        llm_bridge.patched_logits(model, tokenizer, texts, 1, vectors[:2])

@@ -16,7 +16,7 @@ from experiments.fars.geometry.folds import Fold
 from experiments.fars.settings import Settings
 from experiments.run_folder.pieces import Keep, keep_nothing
 from stats.checks import Matrix
-from stats.subspace import Basis
+from stats.subspace import Basis, leading_axes
 
 SHARED_ENDING = "\nEnd."
 
@@ -85,7 +85,7 @@ def _methods(
     methods = [
         Method("full", _whole),
         Method("fars", in_subspace(fars)),
-        Method("pca", in_subspace(stats.pca(x).basis[:k])),
+        Method("pca", in_subspace(leading_axes(x, k))),
         *(Method("random", rule, draw) for draw, rule in enumerate(randoms)),
     ]
     if not donors.strict:
@@ -96,7 +96,7 @@ def _methods(
     return [
         *methods,
         Method("fars_held_out", by_part([concept_basis(x, design, rows, k) for rows in others])),
-        Method("pca_held_out", by_part([stats.pca(x[rows]).basis[:k] for rows in others])),
+        Method("pca_held_out", by_part([leading_axes(x[rows], k) for rows in others])),
         Method("full_strict", _whole, strict=True),
         Method("fars_strict", strict, strict=True),
         Method("equal_norm", as_large_as(strict, randoms[0]), strict=True),

@@ -1,11 +1,12 @@
 """Every analysis that needs only activations, under the paper's protocol and the controls."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import numpy as np
 
-from experiments.fars.design import PARTS, Activations, Design
+from experiments.fars.design import PARTS, Design
 from experiments.fars.geometry import (
     controlled_subspaces,
     form_by_form,
@@ -13,10 +14,12 @@ from experiments.fars.geometry import (
     paper_subspaces,
     unseen_concepts,
 )
+from experiments.fars.geometry.features import Features
 from experiments.fars.settings import Settings
 from experiments.method.checks import Measure
 from experiments.method.findings import Findings
 from experiments.resources.memory import require_memory
+from experiments.resources.workers import workers
 from llm_bridge.stimuli.spelling import ngram_features
 from stats.checks import Matrix
 from stats.errors import InputError
@@ -41,6 +44,7 @@ PAPER_STEPS = 3
 MAX_STIMULI = 3240
 MAX_CONCEPTS = 200
 MAX_FORMS = 32
+_WORTH_WORKERS = 2**21  # values; fewer are analysed sooner than processes start
 
 Advance = Callable[[], None]
 
@@ -64,25 +68,31 @@ def check_analysis_size(design: Design, values_a_row: int = 0) -> None:
     require_memory(needed, f"The analysis of {rows} stimuli", "Give it fewer.")
 
 
+def sharing_cores(design: Design, values_a_row: int) -> AbstractContextManager[None]:
+    """Inside, an analysis of this size and its figures use every core, if that is worth it."""
+    rows = len(design.stimuli)
+    return workers(200 * rows**2) if rows * values_a_row >= _WORTH_WORKERS else nullcontext()
+
+
 def paper_analysis(
-    activations: Activations,
+    features: Features,
     design: Design,
     surface: Matrix | None,
     settings: Settings,
     advance: Advance,
 ) -> Findings:
     """Every analysis under the paper's protocol. `advance` is called `PAPER_STEPS` times."""
-    findings = Findings()
+    findings, activations = Findings(), features.rotated
     if findings.attempt("RSA", full_space.model_rsa, activations, design, surface, settings):
         findings.attempt("the peak of RSA", full_space.paper_middle_peak, findings.tables["rsa"])
     cka = partial(full_space.form_cka, controlled=settings.controlled)
     findings.attempt("CKA", cka, activations, design)
     findings.attempt(
-        "agnostic neurons", full_space.agnostic_neurons, activations, design, "trained"
+        "agnostic neurons", full_space.agnostic_neurons, features.neurons, design, "trained"
     )
     advance()
     found = findings.attempt(
-        "subspaces", paper_subspaces.paper_subspaces, activations, design, settings
+        "subspaces", paper_subspaces.paper_subspaces, features, design, settings
     )
     advance()
     if found:
@@ -97,12 +107,13 @@ def paper_analysis(
     return findings
 
 
-def _held_out_cka(activations: Activations, design: Design, name: str) -> Findings:
-    return Findings(evidence={f"{name}/cka": full_space.cross_instance_cka(activations, design)})
+def _held_out_cka(features: Features, design: Design, name: str) -> Findings:
+    measure = full_space.cross_instance_cka(features.rotated, design)
+    return Findings(evidence={f"{name}/cka": measure})
 
 
 def beside_baselines(
-    features: Mapping[str, Activations], design: Design, settings: Settings, advance: Advance
+    features: Mapping[str, Features], design: Design, settings: Settings, advance: Advance
 ) -> Findings:
     """The analyses that run on the model and on each baseline."""
     findings, failed = Findings(), set()
@@ -128,15 +139,16 @@ def beside_baselines(
 
 
 def controlled_evidence(
-    features: Mapping[str, Activations], design: Design, settings: Settings, advance: Advance
+    features: Mapping[str, Features], design: Design, settings: Settings, advance: Advance
 ) -> Findings:
     """All that the verdicts rest on. `features` holds `trained` first, then each baseline."""
-    findings, trained = beside_baselines(features, design, settings, advance), features["trained"]
+    findings = beside_baselines(features, design, settings, advance)
+    trained = features["trained"].rotated
     if "untrained" in features:
         findings.attempt(
             "agnostic neurons (untrained)",
             full_space.agnostic_neurons,
-            features["untrained"],
+            features["untrained"].neurons,
             design,
             "untrained",
         )
@@ -148,7 +160,7 @@ def controlled_evidence(
         controlled_subspaces.read_choices, findings.tables["choices"], design, "trained"
     )
     findings.add(controlled_subspaces.rank_sweep(trained, design, choices(), settings))
-    suppression = partial(form_by_form.form_suppression, trained, design)
+    suppression = partial(form_by_form.form_suppression, features["trained"], design)
     findings.attempt("form RSA in the subspace", suppression, choices(hide_form=False), settings)
     findings.attempt("the peak of held-out RSA", full_space.middle_peak, trained, design)
     fars = findings.evidence["trained/fars_concept_rsa"]
@@ -158,7 +170,7 @@ def controlled_evidence(
 
 
 def controlled_curves(
-    features: Mapping[str, Activations], design: Design, settings: Settings, advance: Advance
+    features: Mapping[str, Features], design: Design, settings: Settings, advance: Advance
 ) -> Findings:
     """Held-out scores by layer, with each baseline's score as a column beside them."""
     table = controlled_subspaces.by_layer(features["trained"], design, settings)
@@ -166,7 +178,7 @@ def controlled_curves(
     for name in sorted(features.keys() - {"trained"}):
         baseline = controlled_subspaces.by_layer(features[name], design, settings)
         keys = ["space", "metric"]
-        if features[name].shape[1] > 1:  # a baseline of one layer stands beside every layer
+        if features[name].neurons.shape[1] > 1:  # a baseline of one layer stands beside every layer
             keys.append("layer")
         table = table.merge(baseline[[*keys, "value"]].rename(columns={"value": name}), on=keys)
         advance()
@@ -174,7 +186,7 @@ def controlled_curves(
 
 
 def controlled_analysis(
-    models: Mapping[str, Activations], design: Design, settings: Settings, advance: Advance
+    models: Mapping[str, Features], design: Design, settings: Settings, advance: Advance
 ) -> Findings:
     """`models` holds `trained`, and `untrained` if there is one."""
     findings = Findings()
@@ -187,9 +199,9 @@ def controlled_analysis(
         findings.skip(f"the held-out controls for {names}", f"they need at least {PARTS} instances")
     if "untrained" not in models:
         findings.skip("the untrained control", "there are no such activations. Give --untrained")
-    features = {name: x if rows.all() else x[rows] for name, x in models.items()}
+    features = {name: x.only(rows) for name, x in models.items()}
     try:
-        features["ngram"] = ngram_features([row.text for row in core.stimuli])
+        features["ngram"] = Features.of(ngram_features([row.text for row in core.stimuli]))
     except InputError as error:
         findings.skip("the n-gram control", str(error))
     findings.add(controlled_evidence(features, core, settings, advance))

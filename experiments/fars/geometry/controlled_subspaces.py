@@ -8,19 +8,22 @@ import pandas as pd
 import stats
 from experiments.fars.design import Activations, Design
 from experiments.fars.geometry import fold_scores
+from experiments.fars.geometry.features import Features
 from experiments.fars.geometry.fold_scores import Score
 from experiments.fars.geometry.folds import (
     Choice,
     Fold,
     centred_within_forms,
-    choose,
+    choose_in_folds,
     concept_coordinates,
     folds,
 )
 from experiments.fars.settings import Settings
 from experiments.method.checks import Measure, unit_interval
 from experiments.method.findings import Findings
+from experiments.resources.workers import each
 from stats.checks import Matrix, group_means
+from stats.correlation import Rho
 from stats.inference import p_value
 
 
@@ -49,28 +52,36 @@ def _space_views(
     return [(fold, features(fold)) for fold in folds(design, hide_form=hide_form)]
 
 
-def by_layer(activations: Activations, design: Design, settings: Settings) -> pd.DataFrame:
+def _at_layer(
+    neurons: Matrix, x: Matrix, design: Design, settings: Settings
+) -> tuple[dict[str, Rho], dict[tuple[str, str], Score]]:
+    """Form RSA by space, and the other scores by space and metric."""
+    x, form_rsa, scores = x.astype(np.float64), {}, {}
+    for space in ("full", "fars", "form"):
+        views = _space_views(x, design, space, settings.k)
+        rdm = fold_scores.held_out_rdm(design, views)
+        form_rsa[space] = fold_scores.form_rsa(design, rdm)
+        scores[space, "concept_rsa"] = fold_scores.concept_rsa(design, rdm, settings)
+        probed = [(fold, neurons) for fold, _ in views] if space == "full" else views
+        scores[space, "probe"] = fold_scores.probe(design, probed, settings)
+        if space == "fars":
+            hidden = _space_views(x, design, space, settings.k, hide_form=True)
+            for metric, score in fold_scores.score_views(design, hidden, settings).items():
+                scores[space, f"new_form_{metric}"] = score
+    return form_rsa, scores
+
+
+def by_layer(features: Features, design: Design, settings: Settings) -> pd.DataFrame:
     """The `held_out` rows of subspace.csv. `p_max` and `null_high` are of the best layer's null."""
     series: dict[tuple[str, str], list[Score]] = {}
     rows = []
-    for layer, x in enumerate(activations.swapaxes(0, 1)):
-        x = x.astype(np.float64)
-        for space in ("full", "fars", "form"):
-            views = _space_views(x, design, space, settings.k)
-            rdm = fold_scores.held_out_rdm(design, views)
-            form = fold_scores.form_rsa(design, rdm)
+    found = each(_at_layer, ((*x, design, settings) for x in features.layers()))
+    for layer, (form_rsa, scores) in enumerate(found):
+        for space, form in form_rsa.items():
             scored = {"metric": "form_rsa", "value": form.rho, "ceiling": form.ceiling}
             rows.append({"layer": layer, "space": space, **scored})
-            scores = {
-                "concept_rsa": fold_scores.concept_rsa(design, rdm, settings),
-                "probe": fold_scores.probe(design, views, settings),
-            }
-            if space == "fars":
-                hidden = _space_views(x, design, space, settings.k, hide_form=True)
-                for metric, score in fold_scores.score_views(design, hidden, settings).items():
-                    scores[f"new_form_{metric}"] = score
-            for metric, score in scores.items():
-                series.setdefault((space, metric), []).append(score)
+        for key, score in scores.items():
+            series.setdefault(key, []).append(score)
     for (space, metric), layers in series.items():
         peaks = np.max([score.null for score in layers], axis=0)
         rows += [
@@ -105,15 +116,19 @@ def centred_views(
 
 
 def _scores(
-    activations: Activations, design: Design, choices: dict[Fold, Choice], settings: Settings
+    features: Features, design: Design, choices: dict[Fold, Choice], settings: Settings
 ) -> dict[str, dict[str, Score]]:
     """By space and metric."""
-    full = [
-        (fold, activations[:, choice.full_layer].astype(np.float64))
-        for fold, choice in choices.items()
-    ]
+    activations, layers = features.rotated, {fold: at.full_layer for fold, at in choices.items()}
+    rdm = fold_scores.held_out_rdm(
+        design, ((fold, activations[:, at].astype(np.float64)) for fold, at in layers.items())
+    )
+    neurons = ((fold, features.neurons[:, at]) for fold, at in layers.items())
     scores = {
-        "full": fold_scores.score_views(design, full, settings),
+        "full": {
+            "concept_rsa": fold_scores.concept_rsa(design, rdm, settings),
+            "probe": fold_scores.probe(design, neurons, settings),
+        },
         "fars": fold_scores.score_views(design, fars_views(activations, design, choices), settings),
     }
     centred = centred_views(activations, design, choices)
@@ -124,26 +139,23 @@ def _scores(
     return scores
 
 
-def nested(activations: Activations, design: Design, settings: Settings, features: str) -> Findings:
+def nested(features: Features, design: Design, settings: Settings, name: str) -> Findings:
     """One score for each space, from the layer and k that each fold chose for itself."""
     findings = Findings()
     for held, hide_form in (("instance", False), ("instance_and_form", True)):
-        choices = {
-            fold: choose(activations, design, fold.fitted(design))
-            for fold in folds(design, hide_form=hide_form)
-        }
+        choices = choose_in_folds(features.rotated, design, hide_form=hide_form)
         rows = []
         evidence = {}
-        for space, scores in _scores(activations, design, choices, settings).items():
+        for space, scores in _scores(features, design, choices, settings).items():
             for metric, score in scores.items():
-                labels = {"features": features, "held_out": held, "space": space, "metric": metric}
+                labels = {"features": name, "held_out": held, "space": space, "metric": metric}
                 rows.append(labels | score_row(score, settings))
                 if hide_form:
                     measure = score.measure(fold_scores.chance(metric, design))
-                    evidence[f"{features}/{space}_{metric}"] = measure
+                    evidence[f"{name}/{space}_{metric}"] = measure
         chosen = pd.DataFrame(
             {
-                "features": features,
+                "features": name,
                 "part": fold.part,
                 "hidden_form": "" if fold.hidden_form is None else design.forms[fold.hidden_form],
                 **asdict(choice),

@@ -7,21 +7,22 @@ under the shuffle equals refitting under it.
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
-import stats
 from experiments.fars.design import PARTS, Design
 from experiments.fars.geometry.folds import Fold
 from experiments.fars.settings import Settings
 from experiments.method.checks import Measure
 from stats.checks import Matrix
-from stats.correlation import RSAResult, rsa_by_label
+from stats.correlation import LabelModel, Rho, unit_ranks
 from stats.distances import cosine_distances
 from stats.errors import InputError
 from stats.inference import p_value, shuffles
-from stats.probes import ridge_predict
+from stats.probes import Ridges
 
 Views = Iterable[tuple[Fold, Matrix]]  # each fold, with every row's features under its fit
 BlockSums = Float[np.ndarray, "block block"]
@@ -64,36 +65,66 @@ def held_out_rdm(design: Design, views: Views) -> Float[np.ndarray, "row row"]:
     return (distances + distances.T) / 2
 
 
+def pair_rsa(
+    design: Design,
+    distances: Float[np.ndarray, "row row"],
+    pairs: Bool[np.ndarray, "row row"],
+    settings: Settings,
+) -> Score:
+    """Spearman's rho between the distances of some ordered `pairs` and their concepts' RDM.
+
+    Against a binary model, rho is a scaled sum of the ranks of the same-concept pairs. So a shuffle
+    needs only the sums and the counts for each two blocks.
+    """
+    first, second = pairs.nonzero()
+    blocks, total = len(design.concepts) * PARTS, len(first)
+    same_count = np.count_nonzero(design.concept[first] == design.concept[second])
+    if same_count in (0, total):
+        raise InputError("model is constant over the pairs used, so it has no rank correlation.")
+    cells, ranks = design.block[first] * blocks + design.block[second], distances[pairs]
+    sums, counts = (
+        same_concept_sum(design, np.bincount(cells, of, blocks**2).reshape(blocks, -1), settings)
+        for of in (unit_ranks(ranks, "An RDM"), None)
+    )
+
+    def scale(same: Any) -> Any:
+        spread = np.sqrt(same * (1 - same / total))
+        return -1 / np.where(spread > 0, spread, np.inf)
+
+    # The rho of distances without ties that put every same-concept pair first.
+    ceiling = np.sqrt(3 * same_count * (total - same_count) / (total**2 - 1))
+    return Score(sums.values * scale(same_count), sums.null * scale(counts.null), float(ceiling))
+
+
 def concept_rsa(design: Design, rdm: Float[np.ndarray, "row row"], settings: Settings) -> Score:
     """RSA against the concept labels, over pairs that share neither part nor form."""
-    pairs = crossing_pairs(design)
-    result = stats.rsa(
-        rdm,
-        stats.label_rdm(design.concept),
-        permutations=settings.permutations,
-        blocks=design.block,
-        strata=design.part,
-        mask=pairs,
-        seed=settings.seed,
-    )
-    return Score(rsa_by_label(rdm, design.concept, pairs), result.null, result.ceiling)
+    return pair_rsa(design, rdm, np.triu(crossing_pairs(design)), settings)
 
 
-def form_rsa(design: Design, rdm: Float[np.ndarray, "row row"]) -> RSAResult:
+def form_rsa(design: Design, rdm: Float[np.ndarray, "row row"]) -> Rho:
     """RSA against the form labels, over pairs from different parts, with no test."""
-    pairs = design.part[:, None] != design.part
-    return stats.rsa(rdm, stats.label_rdm(design.form), permutations=0, mask=pairs)
+    pairs = np.triu(design.part[:, None] != design.part)
+    return LabelModel(design.form, pairs).rho(unit_ranks(rdm[pairs], "An RDM"))
+
+
+@lru_cache(maxsize=2)
+def _same_concept_cells(count: int, draws: int, seed: int) -> Int[np.ndarray, "draw cell"]:
+    """Under each shuffle, the flat indices of the pairs of blocks that are given one label."""
+    part = np.arange(count * PARTS) % PARTS
+    orders = shuffles(part, draws, np.random.default_rng(seed))
+    members = np.argsort(orders, axis=1).reshape(draws, count, PARTS)
+    cells = members[..., :, None] * len(part) + members[..., None, :]
+    return cells.reshape(draws, count * PARTS**2)
 
 
 def same_concept_sum(design: Design, sums: BlockSums, settings: Settings) -> Score:
     """The total of `sums` over pairs of blocks of one concept, by concept and under the null."""
     count = len(design.concepts)
-    concept, part = np.divmod(np.arange(count * PARTS), PARTS)
-    by_concept = np.bincount(concept, (sums * (concept[:, None] == concept)).sum(axis=1))
-    orders = shuffles(part, settings.permutations, np.random.default_rng(settings.seed))
-    members = np.argsort(orders, axis=1).reshape(-1, count, PARTS)  # the blocks given each label
-    null = sums[members[..., :, None], members[..., None, :]].sum(axis=(1, 2, 3))
-    return Score(count * by_concept, null)
+    by_concept = np.einsum("cpcq->c", sums.reshape(count, PARTS, count, PARTS))
+    if not settings.permutations:
+        return Score(count * by_concept, np.empty(0))
+    cells = _same_concept_cells(count, settings.permutations, settings.seed)
+    return Score(count * by_concept, sums.take(cells).sum(axis=1))
 
 
 def from_both_ends(shares: Float[np.ndarray, " concept"]) -> Float[np.ndarray, " concept"]:
@@ -109,15 +140,14 @@ def probe(design: Design, views: Views, settings: Settings) -> Score:
     """Fit on one form of the fold's part, and classify other forms of the other parts."""
     votes = np.zeros((len(design.concepts) * PARTS,) * 2)
     for fold, features in views:
-        for source in np.unique(design.form[fold.fitted(design)]):
-            train = fold.fitted(design) & (design.form == source)
-            test = fold.scored(design) & (design.form != source)
-            if not test.any():
-                continue
-            chosen = ridge_predict(
-                features[train], design.block[train], features[test], settings.alpha
-            )
-            np.add.at(votes, (design.block[test], chosen), 1)
+        fitted, scored = fold.fitted(design), np.flatnonzero(fold.scored(design))
+        sources = np.unique(design.form[fitted])
+        if len(sources):
+            trained = [np.flatnonzero(fitted & (design.form == source)) for source in sources]
+            # Within a part, a concept is one block.
+            named = Ridges(features, trained, scored, settings.alpha).predict(design.concept)
+            fit, row = np.nonzero(sources[:, None] != design.form[scored])
+            np.add.at(votes, (design.block[scored[row]], named[fit, row] * PARTS + fold.part), 1)
     if not votes.any():
         raise InputError("no instance can be scored in another form than the fit's")
     # Every concept weighs the same, or always naming the largest would beat chance.

@@ -8,8 +8,11 @@ from jaxtyping import Bool, Float
 
 import stats
 from experiments.fars.design import PARTS, Activations, Design, RowMask
+from experiments.resources.workers import each
 from stats.checks import Matrix, group_means
 from stats.errors import InputError
+
+_COSINES_AT_ONCE = 2**19  # so that a group of layers stays in a processor's cache
 
 
 @dataclass(frozen=True)
@@ -68,18 +71,48 @@ def centred_within_forms(x: np.ndarray, design: Design) -> np.ndarray:
 
 
 def _separation(
-    cosines: Float[np.ndarray, "row concept *k"], same_concept: Bool[np.ndarray, "row concept"]
-) -> Float[np.ndarray, "*k"]:
+    cosines: Float[np.ndarray, "*choice row concept"],
+    same_concept: Bool[np.ndarray, "row concept"],
+) -> Float[np.ndarray, "*choice"]:
     """How far a row's cosine to its own centroid exceeds the rest, in standard deviations."""
-    spread = cosines.std(axis=(0, 1))
-    margin = cosines[same_concept].mean(axis=0) - cosines.mean(axis=(0, 1))
-    return margin / np.maximum(spread, 1e-12)
+    flat = cosines.reshape(*cosines.shape[:-2], -1)
+    margin = flat[..., same_concept.ravel()].mean(axis=-1) - flat.mean(axis=-1)
+    return margin / np.maximum(flat.std(axis=-1), 1e-12)
 
 
-def _cosines_by_rank(rows: Matrix, centroids: Matrix) -> Float[np.ndarray, "row concept k"]:
-    products = (rows[:, None] * centroids).cumsum(axis=-1)
-    squares = (rows**2).cumsum(axis=-1)[:, None] * (centroids**2).cumsum(axis=-1)
-    return products / np.sqrt(np.maximum(squares, 1e-300))
+def _principal_coordinates(
+    queries: Float[np.ndarray, "layer row width"],
+    centroids: Float[np.ndarray, "layer concept width"],
+) -> tuple[Float[np.ndarray, "layer k row"], Float[np.ndarray, "layer k concept"]]:
+    """Both, along the centroids' principal directions. One past a layer's rank has only zeros."""
+    shifted = centroids - centroids[:, :1]
+    mean = shifted.mean(axis=1, keepdims=True)
+    shifted -= mean
+    squares, mixtures = np.linalg.eigh(shifted @ shifted.swapaxes(1, 2))
+    squares, mixtures = squares[:, :0:-1, None], mixtures.swapaxes(1, 2)[:, :0:-1]
+    if not (squares[:, 0] > 0).all():
+        raise InputError(f"The {shifted.shape[1]} rows are all the same, so they span no subspace.")
+    is_real = squares > 1e-14 * squares[:, :1]  # as `stats.pca` counts the rank
+    lengths = np.sqrt(np.where(is_real, squares, 0))
+    products = shifted @ (queries - centroids[:, :1] - mean).swapaxes(1, 2)
+    return mixtures @ products / np.where(is_real, lengths, np.inf), mixtures * lengths
+
+
+def _scores_by_rank(
+    queries: Float[np.ndarray, "layer row width"],
+    centroids: Float[np.ndarray, "layer concept width"],
+    same_concept: Bool[np.ndarray, "row concept"],
+) -> tuple[Float[np.ndarray, " layer"], Float[np.ndarray, "layer k"]]:
+    """In the full space, and in the centroids' subspace of each rank."""
+    lengths = (
+        np.linalg.norm(queries, axis=2)[..., None] * np.linalg.norm(centroids, axis=2)[:, None]
+    )
+    in_full = queries @ centroids.swapaxes(1, 2) / np.maximum(lengths, 1e-300)
+    rows, means = _principal_coordinates(queries, centroids)
+    by_rank = (rows[..., None] * means[:, :, None]).cumsum(axis=1)
+    by_rank /= np.sqrt(np.maximum((rows**2).cumsum(axis=1), 1e-150))[..., None]
+    by_rank /= np.sqrt(np.maximum((means**2).cumsum(axis=1), 1e-150))[:, :, None]
+    return _separation(in_full, same_concept), _separation(by_rank, same_concept)
 
 
 def choose(activations: Activations, design: Design, fitted: RowMask) -> Choice:
@@ -102,17 +135,23 @@ def choose(activations: Activations, design: Design, fitted: RowMask) -> Choice:
             comparisons.append((asked, form != held, codes, concept[asked, None] == known))
     if not comparisons:
         return Choice(depth // 2, int(concept.max()), depth // 2)
-    for layer in range(depth):
-        x = activations[fitted, layer].astype(np.float64)
+    step = max(1, _COSINES_AT_ONCE // (len(concept) * (concept.max() + 1) ** 2))
+    for first in range(0, depth, step):
+        layers = slice(first, first + step)
+        x = activations[fitted, layers].swapaxes(0, 1).astype(np.float64, order="C")
         for asked, others, codes, same_concept in comparisons:
-            queries = x[asked]
-            centroids = group_means(x[others], codes)
-            norms = np.outer(np.linalg.norm(queries, axis=1), np.linalg.norm(centroids, axis=1))
-            cosines = queries @ centroids.T / np.maximum(norms, 1e-300)
-            full_scores[layer] += _separation(cosines, same_concept)
-            subspace = stats.pca(centroids)
-            by_rank = _cosines_by_rank(subspace.project(queries), subspace.project(centroids))
-            scores = _separation(by_rank, same_concept)
-            subspace_scores[layer] += np.pad(scores, (0, concept.max() - len(scores)), mode="edge")
+            centroids = group_means(x[:, others], codes)
+            in_full, by_rank = _scores_by_rank(x[:, asked], centroids, same_concept)
+            full_scores[layers] += in_full
+            ranks = np.minimum(np.arange(concept.max()), by_rank.shape[1] - 1)
+            subspace_scores[layers] += by_rank[:, ranks]
     best_layer, rank_index = np.unravel_index(subspace_scores.argmax(), subspace_scores.shape)
     return Choice(int(best_layer), int(rank_index) + 1, int(full_scores.argmax()))
+
+
+def choose_in_folds(
+    activations: Activations, design: Design, *, hide_form: bool
+) -> dict[Fold, Choice]:
+    every = list(folds(design, hide_form=hide_form))
+    found = each(choose, ((activations, design, fold.fitted(design)) for fold in every))
+    return dict(zip(every, found, strict=True))

@@ -8,15 +8,17 @@ import pandas as pd
 from jaxtyping import Bool, Float
 
 import stats
-from experiments.fars.design import PARTS, Activations, Design
+from experiments.fars.design import Design
 from experiments.fars.geometry import fold_scores
 from experiments.fars.geometry.controlled_subspaces import centred_views, fars_views, score_row
+from experiments.fars.geometry.features import Features
 from experiments.fars.geometry.fold_scores import Score, Views
 from experiments.fars.geometry.folds import Choice, Fold
 from experiments.fars.settings import Settings
 from experiments.method.checks import Measure
 from experiments.method.findings import Findings
 from stats.correlation import unit_ranks
+from stats.errors import InputError
 
 IN_FORM = "in_form/"  # in the name of a measure, before the form that was hidden
 
@@ -28,39 +30,35 @@ def _concept_rsa(
     settings: Settings,
 ) -> Score | None:
     """Over ordered `pairs`. None if they cannot be ranked, or are all of one kind."""
-    first, second = pairs.nonzero()
-    same = design.concept[first] == design.concept[second]
-    if same.all() or not same.any() or not np.ptp(distances[pairs]):
+    try:
+        return fold_scores.pair_rsa(design, distances, pairs, settings)
+    except InputError:
         return None
-    # Rho against a binary model is a scaled sum of the ranks of the same-concept pairs.
-    ranks = unit_ranks(distances[pairs], "An RDM") / -np.sqrt(same.sum() * (1 - same.mean()))
-    sums = np.zeros((len(design.concepts) * PARTS,) * 2)
-    np.add.at(sums, (design.block[first], design.block[second]), ranks)
-    ceiling = np.corrcoef(np.sort(same), np.arange(len(same)))[0, 1]
-    return replace(fold_scores.same_concept_sum(design, sums, settings), ceiling=float(ceiling))
 
 
 def hidden_forms(
-    activations: Activations,
+    features: Features,
     design: Design,
     choices: dict[Fold, Choice],
     settings: Settings,
-    features: str,
+    name: str,
 ) -> Findings:
     """Concept RSA from each hidden form to all the others, and to each one of them."""
-    distances = fold_scores.directed_distances(design, fars_views(activations, design, choices))
+    distances = fold_scores.directed_distances(
+        design, fars_views(features.rotated, design, choices)
+    )
     crossing = fold_scores.crossing_pairs(design)
     by_form, by_pair, evidence = [], [], {}
     for code, form in enumerate(design.forms):
         pairs = crossing & (design.form == code)[:, None]
         if score := _concept_rsa(distances, pairs, design, settings):
-            by_form.append({"features": features, "form": form} | score_row(score, settings))
-            evidence[f"{features}/{IN_FORM}{form}"] = score.measure(0.0)
+            by_form.append({"features": name, "form": form} | score_row(score, settings))
+            evidence[f"{name}/{IN_FORM}{form}"] = score.measure(0.0)
     unpermuted = replace(settings, permutations=0)
     for (code, form), (other_code, other) in permutations(enumerate(design.forms), 2):
         pairs = crossing & (design.form == code)[:, None] & (design.form == other_code)
         if score := _concept_rsa(distances, pairs, design, unpermuted):
-            labels = {"features": features, "form": form, "other_form": other}
+            labels = {"features": name, "form": form, "other_form": other}
             by_pair.append(labels | {"value": score.values.mean(), "ceiling": score.ceiling})
     tables = {"hidden_forms": pd.DataFrame(by_form), "form_pairs": pd.DataFrame(by_pair)}
     return Findings(tables, evidence)
@@ -76,12 +74,12 @@ def _form_rsa(design: Design, views: Views) -> Float[np.ndarray, " concept"]:
 
 
 def form_suppression(
-    activations: Activations, design: Design, choices: dict[Fold, Choice], settings: Settings
+    features: Features, design: Design, choices: dict[Fold, Choice], settings: Settings
 ) -> Findings:
     """How far form RSA falls from the full space to FARS, and to a random subspace of its rank."""
     rng = np.random.default_rng(settings.seed)
-    full = centred_views(activations, design, choices)
-    fars = fars_views(activations, design, choices)
+    full = centred_views(features.neurons, design, choices)
+    fars = fars_views(features.rotated, design, choices)
     random = [
         (fold, x @ stats.random_basis(inside.shape[1], x.shape[1], seed=rng).T)
         for (fold, x), (_, inside) in zip(full, fars, strict=True)

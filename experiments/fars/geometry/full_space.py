@@ -109,7 +109,9 @@ def agnostic_neurons(activations: Activations, design: Design, features: str) ->
         [activations[design.form == code].mean(axis=0) for code in range(len(design.forms))]
     )
     entropies = {
-        "agnostic_share": stats.format_entropy(activations, design.form),
+        "agnostic_share": np.stack(
+            [stats.format_entropy(x, design.form) for x in activations.swapaxes(0, 1)]
+        ),
         "agnostic_share_of_means": stats.format_entropy(form_means, design.forms),
     }
     shares = {name: stats.agnostic_neurons(found).mean(axis=1) for name, found in entropies.items()}

@@ -1,19 +1,24 @@
 """The paper's subspace analysis, fitted and scored on the same rows, and its floor."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from sklearn.manifold import TSNE
 
 import stats
-from experiments.fars.design import Activations, Design, RowCodes
+from experiments.fars.design import Design, RowCodes
+from experiments.fars.geometry.features import Features
 from experiments.fars.settings import Settings
 from experiments.method.checks import single
 from experiments.method.findings import Findings
+from experiments.resources.workers import each
 from experiments.run_folder.files import where
-from stats.checks import Matrix
-from stats.correlation import RSAResult
+from stats.checks import Matrix, encode_classes
+from stats.correlation import LabelModel, Rho, unit_ranks
 from stats.errors import InputError
+from stats.probes import cross_form_accuracies
 
 
 def fars_coordinates(x: Matrix, concept: RowCodes, k: int) -> Matrix:
@@ -21,67 +26,63 @@ def fars_coordinates(x: Matrix, concept: RowCodes, k: int) -> Matrix:
     return stats.centroid_pca(x, concept).project(x)[:, :k]
 
 
-def label_rho(rdm: Matrix, labels: RowCodes) -> RSAResult:
-    """Spearman's rho between `rdm` and the labels' RDM, with no test."""
-    return stats.rsa(rdm, stats.label_rdm(labels), permutations=0)
+def _upper(rows: int) -> Bool[np.ndarray, "row row"]:
+    return np.arange(rows)[:, None] < np.arange(rows)
+
+
+def _ranked_distances(x: Matrix) -> Float[np.ndarray, " pair"]:
+    return unit_ranks(stats.rdm(x)[_upper(len(x))], "An RDM")
+
+
+def label_rho(x: Matrix, labels: RowCodes) -> Rho:
+    """Spearman's rho between the rows' cosine distances and the labels' RDM, with no test."""
+    return LabelModel(labels, _upper(len(x))).rho(_ranked_distances(x))
 
 
 def probe_accuracy(
-    x: Matrix | Activations, concept: RowCodes, form: RowCodes, settings: Settings
-) -> Float[np.ndarray, "*layer"]:
+    x: Matrix, labellings: Sequence[RowCodes], form: RowCodes, settings: Settings
+) -> Float[np.ndarray, " labelling"]:
     """Cross-form probe accuracy, averaged over every source and other target form."""
-    return np.nanmean(stats.cross_form_probe(x, concept, form, alpha=settings.alpha), axis=(-2, -1))
+    forms = np.unique(form, return_inverse=True)[1]
+    if not forms.any():
+        raise InputError("A cross-form probe needs at least two forms and two labels.")
+    return np.nanmean(cross_form_accuracies(x, labellings, forms, settings.alpha), axis=(1, 2))
 
 
 def _layer_rows(
-    x: Matrix, design: Design, shuffled: list[RowCodes], probed: np.ndarray, settings: Settings
+    neurons: Matrix, x: Matrix, form: RowCodes, labellings: Sequence[RowCodes], settings: Settings
 ) -> list[dict]:
-    """Each space's scores at one layer, under the true labels (draw 0) and each shuffle.
-
-    `probed` has the full space's probe accuracy for each draw.
-    """
-    fixed = {"full": x, "form": stats.centroid_pca(x, design.form).project(x)}
-    rdms = {space: stats.rdm(features) for space, features in fixed.items()}
-    rows = []
-    for draw, concept in enumerate([design.concept, *shuffled]):
-        fars = fars_coordinates(x, concept, settings.k)
-        rdms["fars"] = stats.rdm(fars)
-        for space, features in (fixed | {"fars": fars}).items():
-            if draw and space == "form":
-                continue
-            results = {"concept_rsa": label_rho(rdms[space], concept)}
-            if not draw:
-                results["form_rsa"] = label_rho(rdms[space], design.form)
-            scores = {name: (result.rho, result.ceiling) for name, result in results.items()}
-            accuracy = (
-                probed[draw]
-                if space == "full"
-                else probe_accuracy(features, concept, design.form, settings)
-            )
-            scores["probe"] = float(accuracy), np.nan
+    """Each space's scores at one layer, under the true labels (draw 0) and each shuffle."""
+    x, pairs, rows = x.astype(np.float64), _upper(len(x)), []
+    in_full, probed = _ranked_distances(x), probe_accuracy(neurons, labellings, form, settings)
+    for draw, concept in enumerate(labellings):
+        models = {"concept_rsa": LabelModel(concept, pairs)}
+        subspaces = {"fars": fars_coordinates(x, concept, settings.k)}
+        if not draw:
+            models["form_rsa"] = LabelModel(form, pairs)
+            subspaces = {"form": stats.centroid_pca(x, form).project(x)} | subspaces
+        spaces = {"full": (in_full, probed[draw])}
+        for space, z in subspaces.items():
+            spaces[space] = _ranked_distances(z), probe_accuracy(z, [concept], form, settings)[0]
+        for space, (ranks, accuracy) in spaces.items():
+            scores = {metric: model.rho(ranks) for metric, model in models.items()}
             rows += [
                 {"space": space, "metric": metric, "draw": draw, "value": value, "ceiling": ceiling}
-                for metric, (value, ceiling) in scores.items()
+                for metric, (value, ceiling) in (scores | {"probe": (accuracy, np.nan)}).items()
             ]
     return rows
 
 
-def paper_subspaces(activations: Activations, design: Design, settings: Settings) -> Findings:
+def paper_subspaces(features: Features, design: Design, settings: Settings) -> Findings:
     """Tables 1 and 4 at every layer. `null` is the same analysis under shuffled labels."""
     if len(design.forms) < 2:
         raise InputError("they need two forms")
     rng = np.random.default_rng(settings.seed)
     refits = settings.refits if settings.controlled else 0
     shuffled = [design.shuffled_concepts(rng) for _ in range(refits)]
-    labellings = [design.concept, *shuffled]
-    probed = np.stack(
-        [probe_accuracy(activations, concept, design.form, settings) for concept in labellings]
-    )
-    scores = pd.DataFrame(
-        {"layer": layer, **row}
-        for layer, x in enumerate(activations.swapaxes(0, 1))
-        for row in _layer_rows(x.astype(np.float64), design, shuffled, probed[:, layer], settings)
-    )
+    labellings = [encode_classes(concept, len(concept)) for concept in (design.concept, *shuffled)]
+    layers = each(_layer_rows, ((*x, design.form, labellings, settings) for x in features.layers()))
+    scores = pd.DataFrame({"layer": at, **row} for at, rows in enumerate(layers) for row in rows)
     keys = ["layer", "space", "metric"]
     refitted = scores[scores["draw"] > 0]
     floors = refitted.groupby(keys)["value"].mean().rename("null").reset_index()
@@ -121,11 +122,15 @@ def rank_sweep(x: Matrix, design: Design, settings: Settings) -> Findings:
     fit = stats.centroid_pca(x, design.concept)
     coordinates = fit.project(x)
     ranks = range(1, len(fit.basis) + 1)
-    rhos = [label_rho(stats.rdm(coordinates[:, :k]), design.concept).rho for k in ranks]
+    rhos = [label_rho(coordinates[:, :k], design.concept).rho for k in ranks]
     table = pd.DataFrame(
         {"k": ranks, "protocol": "paper", "value": rhos, "explained": fit.explained.cumsum()}
     )
     return Findings({"rank_sweep": table}, {"paper/fars_rank": single(rhos[: settings.k][-1])})
+
+
+def _tsne(x: Matrix, seed: int) -> Float[np.ndarray, "row 2"]:
+    return TSNE(metric="cosine", perplexity=min(30, len(x) / 4), random_state=seed).fit_transform(x)
 
 
 def tsne_views(x: Matrix, design: Design, settings: Settings) -> Findings:
@@ -139,10 +144,9 @@ def tsne_views(x: Matrix, design: Design, settings: Settings) -> Findings:
         views["fars_shuffled"] = fars_coordinates(x, shuffled, settings.k), shuffled
     if min(features.shape[1] for features, _ in views.values()) < 2:
         raise InputError("the subspace has only one dimension")
-    tables = []
-    for space, (features, concept) in views.items():
-        tsne = TSNE(metric="cosine", perplexity=min(30, len(x) / 4), random_state=settings.seed)
-        table = pd.DataFrame(tsne.fit_transform(features), columns=["x", "y"])
+    maps, tables = each(_tsne, ((features, settings.seed) for features, _ in views.values())), []
+    for (space, (_, concept)), points in zip(views.items(), maps, strict=True):
+        table = pd.DataFrame(points, columns=["x", "y"])
         tables.append(
             table.assign(
                 space=space,

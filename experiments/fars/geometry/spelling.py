@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import astuple
 from functools import lru_cache
+from itertools import product
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,11 +13,13 @@ import pandas as pd
 from experiments.fars.design import Activations, Design
 from experiments.fars.geometry import fold_scores
 from experiments.fars.geometry.controlled_subspaces import fars_views, score_row
+from experiments.fars.geometry.features import Features
 from experiments.fars.geometry.fold_scores import Score
-from experiments.fars.geometry.folds import centred_within_forms, choose, folds
+from experiments.fars.geometry.folds import centred_within_forms, choose_in_folds
 from experiments.fars.geometry.full_space import cross_instance_cka
 from experiments.fars.settings import Settings
 from experiments.method.checks import ALPHA, Check, run_check
+from experiments.resources.workers import each
 from llm_bridge.stimuli.spelling import SPELLINGS
 from llm_bridge.stimuli.stimulus import Stimulus
 from stats.errors import InputError
@@ -36,10 +40,7 @@ def new_form_scores(features: Activations, design: Design, *, centred: bool) -> 
     """As the study scores FARS. `centred` first removes each form's mean."""
     if centred:
         features = centred_within_forms(features, design)
-    choices = {
-        fold: choose(features, design, fold.fitted(design))
-        for fold in folds(design, hide_form=True)
-    }
+    choices = choose_in_folds(features, design, hide_form=True)
     return fold_scores.score_views(design, fars_views(features, design, choices), _SETTINGS)
 
 
@@ -60,25 +61,28 @@ def _cka_row(features: Activations, design: Design) -> dict[str, float]:
     return {"value": value, "low": low, "high": high, "null": 0.0, "p": result.p}
 
 
+def _baseline_rows(baseline: str, design: Design) -> list[dict[str, Any]]:
+    try:
+        spelled = SPELLINGS[baseline]([row.text[-_LAST_CHARACTERS:] for row in design.stimuli])
+    except InputError:  # these features do not vary, so they give nothing away
+        return []
+    features, rows = Features.of(spelled).rotated, []
+    for centred in (False, True):
+        labels = {"baseline": baseline, "centred": centred}
+        with suppress(InputError):
+            rows += [
+                labels | {"metric": metric} | score_row(score, _SETTINGS)
+                for metric, score in new_form_scores(features, design, centred=centred).items()
+            ]
+    with suppress(InputError):  # CKA always centres each form
+        rows.append(labels | {"metric": CKA} | _cka_row(features, design))
+    return rows
+
+
 @lru_cache(maxsize=4)
 def _scores(stimuli: Sequence[Stimulus]) -> pd.DataFrame:
     design = _quick_part(Design.of(stimuli))
-    texts = [row.text[-_LAST_CHARACTERS:] for row in design.stimuli]
-    rows = []
-    for baseline, spell in SPELLINGS.items():
-        try:
-            features = spell(texts)
-        except InputError:  # these features do not vary, so they give nothing away
-            continue
-        for centred in (False, True):
-            labels = {"baseline": baseline, "centred": centred}
-            with suppress(InputError):
-                rows += [
-                    labels | {"metric": metric} | score_row(score, _SETTINGS)
-                    for metric, score in new_form_scores(features, design, centred=centred).items()
-                ]
-        with suppress(InputError):  # CKA always centres each form
-            rows.append(labels | {"metric": CKA} | _cka_row(features, design))
+    rows = [row for found in each(_baseline_rows, product(SPELLINGS, [design])) for row in found]
     table = pd.DataFrame(rows).reindex(columns=COLUMNS)
     passes = (table["p"] <= ALPHA) & (table["low"] > table["null"])
     # Among a dozen tests, a slight lead counts only if it survives Bonferroni's correction.

@@ -1,7 +1,8 @@
 """Leave-K-out: does a subspace fitted to some concepts separate the others?"""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pandas as pd
@@ -9,14 +10,16 @@ import pandas as pd
 import stats
 from experiments.fars.design import Activations, Design, RowMask
 from experiments.fars.geometry import fold_scores
+from experiments.fars.geometry.features import Features
+from experiments.fars.geometry.fold_scores import Score
 from experiments.fars.geometry.folds import Choice, Fold, concept_coordinates, folds
 from experiments.fars.geometry.paper_subspaces import label_rho, probe_accuracy
 from experiments.fars.settings import Settings
 from experiments.method.checks import Measure, single
 from experiments.method.findings import Findings
-from stats.checks import Matrix
+from experiments.resources.workers import each
+from stats.checks import Matrix, encode_classes, group_means
 from stats.errors import InputError
-from stats.subspace import Basis
 
 _PAPER_CONCEPTS = 18
 
@@ -45,8 +48,9 @@ def paper_leave_out(x: np.ndarray, design: Design, settings: Settings) -> Findin
     for count in counts:
         for split, left, is_left in _splits(design, count, settings):
             features = concept_coordinates(x, design, ~is_left, settings.k)[is_left]
-            rho = label_rho(stats.rdm(features), left.concept)
-            accuracy = float(probe_accuracy(features, left.concept, left.form, settings))
+            rho = label_rho(features, left.concept)
+            concept = encode_classes(left.concept, len(features))
+            (accuracy,) = probe_accuracy(features, [concept], left.form, settings)
             labels = {"left_out": count, "split": split, "protocol": "paper", "space": "fars"}
             rows += [
                 labels | {"metric": "concept_rsa", "value": rho.rho, "ceiling": rho.ceiling},
@@ -62,52 +66,82 @@ def _views(
     design: Design,
     is_left: RowMask,
     choices: dict[Fold, Choice],
-    random: Basis,
+    random: Mapping[int, Matrix],
 ) -> dict[str, list[tuple[Fold, Matrix]]]:
-    """The left-out rows in a subspace that has seen neither their concepts nor the hidden form."""
+    """The left-out rows in a subspace that has seen neither their concepts nor the hidden form.
+
+    `random` has every row's coordinates in a random subspace, for each chosen layer.
+    """
+
+    @cache  # folds that hide one form often choose one layer too
+    def coordinates(layer: int, hidden_form: int) -> tuple[Matrix, Matrix]:
+        x, drawn = activations[:, layer], random[layer]
+        fitted = ~is_left & (design.form != hidden_form)
+        fars = stats.centroid_pca(x[fitted], design.concept[fitted]).project(x[is_left])
+        concept = np.unique(design.concept[fitted], return_inverse=True)[1]
+        centred = drawn[is_left] - group_means(drawn[fitted], concept).mean(axis=0)
+        rank = min(fars.shape[1], drawn.shape[1])
+        return fars[:, :rank], centred[:, :rank]
+
     views: dict[str, list[tuple[Fold, Matrix]]] = {"fars": [], "random": []}
     for fold, choice in choices.items():
-        x = activations[:, choice.layer]
-        fitted = ~is_left & (design.form != fold.hidden_form)
-        fit = stats.centroid_pca(x[fitted], design.concept[fitted])
-        centred, basis = x[is_left] - fit.mean, fit.basis[: len(random)]
-        views["fars"].append((fold, centred @ basis.T))
-        views["random"].append((fold, centred @ random[: len(basis)].T))
+        for space, found in zip(views, coordinates(choice.layer, fold.hidden_form), strict=True):
+            views[space].append((fold, found))
     return views
 
 
-def controlled_leave_out(
+def _split_scores(
     activations: Activations,
     design: Design,
+    split: tuple[Design, RowMask],
     choices: dict[Fold, Choice],
+    random: Mapping[int, Matrix],
     settings: Settings,
-    features: str,
+) -> dict[str, dict[str, Score]]:
+    """By space and metric."""
+    left, is_left = split
+    scored = {fold: choices[fold] for fold in folds(left, hide_form=True)}
+    return {
+        space: fold_scores.score_views(left, views, replace(settings, permutations=0))
+        for space, views in _views(activations, design, is_left, scored, random).items()
+    }
+
+
+def controlled_leave_out(
+    features: Features, design: Design, choices: dict[Fold, Choice], settings: Settings, name: str
 ) -> Findings:
     """Each fold reads the layer that it chose, and only pairs across instances are scored."""
-    counts, width = _counts(design, settings), activations.shape[2]
-    unpermuted = replace(settings, permutations=0)
-    rng = np.random.default_rng(settings.seed)
+    counts, width = _counts(design, settings), features.neurons.shape[2]
+    splits = [(count, *split) for count in counts for split in _splits(design, count, settings)]
+    rng, rank = np.random.default_rng(settings.seed), min(settings.k, width)
+    bases = np.concatenate([stats.random_basis(rank, width, seed=rng) for _ in splits])
+    drawn = {
+        layer: np.split(features.neurons[:, layer] @ bases.T, len(splits), axis=1)
+        for layer in {choice.layer for choice in choices.values()}
+    }
+    randoms = [{layer: parts[at] for layer, parts in drawn.items()} for at in range(len(splits))]
+    found = each(
+        _split_scores,
+        (
+            (features.rotated, design, split[2:], choices, random, settings)
+            for split, random in zip(splits, randoms, strict=True)
+        ),
+    )
     rows = []
     by_concept = []
-    for count in counts:
-        for split, left, is_left in _splits(design, count, settings):
-            random = stats.random_basis(min(settings.k, width), width, seed=rng)
-            scored = {fold: choices[fold] for fold in folds(left, hide_form=True)}
-            for space, views in _views(activations, design, is_left, scored, random).items():
-                scores = fold_scores.score_views(left, views, unpermuted)
-                labels = {"left_out": count, "split": split, "protocol": "held_out", "space": space}
-                for metric, score in scores.items():
-                    mean = score.values.mean()
-                    rows.append(
-                        labels | {"metric": metric, "value": mean, "ceiling": score.ceiling}
-                    )
-                if count == counts[-1]:
-                    values = zip(left.concepts, scores["concept_rsa"].values, strict=True)
-                    by_concept += [(space, concept, value) for concept, value in values]
+    for (count, split, left, _), spaces in zip(splits, found, strict=True):
+        for space, scores in spaces.items():
+            labels = {"left_out": count, "split": split, "protocol": "held_out", "space": space}
+            for metric, score in scores.items():
+                mean = score.values.mean()
+                rows.append(labels | {"metric": metric, "value": mean, "ceiling": score.ceiling})
+            if count == counts[-1]:
+                values = zip(left.concepts, scores["concept_rsa"].values, strict=True)
+                by_concept += [(space, concept, value) for concept, value in values]
     means = pd.DataFrame(by_concept, columns=["space", "concept", "value"])
     means = means.groupby(["space", "concept"])["value"].mean()
     evidence = {
-        f"{features}/left_out_{space}": Measure(means[space].to_numpy(), null=0.0)
+        f"{name}/left_out_{space}": Measure(means[space].to_numpy(), null=0.0)
         for space in ("fars", "random")
     }
-    return Findings({"leave_out": pd.DataFrame(rows).assign(features=features)}, evidence)
+    return Findings({"leave_out": pd.DataFrame(rows).assign(features=name)}, evidence)

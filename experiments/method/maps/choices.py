@@ -1,7 +1,7 @@
 """How much a model prefers each text's answer to its foil, with or without an edit."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -75,11 +75,25 @@ class Choices:
 
     def gradients(self, model: Differentiable, rows: Rows, sites: Sequence[Site]) -> BySite:
         """Of each chosen row's margin."""
-        found: BySite = {}
+        assert self.positions is not None
+        return self.gradients_at(model, rows, sites, [self.positions])[0]
+
+    def gradients_at(
+        self, model: Differentiable, rows: Rows, sites: Sequence[Site], positions: Sequence[Codes]
+    ) -> list[BySite]:
+        """The same at each of several positions, from one backward pass."""
+        found: list[BySite] = [{} for _ in positions]
         for inputs, places, sign in self._texts(rows):
+            wanted = np.stack(positions)[:, rows[places]]
+            marks = [np.unique(of_text).tolist() for of_text in wanted.T]
+            inputs = replace(inputs, marks=marks)
+            picked = inputs.mark_starts[:-1] + np.transpose(
+                list(map(np.searchsorted, marks, wanted.T))
+            )
             for site, gradient in model.gradients(inputs, sites).items():
-                found.setdefault(site, np.zeros((len(rows), gradient.shape[1]), np.float32))
-                found[site][places] += sign * gradient
+                for by_site, at in zip(found, picked, strict=True):
+                    by_site.setdefault(site, np.zeros((len(rows), gradient.shape[1]), np.float32))
+                    by_site[site][places] += sign * gradient[at]
         return found
 
     def gradients_under(

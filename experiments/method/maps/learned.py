@@ -13,7 +13,8 @@ from jaxtyping import Float
 from scipy.linalg import eigh, polar, qr
 
 from experiments.method.maps.choices import Choices
-from experiments.method.maps.design import FIT, BySite, Design, Rows
+from experiments.method.maps.design import FIT, VALIDATION, BySite, Design, Rows
+from experiments.method.maps.verdicts import LEAST_EFFECT
 from experiments.method.model import Differentiable
 from stats.edits import Edit, Site
 from stats.subspace import Basis
@@ -22,6 +23,10 @@ _MOST_PAIRS = 256
 _PAIRS_A_STEP = 16
 _FIRST_ANGLE = 0.4  # in radians
 _MOMENTUM = 0.5
+_FAR_FROM_LINEAR = 0.25  # the first-order prediction's error, as a share of it
+_GAIN_TO_KEEP = 1.02
+_GAIN_TO_GO_ON = 1.1  # the second lot of steps costs twice the first
+_REFINING_STEPS = (4, 8)
 
 Pairs = Float[np.ndarray, "pair width"]
 
@@ -50,16 +55,27 @@ def _with_unit_rows(matrix: Float[np.ndarray, "k width"]) -> Float[np.ndarray, "
     return matrix * len(matrix) ** 0.5 / (np.linalg.norm(matrix) or 1)
 
 
+def search_rows(design: Design) -> Rows:
+    """The rows of the fit that subspaces are learned from."""
+    return np.random.default_rng(design.seed).permutation(design.swappable(FIT))[:_MOST_PAIRS]
+
+
 class LearnedSubspaces:
-    """One for each site at one position, from the pairs of the fit."""
+    """One for each site at one position. `gradients` are those of the `search_rows` there."""
 
     def __init__(
-        self, model: Differentiable, choices: Choices, x: BySite, design: Design, rank: int
+        self,
+        model: Differentiable,
+        choices: Choices,
+        x: BySite,
+        gradients: BySite,
+        design: Design,
+        rank: int,
     ) -> None:
         self._model, self._choices, self._x, self._design = model, choices, x, design
-        self._rank, self._rng = rank, np.random.default_rng(design.seed)
-        self._rows = self._rng.permutation(design.swappable(FIT))[:_MOST_PAIRS]
-        self._gradients = choices.gradients(model, self._rows, list(x))
+        self._rank, self._rows, self._gradients = rank, search_rows(design), gradients
+        self._rng = np.random.default_rng(design.seed)
+        self._rng.permutation(design.swappable(FIT))  # the batches take the draws after the rows'
 
     def _differences(self, site: Site, rows: Rows) -> Pairs:
         return self._x[site][self._design.sources[rows]] - self._x[site][rows]
@@ -94,3 +110,35 @@ class LearnedSubspaces:
                 # The nearest orthonormal rows. QR could flip their signs against the momentum.
                 bases[site] = polar(turned)[0]
         return bases
+
+    def _drops(self, bases: Mapping[Site, Basis]) -> tuple[float, dict[Site, float]]:
+        """On validation pairs, the mean clean margin and its mean drop at each site."""
+        rows = self._design.swappable(VALIDATION)
+        sources = self._design.sources[rows]
+        edits = [Edit.swap(site, self._x[site][sources], basis) for site, basis in bases.items()]
+        clean, drops = self._choices.drops(self._model, rows, edits)
+        return clean.mean(), dict(zip(bases, drops.mean(axis=1), strict=True))
+
+    def learn(self, *, refine: bool) -> dict[Site, Basis]:
+        """A refined subspace replaces the closed form only if it gains on validation pairs."""
+        learned = {site: self.closed_form(site) for site in self._x}
+        if not refine:
+            return learned
+        clean, drops = self._drops(learned)
+        hopeful = {}  # each site's best drop so far
+        for site, basis in learned.items():
+            predicted, found = self.predicted_drop(site, basis), drops[site]
+            matters = max(predicted, found) >= LEAST_EFFECT * 2 * clean
+            if matters and abs(found - predicted) > _FAR_FROM_LINEAR * predicted:
+                hopeful[site] = found
+        for steps in _REFINING_STEPS:
+            if not hopeful:
+                break
+            refined = self.refined({site: learned[site] for site in hopeful}, steps)
+            for site, after in self._drops(refined)[1].items():
+                before = hopeful.pop(site)
+                if after > _GAIN_TO_KEEP * before:
+                    learned[site] = refined[site]
+                    if after > _GAIN_TO_GO_ON * before:
+                        hopeful[site] = after
+        return learned

@@ -16,7 +16,7 @@ from experiments.method.maps.choices import Choices
 from experiments.method.maps.design import TEST, VALIDATION, BySite, Design, Rows, site_columns
 from experiments.method.maps.learned import LearnedSubspaces
 from experiments.method.maps.subspaces import fit_subspace
-from experiments.method.maps.verdicts import LEAST_EFFECT, site_checks
+from experiments.method.maps.verdicts import site_checks
 from experiments.method.model import Differentiable
 from stats.edits import Edit, Site
 from stats.subspace import Basis
@@ -25,10 +25,6 @@ MEASURES = ("whole", "subspace", "learned", "erased", "random", "same_label")
 EXACT_HEADS = 12
 
 _CONTROLS = {"random": "a random change", "same_label": "a source of the same label"}
-_FAR_FROM_LINEAR = 0.25  # the first-order prediction's error, as a share of it
-_GAIN_TO_KEEP = 1.02
-_GAIN_TO_GO_ON = 1.1  # the second lot of steps costs twice the first
-_REFINING_STEPS = (4, 8)
 
 Values = Float[np.ndarray, " chosen"]
 Wanted = Sequence[tuple[str, Site]]
@@ -90,33 +86,11 @@ class _Swaps:
             for site, x in self._x.items()
         }
 
-    def learn(self, sites: Sequence[Site], *, refine: bool) -> None:
-        """A refined subspace replaces the closed form only if it gains on validation pairs."""
+    def learn(self, sites: Sequence[Site], gradients: BySite, *, refine: bool) -> None:
         rank = max(1, *(len(self._subspaces[site].basis) for site in sites))
-        activations = {site: self._x[site] for site in sites}
-        search = LearnedSubspaces(self._model, self._choices, activations, self._design, rank)
-        self.learned = {site: search.closed_form(site) for site in sites}
-        if not refine:
-            return
-        clean, drops = self.measure(VALIDATION, [("learned", site) for site in sites])
-        hopeful = {}  # each site's best drop so far
-        for site, basis in self.learned.items():
-            predicted, found = search.predicted_drop(site, basis), drops["learned", site].mean()
-            matters = max(predicted, found) >= LEAST_EFFECT * 2 * clean.mean()
-            if matters and abs(found - predicted) > _FAR_FROM_LINEAR * predicted:
-                hopeful[site] = found
-        for steps in _REFINING_STEPS:
-            if not hopeful:
-                break
-            earlier = {site: self.learned[site] for site in hopeful}
-            self.learned |= search.refined(earlier, steps)
-            _, drops = self.measure(VALIDATION, [("learned", site) for site in earlier])
-            for site, basis in earlier.items():
-                before, after = hopeful.pop(site), drops["learned", site].mean()
-                if after <= _GAIN_TO_KEEP * before:
-                    self.learned[site] = basis
-                elif after > _GAIN_TO_GO_ON * before:
-                    hopeful[site] = after
+        x = {site: self._x[site] for site in sites}
+        search = LearnedSubspaces(self._model, self._choices, x, gradients, self._design, rank)
+        self.learned = search.learn(refine=refine)
 
 
 def effect_of(drops: Values, clean: Values, design: Design) -> Measure:
@@ -159,9 +133,16 @@ def _use_checks(found: _Drops, chosen: Mapping[str, Site], design: Design) -> pd
 
 
 def swap_sites(
-    model: Differentiable, choices: Choices, x: BySite, design: Design, *, refine: bool = True
+    model: Differentiable,
+    choices: Choices,
+    x: BySite,
+    gradients: BySite,
+    design: Design,
+    *,
+    refine: bool,
 ) -> Findings:
     """The tables `sites` and `site_checks`, for the sites of one part at one position.
+    `gradients` are those of the `search_rows` there.
 
     Heads are many, so gradients rank them, and only the strongest are measured exactly.
     """
@@ -176,7 +157,7 @@ def swap_sites(
         name: sites[int(np.argmax([validation[name, site].mean() for site in sites]))]
         for name in choosing
     }
-    swaps.learn(sites, refine=refine)
+    swaps.learn(sites, gradients, refine=refine)
     found = swaps.measure(TEST, [(name, site) for site in sites for name in MEASURES])
     rows = _rows(found, design, estimated=False)
     if len(sites) < len(x):

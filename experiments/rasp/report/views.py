@@ -348,6 +348,8 @@ def headlines(tables: Tables, *, erasure: bool, swaps: bool = False) -> dict[str
     shown = {}
     if "model" in tables["exact_match"]:
         shown["Can the model do the task?"] = ability(tables["exact_match"])
+    if "probes" not in tables:
+        return shown
     shown["Probe accuracy on unseen sequences"] = probes(tables["probes"])
     if erasure:
         shown["Exact match after erasure: the paper's protocol"] = table_1(tables["erasure"])
