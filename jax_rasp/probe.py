@@ -1,6 +1,6 @@
 """Linear cross-entropy probes for every layer, seed and regularisation strength at once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -49,6 +49,7 @@ _VALIDATION = 0.2
 _WEAKEST, _STRONGEST = 1e-12, 1e12  # the fit is in float32, and squares a penalty's inverse
 # Logits in one call: few enough for a CPU's cache, or enough to keep an accelerator busy.
 _LOGITS_ON_CPU, _LOGITS_ELSEWHERE = 2**21, 2**27
+_MANY_CLASSES = 32
 
 
 @dataclass(frozen=True)
@@ -184,6 +185,53 @@ def _add_block(
     return values.ravel(), gradients.reshape(points.shape)
 
 
+class _FittedRows(NamedTuple):
+    """Each seed's own rows, padded with rows that have no share."""
+
+    features: Float[Array, "layer seed row k"]
+    codes: Int[Array, "seed row"]
+    shares: Float[Array, "seed row"]
+
+    @classmethod
+    def of(cls, block: _Block) -> "_FittedRows":
+        features, codes, shares = map(np.asarray, block)
+        rows = np.argsort(shares == 0, axis=1, kind="stable")[:, : (shares > 0).sum(axis=1).max()]
+        return place(cls(features[:, rows], codes[rows], np.take_along_axis(shares, rows, axis=1)))
+
+
+@partial(jax.jit, static_argnums=5, donate_argnums=0)
+def _add_one_by_one(
+    totals: Totals,
+    points: lbfgs.Points,
+    rows: _FittedRows,
+    order: Int[Array, " problem"],
+    count: int,
+    shape: tuple,
+) -> Totals:
+    """As `_add_block`, for the first `count` problems of `order`, and for their fitted rows alone.
+
+    A probe of many classes fills a CPU by itself, so nothing is gained by taking along those that
+    have converged.
+    """
+    product = partial(jnp.matmul, precision="highest")
+
+    def add(at: Array, totals: Totals) -> Totals:
+        problem = order[at]
+        layer, seed, _ = jnp.unravel_index(problem, shape[:3])
+        x, codes, shares = rows.features[layer, seed], rows.codes[seed], rows.shares[seed]
+        logits = product(x, points[problem].reshape(shape[3:]).T)
+        shifted = logits - logits.max(axis=1, keepdims=True)
+        odds = jnp.exp(shifted)
+        total = odds.sum(axis=1)
+        losses = jnp.log(total) - jnp.take_along_axis(shifted, codes[:, None], axis=1)[:, 0]
+        expected = product((x * (shares / total)[:, None]).T, odds).T
+        gradient = expected - jax.ops.segment_sum(x * shares[:, None], codes, shape[3])
+        values, gradients = totals
+        return values.at[problem].add(losses @ shares), gradients.at[problem].add(gradient.ravel())
+
+    return jax.lax.fori_loop(0, count, add, totals)
+
+
 def _blocks(
     x: Activations, axes: Sequence[_Axes], codes: np.ndarray, shares: np.ndarray, size: int
 ) -> Iterator[_Block]:
@@ -215,6 +263,51 @@ def _within_span(
     return np.concatenate([weights, biases[..., None]], axis=-1)
 
 
+def _row_adder(
+    x: Activations,
+    axes: Sequence[_Axes],
+    codes: Int[np.ndarray, " row"],
+    shares: Float[np.ndarray, "seed row"],
+    shape: tuple,
+    *,
+    resident: bool,
+) -> Callable[[Totals, lbfgs.Points, np.ndarray], Totals]:
+    """A function that adds every row's loss and gradient, for the problems that are active."""
+    layers, seeds, strengths, classes, features = shape
+    devices, on_cpu = len(active_devices()), current_device().platform == "cpu"
+
+    def blocks(logits_a_row: int) -> Iterator[_Block]:
+        at_once = devices * (_LOGITS_ON_CPU if on_cpu else _LOGITS_ELSEWHERE)
+        count = -(-len(x) // max(256, at_once // logits_a_row))
+        return _blocks(x, axes, codes, shares, devices * -(-len(x) // (count * devices)))
+
+    fits_for_each_seed = 4 * len(x) * layers * seeds * features <= memory_to_use()
+    if resident and fits_for_each_seed and on_cpu and devices == 1 and classes >= _MANY_CLASSES:
+        own_rows = [_FittedRows.of(block) for block in blocks(classes) if block.shares.any()]
+
+        def one_by_one(totals: Totals, points: lbfgs.Points, active: np.ndarray) -> Totals:
+            for rows in own_rows:
+                order, count = np.argsort(~active), active.sum()
+                totals = _add_one_by_one(totals, points, rows, order, count, shape)
+            return totals
+
+        return one_by_one
+
+    stream = partial(blocks, layers * seeds * strengths * classes)
+    kept = list(stream()) if resident else None
+
+    def all_at_once(totals: Totals, points: lbfgs.Points, active: np.ndarray) -> Totals:
+        # Strong penalties converge many times sooner, and then cost nothing.
+        live = np.flatnonzero(active.reshape(shape[:3]).any(axis=(0, 1)))
+        for block in kept or stream():
+            totals = _add_block(totals, points, block, live, shape)
+            if not resident:  # or the host would run ahead, and queue every block on the device
+                jax.block_until_ready(totals)
+        return totals
+
+    return all_at_once
+
+
 def _fit_layers(
     x: Activations,
     axes: Sequence[_Axes],
@@ -236,25 +329,10 @@ def _fit_layers(
 
     penalties = strengths[:, None, None] * ~is_bias
     on_device = place(flat(penalties))
-    devices = len(active_devices())
-    at_once = _LOGITS_ON_CPU if current_device().platform == "cpu" else _LOGITS_ELSEWHERE
-    count = -(-len(x) // max(256, devices * at_once // np.prod(shape[:4])))
     shares = (fitted / fitted.sum(axis=1, keepdims=True)).astype(np.float32)
-    stream = partial(_blocks, x, axes, codes, shares, devices * -(-len(x) // (count * devices)))
-    kept = list(stream()) if resident else None
-
-    def objective(points: lbfgs.Points, active: np.ndarray) -> Totals:
-        # Strong penalties converge many times sooner, and then cost nothing.
-        live = np.flatnonzero(active.reshape(shape[:3]).any(axis=(0, 1)))
-        totals = _penalty(points, on_device)
-        for block in kept or stream():
-            totals = _add_block(totals, points, block, live, shape)
-            if not resident:  # or the host would run ahead, and queue every block on the device
-                jax.block_until_ready(totals)
-        return totals
-
+    add_rows = _row_adder(x, axes, codes, shares, shape, resident=resident)
     found = lbfgs.minimise(
-        objective,
+        lambda points, active: add_rows(_penalty(points, on_device), points, active),
         flat(np.log(prior)[:, None] * is_bias),
         flat(1 / (_CURVATURE * prior[:, None] * variance + penalties)),
         tolerance=_TOLERANCE,

@@ -23,6 +23,7 @@ from stats.subspace import Basis
 # Texts run in a few shapes, since each shape is compiled.
 _LENGTH_STEP = 32
 _TEXTS_A_CALL = 16
+_TOKENS_STEP = 64
 
 Mask = Bool[Array | np.ndarray, "batch seq"]
 
@@ -126,26 +127,43 @@ def _compile(config: DecoderConfig) -> _Compiled:
         start: Array,
         rank: int,
         batches: Array,
+        scored: Int[Array, "step token"],
     ) -> Float[Array, "width k"]:
-        def loss(
-            columns: Array, x: Residual, source: Residual, texts: Any, weights: Array
-        ) -> Array:
+        """`scored` has the tokens of each step's batch that can count in the loss. The others are
+        dropped as soon as no attention is left to read them."""
+
+        def loss(columns: Array, batch: Any, tokens: Array) -> Array:
+            def pick(array: Array) -> Array:
+                return array.reshape(-1, *array.shape[2:]).at[tokens].get(unique_indices=True)
+
             # QR keeps the span of the leading columns, so one compiled search serves every rank.
             is_leading = jnp.arange(columns.shape[1]) < rank
             basis = jnp.linalg.qr(_product(within, columns))[0] * is_leading
-            _, found = score(layer, params, x, texts, (_product(basis, basis.T), source))
-            return -(found * weights).sum() / len(x)
+            model, projection = build(params), _product(basis, basis.T)
+            x, source, texts, weights = batch
+            if blocks := list(model.blocks)[layer + 1 :]:
+                x = apply_edit(x, texts.marked, projection, source)
+                for block in blocks[:-1]:
+                    x = block(x)
+                rows = blocks[-1].after_mlp(pick(blocks[-1].after_attention(x).reshape(x.shape)))
+            else:
+                rows = apply_edit(pick(x), pick(texts.marked), projection, pick(source))
+            logits, expected = model.head(model.final_norm(rows)), pick(texts.expected)
+            losses = optax.softmax_cross_entropy_with_integer_labels(logits, expected)
+            return (losses * pick(weights)).sum() / len(x)
 
         optimizer = optax.adam(optax.cosine_decay_schedule(rate, len(batches)))
 
-        def step(carry: PyTree, batch: Array) -> tuple[PyTree, None]:
-            columns, state = carry
+        def step(carry: PyTree, drawn: tuple[Array, Array]) -> tuple[PyTree, None]:
+            (columns, state), (texts, tokens) = carry, drawn
             with float32_products():  # the gradient of QR has products of its own
-                gradient = jax.grad(loss)(columns, *jax.tree.map(lambda array: array[batch], data))
+                gradient = jax.grad(loss)(
+                    columns, jax.tree.map(lambda array: array[texts], data), tokens
+                )
             updates, state = optimizer.update(gradient, state)
             return (columns + updates, state), None
 
-        (columns, _), _ = jax.lax.scan(step, (start, optimizer.init(start)), batches)
+        (columns, _), _ = jax.lax.scan(step, (start, optimizer.init(start)), (batches, scored))
         return jnp.linalg.qr(_product(within, columns))[0]
 
     options = options_for_width(config.width)
@@ -281,5 +299,8 @@ class FrozenDecoder:
         )
         within, start = search.within.astype(np.float32), search.start.astype(np.float32)
         run = partial(self._compiled.search, search.site.layer, search.rate, self._params, data)
-        found = {rank: run(within, start, rank, search.batches) for rank in ranks}
+        counts = (np.asarray(data[3]) != 0)[search.batches].reshape(len(search.batches), -1)
+        most = max(1, counts.sum(axis=1).max())
+        scored = np.argsort(~counts, axis=1, kind="stable")[:, : most + -most % _TOKENS_STEP]
+        found = {rank: run(within, start, rank, search.batches, scored) for rank in ranks}
         return [np.asarray(columns, np.float64).T[:rank] for rank, columns in found.items()]

@@ -85,17 +85,21 @@ class Block(nnx.Module):
         query, key, _ = self._heads(x.reshape(-1, x.shape[2]), x.shape[1])
         return self._weights(query, key)
 
-    def __call__(self, x: Residual) -> Residual:
-        # Rows of one matrix: XLA's CPU products are faster without a batch axis.
+    def after_attention(self, x: Residual) -> Float[Array, "row width"]:
+        """As rows of one matrix, since XLA's CPU products are faster without a batch axis."""
         rows = x.reshape(-1, x.shape[2])
         query, key, value = self._heads(rows, x.shape[1])
         if self.fused:
             mixed = fused_attention(query, key, value, self.fused)
         else:
             mixed = self._weights(query, key).astype(value.dtype) @ value
-        rows += self.attention_out(mixed.swapaxes(1, 2).reshape(rows.shape))
-        rows += self.mlp_out(jax.nn.gelu(self.mlp_in(self.mlp_norm(rows))))
-        return rows.reshape(x.shape)
+        return rows + self.attention_out(mixed.swapaxes(1, 2).reshape(rows.shape))
+
+    def after_mlp(self, rows: Float[Array, "row width"]) -> Float[Array, "row width"]:
+        return rows + self.mlp_out(jax.nn.gelu(self.mlp_in(self.mlp_norm(rows))))
+
+    def __call__(self, x: Residual) -> Residual:
+        return self.after_mlp(self.after_attention(x)).reshape(x.shape)
 
 
 def spread_out(vectors: Float[Array, "token width"]) -> Float[Array, "token width"]:

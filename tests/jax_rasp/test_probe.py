@@ -23,7 +23,11 @@ def problem(rows=500, width=12, classes=4, seed=0):
     return x[:rows], labels[:rows], x[rows:], labels[rows:]
 
 
-@pytest.mark.parametrize("shape", [{}, {"classes": 2}, {"rows": 60, "width": 100}], ids=str)
+@pytest.mark.parametrize(
+    "shape",
+    [{}, {"classes": 2}, {"rows": 60, "width": 100}, {"rows": 1500, "classes": 32}],
+    ids=str,
+)
 def test_every_probe_is_scikit_learns(shape):
     x, labels, new, truth = problem(**shape)
     sweep = probe_sweep(x, labels, strengths=STRENGTHS, seeds=(0, 1))
