@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint pytest install
+.PHONY: demo gpu-check test lint pytest install
 
 demo: install
 	$(BIN)/subspan ask docs/examples/agreement.csv
@@ -12,6 +12,12 @@ demo: install
 # Side by side, since mypy uses one core and takes a minute without its cache.
 test: install
 	@$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+# It installs nothing, since a GPU's machine may have no network. Status 3 asks for another turn.
+gpu-check:
+	@until $(firstword $(wildcard $(BIN)/python) $(PYTHON)) cli.py gpu-check $(OPTIONS); do \
+		[ $$? -eq 3 ] || exit 1; \
+	done
 
 lint: install
 	$(BIN)/ruff check .

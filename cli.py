@@ -788,10 +788,16 @@ def calibrate(only: tuple[str, ...], seed: int, seeds: int, out: Path | None) ->
         "--only",
         multiple=True,
         metavar="WORK",
-        help="Repeatable: patching, extraction, rsa, ridge, probes, training, labels, "
-        "paper_training or study.  [default: all; on a CPU, not the last two]",
+        help="Repeatable: patching, extraction, single_edits, steering, swap_map, heads, rsa, "
+        "ridge, probes, training or labels. By default only on a CPU: learned, analysis, "
+        "llm_patch, llm_study, rasp_probe, rasp_interchange, ask_200, ask_2000 and ask_20000. By "
+        "default only on a GPU: study, ask and paper_training.",
     ),
-    click.option("--repeats", type=click.IntRange(1, 100), default=3),
+    click.option(
+        "--repeats",
+        type=click.IntRange(1, 100),
+        help="[default: 3; 7 for the shortest work, and 2 for whole commands]",
+    ),
     click.option("--out", type=PATH, help="The run folder.  [default: runs/bench]"),
     click.option("--preset", type=click.Choice(["quick", "smoke"]), default="quick"),
     click.option(
@@ -803,7 +809,7 @@ def calibrate(only: tuple[str, ...], seed: int, seeds: int, out: Path | None) ->
 )
 def bench(
     only: tuple[str, ...],
-    repeats: int,
+    repeats: int | None,
     out: Path | None,
     preset: str,
     model: str | None,
@@ -819,6 +825,29 @@ def bench(
     return bench_command(
         only, preset=preset, device=device, repeats=repeats, seed=seed, model=model, out=out
     )
+
+
+@command(
+    "gpu-check",
+    click.option(
+        "--minutes",
+        type=click.FloatRange(0, 1440, min_open=True),
+        default=9,
+        help="The length of one turn.",
+    ),
+    click.option("--out", type=PATH, help="The run folder.  [default: runs/gpu-check]"),
+    click.option("--preset", type=click.Choice(["paper", "smoke"]), default="paper"),
+    click.option("--device", default="cuda", help="cuda, one such as cuda:0, or cpu."),
+)
+def gpu_check(minutes: float, out: Path | None, preset: str, device: str) -> "Outcome":
+    """Run the GPU tests, the benchmark and the paper presets, with no download.
+
+    One call takes one turn, and ends with the status 3 if there is more to do. make gpu-check
+    repeats it until the table is written.
+    """
+    from experiments.bench.gpu_check import gpu_check_command
+
+    return gpu_check_command(preset=preset, device=device, minutes=minutes, out=out)
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,14 +19,20 @@ class Setup:
 
     small: bool
     """Tiny work, to try the command: its times mean nothing."""
-    repeats: int
     device: str
     seed: int
     model: str | None
+    scratch: Path
+    """An empty folder, which is removed afterwards."""
 
     @property
     def on_cpu(self) -> bool:
         return self.device.startswith("cpu")
+
+    @property
+    def has_random_weights(self) -> bool:
+        """A GPU's machine may have no network."""
+        return self.small or not self.on_cpu
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,12 @@ class Entry:
     """Stands in for the first call, where the whole work is slow and nothing is compiled."""
     share: float = 1.0
     """Of the work that `run` does. Its time is scaled up, and its answer is a prefix of ours."""
+    peak_bytes: Callable[[], float] = lambda: np.nan
+    """Of the runs so far, for work that has a process of its own."""
+
+
+class UnavailableError(Exception):
+    """A peer is not at hand. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +58,7 @@ class Peer:
 
     name: str
     prepare: Callable[[], Entry]
-    """Raises ModuleNotFoundError where the peer is not installed."""
+    """Raises ModuleNotFoundError or UnavailableError where the peer is not at hand."""
     target: float = np.nan
 
 
@@ -58,6 +71,9 @@ class Contest:
     peers: Sequence[Peer] = ()
     tolerance: float = 0.0
     """On the largest absolute difference between two answers."""
+    score: Callable[[Any], float] | None = None
+    """For answers that are not unique. It is not timed, and only a peer's lead is a difference."""
+    repeats: int = 3
     flops: float = np.nan
     """In the matrix products that our way needs."""
     rate: Callable[[], float] = lambda: np.nan
@@ -98,8 +114,18 @@ def _verdict(row: Row, contest: Contest) -> str:
     return "missed" if (margins < 1).any() else "met"
 
 
-def run_contest(contest: Contest, repeats: int) -> Iterator[Row]:
+def _agreement(ours: Any, theirs: Any, contest: Contest) -> Row:
+    if contest.score:
+        our_score, peer_score = contest.score(ours), contest.score(theirs)
+        lead = np.maximum(peer_score - our_score, 0)
+        return {"our_score": our_score, "peer_score": peer_score, "difference": lead}
+    theirs = np.asarray(theirs, dtype=float)
+    return {"difference": np.abs(theirs - ours[: len(theirs)]).max()}
+
+
+def run_contest(contest: Contest, repeats: int | None) -> Iterator[Row]:
     """A row for each peer. All take turns in each repeat, so a slow spell falls on them alike."""
+    repeats = repeats or contest.repeats
     entries = {"subspan": contest.ours}
     absent = {}
     first = {"subspan": timed(contest.ours.warm_up or contest.ours.run)[0]}
@@ -110,6 +136,8 @@ def run_contest(contest: Contest, repeats: int) -> Iterator[Row]:
             entries[peer.name] = entry
         except ModuleNotFoundError as error:
             absent[peer.name] = f"{error.name} is not installed"
+        except UnavailableError as error:
+            absent[peer.name] = str(error)
         except Exception as error:  # such as a missing compiler. The other rows still count.
             absent[peer.name] = f"failed: {error!r:.100}"
     seconds: dict[str, list[float]] = {name: [] for name in entries}
@@ -122,6 +150,7 @@ def run_contest(contest: Contest, repeats: int) -> Iterator[Row]:
             seconds[name].append(taken / entry.share)
         note("  " + ", ".join(f"{name} {times[-1]:.3g} s" for name, times in seconds.items()))
     ours: Row = {"size": contest.size} | _spread("our", first["subspan"], seconds["subspan"])
+    ours |= {"repeats": repeats, "our_gigabytes": contest.ours.peak_bytes() / 1e9}
     rate = np.max(rates)
     ours |= {"gflops": rate / 1e9, "rate_share": contest.flops / ours["our_seconds"] / rate}
     if not contest.peers:
@@ -132,12 +161,12 @@ def run_contest(contest: Contest, repeats: int) -> Iterator[Row]:
         if peer.name in absent:
             yield row | {"result": absent[peer.name]}
             continue
-        theirs = np.asarray(answers[peer.name], dtype=float)
+        row |= _agreement(answers["subspan"], answers[peer.name], contest)
         row |= _spread("peer", first[peer.name], seconds[peer.name])
         row |= {
             "peer_share": entries[peer.name].share,
             "ratio": row["peer_seconds"] / row["our_seconds"],
-            "difference": np.abs(theirs - answers["subspan"][: len(theirs)]).max(),
+            "peer_gigabytes": entries[peer.name].peak_bytes() / 1e9,
             "tolerance": contest.tolerance,
         }
         yield row | {"result": _verdict(row, contest)}

@@ -79,9 +79,10 @@ def _training(setup: Setup, preset: str, steps: int) -> Contest:
         run = trainer(settings, start.params, setup.device, compiled=compiled)
         return Entry(partial(run, batches))
 
-    peers = [Peer("PyTorch, eager", partial(pytorch, False), 1.3)]
+    target = np.nan if setup.on_cpu else 1.3
+    peers = [Peer("PyTorch, eager", partial(pytorch, False), target)]
     if not setup.small:  # compiling takes a minute at any size
-        peers.append(Peer("PyTorch, compiled", partial(pytorch, True), 1.3))
+        peers.append(Peer("PyTorch, compiled", partial(pytorch, True), target))
     return Contest(
         size=f"{len(batches)} steps of {preset} count",
         ours=Entry(ours),

@@ -1,8 +1,9 @@
-"""The contests on language models: patching, extraction, and a whole study."""
+"""The contests on language models: patching, extraction, steering, and a whole study."""
 
 import tempfile
 from collections.abc import Callable
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
@@ -10,19 +11,22 @@ import torch
 
 from experiments.bench import hook_peers
 from experiments.bench.contest import Contest, Entry, Peer, Setup
-from experiments.bench.subjects import gpt2, random_model, torch_rate
+from experiments.bench.subjects import gpt2, logit_tolerance, random_model, torch_rate
 from experiments.fars.commands import run_study
 from experiments.fars.model_stages import ModelStages
 from experiments.fars.options import load_design, make_options
 from experiments.resources.language_model import Loaded
 from experiments.resources.loading import evenly_spaced
+from experiments.resources.subspace import Subspace
+from llm_bridge.forward.generation import continue_prompts
 from llm_bridge.forward.hooked_model import HookedModel
-from llm_bridge.forward.last_token import extract, read_last_tokens
+from llm_bridge.forward.last_token import extract, patched_logits, read_last_tokens
 from llm_bridge.forward.state import input_device
-from llm_bridge.loading.models import Model, find_blocks, text_config, tokenize
+from llm_bridge.loading.models import find_blocks, text_config, tokenize
 from llm_bridge.triform import build_triform
 from stats.edits import Edit, Site
 from stats.inputs import Inputs
+from stats.subspace import random_basis
 
 _PROMPT_TOKENS = 37
 
@@ -30,10 +34,6 @@ _PROMPT_TOKENS = 37
 def _block_flops(module: torch.nn.Module) -> int:
     """For one token: two operations for each weight of a matrix, and none for attention."""
     return 2 * sum(weights.numel() for weights in module.parameters() if weights.ndim > 1)
-
-
-def _tolerance(model: Model, values: np.ndarray) -> float:
-    return max(1e-3, 16 * torch.finfo(model.dtype).eps * float(np.abs(values).max()))
 
 
 def patching(setup: Setup) -> Contest:
@@ -81,7 +81,7 @@ def patching(setup: Setup) -> Contest:
                 "a forward a variant", partial(peer, lambda: hook_peers.hooks_forward(model), 1), 60
             ),
         ],
-        tolerance=_tolerance(
+        tolerance=logit_tolerance(
             model,
             hook_peers.patch_in_batches(
                 hook_peers.hooks_forward(model), prompts[:1], layers[:1], on_device[:1], 1
@@ -109,9 +109,56 @@ def extraction(setup: Setup) -> Contest:
             Peer("a forward a text", lambda: entry(partial(hook_peers.extract_by_hooks, model)), 3),
             Peer("nnsight", lambda: entry(hook_peers.nnsight_extractor(model)), 1),
         ],
-        tolerance=_tolerance(model, extract(model, tokenizer, texts[:4])),
+        tolerance=logit_tolerance(model, extract(model, tokenizer, texts[:4])),
         flops=_block_flops(blocks) * tokens - spared,
         rate=partial(torch_rate, model, setup),
+    )
+
+
+def single_edits(setup: Setup) -> Contest:
+    """`patched_logits` on many texts, which can share no work."""
+    model, tokenizer = gpt2(setup)
+    every = tokenize(model, tokenizer, [row.text for row in build_triform() if row.form == "en"])
+    lengths, layer = np.resize(range(5, 10), 6 if setup.small else 96), len(find_blocks(model)) // 2
+    texts = [tokenizer.decode(ids[:length]) for length, ids in zip(lengths, cycle(every))]
+    vectors = np.roll(extract(model, tokenizer, texts)[:, layer], 1, axis=0)
+
+    def batched_hook() -> np.ndarray:
+        prompts = tokenizer(texts).input_ids
+        return hook_peers.patch_each_text(model, prompts, layer, vectors)
+
+    return Contest(
+        size=f"{len(texts)} texts of 5 to 9 tokens, with one edit each",
+        ours=Entry(partial(patched_logits, model, tokenizer, texts, layer, vectors)),
+        peers=[Peer("one batched hook", lambda: Entry(batched_hook), 1)],
+        tolerance=logit_tolerance(model, batched_hook()),
+        repeats=7,
+    )
+
+
+def steering(setup: Setup) -> Contest:
+    """Strength 0 does all the work of any other, and must write the plain model's tokens."""
+    model, tokenizer = gpt2(setup)
+    count, new_tokens = (2, 3) if setup.small else (8, 32)
+    texts = [row.text for row in build_triform() if row.form == "en"][:count]
+    prompts = [ids[:8] for ids in tokenize(model, tokenizer, texts)]
+    basis = random_basis(1, text_config(model).hidden_size, seed=setup.seed)
+    site = Site(len(find_blocks(model)) // 2)
+    subspace = Subspace(site, basis, {"one": basis[0], "other": -basis[0]})
+
+    def plain() -> np.ndarray:
+        written = continue_prompts(model, prompts, new_tokens=new_tokens, temperature=0, seed=0)
+        return np.concatenate(written)
+
+    def steered() -> np.ndarray:
+        with subspace.steer(model, toward="one", strength=0):
+            return plain()
+
+    return Contest(
+        size=f"{count} prompts, {new_tokens} new tokens each",
+        ours=Entry(steered),
+        peers=[Peer("unsteered generation", lambda: Entry(plain), 1 / 1.1)],
+        repeats=7,
     )
 
 

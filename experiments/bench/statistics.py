@@ -16,7 +16,7 @@ from stats.correlation import rsa_of_models
 from stats.inference import p_value
 
 
-def _planted(setup: Setup) -> tuple[Design, Activations]:
+def planted(setup: Setup) -> tuple[Design, Activations]:
     """Noise, with a strong effect of the form and a weak one of the concept."""
     design = Design.of(build_triform())
     rng = np.random.default_rng(setup.seed)
@@ -29,7 +29,7 @@ def _planted(setup: Setup) -> tuple[Design, Activations]:
 
 def rsa(setup: Setup) -> Contest:
     """The answers are the values of rho. Each tool draws its own permutations."""
-    design, x = _planted(setup)
+    design, x = planted(setup)
     permutations = 5 if setup.small else 1000
     rdms = stats.rdm(x)
     surface = np.random.default_rng(setup.seed).normal(size=(len(x), 3))
@@ -76,7 +76,7 @@ def rsa(setup: Setup) -> Contest:
 
 def ridge(setup: Setup) -> Contest:
     """The answers are the cross-form probes' accuracies, for each layer and pair of forms."""
-    design, x = _planted(setup)
+    design, x = planted(setup)
     layers = range(x.shape[1])
     forms = len(design.forms)
 
@@ -100,6 +100,6 @@ def ridge(setup: Setup) -> Contest:
     return Contest(
         size=f"{len(x)} stimuli, {len(layers)} layers, width {x.shape[2]:,}",
         ours=Entry(ours),
-        peers=[Peer("scikit-learn", lambda: Entry(loop), 10)],
+        peers=[Peer("scikit-learn", lambda: Entry(loop))],
         tolerance=1e-9,
     )

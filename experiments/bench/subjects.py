@@ -1,7 +1,8 @@
 """The language models that are benchmarked. Those with random weights need no download."""
 
-from functools import cache
+from pathlib import Path
 
+import numpy as np
 import torch
 from tokenizers import Tokenizer, decoders, pre_tokenizers, trainers
 from tokenizers.models import BPE
@@ -10,10 +11,11 @@ from transformers import AutoConfig, PreTrainedTokenizerFast
 from experiments.bench.contest import Setup, product_rate
 from experiments.resources.loading import DEFAULT_MODEL
 from experiments.resources.memory import require_memory
-from llm_bridge.forward.kernels import onednn_linear, prefers_onednn
 from llm_bridge.forward.state import input_device
 from llm_bridge.loading import models
 from llm_bridge.triform import build_triform
+
+PYTHIA = "EleutherAI/pythia-70m"
 
 _VOCAB = 600
 _TINY = {"vocab_size": _VOCAB, "hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4}
@@ -43,20 +45,33 @@ def random_model(family: str, setup: Setup) -> Loaded:
     return model, triform_tokenizer()
 
 
-@cache
 def gpt2(setup: Setup) -> Loaded:
     """The real one on a CPU, unless another model was named."""
-    if not setup.model and (setup.small or not setup.on_cpu):
+    if not setup.model and setup.has_random_weights:
         return random_model("gpt2", setup)
     return models.load_model(setup.model or DEFAULT_MODEL, device=setup.device)
 
 
+def pythia(setup: Setup) -> Loaded:
+    if setup.small:
+        return random_model("gpt_neox", setup)
+    return models.load_model(PYTHIA, device=setup.device, dtype="float32")
+
+
+def saved(loaded: Loaded, folder: Path) -> Path:
+    """For a command, which takes a model by its folder."""
+    for part in loaded:
+        part.save_pretrained(folder)
+    return folder
+
+
+def logit_tolerance(model: models.Model, values: np.ndarray) -> float:
+    """What rounding in the model's dtype may change, among values of this size."""
+    return max(1e-3, 16 * torch.finfo(model.dtype).eps * float(np.abs(values).max()))
+
+
 def torch_rate(model: models.Model, setup: Setup) -> float:
-    """That of the fastest library at hand, whichever one the model's own layers call."""
     size = 128 if setup.small else 2048 if setup.on_cpu else 8192
     square = torch.randn(size, size, dtype=model.dtype, device=input_device(model))
     out = torch.empty_like(square)
-    rate = product_rate(lambda: torch.mm(square, square, out=out)[0, 0].item(), size)
-    if setup.on_cpu and prefers_onednn():
-        rate = max(rate, product_rate(lambda: onednn_linear(square, square, None), size))
-    return rate
+    return product_rate(lambda: torch.mm(square, square, out=out)[0, 0].item(), size)

@@ -16,15 +16,29 @@ def _seconds(row: pd.Series, side: str) -> str | None:
     if pd.isna(row.get(f"{side}_seconds")):
         return None
     values = (float(f"{row[f'{side}_{part}']:.3g}") for part in ("seconds", "low", "high"))
-    return "{:g} [{:g}, {:g}]".format(*values)
+    return ("{:g} [{:g}, {:g}]" if row["repeats"] > 1 else "{:g}").format(*values)
 
 
 def _target(row: pd.Series) -> str | None:
-    forms = {"target_ratio": "{:g}×", "least_share": "{:.0%} of the rate", "most_seconds": "{:g} s"}
+    forms = {
+        "target_ratio": "{:.4g}×",
+        "least_share": "{:.0%} of the rate",
+        "most_seconds": "{:g} s",
+    }
     for column, form in forms.items():
         if pd.notna(row.get(column)):
-            return form.format(row[column])
+            return form.format(round(row[column], 2))
     return None
+
+
+def _shown(row: pd.Series, column: str, form: str) -> str | None:
+    return form.format(row[column]) if pd.notna(row.get(column)) else None
+
+
+def has_failed(bench: pd.DataFrame) -> pd.Series:
+    """Rows whose answers differ, or whose own work failed. A peer that fails is only left out."""
+    is_ours = bench["peer"].isna() if "peer" in bench else True
+    return bench["result"].eq("answers differ") | bench["result"].str.startswith("failed") & is_ours
 
 
 def summary(bench: pd.DataFrame) -> pd.DataFrame:
@@ -35,9 +49,10 @@ def summary(bench: pd.DataFrame) -> pd.DataFrame:
             "peer": row.get("peer"),
             "ours (s)": _seconds(row, "our"),
             "theirs (s)": _seconds(row, "peer"),
-            "ratio": f"{row['ratio']:.1f}×" if pd.notna(row.get("ratio")) else None,
+            "ratio": _shown(row, "ratio", "{:.2f}×" if row.get("ratio", 0) < 2 else "{:.1f}×"),
             "target": _target(row),
-            "of the rate": f"{row['rate_share']:.0%}" if pd.notna(row["rate_share"]) else None,
+            "of the rate": _shown(row, "rate_share", "{:.0%}"),
+            "our GB": _shown(row, "our_gigabytes", "{:.1f}"),
             "result": row["result"],
         }
         for _, row in bench.iterrows()
@@ -84,8 +99,10 @@ def opening(tables: Tables) -> Opening:
         rows = bench[differs]
         rivals = listed(rows["peer"] + " in " + rows["work"])
         answer.append(f"Its answers differ from those of {rivals}, so those times do not compare.")
+    if len(broken := bench[has_failed(bench) & ~differs]):
+        answer.append(f"It failed in {listed(broken['work'])}.")
     answer += _targets(bench)
-    facts = {"hardware": bench["hardware"].iloc[0], "repeats": str(bench["repeats"].iloc[0])}
+    facts = {"hardware": bench["hardware"].iloc[0], "repeats": spanned(bench["repeats"], "{}")}
     if compared.empty:
         return Opening(answer, facts)
     caption = (
@@ -101,17 +118,18 @@ def sections(tables: Tables) -> Iterator[Section]:
     bench = tables["bench"]
     yield Section(
         "Speed beside the peers",
-        f"On {bench['hardware'].iloc[0]}. A time is the median of {bench['repeats'].iloc[0]} "
-        "repeats, with the least and the most. The rate is that of one large matrix product.",
+        f"On {bench['hardware'].iloc[0]}. A time is the median of the repeats, with the least and "
+        "the most. The rate is that of one large matrix product. GB is a command's peak memory.",
         summary(bench),
     )
-    shown = bench.filter(["work", "size", "peer", "version", "our_first", "peer_first"])
-    small = bench.filter(["peer_share", "difference", "tolerance"])
+    shown = bench.filter(["work", "size", "peer", "version", "repeats", "our_first", "peer_first"])
+    small = bench.filter(["peer_share", "our_score", "peer_score", "difference", "tolerance"])
     yield Section(
         "The work, and how well the answers agree",
         "The first call, in seconds, compiles or warms up, and is in no median. A peer with a "
-        "share below 1 did that much of the work, and its time was scaled up.",
-        shown.join(small.map("{:.2g}".format, na_action="ignore")),
+        "share below 1 did that much of the work, and its time was scaled up. Where there are "
+        "scores, they are held-out effects, and only a peer's lead counts as a difference.",
+        shown.join(small.map("{:.3g}".format, na_action="ignore")),
     )
 
 

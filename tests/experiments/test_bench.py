@@ -54,6 +54,7 @@ def test_medians_ratios_and_verdicts(monkeypatch):
     ]
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch has no GPU")
 def test_the_language_benchmarks_agree_on_a_gpu(tmp_path):
     only = [f"--only={name}" for name in ("patching", "extraction", "study")]

@@ -123,6 +123,7 @@ def test_a_cpu_gets_float32_and_no_cudnn():
         assert not precision.cudnn_is_faster((2, 2, 5, 8))
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(jax.default_backend() != "gpu", reason="JAX has no GPU")
 def test_a_wide_model_on_a_gpu_follows_the_float32_curve():
     wide = make_plan("sort", "smoke", CHANGES | {"width": "256", "learning_rate": "1e-4"}).settings

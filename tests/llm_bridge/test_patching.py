@@ -127,6 +127,7 @@ def test_half_precision_takes_float32_vectors_on_the_fast_path():
     torch.testing.assert_close(result[1], expected, atol=0.1, rtol=0)
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_a_patch_follows_the_model_to_the_gpu():
     choice = assert_matches_plain_hooks(

@@ -18,7 +18,11 @@ from tests.tiny_models import FAMILIES, VOCAB, tiny_model
 DEVICES = [
     "cpu",
     pytest.param(
-        "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+        "cuda",
+        marks=[
+            pytest.mark.gpu,
+            pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
+        ],
     ),
 ]
 # Each family's projection after the heads, and the module whose output is the MLP's.
