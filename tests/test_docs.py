@@ -19,7 +19,7 @@ import cli
 from experiments.rasp.presets import FIELDS
 from tests.command_line import succeed
 from tests.manual import DOCS, PAGES, ROOT, SCALE, TUTORIAL, blocks, commands
-from tests.tiny_models import save_tiny, tiny_tokenizer
+from tests.tiny_models import save_adapter, save_tiny, tiny_encoder, tiny_tokenizer
 
 _COMMIT = "0" * 40
 _DEMO = re.findall(r"^\t\$\(BIN\)/(subspan .*)$", (ROOT / "Makefile").read_text(), re.M)
@@ -30,6 +30,8 @@ def lines_of(page):
     for words in commands(page):
         if words == ["make", "demo"]:
             found += [tuple(line.split()) for line in _DEMO]
+        elif words == ["make", "gpu-check"]:
+            found.append(("subspan", "gpu-check"))
         elif words != ["make", "test"]:  # which is this
             found.append(tuple(words))
     return found
@@ -48,6 +50,10 @@ def smaller(name, *arguments):
     if name.startswith("llm"):
         is_table = "--stimuli" in arguments and "matched" not in arguments
         small += ["--protocol=paper"] + ([] if is_table else ["--pair=en-math"])
+    elif name == "gpu-check":
+        small += ["--device=cpu"]
+    elif name == "steer":
+        small = ["--max-new-tokens=2"]
     elif name == "rasp-compile":
         small = ["--set=vocab_size=8", "--set=train_length=10", "--set=test_length=10"]
     elif name == "rasp-compare":  # shorter sequences of its task are too few
@@ -74,9 +80,13 @@ def workspace(tmp_path_factory):
     tokenizer.chat_template = "{{ messages[0].content }} Answer:"
     tokenizer.save_pretrained(tuned)
     names = {line[at + 1] for line in LINES for at, word in enumerate(line) if word == "--model"}
-    for name in {"openai-community/gpt2", *names} - {"./checkpoints/tuned"}:
+    save_adapter(tuned.with_name("lora"), save_tiny(tuned.with_name("base"), "llama"))
+    for part in tiny_encoder("distilbert"):
+        part.save_pretrained(tuned.with_name("encoder"))
+    for name in {"openai-community/gpt2", *(name for name in names if name[0] != ".")}:
         cached = folder / "hub" / f"models--{name.replace('/', '--')}"
-        shutil.copytree(tuned, cached / "snapshots" / _COMMIT)
+        stand_in = tuned.with_name("encoder") if "bert" in name else tuned
+        shutil.copytree(stand_in, cached / "snapshots" / _COMMIT)
         (cached / "refs").mkdir()
         for revision in ("main", "step1000"):
             (cached / "refs" / revision).write_text(_COMMIT)
@@ -110,10 +120,15 @@ def test_every_command_runs(line, in_workspace):
     printed = succeed(*smaller(*line[1:])).out
     assert printed
     assert all(Path(path).is_file() for path in re.findall(r"^Report: (.*)$", printed, re.M))
-    if line[1] == "bench":
-        table = pd.read_csv("runs/bench/tables/bench.csv").dropna(subset="difference")
-        assert table["work"].nunique() == (line.count("--only") or 7)
-        assert (table["difference"] <= table["tolerance"]).all()
+    if line[1] in ("bench", "gpu-check"):
+        table = pd.read_csv(f"runs/{line[1]}/tables/bench.csv")
+        expected = {"bench": line.count("--only") or 12, "gpu-check": 17}
+        assert table["work"].nunique() == expected[line[1]]
+        assert not table["result"].str.startswith("failed").any()
+        compared = table.dropna(subset="difference")
+        # The other rows have no peers but those of the bench extra.
+        assert compared["work"].nunique() >= (line.count("--only") or 9)
+        assert (compared["difference"] <= compared["tolerance"]).all()
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
