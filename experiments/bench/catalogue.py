@@ -9,7 +9,6 @@ from contextlib import contextmanager, suppress
 from importlib import import_module, metadata
 from pathlib import Path
 
-import jax
 import pandas as pd
 import torch
 
@@ -93,7 +92,6 @@ def time_contest(
     with (
         tempfile.TemporaryDirectory() as scratch,
         using([place]),
-        jax.enable_x64(False),  # importing scikit-bio would switch JAX to float64
         _one_matrix_library(),
     ):
         setup = Setup(

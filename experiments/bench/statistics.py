@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import jax
 import numpy as np
 from scipy.spatial.distance import squareform
 from scipy.stats import spearmanr
@@ -41,9 +42,11 @@ def rsa(setup: Setup) -> Contest:
         return np.stack([result.rho for result in found], axis=1)
 
     def scikit_bio() -> Entry:
+        in_float64 = jax.config.read("jax_enable_x64")
         from skbio import DistanceMatrix
         from skbio.stats.distance import mantel
 
+        jax.config.update("jax_enable_x64", in_float64)  # its import turns this on for good
         theirs = [DistanceMatrix(model, validate=False) for model in models]
 
         def run(layers: np.ndarray) -> np.ndarray:

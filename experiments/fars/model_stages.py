@@ -14,7 +14,7 @@ from experiments.fars.answer_stages import AnswerStages
 from experiments.fars.array_stages import stage_name
 from experiments.fars.causal.ablate import ablate_form
 from experiments.fars.causal.answers import Questions
-from experiments.fars.causal.donors import find_donors
+from experiments.fars.causal.donors import Rows, find_donors
 from experiments.fars.causal.effects import Measured, Recording
 from experiments.fars.causal.patch import SHARED_ENDING, patch_pair, replace_whole
 from experiments.fars.design import Activations, Design, DesignError
@@ -28,7 +28,6 @@ from experiments.resources.memory import require_memory
 from experiments.run_folder.files import write_arrays
 from experiments.run_folder.folder import RunFolder, Stage
 from experiments.run_folder.pieces import Keep, Piece, keep_nothing
-from llm_bridge.forward.hooked_model import HookedModel
 from llm_bridge.forward.last_token import read_last_tokens
 from llm_bridge.stimuli.stimulus import digest
 from stats.inputs import Ragged
@@ -37,6 +36,8 @@ PAPER_PAIRS = ("en-math", "en-zh", "en-code", "code-math")
 
 _TEXTS_A_PIECE = 128
 _SHARE_TO_RECALL = 0.25  # of the free memory
+
+Read = Callable[[Ragged], Activations]
 
 
 def choose_pairs(design: Design, options: Options) -> Sequence[str]:
@@ -50,18 +51,21 @@ def choose_pairs(design: Design, options: Options) -> Sequence[str]:
     return [f"{design.forms[0]}-{form}" for form in design.forms[1 : 1 + len(PAPER_PAIRS)]]
 
 
-def _extract(model: HookedModel, prompts: Ragged, keep: Keep = keep_nothing) -> Activations:
-    """The pieces are the same in every run, so that a resumed one gives the same values."""
-
-    def read(rows: np.ndarray) -> Piece:
-        return {"x": read_last_tokens(model, [prompts[row] for row in rows])}
-
+def _pieces(prompts: Ragged) -> dict[int, Rows]:
+    """They are the same in every run, so that a resumed one gives the same values."""
     order = np.argsort([-len(ids) for ids in prompts], kind="stable")
+    starts = range(0, len(order), _TEXTS_A_PIECE)
+    return {start: order[start : start + _TEXTS_A_PIECE] for start in starts}
+
+
+def _extract(read: Read, prompts: Ragged, keep: Keep = keep_nothing) -> Activations:
+    def piece_of(rows: Rows) -> Piece:
+        return {"x": read([prompts[row] for row in rows])}
+
     activations = np.empty(0, dtype=np.float32)
     with progress("Extracting", len(prompts)) as advance:
-        for start in range(0, len(order), _TEXTS_A_PIECE):
-            rows = order[start : start + _TEXTS_A_PIECE]
-            piece = keep(start, partial(read, rows))["x"]
+        for start, rows in _pieces(prompts).items():
+            piece = keep(start, partial(piece_of, rows))["x"]
             if start == 0:
                 activations = np.empty((len(prompts), *piece.shape[1:]), dtype=np.float32)
             activations[rows] = piece
@@ -83,6 +87,8 @@ class ModelStages:
         self._stage = partial(Stage, seed=settings.seed, device=str(self.source.device))
         self._texts = [stimulus.text for stimulus in self.design.stimuli]
         self._ended: dict[str, Activations] = {}
+        self._room: float | None = None  # bytes left for the texts' keys and values
+        self._kept: list[Ragged] = []
         self.values_a_row = self.source.depth * self.source.width
         # Saving the activations takes two more copies of them.
         needed = 3 * 4 * len(self._texts) * self.values_a_row
@@ -98,14 +104,31 @@ class ModelStages:
         if self._has_control and "untrained" not in run.finished:
             self.source.expect_control()
 
+    def _read_and_keep(self, prompts: Ragged) -> Activations:
+        model = self.source.trained()
+        if self._room is None:
+            self._room = _SHARE_TO_RECALL * self.source.free_memory()
+        model.recall.room = self._room
+        activations = read_last_tokens(model, prompts)
+        self._room, model.recall.room = model.recall.room, 0
+        self._kept.append(prompts)
+        return activations
+
+    def _keep_reused_texts(self) -> None:
+        """Texts whose activations were on disk run once more, in the same batches. That spares
+        every stage their prefixes, and a resumed run rounds as an unbroken one does."""
+        for rows in _pieces(self._prompts).values():
+            prompts = [self._prompts[row] for row in rows]
+            if self._room != 0 and prompts not in self._kept:
+                self._read_and_keep(prompts)
+
     def extract(self, run: RunFolder, *, for_patching: bool = False) -> None:
         """`for_patching` keeps the texts' keys and values, so that no later stage runs them."""
 
         def compute() -> Mapping[str, Any]:
-            model = self.source.trained()
-            model.recall.room = _SHARE_TO_RECALL * self.source.free_memory() if for_patching else 0
-            activations = _extract(model, self._prompts, run.pieces("extract"))
-            model.recall.room = 0
+            plain = partial(read_last_tokens, self.source.trained())
+            read = self._read_and_keep if for_patching else plain
+            activations = _extract(read, self._prompts, run.pieces("extract"))
             write_arrays(run.path / array_stages.ARRAYS["trained"], {"activations": activations})
             table = pd.DataFrame(map(vars, self.design.stimuli)).join(
                 surface_features(self._prompts)
@@ -136,7 +159,8 @@ class ModelStages:
 
     def extract_untrained(self, run: RunFolder) -> None:
         def compute() -> None:
-            activations = _extract(self.source.untrained(), self._prompts, run.pieces("untrained"))
+            read = partial(read_last_tokens, self.source.untrained())
+            activations = _extract(read, self._prompts, run.pieces("untrained"))
             write_arrays(run.path / array_stages.ARRAYS["untrained"], {"activations": activations})
 
         if self._has_control:
@@ -166,16 +190,18 @@ class ModelStages:
             revision=REVISIONS["plan"],
         )
         run.ensure(plan, lambda: None)
-        if self.design.answers and self.settings.controlled:
-            questions = Questions.of(self.design, self.source, self.options.form, self._prompts)
-            AnswerStages(run, questions, self.layers, self.settings).ensure(self.options.pairs)
-        activations = array_stages.activations(run)
-        self._ended.clear()
         jobs: list[tuple[str, Callable[[Activations, str, Keep], Measured], str]]
         jobs = [("patch", self._patch, pair) for pair in self.pairs]
         if self.settings.controlled:
             jobs += [("ending", self._patch_shared_ending, pair) for pair in self.pairs]
         jobs += [("ablate", self._ablate, form) for form in forms]
+        if any(stage_name(kind, label) not in run.finished for kind, _, label in jobs):
+            self._keep_reused_texts()
+        if self.design.answers and self.settings.controlled:
+            questions = Questions.of(self.design, self.source, self.options.form, self._prompts)
+            AnswerStages(run, questions, self.layers, self.settings).ensure(self.options.pairs)
+        activations = array_stages.activations(run)
+        self._ended.clear()
         for kind, compute, label in dict.fromkeys(jobs):
             name = stage_name(kind, label)
             stage = self._stage(
@@ -216,7 +242,8 @@ class ModelStages:
             texts = [self._texts[row] + SHARED_ENDING for row in rows]
             tokenized = self.source.tokenize(texts, self.options.form)
             if form not in self._ended:
-                self._ended[form] = _extract(self.source.trained(), tokenized)
+                read = partial(read_last_tokens, self.source.trained())
+                self._ended[form] = _extract(read, tokenized)
             ended[rows] = self._ended[form]
             prompts.update(zip(rows.tolist(), tokenized, strict=True))
         recording = Recording(self.source.trained(), self.design, prompts, ended)

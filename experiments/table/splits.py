@@ -34,10 +34,11 @@ def _splits(labels: Codes, groups: Codes, rng: np.random.Generator) -> Codes:
 
 def _pick(candidates: np.ndarray, preferred: list[np.ndarray], rng: np.random.Generator) -> int:
     """One of the rows, from those that meet as many of the preferences in turn as any does."""
+    kept = np.ones(len(candidates), bool)
     for preference in preferred:
-        if preference[candidates].any():
-            candidates = candidates[preference[candidates]]
-    return int(rng.choice(candidates)) if len(candidates) else NO_SOURCE
+        if (kept & preference).any():
+            kept &= preference
+    return int(rng.choice(candidates[kept])) if len(candidates) else NO_SOURCE
 
 
 def _sources(
@@ -49,14 +50,16 @@ def _sources(
     answer, foil = np.split(_codes(pd.concat([table["answer"], foils]).str.strip()), 2)
     pool = _codes(table["pair"]) if "pair" in table else match
     sources, same_label = np.empty_like(labels), np.empty_like(labels)
+    of_pool, of_label = (table.groupby([splits, codes]).indices for codes in (pool, labels))
     for row, has_foil in enumerate(foils != ""):
-        in_split = splits == splits[row]
-        fits = in_split & (pool == pool[row]) & (labels != labels[row])
+        fits = of_pool[splits[row], pool[row]]
+        fits = fits[labels[fits] != labels[row]]
         if not has_foil:  # the source's answer will stand in for it
-            fits &= answer != answer[row]
-        sources[row] = _pick(np.flatnonzero(fits), [answer == foil[row]], rng)
-        alike = np.flatnonzero(in_split & (labels == labels[row]))
-        same_label[row] = _pick(alike, [groups != groups[row], match == match[row]], rng)
+            fits = fits[answer[fits] != answer[row]]
+        sources[row] = _pick(fits, [answer[fits] == foil[row]], rng)
+        alike = of_label[splits[row], labels[row]]
+        preferred = [groups[alike] != groups[row], match[alike] == match[row]]
+        same_label[row] = _pick(alike, preferred, rng)
     return sources, same_label
 
 

@@ -63,7 +63,7 @@ def measure_effects(variants: Variants, references: References) -> tuple[Effects
     top, reference_top = _likeliest(variants), _likeliest(references)
     shared = (top[:, None, :, None] == reference_top[None, :, None, :]).sum(dim=(2, 3))
     probabilities = references.double().softmax(dim=-1)
-    if variants.is_cpu:
+    if variants.is_cpu and variants.dtype == torch.float32:
         divergences = _divergences_by_change(variants, references, probabilities)
     else:
         divergences = _divergences(variants, probabilities)

@@ -1,7 +1,9 @@
+import os
 from dataclasses import replace
 from itertools import permutations
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.spatial.distance import cosine, pdist
 from scipy.stats import spearmanr
@@ -23,6 +25,7 @@ from experiments.fars.geometry import (
 )
 from experiments.fars.geometry.features import Features
 from experiments.fars.geometry.folds import Choice, choose, concept_coordinates, folds
+from experiments.resources import workers
 from experiments.run_folder.files import where
 from llm_bridge.triform import build_triform
 from stats.inference import shuffles
@@ -245,3 +248,35 @@ def test_cross_instance_cka_matches_a_plain_loop():
 def test_surface_features_of_a_known_sequence():
     row = full_space.surface_features([[5, 5, 7, 7]]).iloc[0]
     assert row.tolist() == pytest.approx([4, np.log(2), 0.5])
+
+
+@pytest.mark.parametrize("weakest", [1, 1e-7])
+def test_the_row_space_keeps_every_length_and_angle(weakest):
+    x = np.random.default_rng(0).normal(size=(12, 3, 40))
+    x[5], x[7], x[:, 2] = x[4], x[6] + weakest * x[7], x[0, 2]  # a copy, a near one, a constant
+    rotated = Features.of(x).rotated
+    assert rotated.shape == (12, 3, 12)
+    assert (rotated[5] == rotated[4]).all() and (rotated[:, 2] == rotated[0, 2]).all()
+    for layer in range(3):
+        found, plain = rotated[:, layer], x[:, layer]
+        np.testing.assert_allclose(found @ found.T, plain @ plain.T, atol=1e-10)
+        np.testing.assert_allclose(pdist(found), pdist(plain), rtol=1e-6)
+
+
+def test_the_row_space_and_two_workers_give_the_tables_of_a_plain_run(monkeypatch):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(len(SMALL.concept), 2, 240)) + rng.normal(size=(6, 2, 240))[SMALL.concept]
+
+    def tables(features):
+        found = paper_subspaces.paper_subspaces(features, SMALL, SETTINGS).tables
+        return found | controlled_subspaces.nested(features, SMALL, SETTINGS, "trained").tables
+
+    plain = tables(Features(x, x))
+    monkeypatch.setattr(workers, "cores", lambda: 2)
+    with workers.workers(bytes_each=0):
+        assert os.getpid() not in workers.each(os.getpid, [(), ()])
+        features = Features.of(x)
+        fast = tables(features)
+    assert features.rotated.shape[2] == len(x) and plain
+    for name, table in plain.items():
+        pd.testing.assert_frame_equal(fast[name], table, atol=1e-8)

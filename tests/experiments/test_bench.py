@@ -7,9 +7,11 @@ import pandas as pd
 import pytest
 import torch
 
-from experiments.bench import contest
+from experiments.bench import contest, gpu_check, processes
+from experiments.bench.agreement import agreement_table
 from experiments.bench.contest import Contest, Entry, Peer, run_contest
-from tests.command_line import succeed
+from experiments.rasp.time_limit import Overdue
+from tests.command_line import subspan, succeed
 
 
 def test_medians_ratios_and_verdicts(monkeypatch):
@@ -52,6 +54,72 @@ def test_medians_ratios_and_verdicts(monkeypatch):
         "answers differ",
         "rival is not installed",
     ]
+
+
+def test_where_answers_are_not_unique_only_a_peers_lead_is_a_difference():
+    peers = [Peer(name, lambda name=name: Entry(lambda: name)) for name in ("worse", "better")]
+    scores = {"ours": 0.5, "worse": 0.1, "better": 0.6}
+    trial = Contest(size="", ours=Entry(lambda: "ours"), peers=peers, score=scores.get, repeats=2)
+    table = pd.DataFrame(run_contest(trial, None))
+    assert table["result"].tolist() == ["no target", "answers differ"]
+    assert table[["peer_score", "repeats"]].to_numpy().tolist() == [[0.1, 2], [0.6, 2]]
+
+
+def test_a_command_runs_the_code_that_it_is_given_in_a_copy_of_its_folder(tmp_path):
+    start = tmp_path / "start"
+    (start / "tables").mkdir(parents=True)
+    (start / "tables" / "count").write_text("1")
+    (tmp_path / "cli.py").write_text(
+        "import pathlib, sys, time\n"
+        "count = pathlib.Path(sys.argv[-1], 'tables', 'count')\n"
+        "count.write_text(count.read_text() + '1')\n"
+        "held = b'x' * 200_000_000\n"
+        "time.sleep(0.5)\n"
+        "sys.exit('It broke.' if sys.argv[1] == 'break' else 0)\n"
+    )
+
+    def entry(word):
+        return processes.command_entry(
+            tmp_path, [word], lambda tables: (tables / "count").read_text(), start
+        )
+
+    counting = entry("count")
+    assert [counting.run(), counting.run()] == ["11", "11"]
+    assert 2e8 < counting.peak_bytes() < 3e8
+    with pytest.raises(RuntimeError, match="status 1: It broke"):
+        entry("break").run()
+    with pytest.raises(contest.UnavailableError, match="needs a clone"):
+        processes.code_of("0" * 40, tmp_path)
+
+
+def test_the_largest_table_of_agreement_has_distinct_texts():
+    assert agreement_table(20_000, 0)["text"].nunique() == 20_000
+
+
+@pytest.mark.usefixtures("without_figures")
+def test_gpu_check_resumes_and_goes_on_after_a_failure(monkeypatch, tmp_path):
+    calls = []
+
+    def piece(folder):
+        calls.append(folder.name)
+        if folder.name == "broken":
+            raise RuntimeError("CUDA error")
+        if folder.name == "long" and len(saved := list(folder.iterdir())) < 2:
+            (folder / f"checkpoint-{len(saved)}").touch()
+            raise Overdue
+        if folder.name == "stuck":
+            raise Overdue
+        return "ran"
+
+    names = ["short", "long", "broken", "stuck", "last"]
+    monkeypatch.setattr(gpu_check, "_pieces", lambda setup: dict.fromkeys(names, piece))
+    turns = [subspan("gpu-check", "--device=cpu", "--out", tmp_path) for _ in range(6)]
+    assert [turn.status for turn in turns] == [3, 3, 3, 3, 1, 1]
+    assert calls == ["short", "long", "long", "long", "broken", "stuck", "last"]
+    results = pd.read_csv(tmp_path / "tables/bench.csv").set_index("work")["result"]
+    assert results[results == "ran"].index.tolist() == ["short", "long", "last"]
+    assert "CUDA error" in results["broken"] and "saved nothing" in results["stuck"]
+    assert "It failed in broken and stuck." in turns[-1].out
 
 
 @pytest.mark.gpu

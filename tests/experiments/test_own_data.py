@@ -288,7 +288,7 @@ def only(concepts=10, instances=3, forms=4):
     ids=["one form", "two forms", "one instance", "two concepts", "unpaired", "four rows"],
 )
 def test_what_a_design_cannot_support_is_skipped_with_its_reason(rows, skipped, ran):
-    x, design, settings = activations(rows), Design.of(rows), make_settings("smoke")
+    x, design, settings = Features.of(activations(rows)), Design.of(rows), make_settings("smoke")
     found = analysis.paper_analysis(x, design, None, settings, lambda: None)
     found.add(analysis.controlled_analysis({"trained": x}, design, settings, lambda: None))
     assert found.tables["skipped"].set_index("analysis")["reason"][skipped]

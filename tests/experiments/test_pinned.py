@@ -14,7 +14,9 @@ CLOSE_CALLS = {
     for column in ("chosen", "converged", "grid_edge")
 }
 # These hold rank correlations on a few rows, which differ by up to 0.0012 between processors.
-RANKED_TABLES = dict.fromkeys(("analysis_evidence", "checks", "held_out", "leave_out"), 0.003)
+RANKED_TABLES = dict.fromkeys(
+    ("analysis_evidence", "checks", "held_out", "hidden_forms", "leave_out", "spelling"), 0.003
+)
 
 
 @pytest.mark.usefixtures("without_figures")

@@ -6,7 +6,7 @@ from scipy.linalg import subspace_angles
 from sklearn.decomposition import PCA
 
 import stats
-from stats.subspace import variance_matched_bases
+from stats.subspace import leading_axes, variance_matched_bases
 
 seeds = st.integers(0, 10_000)
 
@@ -99,3 +99,9 @@ def test_a_basis_must_be_orthonormal_and_as_wide_as_the_data():
         stats.ablate([1, 2], [[1, 1]])
     with pytest.raises(ValueError, match="width"):
         stats.ablate([1, 2, 3], [[1, 0]])
+
+
+@pytest.mark.parametrize("shape", [(8, 30), (30, 8), (3, 30)])
+def test_the_leading_axes_are_the_first_of_all_the_principal_ones(shape):
+    x = np.random.default_rng(0).normal(size=shape)
+    np.testing.assert_allclose(leading_axes(x, 4), stats.pca(x).basis[:4], atol=1e-10)
