@@ -196,7 +196,8 @@ class _FittedRows(NamedTuple):
     def of(cls, block: _Block) -> "_FittedRows":
         features, codes, shares = map(np.asarray, block)
         rows = np.argsort(shares == 0, axis=1, kind="stable")[:, : (shares > 0).sum(axis=1).max()]
-        return place(cls(features[:, rows], codes[rows], np.take_along_axis(shares, rows, axis=1)))
+        own_shares = np.take_along_axis(shares, rows, axis=1)
+        return cls(*place((features[:, rows], codes[rows], own_shares)))
 
 
 @partial(jax.jit, static_argnums=5, donate_argnums=0)

@@ -124,7 +124,8 @@ def _attempt(piece: Piece, folder: Path, seconds: float, *, is_first: bool) -> p
 def take_turn(run: RunFolder, pieces: dict[str, Piece], stage: Stage, seconds: float) -> list[str]:
     """Runs pieces until the time is up or one fails, since a GPU's error may spoil the process.
     Returns the names of those that are finished."""
-    deadline, finished, attempts = time.monotonic() + seconds, [], []
+    deadline, finished = time.monotonic() + seconds, []
+    attempts: list[pd.DataFrame] = []
 
     def compute(name: str) -> None:
         if any(rows["result"].str.startswith("failed").any() for rows in attempts):

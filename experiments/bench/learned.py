@@ -13,7 +13,7 @@ from experiments.bench.hook_peers import with_two_logits
 from experiments.bench.search_peers import Budget, Pairs, Search, lens_search, pyvene_search
 from experiments.bench.subjects import pythia
 from experiments.method.maps.choices import Choices
-from experiments.method.maps.design import TEST, BySite
+from experiments.method.maps.design import FIT, TEST, VALIDATION, BySite
 from experiments.method.maps.learned import LearnedSubspaces, search_rows
 from experiments.table.question import read_study_table
 from llm_bridge.forward.hooked_model import HookedModel
@@ -75,10 +75,12 @@ class AgreementMap:
 
     def learn(self) -> Directions:
         """As `ask` does, with the reading of the activations that it needs."""
-        design, found = self._design, {}
-        x = self._read(np.flatnonzero(design.splits != TEST))
+        design = self._design
+        found: Directions = {}
+        rows = search_rows(design)
+        x = self._read(np.unique([*rows, *design.sources[rows], *design.rows(VALIDATION)]))
         marks = [np.full(len(design.labels), position) for position in _POSITIONS]
-        slopes = self._choices.gradients_at(self._hooked, search_rows(design), self._sites, marks)
+        slopes = self._choices.gradients_at(self._hooked, rows, self._sites, marks)
         for position, gradients in zip(_POSITIONS, slopes, strict=True):
             there = self._at(position)
             search = LearnedSubspaces(self._hooked, there, x[position], gradients, design, 1)
@@ -86,9 +88,9 @@ class AgreementMap:
         return found
 
     def pairs(self) -> Pairs:
-        """Those that `learn` is given."""
+        """All those of the fit, starting with the ones that `learn` takes."""
         ids = torch.tensor(self._choices.prompts, device=input_device(self._hooked.module))
-        rows = search_rows(self._design)
+        rows = np.random.default_rng(self._design.seed).permutation(self._design.swappable(FIT))
         sources = self._design.sources[rows]
         return Pairs(ids[rows], ids[sources], ids.new_tensor(self._design.labels[sources]))
 

@@ -45,7 +45,9 @@ def lens_search(model: Model, tokenizer: Tokenizer) -> Search:
         found = fit_das(
             bridge,
             f"blocks.{layer}.hook_out",
-            *(part[: budget.pairs] for part in pairs),
+            pairs.bases[: budget.pairs],
+            pairs.sources[: budget.pairs],
+            pairs.targets[: budget.pairs],
             lambda ids: bridge(ids, use_cache=False)[:, -1],
             rank=1,
             base_positions=positions,

@@ -56,7 +56,7 @@ def _rows_in(target: Member, lender: Member, position: str, *, geometry: bool) -
 
 def compare_pair(member: Member, reference: Member) -> pd.DataFrame:
     """In a row, the probe or the subspace of `other_run` is tried in `run`."""
-    rows = []
+    rows: list[Row] = []
     reference.activations  # noqa: B018 (read first, so that two models are never held at once)
     reference.asked.source.release()
     for target, lender in ((member, reference), (reference, member)):

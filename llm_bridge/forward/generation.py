@@ -83,7 +83,8 @@ def continue_prompts(
 ) -> list[list[int]]:
     """Each prompt's new tokens, up to and with an end token. A temperature of 0 is greedy, and the
     other settings are those that the model was saved with."""
-    sizes, found = [len(ids) + new_tokens for ids in prompts], {}
+    sizes = [len(ids) + new_tokens for ids in prompts]
+    found: dict[int, list[int]] = {}
     work = partial(_continue_batch, model, prompts, new_tokens, temperature)
     with frozen(model), torch.random.fork_rng():
         torch.manual_seed(seed)

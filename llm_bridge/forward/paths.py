@@ -204,7 +204,7 @@ class Paths:
         truth, clean = plain[:-1], plain[-1:]
         patched = {at: _for_first_text(p, batch) for at, p in zip(checked, patches, strict=True)}
         trial = [patched.get(at, edits[at]) for at in tried]
-        rejected = {}
+        rejected: dict[str, str] = {}
         candidates = [PathChoice(name, 0.0, {}) for name in ("shared_prefix", "copied_cache")]
         if recalls:
             candidates.insert(0, replace(candidates[0], recalls=True))
