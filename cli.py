@@ -1,6 +1,7 @@
 """The `subspan` command. Options and messages only: each command imports its work when it runs."""
 
 import functools
+import gc
 import inspect
 import io
 import logging
@@ -796,7 +797,7 @@ def calibrate(only: tuple[str, ...], seed: int, seeds: int, out: Path | None) ->
     click.option(
         "--repeats",
         type=click.IntRange(1, 100),
-        help="[default: 3; 7 for the shortest work, and 2 for whole commands]",
+        help="[default: 3; 7 for the shortest work, and 2 for the longest]",
     ),
     click.option("--out", type=PATH, help="The run folder.  [default: runs/bench]"),
     click.option("--preset", type=click.Choice(["quick", "smoke"]), default="quick"),
@@ -851,6 +852,8 @@ def gpu_check(minutes: float, out: Path | None, preset: str, device: str) -> "Ou
 
 
 def main() -> None:
+    # The frameworks make millions of objects as they import, and each collection visits them all.
+    gc.set_threshold(50_000, 20, 50)
     # The libraries' own bars and advice would bury a one-line error.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")

@@ -27,9 +27,8 @@ Directions = dict[tuple[int, Site], Basis]
 """By position and site."""
 
 _POSITIONS = (1, 2, 3, 4)  # from the subject to the last word
-# The cheapest that came within the tolerance of our held-out effect, in a grid of each field.
-_LENS_BUDGET = Budget(pairs=128, epochs=2, batch=16, rate=0.1)
-_PYVENE_BUDGET = Budget(pairs=128, epochs=2, batch=16, rate=0.1)
+# The cheapest of twenty tried that comes within the tolerance of our held-out effect.
+_BUDGET = Budget(pairs=172, epochs=1, batch=4, rate=0.004)
 _SMOKE_BUDGET = Budget(pairs=4, epochs=1, batch=4, rate=0.1)
 
 
@@ -117,9 +116,11 @@ def learned(setup: Setup) -> Contest:
     subject = AgreementMap(model, tokenizer, texts, setup.seed)
     narrow = with_two_logits(model, subject.words)
 
-    def peer(make: Callable[[], Search], budget: Budget) -> Entry:
-        run = partial(search_each, make(), pairs=subject.pairs())
-        whole = partial(run, subject.places, budget=_SMOKE_BUDGET if setup.small else budget)
+    def peer(make: Callable[[], Search]) -> Entry:
+        pairs, budget = subject.pairs(), _SMOKE_BUDGET if setup.small else _BUDGET
+        run = partial(search_each, make(), pairs=pairs)
+        budget = budget._replace(pairs=min(budget.pairs, len(pairs.bases)))  # another seed's split
+        whole = partial(run, subject.places, budget=budget)
         return Entry(whole, warm_up=partial(run, subject.places[:1], budget=_SMOKE_BUDGET))
 
     lens = partial(lens_search, narrow, tokenizer)
@@ -127,9 +128,10 @@ def learned(setup: Setup) -> Contest:
         size=f"{texts} texts of 5 tokens, {len(subject.places)} sites",
         ours=Entry(subject.learn),
         peers=[
-            Peer("TransformerLens", partial(peer, lens, _LENS_BUDGET), 20),
-            Peer("pyvene", partial(peer, partial(pyvene_search, narrow), _PYVENE_BUDGET), 20),
+            Peer("TransformerLens", partial(peer, lens), 20),
+            Peer("pyvene", partial(peer, partial(pyvene_search, narrow)), 20),
         ],
         score=subject.held_out_effect,
         tolerance=0.01,
+        repeats=2,
     )

@@ -58,9 +58,12 @@ def at_best_layers(comparison: pd.DataFrame) -> pd.DataFrame:
     """The layer is picked by how far the ceiling lies above the floor, and never by the value."""
     rows = comparison.dropna(subset=["value", "ceiling", "floor"])
     keys = ["run", "other_run", "position", "measure"]
-    best = (
-        (rows["ceiling"] - rows["floor"]).groupby([rows[key] for key in keys], sort=False).idxmax()
-    )
+    room = rows["ceiling"] - rows["floor"]
+    # Its ceiling is 1 at every layer, so whole_cka is shown at the layer that cka picks.
+    places = [rows[key] for key in ("run", "other_run", "position", "layer")]
+    room_of_cka = room.where(rows["measure"] == "cka").groupby(places).transform("max")
+    room = room.where(rows["measure"] != "whole_cka", room_of_cka.fillna(-1))
+    best = room.groupby([rows[key] for key in keys], sort=False).idxmax()
     return rows.loc[best, [*keys, "layer", "value", "ceiling", "floor"]]
 
 
