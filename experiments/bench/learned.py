@@ -13,7 +13,7 @@ from experiments.bench.hook_peers import with_two_logits
 from experiments.bench.search_peers import Budget, Pairs, Search, lens_search, pyvene_search
 from experiments.bench.subjects import pythia
 from experiments.method.maps.choices import Choices
-from experiments.method.maps.design import FIT, TEST, VALIDATION, BySite
+from experiments.method.maps.design import FIT, TEST, BySite
 from experiments.method.maps.learned import LearnedSubspaces, search_rows
 from experiments.table.question import read_study_table
 from llm_bridge.forward.hooked_model import HookedModel
@@ -72,24 +72,26 @@ class AgreementMap:
                     found[position][site] = values
         return found
 
-    def learn(self) -> Directions:
+    def learn(self, *, refine: bool = True) -> Directions:
         """As `ask` does, with the reading of the activations that it needs."""
         design = self._design
         found: Directions = {}
         rows = search_rows(design)
-        x = self._read(np.unique([*rows, *design.sources[rows], *design.rows(VALIDATION)]))
+        x = self._read(np.flatnonzero(design.splits != TEST) if refine else design.rows(FIT))
         marks = [np.full(len(design.labels), position) for position in _POSITIONS]
         slopes = self._choices.gradients_at(self._hooked, rows, self._sites, marks)
         for position, gradients in zip(_POSITIONS, slopes, strict=True):
             there = self._at(position)
             search = LearnedSubspaces(self._hooked, there, x[position], gradients, design, 1)
-            found |= {(position, site): basis for site, basis in search.learn(refine=True).items()}
+            found |= {
+                (position, site): basis for site, basis in search.learn(refine=refine).items()
+            }
         return found
 
     def pairs(self) -> Pairs:
-        """All those of the fit, starting with the ones that `learn` takes."""
+        """Those that `learn` is given."""
         ids = torch.tensor(self._choices.prompts, device=input_device(self._hooked.module))
-        rows = np.random.default_rng(self._design.seed).permutation(self._design.swappable(FIT))
+        rows = search_rows(self._design)
         sources = self._design.sources[rows]
         return Pairs(ids[rows], ids[sources], ids.new_tensor(self._design.labels[sources]))
 
@@ -130,6 +132,7 @@ def learned(setup: Setup) -> Contest:
         peers=[
             Peer("TransformerLens", partial(peer, lens), 20),
             Peer("pyvene", partial(peer, partial(pyvene_search, narrow)), 20),
+            Peer("our closed form alone", lambda: Entry(partial(subject.learn, refine=False))),
         ],
         score=subject.held_out_effect,
         tolerance=0.01,

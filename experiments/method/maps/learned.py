@@ -19,7 +19,7 @@ from experiments.method.model import Differentiable
 from stats.edits import Edit, Site
 from stats.subspace import Basis
 
-_PAIRS_A_LABEL, _MOST_PAIRS = 48, 256
+_MOST_PAIRS = 256
 _PAIRS_A_STEP = 16
 _FIRST_ANGLE = 0.4  # in radians
 _MOMENTUM = 0.5
@@ -57,8 +57,7 @@ def _with_unit_rows(matrix: Float[np.ndarray, "k width"]) -> Float[np.ndarray, "
 
 def search_rows(design: Design) -> Rows:
     """The rows of the fit that subspaces are learned from."""
-    count = min(_PAIRS_A_LABEL * (design.labels.max() + 1), _MOST_PAIRS)
-    return np.random.default_rng(design.seed).permutation(design.swappable(FIT))[:count]
+    return np.random.default_rng(design.seed).permutation(design.swappable(FIT))[:_MOST_PAIRS]
 
 
 class LearnedSubspaces:
@@ -85,10 +84,10 @@ class LearnedSubspaces:
         differences = self._differences(site, self._rows)
         return steepest_subspace(self._gradients[site], differences, self._rank)
 
-    def _predicted_drop(self, site: Site, basis: Basis, pairs: int) -> float:
-        """To first order, the mean fall of the first pairs' margins when `basis` is swapped."""
-        swapped = self._differences(site, self._rows[:pairs]) @ basis.T
-        return float(-(self._gradients[site][:pairs] @ basis.T * swapped).sum(axis=1).mean())
+    def predicted_drop(self, site: Site, basis: Basis) -> float:
+        """To first order, the mean fall of the margin when `basis` is swapped."""
+        swapped = self._differences(site, self._rows) @ basis.T
+        return float(-(self._gradients[site] @ basis.T * swapped).sum(axis=1).mean())
 
     def refined(self, start: Mapping[Site, Basis], steps: int) -> dict[Site, Basis]:
         """Where the response is far from linear, the gradient at the base misleads. So each basis
@@ -112,38 +111,31 @@ class LearnedSubspaces:
                 bases[site] = polar(turned)[0]
         return bases
 
-    def _drops(self, bases: Mapping[Site, Basis], rows: Rows) -> tuple[float, dict[Site, float]]:
-        """The mean clean margin, and its mean drop at each site."""
+    def _drops(self, bases: Mapping[Site, Basis]) -> tuple[float, dict[Site, float]]:
+        """On validation pairs, the mean clean margin and its mean drop at each site."""
+        rows = self._design.swappable(VALIDATION)
         sources = self._design.sources[rows]
         edits = [Edit.swap(site, self._x[site][sources], basis) for site, basis in bases.items()]
         clean, drops = self._choices.drops(self._model, rows, edits)
         return clean.mean(), dict(zip(bases, drops.mean(axis=1), strict=True))
 
-    def _far_from_linear(self, bases: Mapping[Site, Basis]) -> dict[Site, Basis]:
-        """A few pairs tell, since the prediction and the measurement are of the very same ones."""
-        clean, drops = self._drops(bases, self._rows[:_PAIRS_A_STEP])
-        found = {}
-        for site, basis in bases.items():
-            predicted = self._predicted_drop(site, basis, _PAIRS_A_STEP)
-            matters = max(predicted, drops[site]) >= LEAST_EFFECT * 2 * clean
-            if matters and abs(drops[site] - predicted) > _FAR_FROM_LINEAR * predicted:
-                found[site] = basis
-        return found
-
     def learn(self, *, refine: bool) -> dict[Site, Basis]:
         """A refined subspace replaces the closed form only if it gains on validation pairs."""
         learned = {site: self.closed_form(site) for site in self._x}
-        if not refine or not (curved := self._far_from_linear(learned)):
+        if not refine:
             return learned
-        validation = self._rng.permutation(self._design.swappable(VALIDATION))[
-            : len(self._rows) // 2
-        ]
-        hopeful = self._drops(curved, validation)[1]  # each site's best drop so far
+        clean, drops = self._drops(learned)
+        hopeful = {}  # each site's best drop so far
+        for site, basis in learned.items():
+            predicted, found = self.predicted_drop(site, basis), drops[site]
+            matters = max(predicted, found) >= LEAST_EFFECT * 2 * clean
+            if matters and abs(found - predicted) > _FAR_FROM_LINEAR * predicted:
+                hopeful[site] = found
         for steps in _REFINING_STEPS:
             if not hopeful:
                 break
             refined = self.refined({site: learned[site] for site in hopeful}, steps)
-            for site, after in self._drops(refined, validation)[1].items():
+            for site, after in self._drops(refined)[1].items():
                 before = hopeful.pop(site)
                 if after > _GAIN_TO_KEEP * before:
                     learned[site] = refined[site]
