@@ -65,6 +65,7 @@ def _one_patch_each(
 ) -> Float[np.ndarray, "text vocab"]:
     """No two texts share work, so they only run in batches. A batch is kept if one short text
     gives the same logits alone, and otherwise each of its texts runs alone."""
+    lowest_checked = len(sites.blocks)
 
     def run(texts: list[int], *, fast: bool) -> Float[Tensor, "text vocab"]:
         inputs = Inputs.at_last_tokens([prompts[text] for text in texts])
@@ -75,14 +76,22 @@ def _one_patch_each(
                 model, sites, layout, each_layer, vectors[texts], shortcut=fast
             )
 
-    def checked(texts: list[int]) -> Float[Tensor, "text vocab"]:
-        # A high patch would hide whatever went wrong below it.
+    def agrees(texts: list[int], found: Float[Tensor, "text vocab"]) -> bool:
+        """A high patch would hide whatever went wrong below it, so a lower one is checked anew."""
+        nonlocal lowest_checked
         witness = min(texts, key=lambda text: (layers[text], len(prompts[text])))
-        alone = run([witness], fast=False)
-        try:
-            found = run(texts, fast=True)
+        if layers[witness] < lowest_checked:
+            alone = run([witness], fast=False)
             error = relative_error(found[None, [texts.index(witness)]], alone[None], alone[None])
-            if error <= tolerance(model.dtype) and found.isfinite().all():
+            if not error <= tolerance(model.dtype):
+                return False
+            if len(prompts[witness]) < len(prompts[texts[0]]):  # so padding was put to the test
+                lowest_checked = layers[witness]
+        return bool(found.sum().isfinite())
+
+    def checked(texts: list[int]) -> Float[Tensor, "text vocab"]:
+        try:
+            if agrees(texts, found := run(texts, fast=True)):
                 return found
         except Exception as failure:  # a family can refuse a batch with any exception
             if is_out_of_memory(failure):
@@ -91,10 +100,11 @@ def _one_patch_each(
 
     sizes = [len(ids) for ids in prompts]
     with frozen(model):
-        batches = in_batches(sizes, 2 * rows_per_call(model), checked)
+        # Short texts differ much in length, so small batches spare more padding than they cost.
+        batches = in_batches(sizes, rows_per_call(model) // 2, checked)
         order, parts = zip(*((texts, found.cpu()) for texts, found in batches), strict=True)
     logits = torch.cat(parts)[np.argsort(np.concatenate(order))]
-    if not logits.isfinite().all():
+    if not logits.sum().isfinite():
         raise InputError(f"The logits are not finite in {model.dtype}. Use the dtype float32.")
     return logits.numpy()
 
