@@ -797,7 +797,7 @@ def calibrate(only: tuple[str, ...], seed: int, seeds: int, out: Path | None) ->
     click.option(
         "--repeats",
         type=click.IntRange(1, 100),
-        help="[default: 3; 7 for the shortest work, and 2 for the longest]",
+        help="[default: 3; 7 for the shortest work, and 1 for work of minutes]",
     ),
     click.option("--out", type=PATH, help="The run folder.  [default: runs/bench]"),
     click.option("--preset", type=click.Choice(["quick", "smoke"]), default="quick"),
@@ -853,7 +853,7 @@ def gpu_check(minutes: float, out: Path | None, preset: str, device: str) -> "Ou
 
 def main() -> None:
     # The frameworks make millions of objects as they import, and each collection visits them all.
-    gc.set_threshold(50_000, 20, 50)
+    gc.set_threshold(200_000, 20, 50)
     # The libraries' own bars and advice would bury a one-line error.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")

@@ -3,7 +3,6 @@
 import gc
 import os
 import platform
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module, metadata
@@ -82,31 +81,18 @@ def _one_matrix_library() -> Iterator[None]:
         torch.backends.mkldnn.enabled = earlier
 
 
-def time_contest(
-    name: str, *, small: bool, device: str, repeats: int | None, seed: int, model: str | None
-) -> pd.DataFrame:
+def time_contest(name: str, setup: Setup, repeats: int | None) -> pd.DataFrame:
     """A row for each peer, or one row if there is none."""
     note(f"Timing {name}")
-    place = choose_device(device if CONTESTS[name] == "decoders" else "cpu")
+    place = choose_device(setup.device if CONTESTS[name] == "decoders" else "cpu")
     make = getattr(import_module(f"{__package__}.{CONTESTS[name]}"), name)
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        using([place]),
-        _one_matrix_library(),
-    ):
-        setup = Setup(
-            small=small,
-            device=device,
-            seed=seed,
-            model=model,
-            scratch=Path(scratch),
-        )
+    with using([place]), _one_matrix_library():
         rows = list(run_contest(make(setup), repeats))
     gc.collect()
     torch.cuda.empty_cache()
     table = pd.DataFrame(
         {"work": name, **row, "version": _version(row.get("peer"))} for row in rows
     )
-    if small:
+    if setup.small:
         table["result"] = table["result"].replace(["met", "missed"], "too small to judge")
     return table

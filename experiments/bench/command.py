@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pandas as pd
 
@@ -13,6 +14,7 @@ from experiments.bench.catalogue import (
     describe_hardware,
     time_contest,
 )
+from experiments.bench.contest import Setup
 from experiments.console import Outcome
 from experiments.pages.report import draw_report
 from experiments.pages.timings import PRESENTATION, has_failed, opening, summary
@@ -46,16 +48,13 @@ def bench_command(
     if any(CONTESTS[name] == "decoders" for name in names):
         choose_device(device)  # a JAX that lacks the GPU is refused before anything is timed
 
-    with open_run(out or RUNS / "bench", "bench") as run:
+    with open_run(out or RUNS / "bench", "bench") as run, TemporaryDirectory() as scratch:
+        setup = Setup(small=small, device=device, seed=seed, model=model, scratch=Path(scratch))
 
         def compute() -> None:
             parts = []
             for name in names:
-                parts.append(
-                    time_contest(
-                        name, small=small, device=device, repeats=repeats, seed=seed, model=model
-                    )
-                )
+                parts.append(time_contest(name, setup, repeats))
                 # Written as it grows, so that an interrupted hour leaves its rows.
                 table = pd.concat(parts, ignore_index=True)
                 run.write_table("bench", table.assign(hardware=describe_hardware(device)))

@@ -16,7 +16,6 @@ from experiments.run_folder.files import read_table, where
 
 _RELEASE = "72fff7f"
 _SAME_RASP_METHOD = "a1cba46"  # the release probed other positions, so its tables differ
-_REPEATS = 2
 
 
 def _values(table: str, column: str, only: Mapping[str, str], tables: Path) -> np.ndarray:
@@ -37,16 +36,17 @@ def _beside(
     tolerance: float,
     target: float,
     start: Path | None = None,
+    keep: Path | None = None,
 ) -> Contest:
     preset = "smoke" if setup.small else "quick"
     arguments = [*arguments, f"--preset={preset}", f"--seed={setup.seed}"]
     entry = partial(command_entry, arguments=arguments, answer=answer, start=start)
     return Contest(
         size=size,
-        ours=entry(ROOT),
+        ours=entry(ROOT, keep=keep),
         peers=[Peer(f"commit {commit}", lambda: entry(code_of(commit, setup.scratch)), target)],
         tolerance=tolerance,
-        repeats=_REPEATS,
+        repeats=1,
     )
 
 
@@ -90,11 +90,11 @@ llm_study = partial(_on_gpt2, ["llm-study"])
 
 def _on_count(command: str, earlier: str, table: str, condition: str, setup: Setup) -> Contest:
     """Both sides start from the folder that `earlier` leaves. The answers are accuracies."""
-    start, options = setup.scratch / "count", ["count", "--device", setup.device]
+    start, options = setup.scratch / earlier, ["count", "--device", setup.device]
     preset = "smoke" if setup.small else "quick"
-    run_command(
-        ROOT, [earlier, *options, f"--preset={preset}", f"--seed={setup.seed}", "--out", start]
-    )
+    if not start.exists():
+        sizes = [f"--preset={preset}", f"--seed={setup.seed}"]
+        run_command(ROOT, [earlier, *options, *sizes, "--out", start])
     return _beside(
         _SAME_RASP_METHOD,
         setup,
@@ -104,6 +104,7 @@ def _on_count(command: str, earlier: str, table: str, condition: str, setup: Set
         tolerance=0.03,
         target=2,
         start=start,
+        keep=setup.scratch / command,
     )
 
 
@@ -119,8 +120,8 @@ def _asking(texts: int, setup: Setup) -> Contest:
     arguments = [*arguments, "--device", setup.device, f"--seed={setup.seed}"]
     return Contest(
         size=f"ask --at last on {Path(model).name}, {len(table):,} texts",
-        ours=command_entry(ROOT, arguments, partial(_values, "sites", "value", {}), None),
-        repeats=_REPEATS,
+        ours=command_entry(ROOT, arguments, partial(_values, "sites", "value", {})),
+        repeats=1,
     )
 
 

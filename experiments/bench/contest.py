@@ -23,7 +23,7 @@ class Setup:
     seed: int
     model: str | None
     scratch: Path
-    """An empty folder, which is removed afterwards."""
+    """A folder for the files that the contests make."""
 
     @property
     def on_cpu(self) -> bool:

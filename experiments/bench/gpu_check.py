@@ -80,10 +80,7 @@ def _llm_study(setup: Setup, folder: Path) -> str:
 
 def _pieces(setup: Setup) -> dict[str, Piece]:
     def contest(name: str, folder: Path) -> pd.DataFrame:
-        repeats = 1 if setup.small else None
-        return time_contest(
-            name, small=setup.small, device=setup.device, repeats=repeats, seed=0, model=None
-        )
+        return time_contest(name, replace(setup, scratch=folder), 1 if setup.small else None)
 
     pieces: dict[str, Piece] = {"tests": _gpu_tests}
     pieces |= {name: partial(contest, name) for name in GPU_CONTESTS}

@@ -136,5 +136,5 @@ def learned(setup: Setup) -> Contest:
         ],
         score=subject.held_out_effect,
         tolerance=0.01,
-        repeats=2,
+        repeats=1,
     )

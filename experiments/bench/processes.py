@@ -69,9 +69,14 @@ def run_command(code: Path, arguments: Arguments) -> int:
 
 
 def command_entry(
-    code: Path, arguments: Arguments, answer: Callable[[Path], np.ndarray], start: Path | None
+    code: Path,
+    arguments: Arguments,
+    answer: Callable[[Path], np.ndarray],
+    start: Path | None = None,
+    keep: Path | None = None,
 ) -> Entry:
-    """Each run gets a new run folder, which is empty or a copy of `start`."""
+    """Each run gets a new run folder, which is empty or a copy of `start`. The first one
+    to finish is copied to `keep`."""
     peaks = []
 
     def run() -> np.ndarray:
@@ -79,6 +84,8 @@ def command_entry(
             if start:
                 shutil.copytree(start, folder, dirs_exist_ok=True)
             peaks.append(run_command(code, [*arguments, "--out", folder]))
+            if keep and not keep.exists():
+                shutil.copytree(folder, keep)
             return answer(Path(folder) / "tables")
 
     return Entry(run, lambda: run_command(code, ["--version"]), peak_bytes=lambda: max(peaks))

@@ -15,6 +15,7 @@ from experiments.method.model import Models
 from experiments.method.penalties import fit_each_layer, grid_edge
 from experiments.method.verdicts import DECODABLE, RISING, check_table
 from jax_rasp.probe import Activations, ProbeSweep
+from jax_rasp.runtime.threads import two_at_a_time
 from stats.edits import EMBEDDING
 from stats.lookup import balanced_accuracy
 
@@ -143,32 +144,39 @@ def probe_variables(
     untrained = read_samples(models.untrained(), [*samples.values()], layers)
     rows: list[Row] = []
     findings = Findings()
-    with progress("Probe sweeps", 3 * len(samples)) as advance:
-        for name, sample in samples.items():
-            labels, found = sample.fit.labels[name], {}
-            guess_rows, evidence = _guess_rows(name, sample, layers)
-            for condition, x, targets in (
-                ("trained", trained, labels),
-                ("untrained", untrained, labels),
-                ("shuffled", trained, np.random.default_rng(seed).permutation(labels)),
-            ):
-                found[condition] = _Probes(name, sample, x[sample.place], targets, seeds)
-                evidence[condition] = found[condition].at_best_layer()
-                advance(status=name)
-            found["paper"] = found["trained"]
-            if sample.place != outputs.place:
-                targets = outputs.fit.labels[name]
-                found["paper"] = _Probes(name, outputs, trained[outputs.place], targets, seeds)
-            for condition, probes in found.items():
-                rows += probes.rows(condition, layers)
-            rows += guess_rows
-            for index, layer in enumerate(layers):
-                findings.arrays[basis_key(name, layer)] = found["paper"].sweeps[index].basis(0)
-                findings.arrays[read_key(name, layer)] = found["trained"].sweeps[index].basis(0)
-            possible = [check for check in DECODABLE if check.can_run(evidence)]
-            checks = check_table(possible, evidence, seed).assign(variable=name)
-            by_position = found["trained"].by_position(layers)
-            findings.add(Findings({"probe_checks": checks, "probes_by_position": by_position}))
+    fits = {}
+    for name, sample in samples.items():
+        labels = sample.fit.labels[name]
+        shuffled = np.random.default_rng(seed).permutation(labels)
+        fits[name, "trained"] = sample, trained[sample.place], labels
+        fits[name, "untrained"] = sample, untrained[sample.place], labels
+        fits[name, "shuffled"] = sample, trained[sample.place], shuffled
+        if sample.place != outputs.place:
+            fits[name, "paper"] = outputs, trained[outputs.place], outputs.fit.labels[name]
+
+    def fit(key: tuple[str, str]) -> _Probes:
+        return _Probes(key[0], *fits[key], seeds)
+
+    fitted: dict[str, dict[str, _Probes]] = {name: {} for name in samples}
+    with progress("Probe sweeps", len(fits)) as advance:
+        for (name, condition), probes in zip(fits, two_at_a_time(fit, list(fits)), strict=True):
+            fitted[name][condition] = probes
+            advance(status=name)
+    for name, found in fitted.items():
+        guess_rows, evidence = _guess_rows(name, samples[name], layers)
+        for condition in ("trained", "untrained", "shuffled"):
+            evidence[condition] = found[condition].at_best_layer()
+        found.setdefault("paper", found["trained"])
+        for condition, probes in found.items():
+            rows += probes.rows(condition, layers)
+        rows += guess_rows
+        for index, layer in enumerate(layers):
+            findings.arrays[basis_key(name, layer)] = found["paper"].sweeps[index].basis(0)
+            findings.arrays[read_key(name, layer)] = found["trained"].sweeps[index].basis(0)
+        possible = [check for check in DECODABLE if check.can_run(evidence)]
+        checks = check_table(possible, evidence, seed).assign(variable=name)
+        by_position = found["trained"].by_position(layers)
+        findings.add(Findings({"probe_checks": checks, "probes_by_position": by_position}))
     findings.tables["probes"] = pd.DataFrame(rows).astype({"rank": "Int64"})
     _note_doubts(findings.tables["probes"])
     return findings

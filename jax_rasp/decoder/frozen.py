@@ -15,6 +15,7 @@ from jax_rasp.decoder.precision import float32_products
 from jax_rasp.decoder.settings import DecoderConfig
 from jax_rasp.decoder.train import decoder_builder
 from jax_rasp.runtime.compiling import options_for_width
+from jax_rasp.runtime.threads import two_at_a_time
 from stats.edits import EMBEDDING, Edit, Site
 from stats.errors import InputError
 from stats.inputs import Inputs, Scores, Search, TextNumbers
@@ -249,8 +250,9 @@ class FrozenDecoder:
                 for key, each in vectors.items()
                 if each is not None and each.ndim == 2
             }
-            results = [
-                self._compiled.score(
+            calls = [
+                partial(
+                    self._compiled.score,
                     edit.site.layer,
                     self._params,
                     stream[edit.site.layer],
@@ -259,6 +261,7 @@ class FrozenDecoder:
                 )
                 for edit, projection in zip(edits, projections, strict=True)
             ]
+            results = list(two_at_a_time(lambda call: jax.device_get(call()), calls))
             for table, values in zip(found, zip(*results, strict=True), strict=True):
                 table[:, inputs.answers_of(texts)] = np.stack(values)[:, padded.answering]
         return found
