@@ -32,14 +32,14 @@ _EVERYWHERE = {
 _ON_CPU = {"learned": "learned"}  # it needs a trained model
 _COMMANDS = dict.fromkeys(
     [
+        "ask_200",
+        "ask_2000",
+        "ask_20000",
         "analysis",
         "llm_patch",
         "llm_study",
         "rasp_probe",
         "rasp_interchange",
-        "ask_200",
-        "ask_2000",
-        "ask_20000",
     ],
     "commands",
 )
@@ -52,7 +52,7 @@ _DISTRIBUTIONS = {"TransformerLens": "transformer-lens", "a SciPy loop": "scipy"
 
 def cpu_contests(*, small: bool) -> list[str]:
     """A whole command at the smoke size would time little but its imports."""
-    return [*_EVERYWHERE, *_ON_CPU, *([] if small else _COMMANDS)]
+    return [*([] if small else _COMMANDS), *_ON_CPU, *_EVERYWHERE]
 
 
 def describe_hardware(device: str) -> str:

@@ -19,11 +19,11 @@ _SAME_RASP_METHOD = "a1cba46"  # the release probed other positions, so its tabl
 
 
 def _values(table: str, column: str, only: Mapping[str, str], tables: Path) -> np.ndarray:
-    """A column's numbers, in the order of the columns that name the rows."""
+    """A column's numbers, in the order of the columns that name the rows. Of several ranks, it
+    is the best."""
     rows = where(read_table(tables / f"{table}.csv"), **only)
-    names = ["pair", "variable", "concept", "instance", "layer", "rank", "space", "metric"]
-    rows = rows.sort_values([name for name in names if name in rows], kind="stable")
-    return rows[column].fillna(0).to_numpy()
+    names = ["pair", "variable", "concept", "instance", "layer", "space", "metric", "measure"]
+    return rows.groupby([name for name in names if name in rows])[column].max().fillna(0).to_numpy()
 
 
 def _beside(
