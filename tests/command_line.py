@@ -28,6 +28,16 @@ def subspan(*arguments):
     return Result(status, out.getvalue(), err.getvalue())
 
 
+def figures_only_in(*names):
+    """Inside, only the run folders of these names get figures, which are slow to draw."""
+    from experiments.pages import page
+
+    def save(run, figures, save_all=page._save_figures):
+        return save_all(run, figures) if run.path.name in names else {}
+
+    return patch.object(page, "_save_figures", save)
+
+
 def succeed(*arguments):
     result = subspan(*arguments)
     assert result.status == 0, result.err

@@ -19,10 +19,12 @@ ROOT = Path(__file__).parent.parent
 
 @pytest.fixture(scope="session", autouse=True)
 def compilation_cache(tmp_path_factory):
-    """Shared with the commands that tests start, so that each program is compiled once."""
+    """Shared by the test processes and the commands that they start, so that each program is
+    compiled once."""
     import jax
 
-    folder = tmp_path_factory.getbasetemp() / "compiled"
+    own = tmp_path_factory.getbasetemp()
+    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "compiled"
     options = {"compilation_cache_dir": str(folder), "persistent_cache_min_compile_time_secs": 0}
     with pytest.MonkeyPatch.context() as patch:
         for name, value in options.items():
@@ -35,6 +37,7 @@ def compilation_cache(tmp_path_factory):
 def without_figures(monkeypatch):
     """For tests of other things: drawing takes longer than a tiny study does."""
     monkeypatch.setattr("experiments.pages.page._save_figures", lambda run, figures: {})
+    monkeypatch.setattr("experiments.fars.geometry.paper_subspaces._tsne", lambda x, seed: x[:, :2])
 
 
 @pytest.fixture(scope="session")
@@ -89,12 +92,13 @@ def planted_folder(planted_gpt2, tmp_path_factory):
 @pytest.fixture(scope="session")
 def study(model_folders, tmp_path_factory):
     """A finished two-model study: its folder, arguments and output. Copy it to change it."""
-    from tests.command_line import succeed
+    from tests.command_line import figures_only_in, succeed
 
     folder = tmp_path_factory.mktemp("study")
     arguments = ["llm-study", "--preset", "smoke", "--pair", "en-math", "--pair", "en-code"]
     arguments += [part for model in model_folders for part in ("--model", model)]
-    return folder, arguments, succeed(*arguments, "--out", folder)
+    with figures_only_in("tiny-gpt2", folder.name):
+        return folder, arguments, succeed(*arguments, "--out", folder)
 
 
 @pytest.hookimpl(tryfirst=True)

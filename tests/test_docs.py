@@ -52,6 +52,8 @@ def smaller(name, *arguments):
         small += ["--protocol=paper"] + ([] if is_table else ["--pair=en-math"])
     elif name == "gpu-check":
         small += ["--device=cpu"]
+    elif name == "bench" and not arguments:  # gpu-check runs all the other rows
+        arguments = ("--only", "learned")
     elif name == "steer":
         small = ["--max-new-tokens=2"]
     elif name == "rasp-compile":
@@ -81,7 +83,9 @@ def workspace(tmp_path_factory):
     tokenizer.save_pretrained(tuned)
     names = {line[at + 1] for line in LINES for at, word in enumerate(line) if word == "--model"}
     save_adapter(tuned.with_name("lora"), save_tiny(tuned.with_name("base"), "llama"))
-    for part in tiny_encoder("distilbert"):
+    encoder, with_mask = tiny_encoder("distilbert")
+    with_mask.add_tokens([" are"])  # a mask stands for one token
+    for part in (encoder, with_mask):
         part.save_pretrained(tuned.with_name("encoder"))
     for name in {"openai-community/gpt2", *(name for name in names if name[0] != ".")}:
         cached = folder / "hub" / f"models--{name.replace('/', '--')}"
@@ -122,12 +126,11 @@ def test_every_command_runs(line, in_workspace):
     assert all(Path(path).is_file() for path in re.findall(r"^Report: (.*)$", printed, re.M))
     if line[1] in ("bench", "gpu-check"):
         table = pd.read_csv(f"runs/{line[1]}/tables/bench.csv")
-        expected = {"bench": line.count("--only") or 12, "gpu-check": 17}
-        assert table["work"].nunique() == expected[line[1]]
+        rows, checked = (17, 9) if line[1] == "gpu-check" else [line.count("--only") or 1] * 2
+        assert table["work"].nunique() == rows
         assert not table["result"].str.startswith("failed").any()
         compared = table.dropna(subset="difference")
-        # The other rows have no peers but those of the bench extra.
-        assert compared["work"].nunique() >= (line.count("--only") or 9)
+        assert compared["work"].nunique() >= checked  # and more with the peers of the bench extra
         assert (compared["difference"] <= compared["tolerance"]).all()
 
 

@@ -7,11 +7,12 @@ import pandas as pd
 import pytest
 import torch
 
-from experiments.bench import contest, gpu_check, processes
+from experiments.bench import contest, gpu_check, processes, turns
 from experiments.bench.agreement import agreement_table
 from experiments.bench.contest import Contest, Entry, Peer, run_contest
-from experiments.rasp.time_limit import Overdue
+from experiments.run_folder.folder import Stage, open_run
 from tests.command_line import subspan, succeed
+from tests.experiments.turn_stand_ins import behave_as_named, never_end
 
 
 def test_medians_ratios_and_verdicts(monkeypatch):
@@ -98,28 +99,24 @@ def test_the_largest_table_of_agreement_has_distinct_texts():
 
 @pytest.mark.usefixtures("without_figures")
 def test_gpu_check_resumes_and_goes_on_after_a_failure(monkeypatch, tmp_path):
-    calls = []
-
-    def piece(folder):
-        calls.append(folder.name)
-        if folder.name == "broken":
-            raise RuntimeError("CUDA error")
-        if folder.name == "long" and len(saved := list(folder.iterdir())) < 2:
-            (folder / f"checkpoint-{len(saved)}").touch()
-            raise Overdue
-        if folder.name == "stuck":
-            raise Overdue
-        return "ran"
-
-    names = ["short", "long", "broken", "stuck", "last"]
-    monkeypatch.setattr(gpu_check, "_pieces", lambda setup: dict.fromkeys(names, piece))
-    turns = [subspan("gpu-check", "--device=cpu", "--out", tmp_path) for _ in range(6)]
-    assert [turn.status for turn in turns] == [3, 3, 3, 3, 1, 1]
-    assert calls == ["short", "long", "long", "long", "broken", "stuck", "last"]
-    results = pd.read_csv(tmp_path / "tables/bench.csv").set_index("work")["result"]
+    names = ["short", "long", "broken", "crashed", "stuck", "last"]
+    monkeypatch.setattr(gpu_check, "_pieces", lambda setup: dict.fromkeys(names, behave_as_named))
+    ends = [subspan("gpu-check", "--device=cpu", "--out", tmp_path / "run") for _ in range(5)]
+    assert [end.status for end in ends] == [3, 3, 3, 1, 1]
+    calls = (tmp_path / "run/work/calls").read_text().split()
+    assert calls == ["short", *["long"] * 3, "broken", "crashed", "stuck", "stuck", "last"]
+    results = pd.read_csv(tmp_path / "run/tables/bench.csv").set_index("work")["result"]
     assert results[results == "ran"].index.tolist() == ["short", "long", "last"]
     assert "CUDA error" in results["broken"] and "saved nothing" in results["stuck"]
-    assert "It failed in broken and stuck." in turns[-1].out
+    assert "It failed in broken, crashed and stuck." in ends[-1].out
+
+
+def test_a_turn_stops_a_piece_that_would_never_end(tmp_path):
+    pieces = dict.fromkeys(["first", "second"], never_end)
+    stage = Stage(name="", settings={}, seed=0, outputs=[])
+    with open_run(tmp_path, "gpu check") as run:
+        assert turns.take_turn(run, pieces, stage, seconds=0.2) == 1
+        assert "saved nothing" in run.table("parts/first")["result"].item()
 
 
 @pytest.mark.gpu

@@ -6,6 +6,7 @@ import pytest
 from tests.command_line import subspan, succeed
 
 
+@pytest.mark.usefixtures("without_figures")
 def test_a_model_that_cannot_do_the_task_gets_tables_but_no_verdict_on_use(model_folders, tmp_path):
     options = [
         "copy",

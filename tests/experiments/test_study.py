@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 import stats
 from experiments.fars.claims import CLAIMS
 from experiments.run_folder.files import read_table, where
-from tests.command_line import subspan, succeed
+from tests.command_line import figures_only_in, subspan, succeed
 
 
 @pytest.fixture
@@ -144,7 +144,8 @@ def test_each_stage_runs_alone_and_the_papers_protocol_skips_the_controls(
     # Comparing runs the analysis that is missing, and its figures must bear the model's name.
     monkeypatch.undo()
     compared = ["llm-compare", tmp_path / "run", copy / "tiny-gpt2", "--preset", "smoke"]
-    result = succeed(*compared, "--protocol", "paper", "--out", tmp_path / "both")
+    with figures_only_in("both"):
+        result = succeed(*compared, "--protocol", "paper", "--out", tmp_path / "both")
     assert "Running analyze" in result.err
     assert set(read_table(tmp_path / "run/tables/subspace.csv")["protocol"]) == {"paper"}
     assert set(read_table(tmp_path / "run/tables/claims.csv")["verdict"]) == {"not tested"}
@@ -152,6 +153,7 @@ def test_each_stage_runs_alone_and_the_papers_protocol_skips_the_controls(
     assert verbs(succeed("llm-analyze", *paper)) == {"Reusing"}
 
 
+@pytest.mark.usefixtures("without_figures")
 def test_runs_with_different_stimuli_are_not_compared(model_folders, copy, tmp_path):
     options = ["--preset", "smoke", "--out", tmp_path / "few"]
     few = succeed("llm-analyze", "--model", model_folders[0], "--instances", 2, *options)
