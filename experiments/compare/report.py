@@ -93,7 +93,7 @@ def _likeness(comparison: pd.DataFrame) -> Iterator[str]:
     reference = comparison["other_run"].iloc[0]
     if clauses:
         geometry = " and ".join(clauses[:2])
-        yield f"Beside {reference}, at the layers of the highest ceiling, {geometry}."
+        yield f"Beside {reference}, at the clearest layers, {geometry}."
     if clauses[2:]:
         yield f"There, {' and '.join(clauses[2:])}."
 
