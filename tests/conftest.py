@@ -1,5 +1,6 @@
 import gc
 import os
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,9 @@ settings.load_profile("seeded")
 
 # The models are tiny, so compiling takes far longer than running.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+if metadata.version("jaxlib").startswith("0.10."):  # XLA aborts on a flag that it does not know
+    older_emitters = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    os.environ.setdefault("XLA_FLAGS", older_emitters)
 
 # With both frameworks imported, collecting at the usual rate takes up to a tenth of the time.
 gc.set_threshold(200_000, 20, 50)
