@@ -212,3 +212,11 @@ def test_the_rule():
     assert "below 0.1" in judged((0.3, 0.1), (0.09, 0.01))[1]
     assert "not shown that it moves the answer" in judged((0.3, 0.1), (0.3, 0.4))[1]
     assert "whole vector there does nothing" in judged((0.3, 0.1), (0.5, 0.1), whole=0)[1]
+
+
+def test_a_table_past_the_limit_is_refused_before_any_model_is_looked_for(tmp_path):
+    rows = [f"text {number},{number % 2}" for number in range(20_001)]
+    (tmp_path / "large.csv").write_text("\n".join(["text,label", *rows]))
+    result = subspan("ask", tmp_path / "large.csv", "--model=./nowhere", "--out", tmp_path / "run")
+    assert (result.status, "more than 20,000 texts" in result.err) == (2, True)
+    assert not (tmp_path / "run").exists()
