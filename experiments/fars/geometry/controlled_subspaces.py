@@ -26,6 +26,8 @@ from stats.checks import Matrix, group_means
 from stats.correlation import Rho
 from stats.inference import p_value
 
+_EVERY_RANK_UP_TO = 20
+
 
 def score_row(score: Score, settings: Settings) -> dict[str, float]:
     """A score's table columns: its mean and interval over concepts, null, p and ceiling."""
@@ -179,14 +181,27 @@ def read_choices(
     }
 
 
+def swept_ranks(widest: int, chosen: int) -> list[int]:
+    """Each rank costs a ranking of all pairs of rows, and past the first few the curve is smooth.
+
+    >>> swept_ranks(59, 10)[18:]
+    [19, 20, 30, 45, 59]
+    """
+    ranks, rank = {chosen, widest}, 1
+    while rank < widest:
+        ranks.add(rank)
+        rank += 1 if rank < _EVERY_RANK_UP_TO else rank // 2
+    return sorted(ranks)
+
+
 def rank_sweep(
     activations: Activations, design: Design, choices: dict[Fold, Choice], settings: Settings
 ) -> Findings:
-    """Held-out concept RSA at every rank, and the evidence that `settings.k` is enough."""
+    """Held-out concept RSA by rank, and the evidence that `settings.k` is enough."""
     widest = len(design.concepts) - 1
     views = fars_views(activations, design, choices, widest)
     scores = {}
-    for k in range(1, widest + 1):
+    for k in swept_ranks(widest, design.rank(settings.k)):
         rdm = fold_scores.held_out_rdm(design, ((fold, x[:, :k]) for fold, x in views))
         scores[k] = fold_scores.concept_rsa(design, rdm, settings)
     rows = [
