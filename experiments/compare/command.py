@@ -162,5 +162,5 @@ def compare_command(
         tables = combined.tables()
     shown = {"Where the variable appears": report.summary(tables["appearance"])}
     if "comparison" in tables:
-        shown["At the layer of most room between floor and ceiling"] = report.at_best_layers(tables["comparison"])
+        shown["At the clearest layer"] = report.at_best_layers(tables["comparison"])
     return Outcome(shown, {"report": path}, answer=report.opening(tables).answer)
