@@ -191,13 +191,17 @@ class _FittedRows(NamedTuple):
     features: Float[Array, "layer seed row k"]
     codes: Int[Array, "seed row"]
     shares: Float[Array, "seed row"]
+    sums: Float[Array, "layer seed label k"]
+    """Of each label's rows, by their shares: the part of the gradient that never changes."""
 
     @classmethod
-    def of(cls, block: _Block) -> "_FittedRows":
+    def of(cls, block: _Block, classes: int) -> "_FittedRows":
         features, codes, shares = map(np.asarray, block)
         rows = np.argsort(shares == 0, axis=1, kind="stable")[:, : (shares > 0).sum(axis=1).max()]
         own_shares = np.take_along_axis(shares, rows, axis=1)
-        return cls(*place((features[:, rows], codes[rows], own_shares)))
+        by_label = (np.arange(classes)[:, None] == codes) * shares[:, None].astype(np.float64)
+        sums = (by_label @ features[:, None]).astype(np.float32)
+        return cls(*place((features[:, rows], codes[rows], own_shares, sums)))
 
 
 @partial(jax.jit, static_argnums=5, donate_argnums=0)
@@ -220,13 +224,13 @@ def _add_one_by_one(
         problem = order[at]
         layer, seed, _ = jnp.unravel_index(problem, shape[:3])
         x, codes, shares = rows.features[layer, seed], rows.codes[seed], rows.shares[seed]
-        logits = product(x, points[problem].reshape(shape[3:]).T)
-        shifted = logits - logits.max(axis=1, keepdims=True)
-        odds = jnp.exp(shifted)
-        total = odds.sum(axis=1)
-        losses = jnp.log(total) - jnp.take_along_axis(shifted, codes[:, None], axis=1)[:, 0]
-        expected = product((x * (shares / total)[:, None]).T, odds).T
-        gradient = expected - jax.ops.segment_sum(x * shares[:, None], codes, shape[3])
+        # With a column for each row, the softmax runs along whole vectors.
+        logits = product(points[problem].reshape(shape[3:]), x.T)
+        highest = logits.max(axis=0)
+        odds = jnp.exp(logits - highest)
+        total = odds.sum(axis=0)
+        losses = jnp.log(total) + (highest - logits[codes, jnp.arange(len(x))])
+        gradient = product(odds, x * (shares / total)[:, None]) - rows.sums[layer, seed]
         values, gradients = totals
         return values.at[problem].add(losses @ shares), gradients.at[problem].add(gradient.ravel())
 
@@ -284,7 +288,9 @@ def _row_adder(
 
     fits_for_each_seed = 4 * len(x) * layers * seeds * features <= memory_to_use()
     if resident and fits_for_each_seed and on_cpu and devices == 1 and classes >= _MANY_CLASSES:
-        own_rows = [_FittedRows.of(block) for block in blocks(classes) if block.shares.any()]
+        own_rows = [
+            _FittedRows.of(block, classes) for block in blocks(classes) if block.shares.any()
+        ]
 
         def one_by_one(totals: Totals, points: lbfgs.Points, active: np.ndarray) -> Totals:
             for rows in own_rows:
