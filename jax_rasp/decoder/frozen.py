@@ -14,7 +14,6 @@ from jax_rasp.decoder.model import Residual
 from jax_rasp.decoder.precision import float32_products
 from jax_rasp.decoder.settings import DecoderConfig
 from jax_rasp.decoder.train import decoder_builder
-from jax_rasp.runtime.compiling import options_for_width
 from jax_rasp.runtime.threads import two_at_a_time
 from stats.edits import EMBEDDING, Edit, Site
 from stats.errors import InputError
@@ -24,6 +23,7 @@ from stats.subspace import Basis
 # Texts run in a few shapes, since each shape is compiled.
 _LENGTH_STEP = 32
 _TEXTS_A_CALL = 16
+_SHORT_TEXTS_A_CALL = 64  # with fewer, starting a call costs more than its work
 _TOKENS_STEP = 64
 
 Mask = Bool[Array | np.ndarray, "batch seq"]
@@ -55,6 +55,21 @@ def _scatter(
     spread = np.zeros((*mask.shape, *values.shape[1:]), np.float32)
     spread[mask] = values
     return jax.device_put(spread)
+
+
+def _packed(
+    is_real: Bool[np.ndarray, "step text seq"], is_scored: Bool[np.ndarray, "step text seq"]
+) -> tuple[Int[np.ndarray, "step token"], int]:
+    """Each step's slots, with the scored tokens first and then the other real ones. Also how many
+    of them include all the scored ones."""
+
+    def enough_for(mask: Bool[np.ndarray, "step text seq"]) -> int:
+        most = max(1, int(mask.sum(axis=(1, 2)).max()))
+        return most + -most % _TOKENS_STEP
+
+    urgency = (is_real.astype(int) + is_scored).reshape(len(is_real), -1)
+    slots = np.argsort(-urgency, axis=1, kind="stable")
+    return slots[:, : enough_for(is_real)], enough_for(is_scored)
 
 
 def apply_edit(
@@ -122,57 +137,57 @@ def _compile(config: DecoderConfig) -> _Compiled:
     def search(
         layer: int,
         rate: float,
+        scored: int,
         params: PyTree,
         data: Any,
         within: Array,
         start: Array,
         rank: int,
-        batches: Array,
-        scored: Int[Array, "step token"],
+        batches: Int[Array, "step text"],
+        tokens: Int[Array, "step token"],
     ) -> Float[Array, "width k"]:
-        """`scored` has the tokens of each step's batch that can count in the loss. The others are
-        dropped as soon as no attention is left to read them."""
+        """`tokens` has the slots of each step's batch that may hold a real token. The others exist
+        only in attention. Only the first `scored` of them can count in the loss."""
 
-        def loss(columns: Array, batch: Any, tokens: Array) -> Array:
-            def pick(array: Array) -> Array:
-                return array.reshape(-1, *array.shape[2:]).at[tokens].get(unique_indices=True)
-
+        def loss(columns: Array, numbers: Array, slots: Array) -> Array:
             # QR keeps the span of the leading columns, so one compiled search serves every rank.
             is_leading = jnp.arange(columns.shape[1]) < rank
             basis = jnp.linalg.qr(_product(within, columns))[0] * is_leading
-            model, projection = build(params), _product(basis, basis.T)
-            x, source, texts, weights = batch
-            if blocks := list(model.blocks)[layer + 1 :]:
-                x = apply_edit(x, texts.marked, projection, source)
-                for block in blocks[:-1]:
-                    x = block(x)
-                rows = blocks[-1].after_mlp(pick(blocks[-1].after_attention(x).reshape(x.shape)))
-            else:
-                rows = apply_edit(pick(x), pick(texts.marked), projection, pick(source))
-            logits, expected = model.head(model.final_norm(rows)), pick(texts.expected)
+            model, seq = build(params), data[0].shape[1]
+            blocks = list(model.blocks)[layer + 1 :]
+            slots = slots if blocks else slots[:scored]
+            x, source, texts, weights = jax.tree.map(
+                lambda array: array[numbers[slots // seq], slots % seq], data
+            )
+            rows = apply_edit(x, texts.marked, _product(basis, basis.T), source)
+            for block in blocks:
+                padded = jnp.zeros((len(numbers) * seq, 3 * config.width))
+                padded = padded.at[slots].set(block.projected(rows), unique_indices=True)
+                if block is blocks[-1]:
+                    rows, slots = rows[:scored], slots[:scored]
+                fetched = block.mixed(padded, seq).at[slots].get(unique_indices=True)
+                rows = block.after_mlp(rows + block.attention_out(fetched))
+            logits, expected = model.head(model.final_norm(rows)), texts.expected[:scored]
             losses = optax.softmax_cross_entropy_with_integer_labels(logits, expected)
-            return (losses * pick(weights)).sum() / len(x)
+            return (losses * weights[:scored]).sum() / len(numbers)
 
         optimizer = optax.adam(optax.cosine_decay_schedule(rate, len(batches)))
 
         def step(carry: PyTree, drawn: tuple[Array, Array]) -> tuple[PyTree, None]:
-            (columns, state), (texts, tokens) = carry, drawn
+            columns, state = carry
             with float32_products():  # the gradient of QR has products of its own
-                gradient = jax.grad(loss)(
-                    columns, jax.tree.map(lambda array: array[texts], data), tokens
-                )
+                gradient = jax.grad(loss)(columns, *drawn)
             updates, state = optimizer.update(gradient, state)
             return (columns + updates, state), None
 
-        (columns, _), _ = jax.lax.scan(step, (start, optimizer.init(start)), (batches, scored))
+        (columns, _), _ = jax.lax.scan(step, (start, optimizer.init(start)), (batches, tokens))
         return jnp.linalg.qr(_product(within, columns))[0]
 
-    options = options_for_width(config.width)
     return _Compiled(
         jax.jit(whole_pass, static_argnums=0),
         jax.jit(stream),
         jax.jit(score, static_argnums=0),
-        jax.jit(search, static_argnums=(0, 1), compiler_options=options),
+        jax.jit(search, static_argnums=(0, 1, 2)),
     )
 
 
@@ -200,9 +215,11 @@ class FrozenDecoder:
         widths = np.minimum(lengths + -lengths % _LENGTH_STEP, self._config.positions)
         for width in np.unique(widths):
             members = np.flatnonzero(widths == width)
-            for start in range(0, len(members), _TEXTS_A_CALL):
-                texts = members[start : start + _TEXTS_A_CALL]
-                padded = _pad(inputs, texts, (_TEXTS_A_CALL, width))
+            is_many_short = width <= _LENGTH_STEP and len(members) >= 4 * _SHORT_TEXTS_A_CALL
+            count = _SHORT_TEXTS_A_CALL if is_many_short else _TEXTS_A_CALL
+            for start in range(0, len(members), count):
+                texts = members[start : start + count]
+                padded = _pad(inputs, texts, (count, width))
                 stream = self._compiled.stream(self._params, padded.ids)
                 yield texts, padded, dict(enumerate(stream, start=EMBEDDING))
 
@@ -294,16 +311,15 @@ class FrozenDecoder:
         lengths = np.array([len(ids) for ids in inputs.ids])
         padded = _pad(inputs, range(len(inputs)), (len(inputs), lengths.max()))
         base = self.read(inputs.marked_everywhere(), [search.site])[search.site]
+        is_real = np.arange(lengths.max()) < lengths[:, None]
         data = (
-            _scatter(base, np.arange(lengths.max()) < lengths[:, None]),
+            _scatter(base, is_real),
             _scatter(search.source, padded.marked),
             jax.device_put(padded),
             _scatter(search.weights, padded.answering),
         )
         within, start = search.within.astype(np.float32), search.start.astype(np.float32)
-        run = partial(self._compiled.search, search.site.layer, search.rate, self._params, data)
-        counts = (np.asarray(data[3]) != 0)[search.batches].reshape(len(search.batches), -1)
-        most = max(1, counts.sum(axis=1).max())
-        scored = np.argsort(~counts, axis=1, kind="stable")[:, : most + -most % _TOKENS_STEP]
-        found = {rank: run(within, start, rank, search.batches, scored) for rank in ranks}
+        tokens, scored = _packed(is_real[search.batches], np.asarray(data[3])[search.batches] != 0)
+        run = partial(self._compiled.search, search.site.layer, search.rate, scored, self._params)
+        found = {rank: run(data, within, start, rank, search.batches, tokens) for rank in ranks}
         return [np.asarray(columns, np.float64).T[:rank] for rank, columns in found.items()]

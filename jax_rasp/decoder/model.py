@@ -61,9 +61,12 @@ class Block(nnx.Module):
         self.mlp_in = linear(width, hidden, kernel_init=reading)
         self.mlp_out = linear(hidden, width, kernel_init=writing)
 
-    def _heads(self, rows: Float[Array, "row width"], seq: int) -> tuple[Heads, Heads, Heads]:
-        """Queries, keys and values."""
-        qkv = self.qkv(self.attention_norm(rows)).reshape(len(rows) // seq, seq, 3, self.heads, -1)
+    def projected(self, rows: Float[Array, "row width"]) -> Float[Array, "row qkv"]:
+        """Each token's queries, keys and values, side by side."""
+        return self.qkv(self.attention_norm(rows))
+
+    def _heads(self, projected: Float[Array, "row qkv"], seq: int) -> tuple[Heads, Heads, Heads]:
+        qkv = projected.reshape(len(projected) // seq, seq, 3, self.heads, -1)
         query, key, value = qkv.transpose(2, 0, 3, 1, 4)
         if self.matching_head:  # so that like attends to like, also in pairs never trained on
             key = key.at[:, 0].set(query[:, 0])
@@ -82,24 +85,25 @@ class Block(nnx.Module):
 
     def attention(self, x: Residual) -> Scores:
         """The weight that each query gives each key, when the block's input is `x`."""
-        query, key, _ = self._heads(x.reshape(-1, x.shape[2]), x.shape[1])
+        query, key, _ = self._heads(self.projected(x.reshape(-1, x.shape[2])), x.shape[1])
         return self._weights(query, key)
 
-    def after_attention(self, x: Residual) -> Float[Array, "row width"]:
-        """As rows of one matrix, since XLA's CPU products are faster without a batch axis."""
-        rows = x.reshape(-1, x.shape[2])
-        query, key, value = self._heads(rows, x.shape[1])
+    def mixed(self, projected: Float[Array, "row qkv"], seq: int) -> Float[Array, "row width"]:
+        """What the heads fetch, for sequences of `seq` rows each."""
+        query, key, value = self._heads(projected, seq)
         if self.fused:
             mixed = fused_attention(query, key, value, self.fused)
         else:
             mixed = self._weights(query, key).astype(value.dtype) @ value
-        return rows + self.attention_out(mixed.swapaxes(1, 2).reshape(rows.shape))
+        return mixed.swapaxes(1, 2).reshape(len(projected), -1)
 
     def after_mlp(self, rows: Float[Array, "row width"]) -> Float[Array, "row width"]:
         return rows + self.mlp_out(jax.nn.gelu(self.mlp_in(self.mlp_norm(rows))))
 
     def __call__(self, x: Residual) -> Residual:
-        return self.after_mlp(self.after_attention(x)).reshape(x.shape)
+        rows = x.reshape(-1, x.shape[2])  # XLA's CPU products are faster without a batch axis
+        rows += self.attention_out(self.mixed(self.projected(rows), x.shape[1]))
+        return self.after_mlp(rows).reshape(x.shape)
 
 
 def spread_out(vectors: Float[Array, "token width"]) -> Float[Array, "token width"]:

@@ -41,7 +41,7 @@ def test_every_product_of_an_analysis_has_the_highest_precision(params):
     data, start = (x, x, texts, x[..., 0]), np.eye(width, 2, dtype=np.float32)
     assert precisions(compiled.stream, params, ids) == {"highest"}
     assert precisions(compiled.score, -1, params, x, texts, edit) == {"highest"}
-    search = (-1, 0.1, params, data, edit[0], start, 1, ids, ids)
+    search = (-1, 0.1, 4, params, data, edit[0], start, 1, ids, ids)
     assert precisions(compiled.search, *search) == {"highest"}
     assert precisions(jax.jit(lambda: initial_params(SETTINGS))) == {"highest"}
 

@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from scipy.spatial.distance import pdist
 from scipy.special import expit, log_softmax
@@ -19,7 +20,8 @@ from jax_rasp.decoder.train import decoder_builder, initial_snapshot, output_los
 from jax_rasp.tasks import TASKS, data
 from stats.edits import EMBEDDING, Edit, Site
 from stats.erasure import Eraser
-from stats.inputs import Inputs
+from stats.inputs import Inputs, Search
+from stats.subspace import random_basis
 
 TASK = TASKS["sort"]
 # Trained only part of the way, so that it gets some sequences right and some wrong.
@@ -155,6 +157,55 @@ def test_editing_a_cached_layer_equals_an_edited_forward_pass(frozen, model, cap
         assert "Compiling" not in caplog.text
         frozen.run(inputs, [Edit.erase(Site(EMBEDDING), eraser)])
         assert "Compiling" in caplog.text
+
+
+def test_many_short_texts_score_as_they_do_in_small_batches(frozen):
+    ids = np.random.default_rng(0).integers(14, size=(260, 9)).tolist()
+    inputs = Inputs([text[: 3 + at % 7] for at, text in enumerate(ids)], [[1]] * 260, [[2]] * 260)
+    edit = Edit.swap(Site(0), np.random.default_rng(1).normal(size=(260, 32)))
+    halves = [
+        frozen.run(inputs.take(texts), [edit.at_marks(texts)]).log_probability
+        for texts in np.arange(260).reshape(2, -1)
+    ]
+    whole = frozen.run(inputs, [edit]).log_probability
+    np.testing.assert_allclose(whole, np.hstack(halves), atol=1e-4)
+
+
+@pytest.mark.parametrize("layer", [EMBEDDING, 0, 1])
+def test_a_search_on_packed_tokens_equals_a_plain_loop(layer, frozen, model, monkeypatch):
+    monkeypatch.setattr("jax_rasp.decoder.frozen._TOKENS_STEP", 1)  # so that some are dropped
+    rng, lengths = np.random.default_rng(0), np.array([12, 4, 7, 5, 9, 6])
+    ids, answers = rng.integers(14, size=(6, 12)), rng.integers(14, size=(6, 2))
+    source, weights = rng.normal(size=(6, 2, 32)), rng.integers(3, size=(6, 2)).astype(float)
+    marks, answering = np.stack([lengths * 0 + 1, lengths - 1], 1), lengths[:, None] + [-2, -1]
+    span, start = random_basis(20, 32), rng.normal(size=(32, 3)) / 6
+    batches, within = rng.integers(6, size=(4, 3)), span.T @ span
+
+    def loss(columns, texts):
+        basis, rows = jnp.linalg.qr(within @ columns)[0], np.arange(6)[:, None]
+
+        def swap(at, x):
+            change = (source - x[rows, marks]) @ basis @ basis.T
+            return x.at[rows, marks].add(change) if at == layer else x
+
+        logits = hooked_logits(model, ids, swap)[rows, answering]
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, answers)
+        return (losses * weights).sum(axis=1)[texts].mean()
+
+    optimizer, gradient = optax.adam(optax.cosine_decay_schedule(0.05, 4)), jax.jit(jax.grad(loss))
+    columns = jnp.asarray(start[:, :2])
+    state = optimizer.init(columns)
+    for texts in batches:
+        updates, state = optimizer.update(gradient(columns, texts), state)
+        columns += updates
+    expected = np.linalg.qr(within @ np.asarray(columns))[0]
+
+    texts = [row[:length].tolist() for row, length in zip(ids, lengths, strict=True)]
+    search = Search(
+        Site(layer), source.reshape(12, 32), weights.ravel(), start, batches, 0.05, within
+    )
+    (found,) = frozen.search(Inputs(texts, marks.tolist(), answers.tolist()), search, [2])
+    np.testing.assert_allclose(found.T @ found, expected @ expected.T, atol=1e-3)
 
 
 @pytest.mark.parametrize("site", [Site(2), Site(0, "mlp")], ids=str)
