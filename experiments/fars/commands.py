@@ -65,7 +65,9 @@ def _extracted(
             stages.expect_analysis(run)
         if judging:
             _forewarn(run, design, options.settings)
-        stages.extract(run, for_patching=judging and not analysing)
+        if judging and not analysing:
+            stages.expect_patching(stages.targets)
+        stages.extract(run)
         yield stages, run
 
 
@@ -183,7 +185,8 @@ def run_study(stages: "ModelStages", folder: Path) -> Outcome:
     with open_run(folder, "model") as run, sharing_cores(stages.design, stages.values_a_row):
         stages.expect_analysis(run)
         _forewarn(run, stages.design, stages.settings)
-        stages.extract(run, for_patching=True)
+        stages.expect_patching(stages.design.forms)
+        stages.extract(run)
         stages.intervene(run, stages.design.forms)
         _analyse(stages, run)
         _describe(run, stages.options)

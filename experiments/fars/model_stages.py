@@ -28,16 +28,15 @@ from experiments.resources.memory import require_memory
 from experiments.run_folder.files import write_arrays
 from experiments.run_folder.folder import RunFolder, Stage
 from experiments.run_folder.pieces import Keep, Piece, keep_nothing
+from llm_bridge.forward.hooked_model import HookedModel
 from llm_bridge.forward.last_token import read_last_tokens
 from llm_bridge.stimuli.stimulus import digest
-from stats.inputs import Ragged
+from stats.inputs import Inputs, Ragged
 
 PAPER_PAIRS = ("en-math", "en-zh", "en-code", "code-math")
 
 _TEXTS_A_PIECE = 128
 _SHARE_TO_RECALL = 0.25  # of the free memory
-
-Read = Callable[[Ragged], Activations]
 
 
 def choose_pairs(design: Design, options: Options) -> Sequence[str]:
@@ -58,10 +57,11 @@ def _pieces(prompts: Ragged) -> dict[int, Rows]:
     return {start: order[start : start + _TEXTS_A_PIECE] for start in starts}
 
 
-def _extract(read: Read, prompts: Ragged, keep: Keep = keep_nothing) -> Activations:
+def _extract(model: HookedModel, prompts: Ragged, keep: Keep = keep_nothing) -> Activations:
     def piece_of(rows: Rows) -> Piece:
-        return {"x": read([prompts[row] for row in rows])}
+        return {"x": read_last_tokens(model, [prompts[row] for row in rows])}
 
+    model.may_batch(Inputs.at_last_tokens(prompts))  # one check, and not one for each piece
     activations = np.empty(0, dtype=np.float32)
     with progress("Extracting", len(prompts)) as advance:
         for start, rows in _pieces(prompts).items():
@@ -87,8 +87,7 @@ class ModelStages:
         self._stage = partial(Stage, seed=settings.seed, device=str(self.source.device))
         self._texts = [stimulus.text for stimulus in self.design.stimuli]
         self._ended: dict[str, Activations] = {}
-        self._room: float | None = None  # bytes left for the texts' keys and values
-        self._kept: list[Ragged] = []
+        self._to_recall: Ragged = []
         self.values_a_row = self.source.depth * self.source.width
         # Saving the activations takes two more copies of them.
         needed = 3 * 4 * len(self._texts) * self.values_a_row
@@ -104,31 +103,34 @@ class ModelStages:
         if self._has_control and "untrained" not in run.finished:
             self.source.expect_control()
 
-    def _read_and_keep(self, prompts: Ragged) -> Activations:
+    def expect_patching(self, forms: Sequence[str]) -> None:
+        """The keys and values of the texts that `intervene` runs are then kept when they are
+        extracted, so that no later stage runs their prefixes."""
+        edited = {*forms, *(form for pair in self.pairs for form in self.design.split_pair(pair))}
+        self._to_recall = [
+            ids
+            for stimulus, ids in zip(self.design.stimuli, self._prompts, strict=True)
+            if stimulus.form in edited or stimulus in self.design.answers
+        ]
+
+    def _recalling_model(self) -> HookedModel:
         model = self.source.trained()
-        if self._room is None:
-            self._room = _SHARE_TO_RECALL * self.source.free_memory()
-        model.recall.room = self._room
-        activations = read_last_tokens(model, prompts)
-        self._room, model.recall.room = model.recall.room, 0
-        self._kept.append(prompts)
-        return activations
+        if self._to_recall:
+            model.recall.expect(self._to_recall, _SHARE_TO_RECALL * self.source.free_memory())
+            self._to_recall = []
+        return model
 
     def _keep_reused_texts(self) -> None:
         """Texts whose activations were on disk run once more, in the same batches. That spares
         every stage their prefixes, and a resumed run rounds as an unbroken one does."""
+        model = self._recalling_model()
         for rows in _pieces(self._prompts).values():
-            prompts = [self._prompts[row] for row in rows]
-            if self._room != 0 and prompts not in self._kept:
-                self._read_and_keep(prompts)
+            if model.recall.awaits(prompts := [self._prompts[row] for row in rows]):
+                read_last_tokens(model, prompts)
 
-    def extract(self, run: RunFolder, *, for_patching: bool = False) -> None:
-        """`for_patching` keeps the texts' keys and values, so that no later stage runs them."""
-
+    def extract(self, run: RunFolder) -> None:
         def compute() -> Mapping[str, Any]:
-            plain = partial(read_last_tokens, self.source.trained())
-            read = self._read_and_keep if for_patching else plain
-            activations = _extract(read, self._prompts, run.pieces("extract"))
+            activations = _extract(self._recalling_model(), self._prompts, run.pieces("extract"))
             write_arrays(run.path / array_stages.ARRAYS["trained"], {"activations": activations})
             table = pd.DataFrame(map(vars, self.design.stimuli)).join(
                 surface_features(self._prompts)
@@ -159,8 +161,7 @@ class ModelStages:
 
     def extract_untrained(self, run: RunFolder) -> None:
         def compute() -> None:
-            read = partial(read_last_tokens, self.source.untrained())
-            activations = _extract(read, self._prompts, run.pieces("untrained"))
+            activations = _extract(self.source.untrained(), self._prompts, run.pieces("untrained"))
             write_arrays(run.path / array_stages.ARRAYS["untrained"], {"activations": activations})
 
         if self._has_control:
@@ -242,8 +243,7 @@ class ModelStages:
             texts = [self._texts[row] + SHARED_ENDING for row in rows]
             tokenized = self.source.tokenize(texts, self.options.form)
             if form not in self._ended:
-                read = partial(read_last_tokens, self.source.trained())
-                self._ended[form] = _extract(read, tokenized)
+                self._ended[form] = _extract(self.source.trained(), tokenized)
             ended[rows] = self._ended[form]
             prompts.update(zip(rows.tolist(), tokenized, strict=True))
         recording = Recording(self.source.trained(), self.design, prompts, ended)

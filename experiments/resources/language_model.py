@@ -19,6 +19,8 @@ from llm_bridge.loading.hub import model_version
 from llm_bridge.loading.prompts import PromptFormat, TextError, require_runnable
 from stats.errors import InputError
 
+_SHARE_FOR_WEIGHTS = 0.1  # of the free memory, for copies of them that multiply faster
+
 
 class Loaded(NamedTuple):
     """A model that the caller loaded. It stays where it is, beside its untrained control."""
@@ -58,6 +60,10 @@ def _fingerprint(model: models.Model, tokenizer: models.Tokenizer) -> str:
             as_bytes = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8)
             digest.update(as_bytes.numpy().data)
     return digest.hexdigest()
+
+
+def _hooked(module: models.Model) -> HookedModel:
+    return HookedModel(module, spare_memory=_SHARE_FOR_WEIGHTS * free_memory())
 
 
 class ModelSource:
@@ -165,19 +171,19 @@ class ModelSource:
             self.release()
             if self._needs_control:
                 self._require_room(trained=False)
-            self._held["trained"] = HookedModel(self.given.module if self.given else self._load())
+            self._held["trained"] = _hooked(self.given.module if self.given else self._load())
         return self._held["trained"]
 
     def _load(self) -> models.Model:
         self._require_room(trained=True)
         note(f"  Loading {self.name}")
-        return models.load_model(
+        return models.load_weights(
             self.name,
             device=str(self.device),
             dtype=self.dtype,
             device_map=self._loading.device_map,
             encoders=self._encoders,
-        )[0]
+        )
 
     def untrained(self) -> HookedModel:
         """The same architecture with random weights."""
@@ -192,7 +198,7 @@ class ModelSource:
                 dtype=self.dtype,
                 device_map=self._loading.device_map,
             )
-            self._held["untrained"] = HookedModel(module)
+            self._held["untrained"] = _hooked(module)
         return self._held["untrained"]
 
     def release(self) -> None:

@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from llm_bridge.forward import layouts
-from llm_bridge.forward.kernels import faster_kernels
+from llm_bridge.forward.kernels import ArrangedWeights, faster_kernels
 from llm_bridge.forward.passes import read_marks
 from llm_bridge.forward.requirements import require_finite
 from llm_bridge.forward.sites import Sites
@@ -25,8 +25,8 @@ _ROUNDING_STEPS = 8
 class Batching:
     """The checks of one unchanging model. Call them inside `frozen`."""
 
-    def __init__(self, model: Model, sites: Sites) -> None:
-        self._model, self._sites = model, sites
+    def __init__(self, model: Model, sites: Sites, weights: ArrangedWeights) -> None:
+        self._model, self._sites, self._weights = model, sites, weights
         self._passed: list[tuple[int, int]] = []  # the shortest and longest text of each check
         self._failed = False
 
@@ -58,7 +58,7 @@ class Batching:
         for layer, is_finite in enumerate(truth.isfinite().flatten(1).all(dim=1).tolist()):
             require_finite(self._model, layer, is_finite)
         try:
-            with faster_kernels(self._model):
+            with faster_kernels(self._model, self._weights):
                 found = self._read(trial, shortcut=True)
         except Exception as failure:  # a family can refuse a batch with any exception
             if is_out_of_memory(failure):

@@ -14,7 +14,7 @@ from transformers import DynamicCache
 from llm_bridge.forward import layouts, passes
 from llm_bridge.forward.batches import in_batches
 from llm_bridge.forward.batching import Batching
-from llm_bridge.forward.kernels import faster_kernels
+from llm_bridge.forward.kernels import ArrangedWeights, faster_kernels
 from llm_bridge.forward.passes import Logits
 from llm_bridge.forward.paths import Path, PathChoice, Paths, edits_per_call, tail_lengths
 from llm_bridge.forward.requirements import require_a_row_a_token, require_finite, require_gradients
@@ -81,17 +81,19 @@ class HookedModel:
     """The weights must not change while this is in use. They are left as they came.
 
     Texts run in batches of similar lengths, which are halved if memory runs out. They run one at a
-    time in a model whose batches fail a check against single texts.
+    time in a model whose batches fail a check against single texts. It may hold `spare_memory`
+    bytes of weights in a layout that multiplies faster.
     """
 
-    def __init__(self, module: Model) -> None:
+    def __init__(self, module: Model, *, spare_memory: float = 0) -> None:
         self.module = module
         self.sites = Sites(module)
         self.depth = len(self.sites.blocks)
-        self._paths = Paths(module, self.sites)
+        self._weights = ArrangedWeights(spare_memory)
+        self._paths = Paths(module, self.sites, self._weights)
         self.recall = self._paths.recall
-        """Give it `room`, and the texts that `read` then sees are not run again by later calls."""
-        self._batching = Batching(module, self.sites)
+        """Once `read` has seen the texts that this expects, later calls run only their ends."""
+        self._batching = Batching(module, self.sites, self._weights)
         self._has_gradients = False
         self._once(lambda: require_a_row_a_token(module, self.sites))
         self.path: PathChoice | None = None
@@ -102,7 +104,8 @@ class HookedModel:
         with frozen(self.module, gradients=gradients):
             return next(in_batches([1], 1, lambda _: work()))[1]
 
-    def _may_batch(self, inputs: Inputs) -> bool:
+    def may_batch(self, inputs: Inputs) -> bool:
+        """A check covers every length that `inputs` spans, so it also serves any part of them."""
         require_runnable([[*inputs.prefix, *ids] for ids in inputs.ids], text_config(self.module))
         try:
             with frozen(self.module):
@@ -165,7 +168,7 @@ class HookedModel:
 
         tails = zip(inputs.ids, tail_lengths(inputs), strict=True)
         sizes = [len(ids) + (per_call - 1) * tail for ids, tail in tails]
-        batched = len(inputs) > 1 and self._may_batch(inputs)
+        batched = len(inputs) > 1 and self.may_batch(inputs)
         return self._in_batches(inputs, sizes, work, batched=batched, gradients=gradients)
 
     def run(self, inputs: Inputs, edits: Sequence[Edit]) -> Scores:
@@ -236,10 +239,10 @@ class HookedModel:
         sites = list(dict.fromkeys(sites))
         for site in sites:
             self.sites.module(site)
-        is_safe = self._may_batch(inputs)
+        is_safe = self.may_batch(inputs)
 
         def read(layout: layouts.Layout) -> list[Tensor]:
-            with faster_kernels(self.module) if is_safe else nullcontext():
+            with faster_kernels(self.module, self._weights) if is_safe else nullcontext():
                 return passes.read_marks(self.module, self.sites, layout, sites, shortcut=is_safe)
 
         def read_and_keep(texts: list[int], layout: layouts.Layout) -> list[Tensor]:
@@ -256,11 +259,15 @@ class HookedModel:
             self.recall.keep([inputs.ids[text] for text in texts], cache)
             return found
 
-        can_keep = is_safe and Site(self.depth - 1) in sites
-        can_keep = can_keep and not len(inputs.prefix) and not self.recall.holds(inputs)
+        if not is_safe:
+            self.recall.forget()
+        is_whole = Site(self.depth - 1) in sites and not len(inputs.prefix)
+        can_keep = is_whole and not self.recall.holds(inputs)
 
         def work(texts: list[int], layout: layouts.Layout) -> list[Tensor]:
-            return read_and_keep(texts, layout) if can_keep and self.recall.room else read(layout)
+            if can_keep and self.recall.awaits([inputs.ids[text] for text in texts]):
+                return read_and_keep(texts, layout)
+            return read(layout)
 
         batches = self._single_passes(inputs, work, batched=is_safe)
         found = _gather(inputs, sites, batches, on_progress)
@@ -286,7 +293,7 @@ class HookedModel:
             return passes.mark_gradients(self.module, self.sites, layout, sites, objective)
 
         self._require_gradients(inputs)
-        batches = self._single_passes(inputs, work, batched=self._may_batch(inputs), gradients=True)
+        batches = self._single_passes(inputs, work, batched=self.may_batch(inputs), gradients=True)
         return _gather(inputs, sites, batches, lambda count: None)
 
     def gradients_under(
@@ -321,7 +328,7 @@ class HookedModel:
         within = columns.new_tensor(search.within)
         optimizer = torch.optim.Adam([columns.requires_grad_()], lr=search.rate)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(search.batches))
-        batched = self._may_batch(inputs)
+        batched = self.may_batch(inputs)
         for step in search.batches:
 
             def gradient(texts: list[int], layout: layouts.Layout, step: Any = step) -> Tensor:

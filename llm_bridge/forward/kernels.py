@@ -18,6 +18,7 @@ from llm_bridge.loading.models import Model
 
 _WORDS_AT_ONCE = 2048
 _MANY_ROWS = 32
+_USUAL_ROWS = 1024
 
 
 @contextmanager
@@ -60,6 +61,7 @@ def prefers_onednn() -> bool:
         and torch.backends.mkldnn.is_available()
         and bool(torch.backends.mkldnn.enabled)
         and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+        and hasattr(torch.ops.mkldnn, "_reorder_linear_weight")
     )
 
 
@@ -69,10 +71,29 @@ def onednn_linear(
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
-def _by_onednn(layer: Any, x: Float[Tensor, "*row inputs"]) -> Float[Tensor, "*row outputs"]:
+class ArrangedWeights:
+    """Copies of weights in oneDNN's own layout, which it otherwise makes anew for each product.
+    They take up to `room` bytes."""
+
+    def __init__(self, room: float = 0) -> None:
+        self._room = room
+        self._copies: dict[nn.Module, Tensor] = {}
+
+    def of(self, layer: Any) -> Float[Tensor, "outputs inputs"]:
+        """The layer's own weights, if there is no room for a copy."""
+        weight = layer.weight.T if type(layer) is Conv1D else layer.weight
+        if layer not in self._copies and weight.nbytes <= self._room:
+            self._room -= weight.nbytes
+            self._copies[layer] = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
+        return self._copies.get(layer, weight)
+
+
+def _by_onednn(
+    layer: Any, weights: ArrangedWeights, x: Float[Tensor, "*row inputs"]
+) -> Float[Tensor, "*row outputs"]:
     if x.dtype != torch.float32 or x.ndim < 2 or x.numel() == 0:
         return type(layer).forward(layer, x)
-    return onednn_linear(x, layer.weight.T if type(layer) is Conv1D else layer.weight, layer.bias)
+    return onednn_linear(x, weights.of(layer), layer.bias)
 
 
 def _is_plain_on_cpu(module: nn.Module) -> bool:
@@ -95,10 +116,11 @@ def _head_in_parts(head: nn.Linear, x: Float[Tensor, "*row width"]) -> Float[Ten
 
 
 @contextmanager
-def faster_kernels(model: Model) -> Iterator[None]:
+def faster_kernels(model: Model, weights: ArrangedWeights | None = None) -> Iterator[None]:
     """A module that is subclassed or already wrapped is left alone. So are the linear layers
     while gradients are on, since their kernels pass none back."""
     head, onednn = model.get_output_embeddings(), prefers_onednn()
+    weights = weights or ArrangedWeights()
     with ExitStack() as undo:
         for module in model.modules():
             if "forward" in vars(module):
@@ -108,7 +130,7 @@ def faster_kernels(model: Model) -> Iterator[None]:
             elif torch.is_grad_enabled():
                 continue
             elif onednn and _is_plain_on_cpu(module):
-                undo.enter_context(replaced_forward(module, partial(_by_onednn, module)))
+                undo.enter_context(replaced_forward(module, partial(_by_onednn, module, weights)))
             elif module is head and type(head) is nn.Linear and _is_plain_on_cpu(head):
                 undo.enter_context(replaced_forward(head, partial(_head_in_parts, head)))
         yield

@@ -15,7 +15,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from llm_bridge.forward import agreement, layouts
-from llm_bridge.forward.kernels import faster_kernels
+from llm_bridge.forward.kernels import ArrangedWeights, faster_kernels
 from llm_bridge.forward.passes import Logits, edited_logits
 from llm_bridge.forward.recall import Recall
 from llm_bridge.forward.sites import Sites
@@ -115,8 +115,8 @@ class _Reach(NamedTuple):
 class Paths:
     """The paths of one unchanging model. Call them inside `frozen`."""
 
-    def __init__(self, model: Model, sites: Sites) -> None:
-        self._model, self._sites = model, sites
+    def __init__(self, model: Model, sites: Sites, weights: ArrangedWeights) -> None:
+        self._model, self._sites, self._weights = model, sites, weights
         self.recall = Recall()
         self._passed: dict[_Reach, PathChoice] = {}
         self._prefix_cache: dict[tuple[int, ...], layouts.Cache] = {}
@@ -146,7 +146,7 @@ class Paths:
         """One pass, in which whatever lies below an edit or before its marks runs once."""
         after_layers = [edit.site.last_untouched_layer for edit in edits[:-1]]
         layout = self.packed_layout(inputs, after_layers, recalls=recalls)
-        with faster_kernels(self._model):
+        with faster_kernels(self._model, self._weights):
             return edited_logits(self._model, self._sites, layout, edits, shortcuts=True)
 
     def copied_cache(self, inputs: Inputs, edits: Sequence[Edit]) -> Logits:

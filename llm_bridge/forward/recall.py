@@ -27,14 +27,23 @@ class Recalled(NamedTuple):
 
 
 class Recall:
-    """It holds up to `room` bytes, and is empty until it is given some."""
+    """It is empty until it is told which texts to expect."""
 
     def __init__(self) -> None:
-        self.room = 0.0
+        self._room = 0.0
+        self._awaited: set[tuple[int, ...]] = set()
         self._states: dict[tuple[int, ...], State] = {}
 
+    def expect(self, texts: Ragged, room: float) -> None:
+        """Keep these texts when they are read, in up to `room` bytes."""
+        self._awaited, self._room = set(map(tuple, texts)), room
+
+    def awaits(self, texts: Ragged) -> bool:
+        """Whether any of them is expected, and has not been read."""
+        return not self._awaited.isdisjoint(map(tuple, texts))
+
     def forget(self) -> None:
-        self.room, self._states = 0, {}
+        self._awaited, self._states = set(), {}
 
     def keep(self, texts: Ragged, cache: DynamicCache) -> None:
         """`cache` was filled by a pass over the texts, padded on the right."""
@@ -45,9 +54,12 @@ class Recall:
             self.forget()  # a soft prompt, or layers of several kinds or on several devices
             return
         for row, ids in enumerate(texts):
+            if tuple(ids) not in self._awaited:
+                continue
+            self._awaited.remove(tuple(ids))
             parts = [part[row, :, : len(ids)].transpose(0, 1) for part in whole]
-            if (size := sum(part.nbytes for part in parts)) <= self.room:
-                self.room -= size
+            if (size := sum(part.nbytes for part in parts)) <= self._room:
+                self._room -= size
                 state = torch.stack(parts, dim=1).unflatten(1, (-1, 2))
                 for length in range(max(1, len(ids) - _LAST_TOKENS), len(ids) + 1):
                     self._states[tuple(ids[:length])] = state[:length]

@@ -133,21 +133,11 @@ def _whole_on(place: torch.device) -> dict[str, torch.device] | None:
     return None if place.type == "cpu" else {"": place}
 
 
-def load_model(
-    name: str,
-    *,
-    device: str = "auto",
-    dtype: str = "auto",
-    device_map: str | dict | None = None,
-    encoders: bool = False,
-) -> tuple[Model, Tokenizer]:
-    """Load a model and its tokenizer by folder or hub `name[@revision]`, on CUDA when present.
-
-    A PEFT adapter is loaded onto the base that it names. `device_map` is that of transformers, and
-    spreads a large model over devices. `encoders` admits masked language models. Only safetensors
-    weights are read, and no code from the model's repository is run.
-    """
-    name, place = str(name), choose_device(device)
+def load_weights(
+    name: str, *, device: str, dtype: str, device_map: str | dict | None, encoders: bool
+) -> Model:
+    """The model of `load_model`, without its tokenizer."""
+    place = choose_device(device)
     config, location = load_config(name, encoders=encoders), locate(name)
     with _loading(name):
         loaded: Any = _auto_class(config).from_pretrained(
@@ -169,7 +159,26 @@ def load_model(
     if location.base:
         with _loading(name):
             model = with_adapter(model, name, location)
-    return model.eval(), load_tokenizer(name)
+    return model.eval()
+
+
+def load_model(
+    name: str,
+    *,
+    device: str = "auto",
+    dtype: str = "auto",
+    device_map: str | dict | None = None,
+    encoders: bool = False,
+) -> tuple[Model, Tokenizer]:
+    """Load a model and its tokenizer by folder or hub `name[@revision]`, on CUDA when present.
+
+    A PEFT adapter is loaded onto the base that it names. `device_map` is that of transformers, and
+    spreads a large model over devices. `encoders` admits masked language models. Only safetensors
+    weights are read, and no code from the model's repository is run.
+    """
+    name = str(name)
+    model = load_weights(name, device=device, dtype=dtype, device_map=device_map, encoders=encoders)
+    return model, load_tokenizer(name)
 
 
 def _from_config(config: Any, dtype: torch.dtype, place: torch.device) -> Model:

@@ -36,6 +36,22 @@ def test_the_faster_kernels_give_the_models_own_logits_and_then_leave(
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@torch.no_grad()
+def test_arranged_weights_keep_to_their_room_and_give_the_same_logits(family, monkeypatch):
+    monkeypatch.setattr(kernels, "prefers_onednn", lambda: True)
+    model, ids = tiny_model(family), torch.arange(80).view(2, 40)
+    layers = [module for module in model.modules() if kernels._is_plain_on_cpu(module)]
+    room = sum(layer.weight.nbytes for layer in layers) / 2
+    weights = kernels.ArrangedWeights(room)
+    with kernels.faster_kernels(model, weights):
+        found = model(ids).logits
+    copied = [layer.weight.nbytes for layer in layers if weights.of(layer).is_mkldnn]
+    assert room / 2 < sum(copied) <= room
+    np.testing.assert_allclose(found, model(ids).logits, atol=1e-4)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")
 @pytest.mark.parametrize(
     ("processor", "vectors", "expected"),
     [

@@ -16,7 +16,7 @@ WITHOUT_KEYS_TO_SHARE = ("bloom", "gpt_neo", "mamba")
 
 def having_read(model, prompts, room=1e9):
     hooked = HookedModel(model)
-    hooked.recall.room = room
+    hooked.recall.expect(prompts, room)
     found = read_last_tokens(hooked, prompts)
     np.testing.assert_allclose(found, read_last_tokens(HookedModel(model), prompts), atol=1e-4)
     return hooked
@@ -56,6 +56,17 @@ def test_texts_that_found_no_room_run_whole():
     hooked = having_read(tiny_model("llama"), case[0], room=13_000)  # the longer one takes 11,520
     assert_patches_are_right(hooked, *case)
     assert hooked.path.is_packed and not hooked.path.recalls
+
+
+def test_only_the_expected_texts_are_kept():
+    prompts = random_case([30, 17], [0])[0]
+    hooked = HookedModel(tiny_model("llama"))
+    hooked.recall.expect(prompts[1:], 1e9)
+    assert hooked.recall.awaits(prompts)
+    read_last_tokens(hooked, prompts)
+    assert not hooked.recall.awaits(prompts)
+    held = [hooked.recall.holds(Inputs.at_last_tokens([ids])) for ids in prompts]
+    assert held == [False, True]
 
 
 def test_the_check_catches_wrong_keys(monkeypatch):
