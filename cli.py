@@ -1,5 +1,6 @@
 """The `subspan` command. Options and messages only: each command imports its work when it runs."""
 
+import atexit
 import functools
 import gc
 import inspect
@@ -854,6 +855,7 @@ def gpu_check(minutes: float, out: Path | None, preset: str, device: str) -> "Ou
 def main() -> None:
     # The frameworks make millions of objects as they import, and each collection visits them all.
     gc.set_threshold(200_000, 20, 50)
+    atexit.register(gc.freeze)  # the collections at exit would take two seconds
     # The libraries' own bars and advice would bury a one-line error.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")

@@ -27,7 +27,7 @@ Directions = dict[tuple[int, Site], Basis]
 """By position and site."""
 
 _POSITIONS = (1, 2, 3, 4)  # from the subject to the last word
-# The cheapest of twenty tried that comes within the tolerance of our held-out effect.
+# The cheapest of some twenty tried that comes within the tolerance of our held-out effect.
 _BUDGET = Budget(pairs=172, epochs=1, batch=4, rate=0.004)
 _SMOKE_BUDGET = Budget(pairs=4, epochs=1, batch=4, rate=0.1)
 
@@ -44,7 +44,8 @@ class AgreementMap:
             words = [first, *(f" {word}" for word in rest)]
             return [ids[-1] for ids in tokenizer(words).input_ids]
 
-        self.words = tokens("It are is")[1:]  # in the order of the labels, plural and singular
+        verbs = [" are", " is"]  # in the order of the labels, plural and singular
+        self.words = [ids[-1] for ids in tokenizer(verbs).input_ids]
         answers = np.take(self.words, self._design.labels)[:, None].tolist()
         foils = np.take(self.words, 1 - self._design.labels)[:, None].tolist()
         self._choices = Choices([tokens(text) for text in table["text"]], answers, foils, None)

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 import numpy as np
 from jaxtyping import Float
 from scipy.linalg import eigh, polar, qr
+from threadpoolctl import threadpool_limits
 
 from experiments.method.maps.choices import Choices
 from experiments.method.maps.design import FIT, VALIDATION, BySite, Design, Rows
@@ -121,7 +122,8 @@ class LearnedSubspaces:
 
     def learn(self, *, refine: bool) -> dict[Site, Basis]:
         """A refined subspace replaces the closed form only if it gains on validation pairs."""
-        learned = {site: self.closed_form(site) for site in self._x}
+        with threadpool_limits(1, "blas"):  # threads slow down factorisations this small
+            learned = {site: self.closed_form(site) for site in self._x}
         if not refine:
             return learned
         clean, drops = self._drops(learned)
