@@ -46,9 +46,11 @@ def run_command(code: Path, arguments: Arguments) -> int:
     peak = 0
     with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryFile() as printed:
         variables = {"PYTHONPATH": str(code.resolve()), "JAX_COMPILATION_CACHE_DIR": cache}
+        inherited = dict(os.environ)
+        inherited.pop("THP_MEM_ALLOC_ENABLE", None)  # `cli.main` sets it, and did not always
         process = psutil.Popen(
             [sys.executable, code / "cli.py", *arguments],
-            env=os.environ | variables,
+            env=inherited | variables,
             stdout=printed,
             stderr=printed,
         )

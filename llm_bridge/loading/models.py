@@ -18,7 +18,7 @@ from transformers import (
 )
 
 from llm_bridge.loading.adapters import with_adapter
-from llm_bridge.loading.hub import local_file, locate, split_revision
+from llm_bridge.loading.hub import Location, local_file, locate, split_revision
 from llm_bridge.loading.prompts import PLAIN, PromptFormat, require_runnable
 from stats.errors import InputError, require_choice
 
@@ -74,15 +74,15 @@ def _loading(name: str) -> Iterator[None]:
         raise InputError(f"Cannot load {name!r} as a language model: {cause}") from error
 
 
-def _source(name: str) -> dict[str, Any]:
+def _source(place: Location) -> dict[str, Any]:
     """Naming the commit keeps all files to one version. It also stops transformers from asking
     the hub to convert pickled weights, which it does for the branch main."""
-    source, commit, _ = locate(name)
+    source, commit, _ = place
     return {"pretrained_model_name_or_path": source, "revision": commit, "trust_remote_code": False}
 
 
-def _without_adapter(name: str) -> str:
-    return locate(name).base or name
+def _without_adapter(place: Location) -> Location:
+    return locate(place.base) if place.base else place
 
 
 def load_tokenizer(name: str) -> Tokenizer:
@@ -92,7 +92,7 @@ def load_tokenizer(name: str) -> Tokenizer:
         if place.base and not local_file(place, "tokenizer_config.json"):
             return load_tokenizer(place.base)
         config = load_config(place.base, encoders=True) if place.base else None
-        return AutoTokenizer.from_pretrained(**_source(name), config=config)
+        return AutoTokenizer.from_pretrained(**_source(place), config=config)
 
 
 def is_encoder(config: Any) -> bool:
@@ -113,7 +113,7 @@ def require_decoder(config: Any, name: str) -> None:
 def load_config(name: str, *, encoders: bool = False) -> Any:
     """Of a causal language model, or with `encoders` also of a masked one."""
     with _loading(name):
-        config = AutoConfig.from_pretrained(**_source(_without_adapter(name)))
+        config = AutoConfig.from_pretrained(**_source(_without_adapter(locate(name))))
     if not encoders:
         require_decoder(config, name)
     if not is_encoder(config) and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
@@ -141,7 +141,7 @@ def load_weights(
     config, location = load_config(name, encoders=encoders), locate(name)
     with _loading(name):
         loaded: Any = _auto_class(config).from_pretrained(
-            **_source(location.base or name),
+            **_source(_without_adapter(location)),
             config=config,
             dtype=choose_dtype(dtype, place),
             device_map=device_map or _whole_on(place),
