@@ -191,17 +191,23 @@ class _FittedRows(NamedTuple):
     features: Float[Array, "layer seed row k"]
     codes: Int[Array, "seed row"]
     shares: Float[Array, "seed row"]
-    sums: Float[Array, "layer seed label k"]
-    """Of each label's rows, by their shares: the part of the gradient that never changes."""
 
     @classmethod
-    def of(cls, block: _Block, classes: int) -> "_FittedRows":
+    def of(cls, block: _Block) -> "_FittedRows":
         features, codes, shares = map(np.asarray, block)
         rows = np.argsort(shares == 0, axis=1, kind="stable")[:, : (shares > 0).sum(axis=1).max()]
         own_shares = np.take_along_axis(shares, rows, axis=1)
-        by_label = (np.arange(classes)[:, None] == codes) * shares[:, None].astype(np.float64)
-        sums = (by_label @ features[:, None]).astype(np.float32)
-        return cls(*place((features[:, rows], codes[rows], own_shares, sums)))
+        return cls(*place((features[:, rows], codes[rows], own_shares)))
+
+
+def _label_sums(blocks: Sequence[_FittedRows], shape: tuple) -> lbfgs.Points:
+    """Of each label's rows, by their shares: the part of the gradient that never changes."""
+    sums = np.zeros(shape)
+    for block in blocks:
+        features, codes, shares = map(np.asarray, block)
+        by_label = (np.arange(shape[3])[:, None] == codes[:, None]) * shares[:, None]
+        sums += (by_label.astype(np.float64) @ features)[:, :, None]
+    return place(sums.astype(np.float32).reshape(-1, shape[3] * shape[4]))
 
 
 @partial(jax.jit, static_argnums=5, donate_argnums=0)
@@ -214,6 +220,7 @@ def _add_one_by_one(
     shape: tuple,
 ) -> Totals:
     """As `_add_block`, for the first `count` problems of `order`, and for their fitted rows alone.
+    The caller subtracts `_label_sums` from the gradient.
 
     A probe of many classes fills a CPU by itself, so nothing is gained by taking along those that
     have converged.
@@ -230,7 +237,7 @@ def _add_one_by_one(
         odds = jnp.exp(logits - highest)
         total = odds.sum(axis=0)
         losses = jnp.log(total) + (highest - logits[codes, jnp.arange(len(x))])
-        gradient = product(odds, x * (shares / total)[:, None]) - rows.sums[layer, seed]
+        gradient = product(odds, x * (shares / total)[:, None])
         values, gradients = totals
         return values.at[problem].add(losses @ shares), gradients.at[problem].add(gradient.ravel())
 
@@ -288,15 +295,14 @@ def _row_adder(
 
     fits_for_each_seed = 4 * len(x) * layers * seeds * features <= memory_to_use()
     if resident and fits_for_each_seed and on_cpu and devices == 1 and classes >= _MANY_CLASSES:
-        own_rows = [
-            _FittedRows.of(block, classes) for block in blocks(classes) if block.shares.any()
-        ]
+        own_rows = [_FittedRows.of(block) for block in blocks(classes) if block.shares.any()]
+        label_sums = _label_sums(own_rows, shape)
 
         def one_by_one(totals: Totals, points: lbfgs.Points, active: np.ndarray) -> Totals:
             for rows in own_rows:
                 order, count = np.argsort(~active), active.sum()
                 totals = _add_one_by_one(totals, points, rows, order, count, shape)
-            return totals
+            return totals[0], totals[1] - label_sums
 
         return one_by_one
 
