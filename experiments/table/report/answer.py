@@ -100,8 +100,8 @@ def _reading(tables: Tables, part: str) -> str:
     tested = where(tables["site_checks"], part=part, check="beats chance")
     best = chance + tested["value"][tested["position"].isin(told)].max()
     return (
-        f"{variable} can be read {_joined(places)}, for up to {best:.0%} of held-out texts at the "
-        f"layers that were chosen beforehand, where chance is {chance:.0%}."
+        f"{variable} can be read {_joined(places)}, for up to {best:.0%} of held-out texts at "
+        f"layers that were chosen without them, where chance is {chance:.0%}."
     )
 
 
