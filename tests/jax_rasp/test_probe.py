@@ -77,6 +77,15 @@ def test_streaming_gives_the_same_probes(tmp_path):
     assert (streamed.predict(new) == kept.predict(new)).mean() > 0.995
 
 
+def test_many_classes_in_several_blocks_give_the_probes_of_one_block(monkeypatch):
+    x, labels, *_ = problem(rows=1500, classes=32)
+    whole = probe_sweep(x, labels, strengths=STRENGTHS, seeds=(0, 1))
+    monkeypatch.setattr("jax_rasp.probe._LOGITS_ON_CPU", 32 * 750)
+    in_blocks = probe_sweep(x, labels, strengths=STRENGTHS, seeds=(0, 1))
+    assert in_blocks.converged.all()
+    assert (in_blocks.predict(x) == whole.predict(x)).mean() > 0.99
+
+
 def test_it_says_when_it_did_not_converge():
     x, labels, *_ = problem()
     assert not probe_sweep(
