@@ -102,14 +102,15 @@ def gpu_check_command(*, preset: str, device: str, minutes: float, out: Path | N
         if finished < len(pieces):
             note(f"{finished} of {len(pieces)} pieces are done. Run this again to carry on.")
             return Outcome({}, status=UNFINISHED)
+        table = pd.concat([run.table(f"parts/{name}") for name in pieces], ignore_index=True)
 
         def gather() -> None:
-            table = pd.concat([run.table(f"parts/{name}") for name in pieces], ignore_index=True)
             run.write_table("bench", table.assign(hardware=hardware), derived=True)
             draw_report(run, PRESENTATION)
 
         run.describe({"preset": preset})
-        report = run.ensure_derived(gather)
+        # A piece that is tried again keeps its key, and gives other rows.
+        report = run.ensure_derived(gather, also=table.to_csv())
         return outcome_of(
             run.table("bench"), {"table": folder / "tables/bench.csv", "report": report}
         )

@@ -61,7 +61,7 @@ def summary(bench: pd.DataFrame) -> pd.DataFrame:
 
 def _ratios(compared: pd.DataFrame) -> Figure:
     figure, (axes,) = panels(1)
-    figure.set_figheight(1 + 0.3 * len(compared))
+    figure.set_size_inches(7, min(1 + 0.3 * len(compared), 5))  # a taller one would be shrunk
     places = range(len(compared))
     axes.plot(compared["ratio"], places, "o", color=BLUE, markersize=6)
     axes.axvline(1, color="black", lw=0.6)

@@ -110,6 +110,11 @@ def test_gpu_check_resumes_and_goes_on_after_a_failure(monkeypatch, tmp_path):
     assert "CUDA error" in results["broken"] and "saved nothing" in results["stuck"]
     assert "It failed in broken, crashed and stuck." in ends[-1].out
 
+    (tmp_path / "run/tables/parts/broken.csv").unlink()
+    monkeypatch.setattr(turns._Turn, "_outcome", lambda *_: "mended")
+    again = subspan("gpu-check", "--device=cpu", "--out", tmp_path / "run")
+    assert "It failed in crashed and stuck." in again.out
+
 
 def test_a_turn_stops_a_piece_that_would_never_end(tmp_path):
     pieces = dict.fromkeys(["first", "second"], never_end)
