@@ -140,8 +140,11 @@ def load_weights(
     place = choose_device(device)
     config, location = load_config(name, encoders=encoders), locate(name)
     with _loading(name):
+        source = _source(_without_adapter(location))
         loaded: Any = _auto_class(config).from_pretrained(
-            **_source(_without_adapter(location)),
+            **source,
+            # transformers 5.17 would look for an adapter on the branch main.
+            adapter_kwargs={"revision": source["revision"]},
             config=config,
             dtype=choose_dtype(dtype, place),
             device_map=device_map or _whole_on(place),
