@@ -47,7 +47,7 @@ def run_command(code: Path, arguments: Arguments) -> int:
     with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryFile() as printed:
         variables = {"PYTHONPATH": str(code.resolve()), "JAX_COMPILATION_CACHE_DIR": cache}
         inherited = dict(os.environ)
-        inherited.pop("THP_MEM_ALLOC_ENABLE", None)  # `cli.main` sets it, and did not always
+        inherited.pop("THP_MEM_ALLOC_ENABLE", None)  # left to each commit's own `cli.main`
         process = psutil.Popen(
             [sys.executable, code / "cli.py", *arguments],
             env=inherited | variables,

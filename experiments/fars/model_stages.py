@@ -125,7 +125,8 @@ class ModelStages:
         every stage their prefixes, and a resumed run rounds as an unbroken one does."""
         model = self._recalling_model()
         for rows in _pieces(self._prompts).values():
-            if model.recall.awaits(prompts := [self._prompts[row] for row in rows]):
+            prompts = [self._prompts[row] for row in rows]
+            if model.recall.awaits(prompts):
                 read_last_tokens(model, prompts)
 
     def extract(self, run: RunFolder) -> None:
