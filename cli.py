@@ -303,8 +303,10 @@ def ask(
         chat_template=chat_template,
         suffix=suffix,
     )
-    verdicts = short_verdicts(result.verdicts)
-    return Outcome({"Verdicts": verdicts}, {"report": result.report}, answer=result.answer)
+    shown = {"Verdicts": short_verdicts(result.verdicts)}
+    if "value_verdicts" in result.tables:
+        shown["Verdicts by value"] = short_verdicts(result.tables["value_verdicts"])
+    return Outcome(shown, {"report": result.report}, answer=result.answer)
 
 
 def _steering_options() -> Callable[..., "SteerOptions"]:

@@ -10,9 +10,10 @@ from experiments.resources.language_model import Loaded, ModelSource
 from experiments.resources.loading import DEFAULT_MODEL, Layers, Loading, with_revision
 from experiments.result import Result, result_of
 from experiments.run_folder.folder import RUNS, RunFolder, open_run, slug
+from experiments.table.derived import derive_tables
 from experiments.table.question import make_question, read_study_table
 from experiments.table.report.sections import PRESENTATION
-from experiments.table.stages import AskStages, derive_tables
+from experiments.table.stages import REVISION, AskStages
 from jax_rasp.runtime.compiling import keep_compiled
 from jax_rasp.runtime.devices import choose_devices, using
 from llm_bridge.loading.prompts import PromptFormat
@@ -41,8 +42,15 @@ def _model(model: Any, tokenizer: Any, revision: str | None, name: str | None) -
 
 
 def ensure_report(run: RunFolder) -> Path:
+    # Checks that earlier rules made cannot be judged again, so `steer` keeps what they gave.
+    is_current = run.finished["examples"].get("revision") == REVISION
+    kept = {} if is_current else run.derived_tables()
+
     def make() -> None:
-        derive_tables(run)
+        for name, table in kept.items():
+            run.write_table(name, table, derived=True)
+        if is_current:
+            derive_tables(run)
         draw_report(run, PRESENTATION)
 
     return run.ensure_derived(make)

@@ -1,6 +1,6 @@
 """Intervals, permutation p-values and multiple-comparison correction."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -125,6 +125,17 @@ def jackknife_values(
     left_out = np.array([statistic(codes != group) for group in np.unique(codes)])
     whole = statistic(np.ones(len(codes), dtype=bool))
     return whole + (len(left_out) - 1) * (left_out.mean() - left_out)
+
+
+def holm(p: Sequence[float]) -> Float[np.ndarray, " test"]:
+    """Holm's adjusted p-values, which bound the chance of any false positive among the tests.
+
+    >>> holm([0.04, 0.01, 0.03]).round(2).tolist()
+    [0.06, 0.03, 0.06]
+    """
+    order, adjusted = np.argsort(p), np.empty(len(p))
+    adjusted[order] = np.maximum.accumulate(np.sort(p) * np.arange(len(p), 0, -1))
+    return adjusted.clip(max=1)
 
 
 def fdr(p: ArrayLike) -> np.ndarray:

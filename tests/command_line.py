@@ -38,6 +38,11 @@ def figures_only_in(*names):
     return patch.object(page, "_save_figures", save)
 
 
+def intervening_on_any_model():
+    """Inside, a model is erased and swapped although it cannot do its task, as no tiny one can."""
+    return patch("experiments.rasp.results.Results.possible", lambda self, steps: steps)
+
+
 def succeed(*arguments):
     result = subspan(*arguments)
     assert result.status == 0, result.err

@@ -44,6 +44,14 @@ def without_figures(monkeypatch):
     monkeypatch.setattr("experiments.fars.geometry.paper_subspaces._tsne", lambda x, seed: x[:, :2])
 
 
+@pytest.fixture
+def as_if_able():
+    from tests.command_line import intervening_on_any_model
+
+    with intervening_on_any_model():
+        yield
+
+
 @pytest.fixture(scope="session")
 def reference():
     """Outside data with published values. It is not ours to ship."""
@@ -74,8 +82,8 @@ def planted_gpt2():
     import jax
     import numpy as np
 
-    from experiments.calibrate.as_gpt2 import as_gpt2
-    from experiments.calibrate.tables import digit_tokenizer
+    from tests.as_gpt2 import as_gpt2
+    from tests.digits import digit_tokenizer
     from tests.planted import Planted
 
     wired, rng = Planted(values=4, width=48), np.random.default_rng([0, 0])

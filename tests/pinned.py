@@ -15,7 +15,7 @@ import pandas as pd
 import torch
 from huggingface_hub import constants
 
-from tests.command_line import succeed
+from tests.command_line import intervening_on_any_model, succeed
 from tests.tiny_models import tiny_model, tiny_tokenizer
 
 FIXTURE = Path(__file__).parent / "fixtures" / "pinned.json"
@@ -46,7 +46,8 @@ def _save_in_hub(hub):
 
 def run(name, folder):
     _save_in_hub(folder / "hub")
-    with patch.multiple(constants, HF_HUB_CACHE=str(folder / "hub"), HF_HUB_OFFLINE=True):
+    offline = patch.multiple(constants, HF_HUB_CACHE=str(folder / "hub"), HF_HUB_OFFLINE=True)
+    with offline, intervening_on_any_model():
         succeed(*RUNS[name].split(), "--preset=smoke", "--device=cpu", "--out", folder / name)
     return folder / name
 

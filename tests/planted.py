@@ -11,7 +11,6 @@ from types import SimpleNamespace
 import jax
 import numpy as np
 
-from experiments.calibrate.as_gpt2 import as_gpt2
 from experiments.rasp.plan import Plan
 from experiments.rasp.presets import make_settings
 from experiments.rasp.subject import Subject
@@ -19,6 +18,7 @@ from jax_rasp.decoder.train import initial_params, initial_snapshot
 from jax_rasp.rasp import BOS, EOS, full, index_select, named, where
 from jax_rasp.tasks.custom import Recipe, make_task
 from llm_bridge.forward.hooked_model import HookedModel
+from tests.as_gpt2 import as_gpt2
 
 
 class Planted:

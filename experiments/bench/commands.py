@@ -94,6 +94,9 @@ def _on_count(command: str, earlier: str, table: str, condition: str, setup: Set
     preset = "smoke" if setup.small else "quick"
     if not start.exists():
         sizes = [f"--preset={preset}", f"--seed={setup.seed}"]
+        if setup.small and command == "rasp-interchange":  # so little training cannot do the task
+            short = ["--set=vocab_size=8", "--set=train_length=10", "--set=test_length=10"]
+            run_command(ROOT, ["rasp-compile", *options, *sizes, *short, "--out", start])
         run_command(ROOT, [earlier, *options, *sizes, "--out", start])
     return _beside(
         _SAME_RASP_METHOD,

@@ -9,6 +9,7 @@ import pandas as pd
 
 from experiments.calibrate import report
 from experiments.console import Outcome, quietly
+from experiments.method.vocabulary import RULES
 from experiments.pages.report import draw_report
 from experiments.run_folder.folder import RUNS, RunFolder, Stage, open_run
 from jax_rasp.runtime.compiling import keep_compiled
@@ -27,14 +28,16 @@ def _run_cases(run: RunFolder, study: str, seed: int) -> None:
 
 
 def _summarise(run: RunFolder) -> None:
-    trials = pd.concat([run.table(f"parts/{stage}") for stage in run.finished], ignore_index=True)
+    current = [name for name, stage in run.finished.items() if stage.get("revision") == RULES]
+    trials = pd.concat([run.table(f"parts/{name}") for name in current], ignore_index=True)
     run.write_table("trials", trials, derived=True)
     run.write_table("calibration", report.rates(trials), derived=True)
     draw_report(run, report.PRESENTATION)
 
 
 def calibrate_command(only: Sequence[str], *, seed: int, seeds: int, out: Path | None) -> Outcome:
-    """The result covers every seed that the folder holds, so a later call can add to it."""
+    """The result covers every seed that the folder holds under these rules, so a later call can
+    add to it."""
     for study in only:
         require_choice("study", study, _MODULES)
     keep_compiled()
@@ -42,9 +45,8 @@ def calibrate_command(only: Sequence[str], *, seed: int, seeds: int, out: Path |
         for study in only or _MODULES:
             for each in range(seed, seed + seeds):
                 name = f"{study}-{each}"
-                stage = Stage(
-                    name=name, settings={}, seed=each, outputs=[f"tables/parts/{name}.csv"]
-                )
+                outputs = [f"tables/parts/{name}.csv"]
+                stage = Stage(name=name, settings={}, seed=each, outputs=outputs, revision=RULES)
                 run.ensure(stage, partial(_run_cases, run, study, each))
         page = run.ensure_derived(partial(_summarise, run))
         tables = run.tables()

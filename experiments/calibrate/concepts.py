@@ -25,6 +25,7 @@ from experiments.fars.geometry.spelling import spelling_scores
 from experiments.fars.settings import Settings
 from experiments.fars.verdicts import judge
 from experiments.method.checks import Evidence
+from experiments.method.vocabulary import CONFOUNDED, NOT_TESTED, SUPPORTED
 from llm_bridge.forward.hooked_model import HookedModel
 from llm_bridge.forward.last_token import read_last_tokens
 from llm_bridge.loading.models import build_untrained
@@ -107,10 +108,15 @@ def verdicts(stimuli: BuiltIn, name: str, seed: int, beside: str | None = None) 
     return judged.tables["claims"].set_index("claim")["verdict"]
 
 
+def _trial(case: str, claim: str, truth: bool | None, verdict: str) -> Trial:
+    """Where spelling alone passes, the stimuli put no claim to the test."""
+    tested = verdict not in (CONFOUNDED, NOT_TESTED)
+    return Trial(case, claim, truth, verdict, verdict == SUPPORTED, tested)
+
+
 def trials(seed: int) -> Iterator[Trial]:
     for stimuli, name in _CASES:
         for claim, verdict in verdicts(stimuli, name, seed).items():
-            case = f"{name} ({stimuli.title})"
-            yield Trial(case, claim, _truth(name, claim), verdict, verdict == "supported")
+            yield _trial(f"{name} ({stimuli.title})", claim, _truth(name, claim), verdict)
     verdict = verdicts(MATCHED, "planted", seed, beside="wording")["cca"]
-    yield Trial("planted beside wording", "cca", False, verdict, verdict == "supported")
+    yield _trial("planted beside wording", "cca", False, verdict)

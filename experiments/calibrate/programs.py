@@ -15,6 +15,7 @@ from experiments.method.erase import check_use
 from experiments.method.examples import read_samples
 from experiments.method.swap_verdicts import FOLLOWING, interchange_verdicts
 from experiments.method.verdicts import judge_variables
+from experiments.method.vocabulary import NOT_TESTED, READABLE, USED
 from experiments.rasp.compiled import STUDY_SIZES, with_compiled_model
 from experiments.rasp.examples import erasure_trials
 from experiments.rasp.plan import Plan
@@ -126,11 +127,11 @@ def _tests_of_use(subject: Subject) -> Iterator[pd.DataFrame]:
             activations[sample.place].fit,
             trials=trials,
             layers=subject.layers,
+            last_block=subject.depth - 1,
             effort=subject.effort,
             seed=plan.settings.seed,
         )
-        if tested:
-            yield tested[-1]
+        yield from (checks for *_, checks in tested)
 
 
 def _study(subject: Subject, claim: Program) -> Iterator[Trial]:
@@ -145,9 +146,9 @@ def _study(subject: Subject, claim: Program) -> Iterator[Trial]:
     )
     for case, verdict, swap in verdicts[["variable", "verdict", "interchange"]].to_numpy():
         truth = TRUTHS[case]
-        yield Trial(case, "decodable", truth.held, verdict, verdict.startswith("decodable"))
-        yield Trial(case, "used", truth.used, verdict, verdict == "decodable and used")
-        yield Trial(case, "follows", truth.used, swap, swap in FOLLOWING)
+        yield Trial(case, "decodable", truth.held, verdict, verdict in READABLE)
+        yield Trial(case, "used", truth.used, verdict, verdict == USED)
+        yield Trial(case, "follows", truth.used, swap, swap in FOLLOWING, swap != NOT_TESTED)
 
 
 def trials(seed: int) -> Iterator[Trial]:

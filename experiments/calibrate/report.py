@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 
+import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 from scipy.stats import binomtest
@@ -19,22 +20,20 @@ MOST_FALSE, LEAST_FOUND = 0.05, 0.8
 
 
 def rates(trials: pd.DataFrame) -> pd.DataFrame:
-    """How often each question is answered with yes, with Clopper and Pearson's interval.
-
-    A false claim misses its target only if its whole interval lies above it.
-    """
+    """How often each question is answered with yes, of the `seeds` in which it was tested, with
+    Clopper and Pearson's interval. A false claim misses its target only if its whole interval lies
+    above it."""
     rows = []
     keys = ["study", "case", "question", "truth"]
     for key, group in trials.groupby(keys, sort=False):
-        labels, positive = dict(zip(keys, key, strict=True)), group["positive"]
-        low, high = binomtest(int(positive.sum()), len(positive)).proportion_ci()
+        labels, positive = dict(zip(keys, key, strict=True)), group["positive"][group["tested"]]
+        low = high = np.nan
+        if len(positive):
+            low, high = binomtest(int(positive.sum()), len(positive)).proportion_ci()
         missed = {"no": low > MOST_FALSE, "yes": positive.mean() < LEAST_FOUND, "open": False}
-        counts = {"seeds": len(positive), "positives": positive.sum()}
-        found = {"value": positive.mean(), "low": low, "high": high}
-        confounded = (group["verdict"] == "confounded").sum()
-        rows.append(
-            labels | counts | found | {"confounded": confounded, "missed": missed[labels["truth"]]}
-        )
+        counts = {"seeds": len(positive), "untested": len(group) - len(positive)}
+        found = {"positives": positive.sum(), "value": positive.mean(), "low": low, "high": high}
+        rows.append(labels | counts | found | {"missed": missed[labels["truth"]]})
     return pd.DataFrame(rows)
 
 
@@ -45,7 +44,9 @@ def matrix(trials: pd.DataFrame) -> pd.DataFrame:
         return "; ".join(f"{name}: {count}" for name, count in verdicts.value_counts().items())
 
     headings = {"used": "verdicts", "follows": "after a swap"}
-    rows = trials[trials["question"].isin(headings)]
+    is_asked = trials["case"].isin(where(trials, question="used")["case"])
+    rows = trials.assign(question=trials["question"].where(is_asked, "used"))
+    rows = rows[rows["question"].isin(headings)]
     table = rows.pivot_table("verdict", "case", "question", aggfunc=tally, sort=False)
     return table.rename(columns=headings).rename_axis(columns=None).reset_index()
 
@@ -54,12 +55,13 @@ def rate_table(rows: pd.DataFrame) -> pd.DataFrame:
     shown = rows.assign(
         rate=with_interval(rows), missed=rows["missed"].map({True: "missed", False: ""})
     )
-    return shown[["case", "question", "truth", "seeds", "positives", "rate", "missed"]]
+    counts = ["seeds", "untested", "positives"]
+    return shown.filter(["case", "question", "truth", *counts, "rate", "missed"])
 
 
 def claim_table(rows: pd.DataFrame) -> pd.DataFrame:
     """How often each FARS claim is supported. A star marks a true claim."""
-    cells = rows["positives"].astype(str).mask(rows["confounded"] == rows["seeds"], "c")
+    cells = rows["positives"].astype(str).mask(rows["seeds"] == 0, "–")
     cells += rows["truth"].map({"yes": "*", "no": "", "open": "?"})
     table = rows.assign(cell=cells).pivot_table(
         "cell", "question", "case", aggfunc="first", sort=False
@@ -67,19 +69,23 @@ def claim_table(rows: pd.DataFrame) -> pd.DataFrame:
     return table.rename_axis(index="claim", columns=None).reset_index()
 
 
+def _worst(rows: pd.DataFrame, *, lowest: bool) -> str:
+    row = rows.sort_values("value", ascending=lowest).iloc[0]
+    count = f"{row['positives']} of {counted(row['seeds'], 'seed')}"
+    if row["value"] == float(lowest):
+        return count
+    return f"{count} (“{row['question']}” for {row['case']})"
+
+
 def _sentence(study: str, rows: pd.DataFrame) -> str:
-    """A confounded verdict is neither right nor wrong, so it is counted apart."""
-    false, true = where(rows, truth="no"), where(rows, truth="yes")
-    wrong, found = false["positives"].sum(), true["positives"].sum()
-    of_false, of_true = ((part["seeds"] - part["confounded"]).sum() for part in (false, true))
+    """It gives the worst cells, since a mean would hide them among the easy ones."""
+    false, true = (where(rows, truth=truth).dropna(subset="value") for truth in ("no", "yes"))
     sentence = (
-        f"{STUDIES[study]} affirmed {wrong} of {of_false} false claims ({wrong / of_false:.1%}), "
-        f"and {found} of {of_true} true ones ({found / of_true:.0%})"
+        f"{STUDIES[study]} affirmed each of {len(false)} kinds of false claim in at most "
+        f"{_worst(false, lowest=False)}, and each of {len(true)} kinds of true claim in at least "
+        f"{_worst(true, lowest=True)}"
     )
-    if confounded := false["confounded"].sum() + true["confounded"].sum():
-        sentence += f", apart from {confounded} that it called confounded"
-    missed = rows[rows["missed"] & (rows["confounded"] < rows["seeds"])]
-    if len(missed):
+    if len(missed := rows[rows["missed"]]):
         cells = listed(f"“{row.question}” for {row.case}" for row in missed.itertuples())
         sentence += f"; it misses its target on {cells}"
     return f"{sentence}."
@@ -91,7 +97,6 @@ def _figure(table: pd.DataFrame) -> Figure:
     figure.set_size_inches(max(6, 4.2 * len(studies)), 4)
     for panel, (study, rows) in zip(axes, studies, strict=True):
         cases = list(rows["case"].unique())
-        rows = rows[rows["confounded"] < rows["seeds"]]
         for truth, label, colour, marker, target in (
             ("no", "a false claim", VERMILION, "x", MOST_FALSE),
             ("yes", "a true claim", BLUE, "o", LEAST_FOUND),
@@ -109,7 +114,7 @@ def _figure(table: pd.DataFrame) -> Figure:
 def opening(tables: Tables) -> Opening:
     table, seeds = tables["calibration"], tables["trials"]["seed"]
     repeats = counted(seeds.nunique(), "seed")
-    first = f"We ran the verdicts on models whose truth is known, under {repeats}."
+    first = f"We ran the verdicts on cases whose truth is known, under {repeats}."
     sentences = [_sentence(study, rows) for study, rows in table.groupby("study", sort=False)]
     caption = (
         "Each mark is one question about one case, such as whether its variable is used. False "
@@ -125,7 +130,8 @@ def sections(tables: Tables) -> Iterator[Section]:
         if study == "fars":
             text = (
                 "The number of seeds in which each claim is supported. A star marks a true claim, "
-                "a question mark one that is neither true nor false there, and c a confounded one."
+                "a question mark one that is neither true nor false there, and a dash one "
+                "that could not be tested."
             )
             yield Section("FARS: truth against verdict", text, claim_table(rows))
         else:
@@ -134,7 +140,8 @@ def sections(tables: Tables) -> Iterator[Section]:
             yield Section(f"{STUDIES[study]}: truth against verdict", text, matrix(trials))
         yield Section(
             f"{STUDIES[study]}: rates",
-            "The share of seeds in which a question is answered with yes, with its 95% interval.",
+            "Of the seeds in which a question was tested, the share in which it is answered with "
+            "yes, with its 95% interval.",
             rate_table(rows),
             folded=study == "fars",
         )

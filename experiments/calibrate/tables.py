@@ -1,91 +1,52 @@
-"""`ask` on a compiled GPT-2. Of the digits a, b, c..., it writes (a + b) mod 4, and holds c."""
+"""`ask` on a small real model. Simulated ones are too clean to show where a verdict errs."""
 
 from collections.abc import Iterator
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
-import jax
 import numpy as np
 import pandas as pd
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
 
-from experiments.calibrate.as_gpt2 import as_gpt2
-from experiments.calibrate.programs import DIGITS, Truth, digit, write
+from experiments.calibrate.sentences import CASES, Case
 from experiments.calibrate.trial import Trial
-from experiments.resources.language_model import Loaded, ModelSource
+from experiments.method.maps.behaviour import measure_behaviour
+from experiments.method.maps.probes import fit_sites
+from experiments.method.maps.shifts import Shifts
+from experiments.method.maps.use import use_checks
+from experiments.method.maps.verdicts import Context, judge_places
+from experiments.method.verdicts import UNABLE
+from experiments.method.vocabulary import READABLE, USED
+from experiments.resources.language_model import ModelSource
 from experiments.resources.loading import Loading
-from experiments.run_folder.folder import open_run
 from experiments.table.question import make_question, read_study_table
-from experiments.table.stages import AskStages, derive_tables
-from jax_rasp.compiler.layout import lay_out
-from jax_rasp.compiler.weights import Compiled
-from jax_rasp.rasp import named
-from jax_rasp.sequences import Seq
+from experiments.table.stages import read_positions
 from llm_bridge.loading.prompts import PLAIN
 
-TRUTHS = {
-    "used": Truth(held=True, used=True),
-    "held but unread": Truth(held=True, used=False),
-    "a correlate": Truth(held=True, used=False),
-    "random labels": Truth(held=False, used=False),
-}
-
-_ROWS, _LENGTH = 200, 8
-_NOISE = 0.01  # of each weight, so that a little of everything reaches the output
+MODEL = "EleutherAI/pythia-14m"
 
 
-def _model(x: Seq) -> Seq:
-    a, b, _ = (named(letter, digit(x, letter)) for letter in "abc")
-    return write(x, a + b)
-
-
-def digit_tokenizer() -> PreTrainedTokenizerFast:
-    """Its brackets are EOS and BOS."""
-    words = [*map(str, range(DIGITS)), "]", "["]
-    core = Tokenizer(models.WordLevel({word: at for at, word in enumerate(words)}, "0"))
-    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return PreTrainedTokenizerFast(tokenizer_object=core)
-
-
-def table(case: str, seed: int) -> pd.DataFrame:
-    """Only the correlate has pairs. Its label is c, which equals a in four pairs of five."""
-    rng = np.random.default_rng([seed, 1])
-    distinct = rng.choice(DIGITS**_LENGTH, _ROWS, replace=False)
-    digits = distinct[:, None] // DIGITS ** np.arange(_LENGTH) % DIGITS
-    digits[:, [0, 2]] %= 2
-    more = {}
-    if case == "a correlate":
-        digits[1::2], pair = digits[::2], np.arange(_ROWS) // 2
-        digits[:, 2] = np.arange(_ROWS) % 2
-        digits[:, 0] = np.where(pair % 5 > 0, digits[:, 2], digits[:, 0])
-        more = {"pair": pair, "foil": (1 - digits[:, 0] + digits[:, 1]) % DIGITS}
-    labels = {"random labels": rng.integers(2, size=_ROWS), "used": digits[:, 0]}
-    columns = {
-        "text": [f"[ {' '.join(map(str, row))} ] [" for row in digits],
-        "label": labels.get(case, digits[:, 2]),
-        "answer": digits[:, :2].sum(axis=1) % DIGITS,
-    }
-    return pd.DataFrame(columns | more)
-
-
-def _verdict(source: ModelSource, case: str, seed: int) -> str:
-    studied = read_study_table(table(case, seed), None, ["last"], None, seed, None)
-    question = make_question(studied, source, PLAIN, ["block"], None, smoke=False)
-    with TemporaryDirectory() as folder, open_run(Path(folder), "ask") as run:
-        AskStages(run, question, source).run_all()
-        derive_tables(run)
-        return run.table("verdicts")["verdict"].item()
+def verdict_on(source: ModelSource, case: Case, seed: int) -> pd.Series:
+    """The row that `ask` gives, from only that part of its work which the verdict rests on."""
+    table, across = case.table(np.random.default_rng(seed)), "context" if case.within else None
+    studied = read_study_table(table, None, [case.at], None, seed, across=across)
+    question = make_question(studied, source, PLAIN, ["block"], case.layers, smoke=False)
+    design, sites, model = studied.design, question.sites["block"], source.trained()
+    if studied.across and case.within:
+        design = design.within(studied.across.values[case.within])
+    x = read_positions(model, question.prompts, question.positions, question.sites_to_read)[case.at]
+    probes = fit_sites({site: x[site] for site in sites}, design)
+    checks = [probes.checks(question.tokens_at(case.at), design)]
+    if question.choices and design.can_swap:
+        names = sorted(set(table["label"]))
+        if measure_behaviour(model, question.choices, {"": design}, names)["can_do_task"].item():
+            checks.append(use_checks(Shifts(question.place(model, case.at, x), sites, design)))
+    context = Context(UNABLE, studied.grouping.held_out, studied.grouping.not_held_out)
+    return judge_places(pd.concat(checks).assign(position=case.at), ["position"], context).iloc[0]
 
 
 def trials(seed: int) -> Iterator[Trial]:
-    layout, rng = lay_out(_model, DIGITS + 2, 2 * _LENGTH), np.random.default_rng([seed, 0])
-    params = jax.tree.map(
-        lambda weights: np.float32(weights * rng.normal(1, _NOISE, weights.shape)),
-        Compiled(layout, seed).params(),
-    )
-    model = Loaded(as_gpt2(layout.config, params), digit_tokenizer(), "compiled")
-    for case, truth in TRUTHS.items():
-        verdict = _verdict(ModelSource(model, Loading(device="cpu"), seed), case, seed)
-        yield Trial(case, "decodable", truth.held, verdict, verdict.startswith("decodable"))
-        yield Trial(case, "used", truth.used, verdict, verdict == "decodable and used")
+    source = ModelSource(MODEL, Loading(device="cpu"), seed)
+    for name, case in CASES.items():
+        found = verdict_on(source, case, seed)
+        verdict, was_swapped = found["verdict"], pd.notna(found["effect"])
+        yield Trial(name, "decodable", case.held, verdict, verdict in READABLE)
+        if case.used is not None:
+            yield Trial(name, "used", case.used, verdict, verdict == USED, tested=was_swapped)

@@ -11,3 +11,5 @@ class Trial(NamedTuple):
     verdict: str
     positive: bool
     """Whether the verdict answers the question with yes."""
+    tested: bool = True
+    """Whether the claim was put to its test at all. Only such trials count toward a rate."""

@@ -11,6 +11,7 @@ from experiments.compare import report
 from experiments.compare.pairs import Member, compare_pair
 from experiments.console import Outcome, note
 from experiments.method.findings import Findings
+from experiments.method.vocabulary import DECODABLE, RULES, USED, has_earlier_rules
 from experiments.pages.report import draw_report
 from experiments.resources.loading import Loading
 from experiments.run_folder.files import where
@@ -83,7 +84,12 @@ def _appearance(member: Member) -> pd.DataFrame:
     sites = where(asked.run.table("sites"), part=member.part)
     is_shown = sites["measure"].isin(["probe", "untrained", "subspace"])
     sites = sites[is_shown & sites["position"].isin(member.positions)]
-    verdicts = where(asked.run.table("verdicts"), part=member.part)[["position", "verdict"]]
+    verdicts = where(asked.run.table("verdicts"), part=member.part).filter(
+        ["position", "verdict", "rules"]
+    )
+    if has_earlier_rules(verdicts):  # whose probes still stand
+        note(f"{member.name} was judged by earlier rules, so its use counts as not tested.")
+        verdicts = verdicts.replace({"verdict": {USED: DECODABLE}})
     columns = ["position", "part", "layer", "measure", "value", "low", "high", "model", "variable"]
     table = sites[columns].merge(verdicts, on="position")
     table.insert(0, "run", member.name)
@@ -157,7 +163,7 @@ def compare_command(
         path = combined.ensure_derived(
             partial(_derive, combined, members, stages),
             [asked.run for asked in runs],
-            also=repr((names, positions)),
+            also=repr((names, positions, RULES)),
         )
         tables = combined.tables()
     shown = {"Where the variable appears": report.summary(tables["appearance"])}

@@ -8,6 +8,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from experiments.method.vocabulary import READABLE, TRIVIAL, USED, has_earlier_rules
 from experiments.pages.page import Opening, Section, Tables
 from experiments.pages.plotting import BLUE, GREY, curve, panels, shared_legend
 from experiments.pages.report import Presentation
@@ -15,7 +16,6 @@ from experiments.pages.wording import listed, spanned
 from experiments.run_folder.files import where
 from experiments.run_folder.folder import unique_slug
 
-_USED, _DECODABLE = "decodable and used", "decodable"
 _MEASURES = {
     "cosine": "Mean cosine of the principal angles",
     "cka": "CKA in the label's subspace",
@@ -149,9 +149,9 @@ def opening(tables: Tables) -> Opening:
     appearance = tables["appearance"]
     runs = appearance["run"].unique()
     first = f"Of {len(runs)} models, the label can be read in "
-    first += _holders(appearance, [_USED, _DECODABLE])
-    if "subspace" in set(appearance["measure"]):
-        first += f", and is used in {_holders(appearance, [_USED])}"
+    first += _holders(appearance, [*READABLE, TRIVIAL])
+    if "subspace" in set(appearance["measure"]) and not has_earlier_rules(appearance):
+        first += f", and is used in {_holders(appearance, [USED])}"
     answer = [f"{first}."]
     if "comparison" in tables:
         answer += _likeness(tables["comparison"])

@@ -16,6 +16,11 @@ ANSWER_CONTROLS = {
 }
 ALL_FORMS = "all_forms"
 
+# The smallest margins that would matter, where that is not a check's usual one.
+_LEAD = 0.02  # a twentieth of the highest concept RSA, and a third of a probe's chance
+_LEAD_IN_ONE_FORM = 0.01  # that of all the forms together is bounded too
+_OVERLAP = 0.03  # an output that ignores the concept can give a lead of 0.02
+
 
 @dataclass(frozen=True)
 class Claim:
@@ -37,7 +42,8 @@ class Claim:
 def _baselines(measure: str) -> list[Check]:
     """Chance, and a model that has learned nothing. Spelling is tested on the stimuli alone."""
     trained = f"trained/{measure}"
-    return [Check("chance", trained), Check("an untrained model", trained, f"untrained/{measure}")]
+    rivals = {"chance": None, "an untrained model": f"untrained/{measure}"}
+    return [Check(label, trained, rival, _LEAD) for label, rival in rivals.items()]
 
 
 def _learned(name: str, text: str, quantity: str, measure: str, *more: Check) -> Claim:
@@ -54,7 +60,17 @@ def _in_both_models(measure: str) -> list[Check]:
 
 # A claim about what the subspace is like stands only if there is one.
 _FARS_EXISTS = _baselines("fars_concept_rsa")
-_CONCEPT_MATTERS = Check("a donor of another concept", "strict_overlap", "strict_overlap_other")
+_CONCEPT_MATTERS = Check(
+    "a donor of another concept", "strict_overlap", "strict_overlap_other", _OVERLAP
+)
+# A fitted subspace strays into directions that the output reads, and moves them less between texts
+# of one concept. Replacing the whole activation has no such bias.
+_OUTPUT_READS_CONCEPT = Check(
+    "another concept, when the whole activation is replaced",
+    "whole_overlap",
+    "whole_overlap_other",
+    _OVERLAP,
+)
 _SHARED = _learned(
     "fars_shared", "Forms share a small concept subspace", "concept RSA", "fars_concept_rsa"
 )
@@ -88,7 +104,7 @@ CLAIMS = (
         "The subspace amplifies concept structure",
         "concept RSA, subspace − full space",
         "rsa_gain",
-        [Check("the centred full space", "rsa_gain"), *_FARS_EXISTS],
+        [Check("the centred full space", "rsa_gain", smallest=_LEAD), *_FARS_EXISTS],
     ),
     Claim(
         "form_suppressed",
@@ -96,8 +112,8 @@ CLAIMS = (
         "form RSA, full space − subspace",
         "form_drop",
         [
-            Check("the centred full space", "form_drop"),
-            Check("a random subspace", "form_drop", "form_drop_random"),
+            Check("the centred full space", "form_drop", smallest=_LEAD),
+            Check("a random subspace", "form_drop", "form_drop_random", _LEAD),
             *_FARS_EXISTS,
         ],
         bounds=(-2, 2),
@@ -108,7 +124,7 @@ CLAIMS = (
         "concept RSA with k = 10",
         "narrow_rsa",
         [
-            Check("chance", "narrow_rsa"),
+            Check("chance", "narrow_rsa", smallest=_LEAD),
             Check("80% of the RSA with every dimension", "narrow_rsa", "most_of_widest_rsa", 0.0),
             *_FARS_EXISTS[1:],
         ],
@@ -118,7 +134,7 @@ CLAIMS = (
         "The subspace separates concepts it was not fitted on",
         "concept RSA, half left out",
         "left_out_fars",
-        Check("a random subspace", "trained/left_out_fars", "trained/left_out_random"),
+        Check("a random subspace", "trained/left_out_fars", "trained/left_out_random", _LEAD),
     ),
     _learned(
         "concept_rsa", "Concepts shape the geometry across forms", "concept RSA", "full_concept_rsa"
@@ -169,7 +185,7 @@ CLAIMS = (
         "A patch keeps the output because the concept matches",
         "top-10 overlap",
         "strict_overlap",
-        [_CONCEPT_MATTERS],
+        [_CONCEPT_MATTERS, _OUTPUT_READS_CONCEPT],
         is_causal=True,
     ),
     Claim(
@@ -177,7 +193,7 @@ CLAIMS = (
         "The subspace is more compatible across forms than PCA",
         "overlap, subspace − PCA",
         "over_pca",
-        [Check("PCA", "over_pca"), _CONCEPT_MATTERS],
+        [Check("PCA", "over_pca", smallest=0.01), _CONCEPT_MATTERS, _OUTPUT_READS_CONCEPT],
         is_causal=True,
     ),
     Claim(
@@ -207,18 +223,24 @@ CLAIMS = (
         "overlap, en-math ÷ en-code",
         "asymmetry",
         [
-            Check("no asymmetry", "asymmetry", smallest=0.5),
+            Check("no asymmetry", "asymmetry", smallest=0.1),
             Check(
                 "the gap with a donor of another concept",
                 "asymmetry_gap_same",
                 "asymmetry_gap_other",
+                _OVERLAP,
             ),
         ],
         bounds=(0, inf),
         is_causal=True,
     ),
     _learned(
-        "cca", "Different models find the same subspace", "mean CCA", "cca", *_in_both_models("cca")
+        "cca",
+        "Different models find the same subspace",
+        "mean CCA",
+        "cca",
+        *_in_both_models("cca"),
+        Check("half the higher CCA of a model with its copy", "trained/cca", "trained/cca_bar", 0),
     ),
     Claim(
         "centroid_rsa",
@@ -237,7 +259,7 @@ def _forms_of(evidence: Evidence, measure: str) -> list[str]:
 
 
 def _chance_in(form: str) -> Check:
-    return Check(f"chance in {form}", f"trained/{IN_FORM}{form}")
+    return Check(f"chance in {form}", f"trained/{IN_FORM}{form}", smallest=_LEAD_IN_ONE_FORM)
 
 
 def claims_on(evidence: Evidence) -> list[Claim]:

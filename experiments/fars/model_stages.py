@@ -17,6 +17,7 @@ from experiments.fars.causal.answers import Questions
 from experiments.fars.causal.donors import Rows, find_donors
 from experiments.fars.causal.effects import Measured, Recording
 from experiments.fars.causal.patch import SHARED_ENDING, patch_pair, replace_whole
+from experiments.fars.causal.unembedding import unembedding_overlap
 from experiments.fars.design import Activations, Design, DesignError
 from experiments.fars.geometry.full_space import surface_features
 from experiments.fars.options import Options
@@ -31,6 +32,7 @@ from experiments.run_folder.pieces import Keep, Piece, keep_nothing
 from llm_bridge.forward.hooked_model import HookedModel
 from llm_bridge.forward.last_token import read_last_tokens
 from llm_bridge.stimuli.stimulus import digest
+from stats.errors import InputError
 from stats.inputs import Inputs, Ragged
 
 PAPER_PAIRS = ("en-math", "en-zh", "en-code", "code-math")
@@ -212,6 +214,18 @@ class ModelStages:
             run.ensure(
                 stage, partial(self._write_part, run, name, partial(compute, activations, label))
             )
+        if self.settings.controlled:
+            outputs = ["tables/unembedding.csv"]
+            stage = self._stage(name="unembedding", settings={}, needs=["plan"], outputs=outputs)
+            run.ensure(stage, partial(self._write_overlap, run, activations))
+
+    def _write_overlap(self, run: RunFolder, activations: Activations) -> Mapping[str, Any]:
+        try:
+            table = unembedding_overlap(self._recording(activations), self.layers, self.settings.k)
+        except InputError as error:
+            return {"skipped": str(error)}
+        run.write_table("unembedding", table.assign(model=self.source.name))
+        return {}
 
     def _write_part(
         self, run: RunFolder, name: str, compute: Callable[[Keep], Measured]

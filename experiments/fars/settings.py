@@ -8,7 +8,7 @@ from stats.errors import require_choice, require_seed
 
 PROTOCOLS = ("controlled", "paper")
 # Of each stage's method. Verdicts rest only on stages that have these.
-REVISIONS = {"analyze": 1, "plan": 2, "compare": 1}
+REVISIONS = {"analyze": 1, "plan": 3, "compare": 2}
 
 
 def is_outdated(finished: Mapping[str, Mapping[str, Any]], stage: str) -> bool:

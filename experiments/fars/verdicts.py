@@ -12,6 +12,7 @@ from experiments.fars.published import published
 from experiments.fars.settings import Settings
 from experiments.method.checks import Check, Evidence, run_check, unit_interval, verdict
 from experiments.method.findings import Findings
+from experiments.method.vocabulary import CONFOUNDED, NOT_TESTED, RULES
 
 # With four concepts, the smallest p that flipping their signs can give is 1/16.
 FEWEST_CONCEPTS = 5
@@ -36,7 +37,7 @@ def _test(
 ) -> tuple[Row, Sequence[Row]]:
     """The claim's controlled value and verdict, and a row for each check."""
     row: Row = dict.fromkeys(("value", "low", "high", "null", "p"), np.nan)
-    row |= {"verdict": "not tested", "not_shown_to_beat": ""}
+    row |= {"verdict": NOT_TESTED, "not_shown_to_beat": ""}
     if not _is_testable(claim, evidence, confounded):
         return row, []
     resamples, seed, values = settings.resamples, settings.seed, evidence[claim.measure].values
@@ -53,7 +54,7 @@ def _test(
     failed += [f"{check.label} (not run)" for check in claim.checks if check not in present]
     row |= {
         "p": max(result.p for result in results),
-        "verdict": "confounded" if confounded else verdict(results),
+        "verdict": CONFOUNDED if confounded else verdict(results),
         "not_shown_to_beat": "; ".join(failed),
     }
     checks = [
@@ -102,7 +103,7 @@ def judge(
         }
         tested, rows = _test(claim, evidence, settings, confounded)
         context = {"layers": layers if claim.is_causal else "", "spelling": _SPELLING[confounded]}
-        claims.append(described | tested | context)
+        claims.append(described | tested | context | {"rules": RULES})
         checks += rows
     for form, claim in claims_by_form(evidence):
         tested, _ = _test(claim, evidence, settings, confounds(spelling))

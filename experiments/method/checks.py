@@ -12,14 +12,15 @@ import pandas as pd
 from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 
+from experiments.method.vocabulary import INCONCLUSIVE, NOT_SUPPORTED, NOT_TESTED, SUPPORTED
 from stats.inference import Interval, bootstrap_ci, sign_flip_p
 
 ALPHA = 0.05
 RULE = (
-    "A claim is supported when every one of its checks has a one-sided p of at most 0.05 and a "
-    "margin whose 95% interval lies above zero. It is not supported when a check fails and its "
-    "whole interval lies below the smallest margin that would matter. Otherwise it is "
-    "inconclusive. The error rate is 5% a claim."
+    "A claim is supported when every one of its checks has a one-sided p of at most 0.05, and a "
+    "margin that is large enough to matter and whose 95% interval lies above zero. It is not "
+    "supported when a check's whole interval lies below the smallest margin that would matter. "
+    "Otherwise it is inconclusive. The error rate is 5% a claim."
 )
 
 
@@ -87,7 +88,7 @@ class Check:
     rival: str | None = None
     """Another measure over the same units; None for the measure's own null."""
     smallest: float = 0.05
-    """The smallest margin that would matter."""
+    """The smallest margin that would matter. A smaller one does not pass, however certain."""
 
     def can_run(self, evidence: Evidence) -> bool:
         return self.measure in evidence and (self.rival is None or self.rival in evidence)
@@ -102,11 +103,12 @@ class CheckResult:
 
     @property
     def passed(self) -> bool:
-        return self.p <= ALPHA and self.margin.low > 0
+        matters = self.margin.estimate >= self.check.smallest
+        return self.p <= ALPHA and self.margin.low > 0 and matters
 
     @property
     def refutes(self) -> bool:
-        return not self.passed and self.margin.high < self.check.smallest
+        return self.margin.high < self.check.smallest
 
     @property
     def columns(self) -> dict[str, float]:
@@ -128,7 +130,7 @@ def run_check(check: Check, evidence: Evidence, *, resamples: int, seed: int) ->
 
 def verdict(results: Sequence[CheckResult]) -> str:
     if not results:
-        return "not tested"
+        return NOT_TESTED
     if all(result.passed for result in results):
-        return "supported"
-    return "not supported" if any(result.refutes for result in results) else "inconclusive"
+        return SUPPORTED
+    return NOT_SUPPORTED if any(result.refutes for result in results) else INCONCLUSIVE

@@ -1,6 +1,6 @@
 """Keep a variable's subspace apart from those of whatever changes together with it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from scipy.linalg import lstsq
@@ -54,6 +54,20 @@ def decorrelated(
     moved = flat - their_part + np.random.default_rng(seed).permutation(their_part)
     # In the activations' own type, whose rounding an eraser knows to leave alone.
     return moved.reshape(x.shape).astype(x.dtype)
+
+
+def without_markers(labels: Column, markers: Sequence[int], seed: int) -> Column:
+    """The labels, with the other values dealt at random to the rows that hold a marker. An eraser
+    that is fitted to them leaves alone what tells a marker from the rest.
+
+    A variable with fewer than two other values is a flag or a sign, and stays as it is.
+    """
+    is_marker = np.isin(labels, markers)
+    if len(np.unique(labels[~is_marker])) < 2:
+        return labels
+    dealt = labels.copy()
+    dealt[is_marker] = np.random.default_rng(seed).choice(labels[~is_marker], is_marker.sum())
+    return dealt
 
 
 def held_apart(x: Activations, sample: Sample, name: str, seed: int) -> Activations:

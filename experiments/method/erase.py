@@ -1,15 +1,14 @@
 """Erase each variable from each layer, and score the output beside random erasures."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
 
 import numpy as np
 import pandas as pd
 
 from experiments.console import progress
 from experiments.method.controls import Effort, Erasers, Erasure, papers_projection, random_bases
-from experiments.method.correlates import held_apart, inseparable_from
-from experiments.method.examples import Read, Sample, Trials, read_samples
+from experiments.method.correlates import held_apart, inseparable_from, without_markers
+from experiments.method.examples import Column, Read, Sample, Trials, read_samples
 from experiments.method.findings import Findings
 from experiments.method.model import Model
 from experiments.method.penalties import fit_each_layer
@@ -23,6 +22,7 @@ from experiments.method.probe import (
 )
 from experiments.method.scorer import Correct, score_erasures
 from experiments.method.use import Choice, UseTest, UseTrials
+from experiments.method.verdicts import why_erasure_fails
 from jax_rasp.probe import Activations, fitted_rows
 from stats.subspace import Basis
 
@@ -117,26 +117,36 @@ def check_use(
     *,
     trials: UseTrials,
     layers: Sequence[int],
+    last_block: int,
     effort: Effort,
     seed: int,
-) -> tuple[Choice, Erasure, pd.DataFrame] | None:
-    """The test of use for one variable, whose fit has the activations `x`."""
-    apart = held_apart(x, sample, name, seed)
-    erasers = {
-        at: Erasers(apart[:, column], sample.place, seed) for column, at in enumerate(layers)
-    }
-    test = UseTest(model, erasers, partial(sample.shuffled, name), trials, effort)
-    # A trivial variable's verdict does not wait on the shuffles, which are most of the cost.
-    tested = test.run(sample.fit.labels[name], seed, with_shuffles=not sample.is_trivial(name))
-    if tested is None:
-        return None
-    choice, erasure, checks = tested
+) -> Iterator[tuple[Choice, Erasure, pd.DataFrame]]:
+    """The test of use for one variable, whose fit has the activations `x`.
+
+    An erasure after the last block removes the output itself. So that block is tested apart, and
+    only if the earlier ones leave the verdict open.
+    """
+    apart, is_trivial = held_apart(x, sample, name, seed), sample.is_trivial(name)
+    labels = without_markers(sample.fit.labels[name], sample.markers, seed)
     tied = " or ".join(inseparable_from(sample, name))
-    return (
-        choice,
-        erasure,
-        checks.assign(variable=name, positions=sample.place, inseparable_from=tied),
-    )
+
+    def shuffled(draw: int) -> Column:
+        return without_markers(sample.shuffled(name, draw), sample.markers, seed)
+
+    for read_out in (False, True):
+        erasers = {
+            layer: Erasers(apart[:, column], sample.place, seed)
+            for column, layer in enumerate(layers)
+            if (layer == last_block) == read_out
+        }
+        # A trivial variable's verdict does not wait on the shuffles, which are most of the cost.
+        test = UseTest(model, erasers, shuffled, trials, effort)
+        if tested := test.run(labels, seed, with_shuffles=not is_trivial):
+            choice, erasure, checks = tested
+            about = {"positions": sample.place, "inseparable_from": tied, "read_out": read_out}
+            yield choice, erasure, checks.assign(variable=name, **about)
+            if is_trivial or not why_erasure_fails(checks):
+                return
 
 
 def erase_variables(
@@ -146,6 +156,7 @@ def erase_variables(
     trials: Trials,
     use_trials: UseTrials,
     layers: Sequence[int],
+    last_block: int,
     probes: Mapping[str, Basis],
     effort: Effort,
     seed: int,
@@ -181,11 +192,11 @@ def erase_variables(
                 x.fit,
                 trials=use_trials,
                 layers=layers,
+                last_block=last_block,
                 effort=effort,
                 seed=seed,
             )
-            if tested:
-                choice, erasure, checks = tested
+            for choice, erasure, checks in tested:
                 erasures[choice._replace(method="verdict")] = erasure
                 findings.add(Findings({"erasure_checks": checks}))
             refits = _refit_rows(name, erasures, sample, x, layers, seed)

@@ -58,6 +58,8 @@ class Sample:
     test: Examples
     shuffled: Callable[[str, int], Column]
     """A variable's labels for the fit, under each numbered shuffle."""
+    markers: Sequence[int]
+    """The values, such as EOS, that mark a place in a sequence and are no item of it."""
 
     def is_trivial(self, name: str) -> bool:
         inside, labels = ~self.test.longer, self.test.labels[name]

@@ -13,7 +13,7 @@ from experiments.method.examples import Examples, Read, Sample, read_samples
 from experiments.method.findings import Findings
 from experiments.method.model import Models
 from experiments.method.penalties import fit_each_layer, grid_edge
-from experiments.method.verdicts import DECODABLE, RISING, check_table
+from experiments.method.verdicts import RISING, check_table, reading_checks
 from jax_rasp.probe import Activations, ProbeSweep
 from jax_rasp.runtime.threads import two_at_a_time
 from stats.edits import EMBEDDING
@@ -173,7 +173,8 @@ def probe_variables(
         for index, layer in enumerate(layers):
             findings.arrays[basis_key(name, layer)] = found["paper"].sweeps[index].basis(0)
             findings.arrays[read_key(name, layer)] = found["trained"].sweeps[index].basis(0)
-        possible = [check for check in DECODABLE if check.can_run(evidence)]
+        wanted = reading_checks(evidence["majority"].estimate)
+        possible = [check for check in wanted if check.can_run(evidence)]
         checks = check_table(possible, evidence, seed).assign(variable=name)
         by_position = found["trained"].by_position(layers)
         findings.add(Findings({"probe_checks": checks, "probes_by_position": by_position}))

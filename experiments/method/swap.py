@@ -15,6 +15,7 @@ from experiments.method.findings import Findings
 from experiments.method.model import Model, Models
 from experiments.method.probe import basis_key, read_key
 from experiments.method.swap_tables import Agreement, Searched, Swap, swap_tables
+from experiments.method.swap_verdicts import WRONG_SOURCE
 from stats.checks import Matrix, encode, group_means
 from stats.edits import Edit, Site
 from stats.inputs import Search
@@ -63,14 +64,17 @@ def _each_rank(site: Site, condition: str, bases: Sequence[Basis]) -> dict[Swap,
     return {Swap(site.layer, len(basis), condition): [basis] for basis in bases if len(basis)}
 
 
-def _controls(site: Site, learned: list[Basis], probe: Basis, seed: int) -> dict[Swap, list[Basis]]:
+def _controls(
+    site: Site, learned: list[Basis], means: list[Basis], probe: Basis, seed: int
+) -> dict[Swap, list[Basis]]:
     ranks, width = [len(basis) for basis in learned], learned[0].shape[1]
     controls = _each_rank(site, "probe", [probe[:rank] for rank in ranks])
     controls |= _each_rank(site, "whole", [np.eye(width)])
-    for rank in ranks:
+    for rank in sorted({len(basis) for basis in [*learned, *means]} - {0}):
         draws = random_bases(rank, width, RANDOM_DRAWS, [seed, site.layer])
         controls[Swap(site.layer, rank, "random")] = draws
-    return controls | _each_rank(site, "wrong_source", learned)
+    controls |= _each_rank(site, WRONG_SOURCE["learned"], learned)
+    return controls | _each_rank(site, WRONG_SOURCE["means"], means)
 
 
 def _score(
@@ -86,10 +90,10 @@ def _score(
         pairs = sets[part]
         groups = {**candidates, **controls} if part in ("test", "longer") else candidates
         source = model.read(pairs.source, [site])[site]
-        needs_wrong = any(swap.condition == "wrong_source" for swap in groups)
-        wrong = model.read(pairs.wrong_source, [site])[site] if needs_wrong else source
+        from_wrong = [swap for swap in groups if swap.condition in WRONG_SOURCE.values()]
+        wrong = model.read(pairs.wrong_source, [site])[site] if from_wrong else source
         edits = [
-            Edit.swap(site, wrong if swap.condition == "wrong_source" else source, basis)
+            Edit.swap(site, wrong if swap in from_wrong else source, basis)
             for swap, bases in groups.items()
             for basis in bases
         ]
@@ -136,10 +140,11 @@ def swap_variables(
                 if condition == "learned":
                     for basis in bases:
                         findings.arrays[f"{basis_key(name, layer)}/{len(basis)}"] = basis
-                        searched[name].learned[layer, len(basis)] = basis
                     means = mean_differences(apart[name][:, column], samples[name].fit.labels[name])
-                    candidates |= _each_rank(site, "means", [means[: len(at)] for at in bases])
-                    controls = _controls(site, bases, probes[read_key(name, layer)], seed)
+                    cuts = [*(means[: len(basis)] for basis in bases), means]
+                    candidates |= _each_rank(site, "means", cuts)
+                    searched[name].bases |= {swap: basis for swap, (basis,) in candidates.items()}
+                    controls = _controls(site, bases, cuts, probes[read_key(name, layer)], seed)
                 searched[name].agreement |= _score(load(), site, sets, candidates, controls)
                 advance(status=name)
     for each in searched.values():

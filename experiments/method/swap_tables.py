@@ -14,12 +14,12 @@ from experiments.method.examples import Pairs, PairSets, Read, Sample
 from experiments.method.findings import Findings
 from experiments.method.penalties import fit_each_layer
 from experiments.method.probe import Row, accuracy_by_unit, correct_by_layer
-from experiments.method.swap_verdicts import CHECKS, CONTROLS
+from experiments.method.swap_verdicts import CHECKS, CONTROLS, WRONG_SOURCE
 from experiments.method.verdicts import check_table
 from stats.subspace import Basis
 
 _NEAR_THE_BEST = 0.01  # on validation pairs, a lower rank that comes this close is chosen
-_CONDITIONS = ("learned", "untrained", "probe", "whole", "random", "wrong_source", "means")
+_CONDITIONS = ("learned", "untrained", "probe", "whole", "random", "means", *WRONG_SOURCE.values())
 
 
 class Swap(NamedTuple):
@@ -41,8 +41,8 @@ class Searched:
     sample: Sample
     x: Read
     layers: Sequence[int]
-    learned: dict[tuple[int, int], Basis] = field(default_factory=dict)
-    """By layer and rank."""
+    bases: dict[Swap, Basis] = field(default_factory=dict)
+    """Of the swaps that a verdict may rest on."""
     agreement: Agreement = field(default_factory=dict)
 
 
@@ -72,7 +72,7 @@ def _best_row(rows: pd.DataFrame) -> int:
 
 
 def _chosen(table: pd.DataFrame) -> dict[str, int]:
-    """The row of each candidate that did best on validation pairs."""
+    """The row of each condition that did best on validation pairs, and the `best` of them."""
     by_condition = dict(iter(table.groupby("condition")))
     chosen = {
         "learned": _best_row(by_condition["learned"]),
@@ -81,7 +81,8 @@ def _chosen(table: pd.DataFrame) -> dict[str, int]:
     }
     if "means" in by_condition:
         chosen["means"] = _best_row(by_condition["means"])
-    return chosen
+    candidates = [row for condition, row in chosen.items() if condition in WRONG_SOURCE]
+    return chosen | {"best": _best_row(table.loc[candidates])}
 
 
 def _halfway(control: Measure) -> Measure:
@@ -91,11 +92,11 @@ def _halfway(control: Measure) -> Measure:
 
 
 def _readable(searched: Searched, swap: Swap, seed: int) -> Evidence:
-    """A probe that sees only the learned subspace, and the mark that it has to pass."""
+    """A probe that sees only the swapped subspace, and the mark that it has to pass."""
     name, fit, test = searched.name, searched.sample.fit, searched.sample.test
     if len(np.unique(fit.labels[name])) < 2:
         return {}
-    basis, column = searched.learned[swap.layer, swap.rank], searched.layers.index(swap.layer)
+    basis, column = searched.bases[swap], searched.layers.index(swap.layer)
     fit_x, test_x = (x[:, column : column + 1] @ basis.T for x in searched.x)
     sweeps = fit_each_layer(fit_x, fit.labels[name], fit.units, [seed])
     (correct,) = correct_by_layer(sweeps, test_x, test, name)
@@ -111,8 +112,8 @@ def _checks(
 ) -> pd.DataFrame:
     test = searched.sets["test"]
     swaps = {name: Swap(*table.loc[row, list(Swap._fields)]) for name, row in best.items()}
-    for rival in ("random", "wrong_source"):
-        swaps[rival] = swaps["learned"]._replace(condition=rival)
+    swaps["random"] = swaps["best"]._replace(condition="random")
+    swaps["wrong_source"] = swaps["best"]._replace(condition=WRONG_SOURCE[swaps["best"].condition])
     evidence = {}
     for name, swap in swaps.items():
         correct = searched.agreement[swap]["test"][:, test.changed].mean(axis=0)
@@ -120,9 +121,10 @@ def _checks(
     controls = [evidence[name] for name in CONTROLS]
     evidence["halfway"] = _halfway(max(controls, key=attrgetter("estimate")))
     if not read_out:
-        evidence |= _readable(searched, swaps["learned"], seed)
+        evidence |= _readable(searched, swaps["best"], seed)
     checks = check_table([check for check in CHECKS if check.can_run(evidence)], evidence, seed)
-    scores = table.loc[best["learned"], ["layer", "kept", "single_accuracy", "single_kept"]]
+    columns = ["layer", "condition", "kept", "single_accuracy", "single_kept"]
+    scores = table.loc[best["best"], columns]
     return checks.assign(variable=searched.name, **scores, read_out=read_out)
 
 
@@ -136,5 +138,6 @@ def swap_tables(searched: Searched, last_block: int, seed: int) -> Findings:
     table["read_out"] = table["layer"] == last_block
     best = {bool(read_out): _chosen(rows) for read_out, rows in table.groupby("read_out")}
     table["chosen"] = table.index.isin(best[min(best)].values())
+    table["best"] = table.index == best[min(best)]["best"]
     checks = [_checks(searched, table, rows, read_out, seed) for read_out, rows in best.items()]
     return Findings({"interchange": table, "interchange_checks": pd.concat(checks)})

@@ -3,28 +3,32 @@
 import pandas as pd
 
 from experiments.method.checks import Check
-from experiments.method.verdicts import COMPETENT, OUTDATED
+from experiments.method.verdicts import COMPETENT, UNABLE
+from experiments.method.vocabulary import INCONCLUSIVE, NOT_TESTED, READ_OUT
 from experiments.run_folder.files import where
 
 _FOLLOWS = 0.9
 
+WRONG_SOURCE = {"learned": "wrong_source", "means": "means_wrong_source"}
+"""The conditions that a verdict may rest on, and the control of each for mere damage."""
 CONTROLS = ("random", "untrained", "wrong_source")
-_HALFWAY = Check("covers half the way from the best control", "learned", "halfway")
-_FROM_LABELS = Check("so does the subspace fitted from the labels", "means", "halfway")
-_READABLE = Check("the variable can be read from the subspace", "readable", "halfway_readable")
+_HALFWAY = Check("covers half the way from the best control", "best", "halfway", 0)
+_FROM_LABELS = Check("so does the subspace fitted from the labels", "means", "halfway", 0)
+_READABLE = Check("the variable can be read from the subspace", "readable", "halfway_readable", 0)
 CHECKS = (
-    Check("beats random subspaces", "learned", "random"),
-    Check("beats the search on an untrained model", "learned", "untrained"),
-    Check("beats a wrong source", "learned", "wrong_source"),
+    Check("beats random subspaces", "best", "random"),
+    Check("beats the search on an untrained model", "best", "untrained"),
+    Check("beats a wrong source", "best", "wrong_source"),
     _HALFWAY,
     _FROM_LABELS,
     _READABLE,
 )
-ONLY_OUTPUT, READ_OUT = "only the output", "read-out only"
+ONLY_OUTPUT = "only the output"
 FOLLOWING = ("follows the program", "acts as the variable", "follows in part")
 SWAP_RULE = (
-    "A swap follows in part if, before the last block, both a learned subspace and the one fitted "
-    "from the labels cover half the way from the best control to full agreement with the program. "
+    "Validation pairs choose between a learned subspace and the one fitted from the labels. A swap "
+    "follows in part if, before the last block, both the chosen one and the one from the labels "
+    "cover half the way from the best control to full agreement with the program. "
     "The subspace acts as the variable if the variable can be read from it, 90% of the tokens that "
     "should change do so, and 90% of the others stay. The model follows the program if that also "
     "holds for swaps at one position, and it agrees with the program on 90% of corrupted sequences."
@@ -42,7 +46,7 @@ def _ruled_out(checks: pd.DataFrame, check: Check) -> bool:
 
 
 def _covers_half(checks: pd.DataFrame) -> bool:
-    return not checks.empty and bool(where(checks, measure="learned")["passed"].all())
+    return not checks.empty and bool(where(checks, measure="best")["passed"].all())
 
 
 def _why_not_the_program(scores: pd.Series, corruptions: pd.DataFrame | None) -> str | None:
@@ -64,15 +68,15 @@ def _why_not_the_program(scores: pd.Series, corruptions: pd.DataFrame | None) ->
 def _before_the_last_block(checks: pd.DataFrame, corruptions: pd.DataFrame | None) -> Verdict:
     controls = checks.loc[checks["rival"].isin(CONTROLS), "baseline"]
     if controls.max() >= _FOLLOWS and not _covers_half(checks):
-        return "inconclusive", "a control scores so well that no swap could stand out"
+        return INCONCLUSIVE, "a control scores so well that no swap could stand out"
     if _ruled_out(checks, _HALFWAY):
         return "does not follow", "it covers less than half the way from the best control"
     if not _covers_half(checks):
-        return "inconclusive", "more pairs would tell whether it covers half the way"
+        return INCONCLUSIVE, "more pairs would tell whether it covers half the way"
     if not _passed(checks, _FROM_LABELS):
         if _ruled_out(checks, _READABLE):
             return "does not follow", "the subspace that works does not hold the variable"
-        return "inconclusive", "only a learned subspace works, and one can be found by illusion"
+        return INCONCLUSIVE, "only a learned subspace works, and one can be found by illusion"
     scores = checks.iloc[0]
     if min(scores["value"], scores["kept"]) < _FOLLOWS:
         return "follows in part", f"below {_FOLLOWS:.0%}"
@@ -99,14 +103,12 @@ def _verdict(
     if note == ONLY_OUTPUT:
         return note, "a swap says nothing of the steps before it"
     if note or exact_match < COMPETENT:
-        return "not tested", note or "the model cannot do the task"
-    if "read_out" not in checks:
-        return "not tested", f"{OUTDATED}, so run rasp-interchange again"
+        return NOT_TESTED, note or UNABLE
     earlier, last = where(checks, read_out=False), where(checks, read_out=True)
     if earlier.empty:
         return READ_OUT, "only the last block was searched"
     if not _covers_half(earlier) and (_passed(earlier, _FROM_LABELS) or _probe_swap_works(swaps)):
-        return "inconclusive", "a subspace fitted from the labels works, but the search fell short"
+        return INCONCLUSIVE, "a subspace fitted from the labels works, but the search fell short"
     if _covers_half(last) and not _covers_half(earlier):
         return READ_OUT, "it works only after the last block, where a swap can set the output"
     return _before_the_last_block(earlier, corruptions)

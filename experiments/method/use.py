@@ -18,8 +18,8 @@ from experiments.method.probe import Row
 from experiments.method.scorer import score_erasures
 from experiments.method.verdicts import (
     BEATS_SHUFFLES,
+    ERASURE_CHECKS,
     SHUFFLES,
-    USED,
     check_table,
     near_width,
 )
@@ -157,7 +157,7 @@ class UseTest:
                 "longer_value": longer[name],
                 "longer_baseline": longer["erased"],
             }
-        table = check_table(USED, evidence, seed)
+        table = check_table(ERASURE_CHECKS, evidence, seed)
         return table.join(pd.DataFrame(details.values(), index=[*details]), on="measure")
 
     def run(

@@ -1,4 +1,4 @@
-"""Whether a variable is trivial, not decodable, decodable, or decodable and used."""
+"""The verdict on each of a program's variables, from its probes and its erasures."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,6 +7,16 @@ from typing import Any
 import pandas as pd
 
 from experiments.method.checks import Check, Evidence, run_check
+from experiments.method.vocabulary import (
+    CONFOUNDED,
+    DECODABLE,
+    INCONCLUSIVE,
+    NOT_DECODABLE,
+    READ_OUT,
+    RULES,
+    TRIVIAL,
+    USED,
+)
 from experiments.run_folder.files import where
 from stats.lookup import LOOKUPS, trivial_by
 
@@ -16,13 +26,7 @@ LEAST_MARGIN = 0.05
 SHUFFLES = 19
 _LEAST_LEFT = 0.1
 
-DECODABLE = (
-    Check("beats the majority class", "trained", "majority"),
-    Check("beats the best lookup", "trained", "lookup"),
-    Check("beats shuffled labels", "trained", "shuffled"),
-    Check("beats an untrained model", "trained", "untrained"),
-)
-USED = (
+ERASURE_CHECKS = (
     Check("erasing hurts", "intact", "erased"),
     Check("hurts more than random subspaces", "random", "erased"),
     Check("hurts more than equal variance", "variance_matched", "erased"),
@@ -30,18 +34,36 @@ USED = (
 BEATS_SHUFFLES = "does better than the same choice under shuffled labels"
 RISING = "rising"  # of a probe that a wider grid of penalties might improve
 UNTESTED = "use not tested: "
-OUTDATED = "these tables are from an earlier revision of the method"
+UNABLE = "the model cannot do the task"
 RULE = (
     "Each variable is studied at the positions where the program reads it. Trivial: a lookup from "
     "one or two of the token, the step and the next token predicts it. Decodable: a probe beats "
     "the majority class and shuffled labels. Not decodable: the interval rules out a probe 0.05 "
     "above the majority class. Inconclusive: the data cannot tell. Used: erasing it, apart from "
-    "what changes together with it, lowers exact match by more than random erasures of the same "
-    "rank or variance do. Layer and rank are chosen on validation sequences, and the result must "
-    f"beat all of {SHUFFLES} repeats of that choice under shuffled labels. Every other check needs "
-    "p ≤ 0.05 and a 95% interval above zero on other, unseen sequences."
+    "what changes together with it and before the last block, lowers exact match by more than "
+    "random erasures of the same rank or variance do. Read-out only: that holds only after the "
+    "last block. Confounded: it holds, but another variable all but determines this one. Layer and "
+    f"rank are chosen on validation sequences, and the result must beat all of {SHUFFLES} repeats "
+    "of that choice under shuffled labels. Every other check needs p ≤ 0.05 and a 95% interval "
+    "above zero on other, unseen sequences."
 )
 _TIES = {"untrained": "also without training", "lookup": "a lookup does as well"}
+
+
+def least_lead(majority: float) -> float:
+    """The smallest gain over the majority class that would matter. A rare flag leaves less room."""
+    return min(LEAST_MARGIN, (1 - majority) / 2)
+
+
+def reading_checks(majority: float) -> list[Check]:
+    rivals = {
+        "majority": "the majority class",
+        "lookup": "the best lookup",
+        "shuffled": "shuffled labels",
+        "untrained": "an untrained model",
+    }
+    least = least_lead(majority)
+    return [Check(f"beats {words}", "trained", rival, least) for rival, words in rivals.items()]
 
 
 def near_width(rank: Any, width: Any) -> Any:
@@ -79,16 +101,37 @@ def why_erasure_fails(checks: pd.DataFrame) -> str | None:
     if len(failed := checks.loc[~checks["passed"], "check"]):
         return f"use is not shown: it fails the check “{failed.iloc[0]}”"
     if BEATS_SHUFFLES not in set(checks["check"]):
-        return f"{UNTESTED}{OUTDATED}, so run rasp-erase again"
+        return UNTESTED + "the variable is trivial"
     return None
 
 
-def _why_not_used(checks: pd.DataFrame | None, exact_match: float) -> str | None:
+def deciding_erasures(checks: pd.DataFrame) -> pd.DataFrame:
+    """The checks before the last block, or for a variable that has none, those after it."""
+    if "read_out" not in checks:
+        return checks
+    keys = [checks[key] for key in ("task", "seed", "variable") if key in checks]
+    read_out = checks["read_out"].eq(True)
+    return checks[read_out == read_out.groupby(keys).transform("min")]
+
+
+def _use(checks: pd.DataFrame | None, exact_match: float) -> tuple[str, str]:
+    """The verdict on a variable that can be read, and its reason."""
     if exact_match < COMPETENT:
-        return UNTESTED + "the model cannot do the task"
+        return DECODABLE, UNTESTED + UNABLE
     if checks is None or checks.empty:
-        return UNTESTED + ("run rasp-erase" if checks is None else "nothing to erase")
-    return why_erasure_fails(checks)
+        return DECODABLE, UNTESTED + ("run rasp-erase" if checks is None else "nothing to erase")
+    last = where(checks, read_out=True)
+    if len(last) and not why_erasure_fails(last):
+        return READ_OUT, "erasing it works only after the last block, where that removes the output"
+    if failure := why_erasure_fails(deciding_erasures(checks)):
+        return DECODABLE, failure
+    tied = checks["inseparable_from"].iloc[0]
+    if pd.notna(tied) and tied:
+        return CONFOUNDED, (
+            f"erasing it hurts, but it follows from {tied}, which may be what is used: sequences "
+            "in which they disagree would tell"
+        )
+    return USED, ""
 
 
 def _unread(checks: pd.DataFrame) -> tuple[str, str] | None:
@@ -96,11 +139,11 @@ def _unread(checks: pd.DataFrame) -> tuple[str, str] | None:
     chance = checks.loc["majority"]
     if chance["passed"] and checks.loc["shuffled", "passed"]:
         return None
-    least = min(LEAST_MARGIN, (1 - chance["baseline"]) / 2)  # a rare flag leaves less room
+    least = least_lead(chance["baseline"])
     if chance["high"] < least:
-        return "not decodable", ""
+        return NOT_DECODABLE, ""
     times = max(2, math.ceil(narrowing_needed(chance, least)))
-    return "inconclusive", f"about {times} times as many test sequences would tell"
+    return INCONCLUSIVE, f"about {times} times as many test sequences would tell"
 
 
 def _verdict(
@@ -109,18 +152,13 @@ def _verdict(
     accuracy = probes.groupby("condition", sort=False)["accuracy"].first()
     if source := trivial_by(accuracy.filter(["majority", *LOOKUPS]).to_dict()):
         reason = "constant" if source == "majority" else f"follows from the {source}"
-        return "trivial", reason.replace("_", " ")
+        return TRIVIAL, reason.replace("_", " ")
     by_rival = checks.set_index("rival")
     if unread := _unread(by_rival):
         return unread
     notes = [note for rival, note in _TIES.items() if not by_rival["passed"].get(rival, True)]
-    if unused := _why_not_used(erased, exact_match):
-        return "decodable", "; ".join([unused, *notes])
-    assert erased is not None
-    tied = erased["inseparable_from"].iloc[0]
-    if pd.notna(tied) and tied:
-        notes.append(f"it never disagrees with {tied}, which may be what is used")
-    return "decodable and used", "; ".join(notes)
+    verdict, reason = _use(erased, exact_match)
+    return verdict, "; ".join(filter(None, [reason, *notes]))
 
 
 def judge_variables(tables: Mapping[str, pd.DataFrame], exact_match: float) -> pd.DataFrame:
@@ -132,4 +170,4 @@ def judge_variables(tables: Mapping[str, pd.DataFrame], exact_match: float) -> p
         checks = where(tables["probe_checks"], variable=name)
         erased = None if erasure_checks is None else where(erasure_checks, variable=name)
         rows.append((name, *_verdict(probes, checks, erased, exact_match)))
-    return pd.DataFrame(rows, columns=["variable", "verdict", "reason"])
+    return pd.DataFrame(rows, columns=["variable", "verdict", "reason"]).assign(rules=RULES)

@@ -14,7 +14,7 @@ from jax_rasp.tasks.check import spread
 from jax_rasp.tasks.data import fitting_rows, lengths_up_to, unseen_set
 from jax_rasp.tasks.labels import Tokens, baseline_guesses, label_tokens, require_few_classes
 from jax_rasp.tasks.regions import OUTPUT, Mask, Regions, marks_in, place_name, regions_read
-from jax_rasp.tasks.task import Rows, lengths_of
+from jax_rasp.tasks.task import BOS, EOS, Rows, lengths_of
 from jax_rasp.tasks.tracing import trace_rows
 from stats.errors import InputError
 
@@ -106,6 +106,7 @@ def _sample(
         fit.examples(regions, picked, {}),
         test.examples(regions, slice(None), guesses),
         shuffled,
+        markers=(BOS, EOS),
     )
 
 

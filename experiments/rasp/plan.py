@@ -44,7 +44,7 @@ _SWITCHES = (
     "position_encoding",
     "keep_every",
 )
-_REVISIONS = {"probe": 1, "erase": 1, "interchange": 1}
+REVISIONS = {"probe": 2, "erase": 2, "interchange": 2}
 _NEEDS = {
     "train": [],
     "rivals": ["train"],
@@ -118,7 +118,7 @@ class Plan:
             inputs=inputs,
             needs=_NEEDS[name],
             device=device,
-            revision=_REVISIONS.get(name, 0),
+            revision=REVISIONS.get(name, 0),
         )
 
 

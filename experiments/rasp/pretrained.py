@@ -64,19 +64,6 @@ def _prompt_stage(plan: Plan, source: ModelSource, examples: str, shots: int) ->
     )
 
 
-def _steps_when_unable(steps: Sequence[str], finding: str, ability: float, stop: bool) -> list[str]:
-    note(f"{finding} (exact match {ability:.2f}), so it will get no verdict on use.")
-    if stop:
-        note("Stopping here, as --stop-if-unable asks.")
-        return []
-    if set(steps) - {"probe"}:
-        note(
-            "Erasing or swapping can take many times as long as the probes. To leave it out, "
-            "interrupt this and run rasp-probe, or add --stop-if-unable."
-        )
-    return list(steps)
-
-
 def pretrained_command(
     task: str,
     steps: Sequence[str],
@@ -130,11 +117,10 @@ def pretrained_command(
         run.ensure(_prompt_stage(plan, source, examples, shots), show_prompt)
         run.ensure(stage("evaluate"), evaluate)
         run.describe({"input": task_source(plan), "preset": preset})
-        if (ability := results.exact_match()) < COMPETENT:
-            steps = _steps_when_unable(
-                steps, f"{model} cannot do {plan.task.name}", ability, stop_if_unable
-            )
-        for name in steps:
+        if stop_if_unable and results.exact_match() < COMPETENT:
+            note(f"{results.inability()}. Stopping here, as --stop-if-unable asks.")
+            steps = []
+        for name in results.possible(steps):
             run.ensure(stage(name), partial(results.measure, name, subject))
         tables, report = results.report(plan)
     shown = views.headlines(tables, erasure="erase" in steps, swaps="interchange" in steps)

@@ -1,15 +1,18 @@
 """The files that the study's stages write, for a decoder of ours or for a pretrained model."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from experiments.console import note
 from experiments.method.findings import Findings
 from experiments.method.swap_verdicts import interchange_verdicts
-from experiments.method.verdicts import judge_variables
+from experiments.method.verdicts import COMPETENT, UNABLE, judge_variables
+from experiments.method.vocabulary import NOT_TESTED
 from experiments.pages.page import Tables
 from experiments.pages.report import draw_report
-from experiments.rasp.plan import Plan
+from experiments.rasp.plan import REVISIONS, Plan
 from experiments.rasp.report.sections import PRESENTATION
 from experiments.rasp.show_program import program_tables
 from experiments.rasp.subject import Subject
@@ -18,6 +21,7 @@ from jax_rasp.tasks import TASKS
 
 PROBE_ARRAYS = "arrays/probes.safetensors"
 _ARRAYS = {"probe": PROBE_ARRAYS, "interchange": "arrays/interchange.safetensors"}
+_INTERVENTIONS = {"erase", "interchange"}
 
 
 def _tables(*names: str) -> list[str]:
@@ -65,6 +69,17 @@ class Results:
         """At the training lengths."""
         return self.run.table("exact_match").query("length <= train_length")["exact_match"].mean()
 
+    def possible(self, steps: Sequence[str]) -> list[str]:
+        """Erasures and swaps show nothing in a model that cannot do its task."""
+        if self.exact_match() >= COMPETENT or _INTERVENTIONS.isdisjoint(steps):
+            return list(steps)
+        note(f"  {self.inability()}, so nothing is erased or swapped.")
+        return [name for name in steps if name not in _INTERVENTIONS]
+
+    def inability(self) -> str:
+        model, task = self.labels.get("model", "The model"), self.labels["task"]
+        return f"{model} cannot do {task} (exact match {self.exact_match():.2f})"
+
     def _describe_program(self, plan: Plan) -> None:
         tables = {"tokens": plan.names.table()}
         # The probes may be of an earlier program, whose source is gone.
@@ -76,10 +91,13 @@ class Results:
     def _judge_and_draw(self, plan: Plan) -> None:
         self._describe_program(plan)
         tables = self.run.tables()
-        if "probes" in tables:
+        # The later stages hang on the probes, so theirs is the revision of them all.
+        if "probes" in tables and self.run.finished["probe"].get("revision") == REVISIONS["probe"]:
             verdicts = judge_variables(tables, self.exact_match())
             if "interchange_pairs" in tables:
                 verdicts = verdicts.merge(interchange_verdicts(tables, self.exact_match()))
+            elif self.exact_match() < COMPETENT:
+                verdicts = verdicts.assign(interchange=NOT_TESTED, interchange_reason=UNABLE)
             Findings({"verdicts": verdicts}).write(self.run, self.labels, derived=True)
         draw_report(self.run, PRESENTATION)
 

@@ -112,9 +112,14 @@ def run_stages(
         run.describe({"input": task_source(plan)})
         if preset:
             run.describe({"preset": preset})
-        for name in ("evaluate", *steps):
+
+        def measure(name: str) -> None:
             stage = plan.stage(name, OUTPUTS[name], kind)
             run.ensure(stage, partial(_measure_stage, results, plan, name))
+
+        measure("evaluate")
+        for name in results.possible(steps):
+            measure(name)
         if "probe" in steps and plan.settings.training.keep_every:
             stage = plan.stage("history", OUTPUTS["history"], kind)
             run.ensure(stage, partial(_history_stage, results, plan))

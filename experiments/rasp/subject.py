@@ -112,6 +112,7 @@ class Subject:
             trials=trials,
             use_trials=use_trials,
             layers=self.layers,
+            last_block=self.depth - 1,
             probes=probes,
             effort=self.effort,
             seed=self.plan.settings.seed,

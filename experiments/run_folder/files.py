@@ -56,6 +56,10 @@ _TEXT_COLUMNS = (
     "across",
     "fitted_on",
     "tested_on",
+    "within",
+    "column",
+    "failed_label",
+    "origin",
 )
 USER_COLUMN = "table."  # starts the name of a column that is kept from a user's table
 _FORMULA_STARTS = tuple("=+-@\t\r'")

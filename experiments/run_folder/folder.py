@@ -184,7 +184,13 @@ class RunFolder:
     def tables(self) -> dict[str, pd.DataFrame]:
         """Every table of a finished stage or derived from them, by name."""
         owned = [name for record in self.finished.values() for name in record["outputs"]]
-        paths = [Path(name) for name in [*owned, *self._manifest["derived"]]]
+        return self._tables_among(owned) | self.derived_tables()
+
+    def derived_tables(self) -> dict[str, pd.DataFrame]:
+        return self._tables_among(self._manifest["derived"])
+
+    def _tables_among(self, files: Sequence[str]) -> dict[str, pd.DataFrame]:
+        paths = map(Path, files)
         return {path.stem: self.table(path.stem) for path in paths if path.parent.name == "tables"}
 
     def write_table(self, name: str, table: pd.DataFrame, *, derived: bool = False) -> None:

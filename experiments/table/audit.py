@@ -1,6 +1,6 @@
 """What could mislead in a table of labelled texts, found without a model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pandas as pd
@@ -9,15 +9,13 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import RidgeClassifier
 
 from experiments.method.maps.design import FIT, NO_SOURCE, SPLIT_NAMES, TEST, VALIDATION, Design
+from experiments.method.maps.rivals import Rival
 from experiments.method.maps.verdicts import FEWEST_TEST_GROUPS
 from experiments.pages.wording import counted, spanned
-from experiments.run_folder.files import USER_COLUMN
-from experiments.table.rows import LabelledTexts
-from experiments.table.splits import DEALING
-from stats.lookup import lookup
+from experiments.table.splits.dealing import FEWEST_GROUPS, Grouping
+from experiments.table.splits.links import WORD
 
 _EXAMPLES = 3
-_WORD = r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+|\S"  # Chinese and Japanese count by the character
 
 Finding = tuple[str, str]
 
@@ -25,7 +23,7 @@ Finding = tuple[str, str]
 def words_are_right(texts: pd.Series, design: Design) -> Bool[np.ndarray, " test_row"]:
     """Where a linear classifier of the words, in any order, gives a test row's label."""
     is_test, is_fitted = design.splits == TEST, np.isin(design.splits, (FIT, VALIDATION))
-    words = TfidfVectorizer(token_pattern=_WORD, sublinear_tf=True)
+    words = TfidfVectorizer(token_pattern=WORD, sublinear_tf=True)
     fit = words.fit_transform(texts[is_fitted])
     classifier = RidgeClassifier(class_weight="balanced").fit(fit, design.labels[is_fitted])
     return classifier.predict(words.transform(texts[is_test])) == design.labels[is_test]
@@ -46,9 +44,19 @@ def _counts(table: pd.DataFrame, design: Design) -> Iterator[Finding]:
     sizes = np.bincount(design.groups)
     yield "groups", f"{sum(groups)} of size {spanned(sizes, '{}')}: {shares}"
     if groups[TEST] < FEWEST_TEST_GROUPS:
-        dealt = np.resize(DEALING, len(DEALING) * FEWEST_TEST_GROUPS)
-        needed = np.flatnonzero(dealt == TEST)[FEWEST_TEST_GROUPS - 1] + 1
-        yield "too few groups", f"every verdict will be inconclusive with fewer than {needed}"
+        yield (
+            "too few groups",
+            f"every verdict will be inconclusive with fewer than {FEWEST_GROUPS}",
+        )
+
+
+def _regrouping(grouping: Grouping) -> Iterator[Finding]:
+    if grouping.near_copies:
+        yield "near-copies", f"{counted(grouping.near_copies, 'group')} joined to one much like it"
+    if grouping.held_out:
+        yield "words that carry the label, and are held out", grouping.held_out
+    if grouping.not_held_out:
+        yield "words that carry the label, and cannot be held out", grouping.not_held_out
 
 
 def _suspect_rows(table: pd.DataFrame, design: Design) -> Iterator[Finding]:
@@ -67,30 +75,25 @@ def _suspect_rows(table: pd.DataFrame, design: Design) -> Iterator[Finding]:
             yield name, _rows(pd.Series(marked, index=table.index))
 
 
-def _predictors(texts: LabelledTexts, design: Design, words: np.ndarray) -> Iterator[Finding]:
-    def accuracy(correct: np.ndarray) -> tuple[bool, str]:
-        found = design.accuracy_columns(design.above_chance(correct))
-        beats_chance = found["low"] > design.chance + 1e-9
-        return (
-            beats_chance,
-            f"{found['value']:.0%} of test rows, where chance is {design.chance:.0%}",
-        )
-
-    is_test = design.splits == TEST
-    for name in [name for name in ("answer", *texts.other_columns) if name in texts.table]:
-        codes = pd.factorize(texts.table[name])[0]
-        guesses = lookup(codes[~is_test], design.labels[~is_test], codes[is_test])
-        beats_chance, detail = accuracy(guesses == design.labels[is_test])
-        if beats_chance:
-            yield "a column predicts the label", f"{name.removeprefix(USER_COLUMN)}: {detail}"
-    yield "the words alone predict", accuracy(words)[1]
+def _predictors(rivals: Sequence[Rival], design: Design, words: np.ndarray) -> Iterator[Finding]:
+    chance = f"where chance is {design.chance:.0%}"
+    for rival in rivals:
+        if rival.accuracy is not None:
+            yield "a column predicts the label", f"{rival.name}: {rival.accuracy:.0%}, {chance}"
+    accuracy = design.accuracy_columns(design.above_chance(words))["value"]
+    yield "the words alone predict", f"{accuracy:.0%} of test rows, {chance}"
 
 
-def audit_table(texts: LabelledTexts, design: Design, words: np.ndarray) -> pd.DataFrame:
-    """`words` is the result of `words_are_right`."""
+def audit_table(
+    table: pd.DataFrame,
+    design: Design,
+    grouping: Grouping,
+    rivals: Sequence[Rival],
+) -> pd.DataFrame:
     findings = [
-        *_counts(texts.table, design),
-        *_suspect_rows(texts.table, design),
-        *_predictors(texts, design, words),
+        *_counts(table, design),
+        *_regrouping(grouping),
+        *_suspect_rows(table, design),
+        *_predictors(rivals, design, words_are_right(table["text"], design)),
     ]
     return pd.DataFrame(findings, columns=["finding", "detail"])

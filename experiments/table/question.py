@@ -2,23 +2,34 @@
 any weights are loaded."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 
 from experiments.console import note
 from experiments.method.maps.choices import Choices
-from experiments.method.maps.design import Design
+from experiments.method.maps.design import BySite, Codes, Design
+from experiments.method.maps.rivals import Rival
+from experiments.method.maps.shifts import Place
+from experiments.method.maps.use import origin_sites
 from experiments.resources.language_model import ModelSource
 from experiments.resources.loading import Layers, choose_layers, evenly_spaced
 from experiments.resources.memory import require_memory
 from experiments.table.across import Across, read_across
-from experiments.table.audit import audit_table, words_are_right
-from experiments.table.positions import Positions, default_positions, find_positions, quoted_ends
+from experiments.table.audit import audit_table
+from experiments.table.positions import (
+    MEAN,
+    Positions,
+    default_positions,
+    find_positions,
+    quoted_ends,
+)
+from experiments.table.rivals import find_rivals
 from experiments.table.rows import LabelledTexts, read_texts
-from experiments.table.splits import foil_texts, make_design
+from experiments.table.splits.dealing import Grouping, foil_texts, make_design, make_groups
 from experiments.table.tokens import Prompt, tokenize_answers, tokenize_texts
+from llm_bridge.forward.hooked_model import HookedModel
 from llm_bridge.forward.sites import Sites
 from llm_bridge.loading.models import build_empty
 from llm_bridge.loading.prompts import PromptFormat
@@ -36,13 +47,17 @@ class StudyTable:
 
     texts: LabelledTexts
     design: Design
+    grouping: Grouping
     foils: list[str] | None
+    rivals: Sequence[Rival]
     position_names: Sequence[str]
     quoted_ends: Mapping[str, Sequence[int]]
     audit: pd.DataFrame
-    words: np.ndarray
-    """Where the words alone give a test row's label."""
     across: Across | None = None
+
+    def rivals_in(self, design: Design) -> Sequence[Rival]:
+        """`design` is the whole one, or that within a value of --across."""
+        return find_rivals(self.texts, design, self.foils, self.position_names)
 
 
 @dataclass(frozen=True)
@@ -58,6 +73,24 @@ class Question:
     """Whether learned subspaces go beyond their closed form."""
     form: PromptFormat
 
+    @property
+    def sites_to_read(self) -> list[Site]:
+        studied = [site for of_part in self.sites.values() for site in of_part]
+        return list(dict.fromkeys([*studied, *origin_sites(studied)]))
+
+    def tokens_at(self, position: str) -> Codes | None:
+        if position == MEAN:
+            return None
+        places = zip(self.prompts, self.positions[position], strict=True)
+        return np.array([ids[at] for ids, (at,) in places])
+
+    def place(self, model: HookedModel, position: str, x: BySite) -> Place:
+        """`x` has the `sites_to_read` at that position."""
+        assert self.choices
+        there = replace(self.choices, positions=np.concatenate(self.positions[position]))
+        is_stated = not {"foil", "pair"}.isdisjoint(self.table.texts.table)
+        return Place(model, there, x, self.table.rivals_in, model.depth - 1, is_stated)
+
 
 def read_study_table(
     source: TableSource,
@@ -69,14 +102,16 @@ def read_study_table(
     across: str | None = None,
 ) -> StudyTable:
     texts = read_texts(source, columns, [*positions, *filter(None, [match, across])], encoding)
-    if across and not match and "pair" not in texts.table:
-        match = across  # a source of another value would bring that value along
-    ends, design = quoted_ends(texts, positions), make_design(texts, match, seed)
+    if match and "pair" in texts.table:
+        raise InputError("--match draws sources, and this table's pairs already name them.")
+    ends, grouping = quoted_ends(texts, positions), make_groups(texts)
+    # A source with another value of `across` would bring that value along.
+    design = make_design(texts, grouping.groups, match or across, seed)
     foils = foil_texts(texts.table, design) if "answer" in texts.table else None
-    words = words_are_right(texts.table["text"], design)
-    audit = audit_table(texts, design, words)
+    rivals = find_rivals(texts, design, foils, positions)
+    audit = audit_table(texts.table, design, grouping, rivals)
     values = read_across(texts, across, design) if across else None
-    return StudyTable(texts, design, foils, positions, ends, audit, words, values)
+    return StudyTable(texts, design, grouping, foils, rivals, positions, ends, audit, values)
 
 
 def make_choices(

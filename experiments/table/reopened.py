@@ -16,7 +16,7 @@ from experiments.run_folder.folder import RunFolder
 from experiments.table.positions import Positions, find_positions, quoted_ends
 from experiments.table.question import make_choices
 from experiments.table.rows import OPTIONAL, REQUIRED, LabelledTexts
-from experiments.table.splits import foil_texts
+from experiments.table.splits.dealing import foil_texts
 from experiments.table.stages import read_positions, token_digest
 from experiments.table.tokens import Prompt, tokenize_texts
 from llm_bridge.loading.prompts import PromptFormat

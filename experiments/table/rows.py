@@ -51,6 +51,17 @@ class LabelledTexts:
     def other_columns(self) -> list[str]:
         return [name for name in self.table if name.startswith(USER_COLUMN)]
 
+    @property
+    def quoting_columns(self) -> list[str]:
+        """The other columns whose every cell is a part of its text, as that of a position is."""
+
+        def quotes(name: str) -> bool:
+            cells = self.table[name].str.replace(r"#\d+$", "", regex=True).str.strip()
+            pairs = zip(cells, self.table["text"], strict=True)
+            return all(cell and cell in text for cell, text in pairs)
+
+        return list(filter(quotes, self.other_columns))
+
 
 def _headers(given: Mapping[str, str]) -> dict[str, str]:
     # A column that was given another meaning loses its usual one.

@@ -3,7 +3,7 @@ later command can add more."""
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import cached_property, partial
 from itertools import product
 from typing import Any
@@ -15,13 +15,13 @@ from experiments.console import note
 from experiments.method.findings import Findings
 from experiments.method.maps.behaviour import measure_behaviour
 from experiments.method.maps.choices import Choices
-from experiments.method.maps.design import SPLIT_NAMES, BySite
+from experiments.method.maps.design import SPLIT_NAMES, BySite, Design
 from experiments.method.maps.learned import search_rows
 from experiments.method.maps.probes import probe_sites
+from experiments.method.maps.shifts import Place
 from experiments.method.maps.subspaces import fit_subspace
 from experiments.method.maps.swaps import swap_sites
 from experiments.method.maps.transfer import transfer_probes, transfer_swaps
-from experiments.method.maps.verdicts import judge_sites
 from experiments.method.model import Model
 from experiments.resources.language_model import ModelSource
 from experiments.run_folder.folder import RunFolder, Stage, unique_slug
@@ -33,7 +33,10 @@ from stats.edits import Site
 from stats.inputs import Inputs, Ragged
 
 _TEXTS_A_READ = 256  # the mean needs every token's activations, so they are averaged as they come
-_TABLES = ("sites", "site_checks")
+REVISION = 1  # of the stage `examples`, on which all the others hang
+
+Measuring = Callable[[str, str], Findings]
+"""Of a position and a part."""
 
 
 def digest(*parts: Any) -> str:
@@ -78,8 +81,8 @@ class AskStages:
         self._sites = [site for of_part in question.sites.values() for site in of_part]
         self._stage = partial(Stage, seed=question.table.design.seed, device=str(source.device))
 
-    def _read(self, model: Model) -> dict[str, BySite]:
-        return read_positions(model, self._question.prompts, self._question.positions, self._sites)
+    def _read(self, model: Model, sites: Sequence[Site]) -> dict[str, BySite]:
+        return read_positions(model, self._question.prompts, self._question.positions, sites)
 
     @cached_property
     def _gradients(self) -> dict[str, BySite]:
@@ -95,11 +98,11 @@ class AskStages:
 
     @cached_property
     def _trained(self) -> dict[str, BySite]:
-        return self._read(self._source.trained())
+        return self._read(self._source.trained(), self._question.sites_to_read)
 
     @cached_property
     def _untrained(self) -> dict[str, BySite]:
-        return self._read(self._source.untrained())
+        return self._read(self._source.untrained(), self._sites)
 
     def _at(self, activations: Mapping[str, BySite], position: str, part: str) -> BySite:
         return {site: activations[position][site] for site in self._question.sites[part]}
@@ -136,8 +139,15 @@ class AskStages:
                 "tokens": token_digest(question.prompts, choices),
             },
             outputs=["tables/examples.csv", "tables/audit.csv"],
+            revision=REVISION,
         )
-        self._run.ensure(stage, partial(findings.write, self._run, self._labels))
+
+        def write() -> dict[str, str]:
+            findings.write(self._run, self._labels)
+            grouping = question.table.grouping
+            return {"held_out": grouping.held_out, "not_held_out": grouping.not_held_out}
+
+        self._run.ensure(stage, write)
 
     def _record_format(self) -> None:
         """What `steer` and `compare` need to load the model and write the texts once more."""
@@ -150,93 +160,109 @@ class AskStages:
         if not self._run.read_only:
             self._run.ensure(stage, lambda: None)
 
-    def _can_do_task(self, choices: Choices) -> bool:
+    @property
+    def _values(self) -> dict[str, Design]:
+        """The design within each value of --across."""
+        table = self._question.table
+        assert table.across
+        return {value: table.design.within(rows) for value, rows in table.across.values.items()}
+
+    def _behaviour(
+        self, name: str, table: str, designs: Mapping[str, Design], settings: dict[str, str]
+    ) -> list[str]:
+        """The keys of the designs whose task the model can do, and whose rows can be swapped."""
+        choices, names = (
+            self._question.choices,
+            sorted(set(self._question.table.texts.table["label"])),
+        )
+        if choices is None:
+            return []
+
         def compute() -> None:
-            found = measure_behaviour(self._source.trained(), choices, self._question.table.design)
-            found.write(self._run, self._labels)
+            found = measure_behaviour(self._source.trained(), choices, designs, names)
+            found = found.assign(within=found.index) if settings else found
+            Findings({table: found}).write(self._run, settings | self._labels)
 
-        outputs = ["tables/behaviour.csv"]
-        stage = self._stage(name="behaviour", settings={}, needs=["examples"], outputs=outputs)
+        outputs = [f"tables/{table}.csv"]
+        stage = self._stage(name=name, settings=settings, needs=["examples"], outputs=outputs)
         self._run.ensure(stage, compute)
-        return bool(self._run.table("behaviour")["can_do_task"].item())
+        found = self._run.table(table)
+        able = found.get("within", pd.Series(list(designs)))[found["can_do_task"]]
+        return [key for key in able if designs[key].can_swap]
 
-    def _editing_at(self, choices: Choices, position: str) -> Choices:
-        return replace(choices, positions=np.concatenate(self._question.positions[position]))
+    def _place(self, position: str) -> Place:
+        return self._question.place(self._source.trained(), position, self._trained[position])
 
-    def _swap_across(self, choices: Choices, position: str, part: str) -> pd.DataFrame:
-        table, x = self._question.table, self._at(self._trained, position, part)
+    def _swap(self, position: str, part: str) -> Findings:
+        question, gradients = self._question, self._gradients[position]
+        place, sites = self._place(position), question.sites[part]
+        return swap_sites(place, sites, gradients, question.table.design, refine=question.refine)
+
+    def _swap_across(self, able: Sequence[str], position: str, part: str) -> Findings:
+        table, sites = self._question.table, self._question.sites[part]
         assert table.across
-        there = self._editing_at(choices, position)
-        return transfer_swaps(self._source.trained(), there, x, table.design, table.across.values)
+        return transfer_swaps(self._place(position), sites, table.design, table.across.values, able)
 
-    def _read_across(self, position: str, part: str) -> pd.DataFrame:
-        table, trained = self._question.table, self._at(self._trained, position, part)
-        assert table.across
-        untrained = self._at(self._untrained, position, part)
-        words = partial(words_are_right, table.texts.table["text"])
-        return transfer_probes(trained, untrained, words, table.design, table.across.values)
-
-    def _ensure_across(
-        self, kind: str, positions: Sequence[str], measure: Callable[[str, str], pd.DataFrame]
-    ) -> None:
-        across = self._question.table.across
-        if across is None:
-            return
-
-        def compute(name: str, position: str, part: str) -> None:
-            labels = {"across": across.column, "position": position, "part": part, **self._labels}
-            Findings({f"parts/{name}": measure(position, part)}).write(self._run, labels)
-
-        parts = [part for part in self._question.sites if part != "head"]
-        for position, part in product(positions, parts):
-            name = f"across-{kind}-{unique_slug(across.column)}-{part}-{unique_slug(position)}"
-            tokens = [at.tolist() for at in self._question.positions[position]]
-            stage = self._stage(
-                name=name,
-                settings={"across": across.column, "at": position, "part": part},
-                inputs={"position": digest(tokens)},
-                needs=["plan"],
-                outputs=[f"tables/parts/{name}.csv"],
-            )
-            self._run.ensure(stage, partial(compute, name, position, part))
-
-    def _swap(self, choices: Choices, position: str, part: str) -> Findings:
-        question, x = self._question, self._at(self._trained, position, part)
-        there = self._editing_at(choices, position)
-        model, gradients = self._source.trained(), self._gradients[position]
-        return swap_sites(model, there, x, gradients, question.table.design, refine=question.refine)
+    def _probe_within(self, design: Design, position: str, part: str) -> Findings:
+        trained, untrained = (self._at(x, position, part) for x in (self._trained, self._untrained))
+        words = words_are_right(self._question.table.texts.table["text"], design)
+        return probe_sites(trained, untrained, words, self._question.tokens_at(position), design)
 
     def _probe(self, position: str, part: str) -> Findings:
-        design, trained = self._question.table.design, self._at(self._trained, position, part)
-        untrained = self._at(self._untrained, position, part)
-        findings = probe_sites(trained, untrained, self._question.table.words, design)
-        for site, x in trained.items():
+        design = self._question.table.design
+        findings = self._probe_within(design, position, part)
+        for site, x in self._at(self._trained, position, part).items():
             findings.arrays |= subspace_arrays(site, fit_subspace(x, design))
         return findings
 
-    def _ensure_each(self, kind: str, positions: Sequence[str], measure: Any) -> None:
+    def _probe_across(self, position: str, part: str) -> Findings:
+        table = self._question.table
+        assert table.across
+        trained, untrained = (self._at(x, position, part) for x in (self._trained, self._untrained))
+        words = partial(words_are_right, table.texts.table["text"])
+        cells = transfer_probes(trained, untrained, words, table.design, table.across.values)
+        findings = Findings({"transfer": cells})
+        for value, design in self._values.items():
+            checks = self._probe_within(design, position, part).tables["site_checks"]
+            findings.add(Findings({"site_checks": checks.assign(within=value)}))
+        return findings
+
+    def _ensure_each(
+        self, kind: str, positions: Sequence[str], measure: Measuring, across: str | None = None
+    ) -> None:
         """A stage for each position and part, which writes its share of the tables."""
-        for position in positions:
-            tokens = self._question.positions[position]
-            for part in self._question.sites:
-                name = f"{kind}-{part}-{unique_slug(position)}"
-                arrays = subspace_file(position, part) if kind == "probe" else None
-                stage = self._stage(
-                    name=name,
-                    settings={"position": position, "part": part},
-                    inputs={"position": digest([at.tolist() for at in tokens])},
-                    needs=["plan"],
-                    outputs=[f"tables/parts/{name}-{table}.csv" for table in _TABLES]
-                    + ([arrays] if arrays else []),
-                )
-                self._run.ensure(stage, partial(self._write, name, arrays, measure, position, part))
+        parts = [part for part in self._question.sites if not (across and part == "head")]
+        for position, part in product(positions, parts):
+            name = f"{kind}-{part}-{unique_slug(position)}"
+            settings, tables = {"position": position, "part": part}, ["sites", "site_checks"]
+            arrays = subspace_file(position, part) if kind == "probe" and not across else None
+            if across:
+                name = f"across-{kind}-{unique_slug(across)}-{part}-{unique_slug(position)}"
+                settings = {"across": across, "at": position, "part": part}
+                tables = ["transfer", "site_checks"]
+            inputs = {
+                "position": digest([at.tolist() for at in self._question.positions[position]])
+            }
+            if kind == "swap":  # a column that --at names can be the label's own wording
+                inputs["rivals"] = digest([at.may_be_label for at in self._question.table.rivals])
+            stage = self._stage(
+                name=name,
+                settings=settings,
+                inputs=inputs,
+                needs=["plan"],
+                outputs=[f"tables/parts/{name}-{table}.csv" for table in tables]
+                + ([arrays] if arrays else []),
+            )
+            labels = ({"across": across} if across else {}) | {"position": position, "part": part}
+            self._run.ensure(stage, partial(self._write, name, arrays, measure, labels))
 
     def _write(
-        self, name: str, arrays: str | None, measure: Any, position: str, part: str
+        self, name: str, arrays: str | None, measure: Measuring, labels: dict[str, str]
     ) -> dict[str, Any]:
-        findings, tokens = measure(position, part), self._question.positions[position]
-        findings.tables = {f"parts/{name}-{table}": findings.tables[table] for table in _TABLES}
-        findings.write(self._run, {"position": position, **self._labels}, arrays=arrays)
+        position = labels["position"]
+        findings, tokens = measure(position, labels["part"]), self._question.positions[position]
+        findings.tables = {f"parts/{name}-{at}": table for at, table in findings.tables.items()}
+        findings.write(self._run, labels | self._labels, arrays=arrays)
         first = [self._question.prompts[0][at] for at in tokens[0]]
         return {
             "token": "" if position == MEAN else self._source.tokenizer.decode(first),
@@ -245,67 +271,28 @@ class AskStages:
 
     def run_all(self) -> None:
         """The swaps come before the probes, whose control takes the trained model's place."""
-        question, choices = self._question, self._question.choices
+        question, across = self._question, self._question.table.across
         self._source.adopt_dtype(self._run, "examples")
         self._source.expect_control()
         self._ensure_examples()
         self._record_format()
-        can_do_task = choices is not None and self._can_do_task(choices)
-        if choices and not can_do_task:
-            note(f"{self._source.name} cannot do the task, so nothing is swapped.")
+        is_able = self._behaviour("behaviour", "behaviour", {"": question.table.design}, {})
+        if question.choices and question.table.design.can_swap and not is_able:
+            scope = "only values that it can do are swapped" if across else "nothing is swapped"
+            note(f"{self._source.name} cannot do the task, so {scope}.")
         # All of them hang on this stage, so that one table never mixes different layers.
         settings = {"layers": question.layers, "refine": question.refine}
         plan = self._stage(name="plan", settings=settings, needs=["examples"], outputs=[])
         self._run.ensure(plan, lambda: None)
-        if choices and can_do_task and question.table.design.can_swap:
-            edited = [position for position in question.positions if position != MEAN]
-            self._ensure_each("swap", edited, partial(self._swap, choices))
-            self._ensure_across("swap", edited, partial(self._swap_across, choices))
+        edited = [position for position in question.positions if position != MEAN]
+        if is_able:
+            self._ensure_each("swap", edited, self._swap)
+        if across:
+            name, column = f"across-task-{unique_slug(across.column)}", across.column
+            table = f"parts/{name}-behaviour"
+            if able := self._behaviour(name, table, self._values, {"across": column}):
+                self._ensure_each("swap", edited, partial(self._swap_across, able), column)
         self._ensure_each("probe", list(question.positions), self._probe)
-        self._ensure_across("probe", list(question.positions), self._read_across)
+        if across:
+            self._ensure_each("probe", list(question.positions), self._probe_across, across.column)
         self._source.release()
-
-
-def _why_untested(run: RunFolder) -> str | None:
-    if "behaviour" not in run.finished:
-        return "the table has no answers"
-    if not run.table("behaviour")["can_do_task"].item():
-        return "the model cannot do the task"
-    examples = run.table("examples")
-    if examples.groupby("split")["source_row"].count().min() == 0:
-        return "too few rows have a source"
-    return None
-
-
-def derive_tables(run: RunFolder) -> None:
-    """Join the finished positions and parts, in the order of the text, and judge each."""
-    stages = {
-        name: stage for name, stage in run.finished.items() if "position" in stage["settings"]
-    }
-    probed = [stage["settings"] for name, stage in stages.items() if name.startswith("probe-")]
-    names = [name for name, stage in stages.items() if stage["settings"] in probed]
-    names.sort(key=lambda name: (stages[name]["details"]["mean_index"], name.startswith("swap-")))
-    sites, checks = (
-        pd.concat([run.table(f"parts/{name}-{table}") for name in names], ignore_index=True)
-        for table in _TABLES
-    )
-    leading = ["position", "part", "layer", "head", "measure", "value", "low", "high", "logits"]
-    sites = sites.reindex(columns=[*leading, "estimated"]).astype({"head": "Int64"})
-    sites["estimated"] = sites["estimated"].eq(True)
-    verdicts = judge_sites(sites, checks.astype({"head": "Int64"}), _why_untested(run))
-    positions = pd.DataFrame(
-        {"position": stages[name]["settings"]["position"], **stages[name]["details"]}
-        for name in names
-    )
-    settings = run.finished["examples"]["settings"]
-    verdicts.insert(0, "variable", settings["variable"])
-    tables = {"sites": sites, "site_checks": checks, "verdicts": verdicts}
-    across = [
-        run.table(f"parts/{name}")
-        for name, stage in run.finished.items()
-        if name.startswith("across-") and stage["outputs"]
-    ]
-    if across:
-        tables["transfer"] = pd.concat(across, ignore_index=True)
-    findings = Findings(tables | {"positions": positions.drop_duplicates("position")})
-    findings.write(run, {key: settings[key] for key in ("model", "variable")}, derived=True)

@@ -55,13 +55,14 @@ def random_labels(subject, seeds):
     trials = erasure_trials(subject.plan, subject.encoding, [OUTPUT])[1]._replace(longer=None)
     x = read_samples(model, [outputs], subject.layers)[outputs.place].fit
     for seed in seeds:
-        *_, checks = check_use(
+        (*_, checks), *_ = check_use(
             model,
             "noise",
             with_noise(outputs, seed),
             x,
             trials=trials,
             layers=subject.layers,
+            last_block=subject.depth - 1,
             effort=subject.effort,
             seed=seed,
         )

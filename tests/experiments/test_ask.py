@@ -10,14 +10,14 @@ import pytest
 import torch
 
 import subspan
-from experiments.calibrate import tables as known_truths
-from experiments.method.maps import learned, swaps
+from experiments.method.maps import learned, shifts, swaps
 from experiments.method.maps.design import Design
 from experiments.method.maps.probes import probe_sites
 from experiments.run_folder.files import where
 from llm_bridge.loading.models import find_blocks
 from stats import random_basis
 from stats.edits import Site
+from tests import digits
 from tests.command_line import subspan as run_command
 from tests.command_line import succeed
 from tests.manual import DOCS
@@ -68,13 +68,15 @@ def test_every_effect_is_what_plain_hooks_give(tokenizer, tmp_path, monkeypatch)
     # A random model can do the task once its own preferences are called right.
     wrong = np.array([hand.margin(row) < 0 for row in table.itertuples()])
     table.loc[wrong, ["answer", "foil"]] = table.loc[wrong, ["foil", "answer"]].to_numpy()
-    edits, make_edit = {}, swaps._Swaps._edit
+    edits, make_edits = {}, swaps.map_edits
 
-    def keep_edit(self, measure, site, rows):
-        edits[measure] = make_edit(self, measure, site, rows)
-        return edits[measure]
+    def keep_edits(*arguments):
+        made = make_edits(*arguments)
+        edits.update({measure: edit for (measure, _), edit in made.items()})
+        return made
 
-    monkeypatch.setattr(swaps._Swaps, "_edit", keep_edit)
+    monkeypatch.setattr(swaps, "map_edits", keep_edits)
+    monkeypatch.setattr(shifts, "signs_by_label", lambda *arguments: np.ones(56, int))
     options = {"at": "subject", "layers": LAYER, "chat_template": True, "out": tmp_path}
     result = subspan.ask(table, model, tokenizer, **options)
 
@@ -85,6 +87,8 @@ def test_every_effect_is_what_plain_hooks_give(tokenizer, tmp_path, monkeypatch)
     behaviour = result.tables["behaviour"].iloc[0]
     assert (behaviour["accuracy"], behaviour["n"]) == (1, 56)
     assert behaviour["logit_difference"] == pytest.approx(clean.mean(), abs=1e-4)
+    both = [np.exp([hand.run(row, row.answer)[0], hand.run(row, row.foil)[0]]) for row in rows]
+    assert behaviour["probability"] == pytest.approx(np.sum(both, axis=1).mean(), rel=1e-3)
 
     fit, test = (np.flatnonzero(examples["split"] == name) for name in ("fit", "test"))
     plural, singular = (x[fit][table["label"][fit] == n].mean(0) for n in ("plural", "singular"))
@@ -101,10 +105,12 @@ def test_every_effect_is_what_plain_hooks_give(tokenizer, tmp_path, monkeypatch)
         source, alike = x[at ^ 1], examples["same_label_row"][at]
         assert table["label"][alike] == rows[at].label and table["group"][alike] != rows[at].group
         noise = edits["random"].shift[place]
-        assert np.linalg.norm(noise) == pytest.approx(abs((source - x[at]) @ direction), rel=1e-3)
+        gap = plural - singular if rows[at].label == "singular" else singular - plural
+        assert np.linalg.norm(noise) == pytest.approx(np.linalg.norm(gap), rel=1e-3)
         changes = {
             "whole": lambda h, source=source: source,
             "subspace": along(direction, source),
+            "shift": lambda h, gap=gap: h + gap,
             "learned": along(edits["learned"].read[0], source),
             "erased": along(direction, (plural + singular) / 2),
             "random": lambda h, noise=noise: h + noise,
@@ -177,14 +183,16 @@ def test_refining_finds_what_the_gradient_at_the_base_cannot_see():
     [
         ("random labels", {"inconclusive", "not decodable"}),
         ("held but unread", {"decodable"}),
+        ("a correlate", {"decodable"}),
         ("used", {"decodable and used"}),
     ],
 )
 def test_a_planted_truth_gets_its_verdict(world, verdicts, planted_gpt2, tmp_path):
-    result = subspan.ask(known_truths.table(world, 0), *planted_gpt2, at="last", out=tmp_path)
+    result = subspan.ask(digits.table(world, 0), *planted_gpt2, at="last", out=tmp_path)
     assert result.verdicts["verdict"].item() in verdicts
     assert result.tables["behaviour"]["can_do_task"].item()
     assert any(line.startswith("The model uses it") for line in result.answer) == (world == "used")
+    assert result.verdicts["origin"].item() == ("computed" if world == "used" else "")
 
 
 @pytest.mark.usefixtures("without_figures")
@@ -193,7 +201,7 @@ def test_gradients_pick_the_heads_that_are_measured_and_many_labels_work(
 ):
     """The planted model's head 0.1 copies b."""
     monkeypatch.setattr(swaps, "EXACT_HEADS", 3)
-    table = known_truths.table("used", 0)
+    table = digits.table("used", 0)
     table["label"] = "b is " + table["text"].str.split().str[2]
     result = subspan.ask(table, *planted_gpt2, parts="head", out=tmp_path)
     verdict = result.verdicts.iloc[0]
@@ -278,7 +286,7 @@ def test_a_model_that_cannot_do_the_task_is_not_intervened_on(tokenizer, tmp_pat
     result = subspan.ask(
         AGREEMENT[:64].to_dict("records"), model, tokenizer, out=tmp_path, preset="smoke"
     )
-    assert "does not show that it can do the task" in result.answer[0]
+    assert result.answer[0].endswith("cannot do the task, and use is not tested.")
     assert set(result.sites["measure"]) == {"probe", "untrained"}
     assert result.verdicts["position"].tolist()[::3] == ["changed", "last"]
     assert not any(module._forward_hooks for module in model.modules())
@@ -293,6 +301,6 @@ def test_a_layer_that_reads_only_some_groups_is_not_chosen_by_luck():
         x[0, :, 0] += 20 * (labels - 0.5) * (groups % 2)
         x[1, :, 0] += 12 * labels
         sites, design = {Site(0): x[0], Site(1): x[1]}, Design(labels, groups, splits, [], [], seed)
-        found = probe_sites(sites, sites, labels[splits == 2] == 0, design)
+        found = probe_sites(sites, sites, labels[splits == 2] == 0, None, design)
         chosen += [found.tables["site_checks"]["layer"].iloc[0]]
     assert chosen == [1] * 12

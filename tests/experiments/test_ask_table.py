@@ -5,10 +5,12 @@ import copy
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.linear_model import LinearRegression
 from tokenizers import processors
 
+from experiments.calibrate.sentences import coin_for_each_word, correlate
 from experiments.method.maps.design import FIT, TEST, VALIDATION
-from experiments.method.maps.verdicts import judge_sites
+from experiments.method.maps.verdicts import Context, judge_places
 from experiments.resources.language_model import Loaded, ModelSource
 from experiments.resources.loading import Loading
 from experiments.table.positions import quoted_end
@@ -184,20 +186,35 @@ def test_each_text_has_its_own_index_whatever_surrounds_it(chat, tokenizer):
         assert tokenizer.decode(question.choices.answers[at]) == ("" if chat else " ") + row.answer
 
 
-def judged(chance, swap=None, whole=0.5, groups=20):
-    """`chance` and `swap` are a margin and half its interval."""
-    margins = {"beats chance": chance, "an untrained model beats chance": (0.3, 0.1)}
-    margins |= dict.fromkeys(["beats an untrained model", "beats the words alone"], (0, 0.1))
-    margins["the words alone beat chance"] = (0, 0.1)
-    if swap:
-        margins |= {"moves the answer": swap, "the whole vector moves it": (whole, 0.01)}
-    checks = pd.DataFrame(
-        {"check": name, "value": value, "margin": value, "low": value - half, "high": value + half}
-        | {"passed": value > half, "measure": "subspace" if name == "moves the answer" else "other"}
-        for name, (value, half) in margins.items()
-    ).assign(position="last", part="block", layer=3, head=None, test_groups=groups)
-    sites = pd.DataFrame(columns=[*checks, "logits"])
-    return tuple(judge_sites(sites, checks, "why")[["verdict", "note"]].iloc[0])
+def checks(chance, shift=None, whole=0.5, groups=20, p=0.001, position="last"):
+    """`chance` and `shift` are a margin and half its interval."""
+    margins = {
+        ("reading", "probe", None): chance,
+        ("reading", "error", None): (-chance[0], chance[1]),
+        ("baseline", "untrained", None): (0.3, 0.1),
+        ("baseline", "probe", "untrained"): (0, 0.1),
+    }
+    if shift:
+        margins |= {("use", "shift", None): shift, ("whole", "whole", None): (whole, 0.01)}
+        margins |= {("origin", name, None): (0, 0.1) for name in ("embedding", "written")}
+        margins["rival", "adjusted", None] = shift
+    return pd.DataFrame(
+        {"role": role, "measure": measure, "rival": rival, "value": value, "margin": value}
+        | {"low": value - half, "high": value + half, "passed": value > half}
+        for (role, measure, rival), (value, half) in margins.items()
+    ).assign(
+        **{"check": "move the answer", "position": position, "layer": 3, "head": None, "p": p},
+        **{"test_groups": groups, "smallest": 0.05, "token_accuracy": 0, "read_out": False},
+        column="answer",
+    )
+
+
+def verdicts(*found):
+    return judge_places(pd.concat(found), ["position"], Context("why"))
+
+
+def judged(*arguments, **named):
+    return tuple(verdicts(checks(*arguments, **named))[["verdict", "note"]].iloc[0])
 
 
 def test_the_rule():
@@ -205,13 +222,109 @@ def test_the_rule():
     assert judged((0, 0.04), groups=4)[0] == "inconclusive"
     assert judged((0, 0.14)) == (
         "inconclusive",
-        "20 test groups cannot tell, and about 8 times as many groups would",
+        "20 test groups cannot tell: add rows, for about 8 times as many groups",
     )
     assert judged((0.3, 0.1)) == ("decodable", "use is not tested: why; also without training")
     assert judged((0.3, 0.1), (0.5, 0.1)) == ("decodable and used", "also without training")
     assert "below 0.1" in judged((0.3, 0.1), (0.09, 0.01))[1]
-    assert "not shown that it moves the answer" in judged((0.3, 0.1), (0.3, 0.4))[1]
+    assert "not shown to move the answer" in judged((0.3, 0.1), (0.3, 0.4))[1]
     assert "whole vector there does nothing" in judged((0.3, 0.1), (0.5, 0.1), whole=0)[1]
+
+
+def test_a_probe_far_below_chance_is_a_leak_and_not_an_absence():
+    verdict, note = judged((-0.3, 0.1))
+    assert verdict == "inconclusive" and "give such rows one group" in note
+
+
+def test_a_close_call_does_not_survive_the_company_of_other_positions():
+    close, nothing = checks((0.3, 0.1), (0.5, 0.1), p=0.03), checks((0, 0.1), position="first")
+    assert verdicts(close)["verdict"][0] == "decodable and used"
+    assert verdicts(close, nothing)["verdict"][0] == "inconclusive"
+    close.loc[close["role"] == "reading", "p"] = 0.001
+    unused = checks((0.3, 0.1), (0, 0.1), position="first")
+    assert "among this many verdicts" in verdicts(close, unused)["note"][0]
+
+
+def splits_of(found, column):
+    return pd.Series(found.design.splits).groupby(np.asarray(column)).nunique().max()
+
+
+def test_near_copies_and_twins_stay_together_but_a_template_does_not():
+    table = pd.read_csv(EXAMPLES / "sentiment.csv")
+    twins = table.assign(text=table["text"] + " Not!", label=table["label"][::-1].to_numpy())
+    found = read(pd.concat([table, twins, table.assign(text="Well, " + table["text"])]))
+    assert splits_of(found, np.tile(table.index, 3)) == 1
+    assert found.design.groups.max() > 150
+    for name, groups in (
+        ("agreement", 48),
+        ("capitals", 20),
+        ("languages", 25),
+        ("sentiment", 160),
+    ):
+        assert read(EXAMPLES / f"{name}.csv").design.groups.max() + 1 == groups
+
+
+@pytest.mark.parametrize("heads", [0.5, 0.8])
+@pytest.mark.parametrize("seed", range(3))
+def test_words_that_carry_the_label_are_held_out_whatever_the_groups(heads, seed):
+    table = coin_for_each_word(np.random.default_rng(seed))
+    words = pd.factorize(table["subject"])[0]
+    table["label"] = words < heads * 30
+    found = read(table.drop(columns="subject"))
+    assert splits_of(found, words) == 1 and found.grouping.held_out
+    assert (found.design.splits[found.design.sources] == found.design.splits).all()
+
+
+def coins(rng, words, flipped=0.0):
+    return (rng.random(words.max() + 1) < 0.5)[words] ^ (rng.random(len(words)) < flipped)
+
+
+@pytest.mark.parametrize("kind", ["noisy", "lemma", "full name", "document"])
+def test_what_carries_the_label_less_plainly_is_held_out_too(kind):
+    rng = np.random.default_rng(0)
+    words, fillers = rng.integers(25, size=300), rng.integers(40, size=(300, 3)).astype(str)
+    names = np.array([f"noun{letter}" for letter in "abcdefghijklmnopqrstuvwxy"])[words]
+    written = {
+        "noisy": names,
+        "lemma": names + rng.choice(["", "s"], 300),
+        "full name": [f"first{word // 5} last{word % 5}" for word in words],
+        "document": [""] * 300,
+    }[kind]
+    table = pd.DataFrame({"text": [" ".join(["A", *at]) for at in np.c_[written, fillers]]})
+    table["label"] = coins(rng, words, 0.2 if kind == "noisy" else 0)
+    assert splits_of(read(table.assign(doc=words) if kind == "document" else table), words) == 1
+
+
+def test_a_label_may_be_the_answer_but_not_if_it_holds_both_ways_of_one_choice():
+    assert read(AGREEMENT).rivals[0].may_be_label
+    table = correlate(np.random.default_rng(0), 0.85)
+    is_being, verbs = table["label"] == "being", ["answer", "foil"]
+    table.loc[is_being, verbs] = table.loc[is_being, verbs].replace({"is": "was", "are": "were"})
+    assert not read(table).rivals[0].may_be_label
+
+
+def test_a_quoted_column_is_the_labels_wording_only_in_pairs_or_as_a_position():
+    word = AGREEMENT["label"].map({"singular": "This", "plural": "These"})
+    table = AGREEMENT.assign(word=word, text=word + AGREEMENT["text"].str[3:])
+    unpaired = table.drop(columns="pair")
+    found = read(table), read(unpaired, at=["word"]), read(unpaired)
+    assert [each.rivals[1].may_be_label for each in found] == [True, True, False]
+
+
+def test_long_texts_with_random_labels_have_no_carriers():
+    rng = np.random.default_rng(0)
+    texts = [" ".join(f"w{word}" for word in rng.zipf(1.2, 150) % 20_000) for _ in range(300)]
+    grouping = read(pd.DataFrame({"text": texts, "label": rng.integers(2, size=300)})).grouping
+    assert not grouping.held_out and not grouping.not_held_out
+
+
+def test_adjusted_means_are_those_of_a_regression_on_the_label_and_the_rival():
+    rng = np.random.default_rng(0)
+    found = read(correlate(rng, 0.8))
+    design, (rival,) = found.design, found.rivals
+    x, rows = rng.normal(size=(200, 5)), design.learning_rows
+    fit = LinearRegression().fit(np.c_[design.labels, rival.values][rows], x[rows])
+    np.testing.assert_allclose(np.diff(rival.adjusted_means(x, design), axis=0)[0], fit.coef_[:, 0])
 
 
 def test_a_table_past_the_limit_is_refused_before_any_model_is_looked_for(tmp_path):

@@ -8,7 +8,6 @@ import pytest
 from scipy.linalg import subspace_angles
 
 import subspan
-from experiments.calibrate.tables import table
 from experiments.method.maps.design import Design
 from experiments.method.maps.likeness import geometry_rows, principal_cosines
 from experiments.run_folder.files import where
@@ -16,6 +15,7 @@ from llm_bridge import load_model
 from stats import random_basis
 from tests.command_line import subspan as run_command
 from tests.command_line import succeed
+from tests.digits import table
 
 ROWS = np.arange(600)
 DESIGN = Design(ROWS % 2, ROWS, ROWS // 2 % 3, ROWS, ROWS, seed=0)

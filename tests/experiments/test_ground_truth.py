@@ -95,6 +95,8 @@ def test_the_positive_control_stands_beside_the_trained_model(task):
     studied = succeed("rasp-study", task, "--positive-control", *sizes)
     assert "Had the model run this very program" in studied.out
     assert "verdict if compiled" in studied.out
+    assert "cannot do sums" in studied.err and "so nothing is erased or swapped" in studied.err
+    assert not {"erasure", "interchange"} & set(subspan.load("runs/sums").tables)
     control = Path("runs/sums/positive-control")
     inside = read_table(control / "tables/recovery.csv").set_index("subspace")["inside"]
     assert inside["means"] > 0.99 > inside["whole"]
@@ -154,27 +156,28 @@ def test_swaps_tell_apart_programs_that_agree_on_every_sequence():
 
 
 def test_one_seed_of_every_case_is_calibrated(tmp_path):
-    printed = succeed("calibrate", "--seeds", 1, "--out", tmp_path).out
+    """Those of `ask` are in test_impostors.py."""
+    command = ["calibrate", "--only=rasp", "--only=fars", "--seeds=1", "--out", tmp_path]
+    printed = succeed(*command).out
     trials = read_table(tmp_path / "tables/trials.csv")
     rasp = where(trials, study="rasp")
     assert set(rasp["case"]) == set(programs.TRUTHS)
     assert not where(rasp, truth="no")["positive"].any()
     assert where(rasp, truth="yes", question="used")["positive"].all()
-    asked = where(trials, study="ask", question="used").set_index("case")["positive"]
-    assert asked[["used", "held but unread", "random labels"]].tolist() == [True, False, False]
     fars = where(trials, study="fars")
     assert where(fars, truth="no")["positive"].mean() <= report.MOST_FALSE
     judged = where(fars, truth="yes").query("verdict != 'confounded'")
     assert judged["positive"].mean() >= report.LEAST_FOUND
     assert set(fars.loc[fars["case"].str.contains("TriForm"), "verdict"]) == {"confounded"}
-    assert "RASP-L affirmed 0 of" in printed
-    assert "Running" not in succeed("calibrate", "--seeds", 1, "--out", tmp_path).err
+    assert "kinds of false claim in at most 0 of 1 seed" in printed.split("RASP-L affirmed")[1][:80]
+    assert "Running" not in succeed(*command).err
 
 
 def test_a_rate_misses_its_target_only_beyond_sampling_error():
     def rate(truth, positives):
         labels = {"study": "s", "case": "c", "question": "q", "truth": truth, "verdict": "v"}
-        return report.rates(pd.DataFrame(labels | {"positive": np.arange(20) < positives})).iloc[0]
+        seeds = {"positive": np.arange(30) < positives, "tested": np.arange(30) < 20}
+        return report.rates(pd.DataFrame(labels | seeds)).iloc[0]
 
     assert [rate("no", count)["missed"] for count in (3, 4)] == [False, True]
     assert [rate("yes", count)["missed"] for count in (15, 16)] == [True, False]

@@ -74,7 +74,7 @@ def test_the_true_variable_is_followed_and_a_rival_stays_near_the_random_baselin
         "variable"
     )
     assert table.loc["a", ["learned", "kept", "longer", "probe", "means"]].min() >= 0.99
-    assert table.loc["a", ["layer", "rank"]].tolist() == [0, 16]
+    assert table.loc["a", ["best", "layer", "rank"]].tolist() == ["means", 0, 14]
     assert table.loc["a", ["random", "whole layer", "untrained", "wrong source"]].max() < 0.15
     best = (
         where(found.tables["interchange"], variable="a_plus_c")
@@ -98,6 +98,14 @@ def test_with_few_values_the_true_variable_still_passes_and_its_rival_fails(valu
     said = verdicts(swapped(Planted(values, width=48), rival_programs(values), pairs=512))
     assert said["a"] == ("follows the program", "")
     assert said["a_plus_c"][0] == "does not follow"
+
+
+def test_the_labels_own_subspace_is_followed_where_the_search_falls_short(monkeypatch):
+    monkeypatch.setattr("experiments.method.swap._search", lambda *_: [random_basis(1, 48)])
+    found = swapped(Planted(4, width=48), rival_programs(4))
+    assert where(found.tables["interchange"], variable="a", best=True)["rank"].item() >= 3
+    assert verdicts(found)["a"] == ("follows the program", "")
+    assert verdicts(found)["a_plus_c"][0] == "does not follow"
 
 
 def test_a_program_that_differs_only_after_a_wrong_output_token_is_not_followed():

@@ -7,6 +7,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from experiments.ask import ensure_report
+from experiments.method.vocabulary import EARLIER_RULES, RULES
 from experiments.pages.wording import layer_list, listed, spanned
 from experiments.report import ANY_STUDY
 from experiments.run_folder.folder import open_run
@@ -42,7 +44,7 @@ def fars_tables(*, rsa=0.3, shared="supported", code="not supported", accuracy=0
             "claim value verdict layers",
             ("fars_shared", rsa, shared, ""),
             ("answer_shift", 0.2, use if accuracy > 0.5 else "not tested", "2, 5"),
-        ).assign(spelling="at chance"),
+        ).assign(spelling="at chance", rules=RULES),
         "checks": table(
             "claim against baseline",
             ("fars_shared", "an untrained model", 0.01),
@@ -67,7 +69,7 @@ def fars_tables(*, rsa=0.3, shared="supported", code="not supported", accuracy=0
 def rasp_tables(verdict="decodable and used", reason=np.nan, swap="follows the program", score=1.0):
     tables = {
         "exact_match": table("length exact_match train_length", (8, score, 10), (20, 0.4, 10)),
-        "verdicts": table("verdict reason interchange", (verdict, reason, swap)),
+        "verdicts": table("verdict reason interchange rules", (verdict, reason, swap, RULES)),
         "probe_checks": table(
             "rival value baseline", ("majority", 0.95, 0.1), ("untrained", 0.95, 0.3)
         ),
@@ -112,8 +114,8 @@ def test_confounded_stimuli_decide_nothing():
 
 def test_fars_verdicts_of_an_earlier_method_are_not_repeated_as_findings():
     tables = fars_tables()
-    del tables["claims"]["spelling"]
-    assert answer(tables)[1].startswith("The verdicts here come from an earlier method")
+    del tables["claims"]["rules"]
+    assert answer(tables)[1].startswith("The verdicts here come from earlier rules")
 
 
 def test_compared_models_get_ranges_and_their_agreement():
@@ -149,17 +151,14 @@ def test_a_verdict_of_use_comes_with_its_control_and_its_limit():
     assert erasure.endswith("the model uses it.")
     assert "92% of the changed tokens that the code predicts, against 25%" in swap
     assert swap.endswith("“follows the program”.")
-    tied = rasp_tables()
-    tied["erasure_checks"]["inseparable_from"] = '"start"'
+    tied = rasp_tables("confounded")
     assert answer(tied)[2].endswith("or something that never disagrees with it.")
 
 
 def test_verdicts_of_an_earlier_method_are_not_repeated_as_findings():
     tables = rasp_tables()
-    del tables["erasure_checks"]["inseparable_from"], tables["interchange_checks"]["read_out"]
-    *_, erasure, swap = answer(tables)
-    assert erasure.endswith("run rasp-erase again.")
-    assert swap.endswith("run rasp-interchange again.")
+    del tables["verdicts"]["rules"]
+    assert answer(tables)[1:] == [EARLIER_RULES]
 
 
 @pytest.mark.parametrize(
@@ -169,6 +168,7 @@ def test_verdicts_of_an_earlier_method_are_not_repeated_as_findings():
         ("decodable", "use not tested: run rasp-erase", 1.0, "by erasure: run rasp-erase."),
         ("not decodable", "fails: beats shuffled labels", 1.0, "no clear lead over chance."),
         ("not decodable", "fails: beats shuffled labels", 0.1, "show that a variable is used."),
+        ("read-out only", "only after the last block", 1.0, "so that shows no use."),
         ("trivial", "follows from the token", 1.0, "the next token alone."),
     ],
 )
@@ -217,6 +217,7 @@ def test_a_benchmark_compares_only_equal_answers():
     ("kind", "figure", "phrases"),
     [
         ("task", "exact_match", ["0% at the training lengths", "rasp-probe does that"]),
+        ("ask", "map", ["come from earlier rules"]),
         ("model", "protocols", ["It was not tested whether", "flatters", "keeps 11%"]),
     ],
 )
@@ -235,3 +236,12 @@ def test_an_old_folder_opens_with_an_answer_and_draws_no_figure_twice(
     assert "smoke run" not in (folder / "report.html").read_text(encoding="utf-8")
     with open_run(folder) as run:
         assert ANY_STUDY.opening(run.tables()).figure[0] == figure
+
+
+@pytest.mark.usefixtures("without_figures")
+def test_drawing_an_old_folder_of_ask_again_keeps_its_tables(tmp_path):
+    with open_run(shutil.copytree(FORMAT_1 / "ask", tmp_path / "run")) as run:
+        before = run.tables()
+        assert EARLIER_RULES in ensure_report(run).read_text(encoding="utf-8")
+        assert {"verdicts", "transfer"} < set(before) == set(run.tables())
+        pd.testing.assert_frame_equal(run.table("verdicts"), before["verdicts"])

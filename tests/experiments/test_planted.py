@@ -1,11 +1,14 @@
 """The shared method on models whose truth is known, in JAX and in PyTorch."""
 
+from dataclasses import replace
+
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.linalg import subspace_angles
 
 from experiments.method.controls import Effort
-from experiments.method.correlates import held_apart, inseparable_from
+from experiments.method.correlates import held_apart, inseparable_from, without_markers
 from experiments.method.erase import check_use
 from experiments.method.examples import read_samples
 from experiments.method.probe import read_key
@@ -14,7 +17,7 @@ from experiments.rasp.examples import erasure_trials
 from experiments.rasp.report import views
 from experiments.run_folder.files import where
 from jax_rasp.decoder.train import initial_snapshot
-from jax_rasp.rasp import full, index_select, named
+from jax_rasp.rasp import EOS, full, index_select, named
 from stats import leace
 from tests.planted import Planted, subject
 
@@ -111,19 +114,48 @@ def test_use_needs_every_shuffle_beaten_and_tables_without_shuffles_do_not_show_
     assert verdicts(earlier, exact_match=1)["a"] == "decodable"
 
 
-def use_checks(studied, name):
+def use_checks(studied, name, layers=(0, 1)):
     model, sample = studied.models.trained(), studied.samples[0][name]
     _, trials = erasure_trials(studied.plan, studied.encoding, [studied.regions[name]])
-    x = read_samples(model, [sample], [0, 1])[sample.place].fit
-    return check_use(
-        model, name, sample, x, trials=trials, layers=[0, 1], effort=Effort(rank_step=4), seed=0
-    )[2]
+    x = read_samples(model, [sample], layers)[sample.place].fit
+    options = {"layers": layers, "last_block": 1, "effort": Effort(rank_step=4), "seed": 0}
+    return pd.concat(
+        found[2] for found in check_use(model, name, sample, x, trials=trials, **options)
+    )
+
+
+def test_an_erasure_that_works_only_after_the_last_block_is_a_read_out(found):
+    """The sum exists only there. Its verdict takes the probes of a, which are not trivial."""
+    studied = subject("jax", PLAN, planted.params())
+    sample = studied.samples[0]["output"]
+    guesses = {"output": {"majority": sample.test.guesses["output"]["majority"]}}
+    studied.samples[0]["output"] = replace(sample, test=replace(sample.test, guesses=guesses))
+    checks = use_checks(studied, "output").assign(variable="a")
+    assert checks.groupby("read_out")["passed"].all().to_dict() == {False: False, True: True}
+    assert verdicts(found.tables | {"erasure_checks": checks}, 1)["a"] == "read-out only"
+
+
+def test_an_eraser_leaves_alone_what_only_tells_a_marker_from_the_items():
+    rng = np.random.default_rng(0)
+    labels = rng.choice([EOS, 0, 1, 2], 4000)
+    x = np.c_[labels == EOS, labels == 0, labels == 1] + rng.normal(0, 0.1, (4000, 3))
+    plain, kept = (leace(x, at).erase(x) for at in (labels, without_markers(labels, [EOS], 0)))
+    gaps = [(at[labels == EOS, 0].mean() - at[labels != EOS, 0].mean()) for at in (plain, kept)]
+    assert gaps[0] < 0.01 and gaps[1] > 0.95
+    assert np.abs(kept[labels == 0].mean(axis=0) - kept[labels == 1].mean(axis=0)).max() < 0.05
+    flag = np.array([EOS, 0, 0, EOS])
+    assert without_markers(flag, [EOS], 0).tolist() == flag.tolist()
+
+
+def test_a_variable_that_another_determines_is_confounded(found):
+    checks = found.tables["erasure_checks"].assign(inseparable_from='"twin"')
+    assert verdicts(found.tables | {"erasure_checks": checks}, 1)["a"] == "confounded"
 
 
 def test_an_unread_variable_that_mostly_copies_a_used_one_is_not_used():
     studied = subject("jax", Planted(4, width=48, copied=0.9).plan(), planted.params())
     assert why_erasure_fails(use_checks(studied, "a")) is None
-    assert why_erasure_fails(use_checks(studied, "c")).startswith("use is not shown")
+    assert why_erasure_fails(use_checks(studied, "c", [0])).startswith("use is not shown")
 
     sample = studied.samples[0]["c"]
     x = read_samples(studied.models.trained(), [sample], [0])[sample.place].fit

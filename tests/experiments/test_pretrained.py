@@ -3,11 +3,11 @@ import json
 import pandas as pd
 import pytest
 
-from tests.command_line import subspan, succeed
+from tests.command_line import intervening_on_any_model, subspan, succeed
 
 
 @pytest.mark.usefixtures("without_figures")
-def test_a_model_that_cannot_do_the_task_gets_tables_but_no_verdict_on_use(model_folders, tmp_path):
+def test_a_model_that_cannot_do_the_task_is_probed_but_not_erased(model_folders, tmp_path):
     options = [
         "copy",
         "--model",
@@ -22,7 +22,12 @@ def test_a_model_that_cannot_do_the_task_gets_tables_but_no_verdict_on_use(model
     assert "cannot do copy" in stopped.err and "Running probe" not in stopped.err
     assert "Can the model do the task?" in stopped.out
     result = succeed("rasp-erase", *options, "--json")
-    assert result.err.index("or add --stop-if-unable") < result.err.index("Running probe")
+    assert result.err.index("nothing is erased or swapped") < result.err.index("Running probe")
+    assert not (tmp_path / "tables/erasure.csv").exists()
+    with intervening_on_any_model():
+        succeed("rasp-erase", *options)
+        sizes = ["--set=interchange_pairs=16", "--set=interchange_steps=2"]
+        succeed("rasp-interchange", *options, *sizes)
     (ability,) = json.loads(result.out)["tables"]["Can the model do the task?"]
     assert ability["can do it"] == "no, so no verdict on use"
     probes, erasure = (
@@ -34,7 +39,6 @@ def test_a_model_that_cannot_do_the_task_gets_tables_but_no_verdict_on_use(model
     draws = erasure.query("method == 'random'").groupby("whole")["draw"].nunique()
     assert draws.to_dict() == {False: 3, True: 10}
     assert "no verdict on use" in (tmp_path / "report.html").read_text(encoding="utf-8")
-    succeed("rasp-interchange", *options, "--set=interchange_pairs=16", "--set=interchange_steps=2")
     swaps = pd.read_csv(tmp_path / "tables/interchange.csv")
     assert set(swaps["rank"][swaps["condition"] == "learned"]) == {1, 4, 16}
     assert {"untrained", "probe", "whole", "random", "wrong_source"} < set(swaps["condition"])

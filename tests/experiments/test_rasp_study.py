@@ -15,7 +15,7 @@ from scipy.stats import sem
 from experiments.rasp.plan import was_trained_on
 from experiments.rasp.report import views
 from experiments.run_folder.files import read_table, where
-from tests.command_line import succeed
+from tests.command_line import intervening_on_any_model, succeed
 from tests.manual import TUTORIAL, TUTORIAL_FILE, blocks
 
 SMOKE = ["--preset", "smoke", "--set", "depth=1"]
@@ -26,7 +26,7 @@ FORMAT_1 = Path(__file__).parent.parent / "fixtures" / "format-1"
 def tutorial(tmp_path_factory):
     folder, results = tmp_path_factory.mktemp("tutorial"), []
     (folder / "gaps.py").write_text(TUTORIAL_FILE)
-    with chdir(folder):
+    with chdir(folder), intervening_on_any_model():
         for line in "".join(blocks(TUTORIAL, "sh")).splitlines():
             arguments = shlex.split(line)[1:]
             results.append(succeed(*arguments, *(SMOKE if "rasp-study" in arguments else [])))
@@ -34,7 +34,7 @@ def tutorial(tmp_path_factory):
 
 
 @pytest.fixture
-def copy(tutorial, tmp_path, monkeypatch):
+def copy(tutorial, tmp_path, monkeypatch, as_if_able):
     monkeypatch.chdir(shutil.copytree(tutorial[0], tmp_path / "copy"))
 
 
@@ -58,7 +58,8 @@ def test_the_tutorial_runs_as_printed(tutorial):
     }
     assert list(tables["interchange"])[:5] == ["variable", "layer", "rank", "condition", "accuracy"]
     assert set(tables["interchange"]["condition"]) == {
-        *("learned", "means", "probe", "random", "whole", "untrained", "wrong_source")
+        *("learned", "means", "probe", "random", "whole", "untrained", "wrong_source"),
+        "means_wrong_source",
     }
     assert set(tables["verdicts"]["interchange_reason"]) == {"the model cannot do the task"}
     assert tables["verdicts"]["variable"].tolist() == ["lowest", "item"]

@@ -70,7 +70,7 @@ def test_the_shift_is_in_the_likelihood_of_test_texts(steered):
 
 @pytest.mark.usefixtures("without_figures")
 def test_a_planted_variable_is_steered_and_an_unread_one_is_not(planted_folder, tmp_path):
-    from experiments.calibrate.tables import table
+    from tests.digits import table
 
     shifts = {}
     for world in ("used", "held but unread"):

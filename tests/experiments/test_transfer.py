@@ -1,16 +1,21 @@
 """`ask --across`, on activations in which it is known which languages share a direction."""
 
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.special import log_expit
 
 import subspan
+from experiments.method.maps.choices import Choices
 from experiments.method.maps.design import Design
+from experiments.method.maps.shifts import Place
 from experiments.method.maps.transfer import OTHERS, transfer_probes, transfer_swaps
 from experiments.run_folder.files import where
 from stats.edits import Site
+from stats.inputs import Scores
 from tests.manual import DOCS
 
 ROWS = np.arange(360)
@@ -32,7 +37,7 @@ def world(seed, strength=3):
 def probes(x, design):
     noise = world(design.seed + 100, strength=0)[0]
     table = transfer_probes(x, noise, lambda both: both.labels[both.rows(2)] == 0, design, VALUES)
-    return where(table, measure="probe").set_index(["fitted_on", "tested_on"])
+    return where(table, measure="probe", chosen=True).set_index(["fitted_on", "tested_on"])
 
 
 def test_only_a_shared_direction_transfers_however_far_apart_the_languages_lie():
@@ -48,25 +53,37 @@ def test_noise_seldom_transfers():
     assert len(passed) == 60 and passed.mean() <= 0.1
 
 
-def test_a_swap_works_where_the_direction_is_the_one_that_is_read():
+def test_the_fitted_value_chooses_the_layer_so_that_a_reversal_shows():
+    x, design = world(0)
+    x[Site(1)][VALUES["fr"], 0] *= -1
+    cell = probes(x, design).loc["en", "fr"]
+    assert cell["layer"] == 1 and cell["value"] < 0.1 and cell["p_reversed"] < 0.001
+
+
+def test_a_shift_works_where_the_direction_is_the_one_that_is_read():
     x, design = world(1)
     centred = {name: x[Site(1)][rows].mean(axis=0) for name, rows in VALUES.items()}
-    origin = np.stack(list(centred.values()))[LANGUAGE]
+    centred = x[Site(1)] - np.stack(list(centred.values()))[LANGUAGE]
 
-    def margins(rows, values):
-        return (values - origin[rows])[np.arange(len(rows)), AXIS[rows]] * (2 * LABELS[rows] - 1)
-
-    def drops(model, rows, edits):
-        base, found = x[Site(1)][rows], []
+    def run(inputs, edits):
+        rows, found = np.ravel(inputs.ids), []
         for edit in edits:
-            change = (
-                edit.shift if edit.read is None else (edit.toward - base) @ edit.read.T @ edit.read
-            )
-            found.append(margins(rows, base) - margins(rows, base + change * edit.site.layer))
-        return margins(rows, base), np.stack(found)
+            change = edit.shift if edit.shift is not None else 0
+            if edit.toward is not None:
+                change = edit.toward - x[edit.site][rows]
+                change = change if edit.read is None else change @ edit.read.T @ edit.read
+            read = (centred[rows] + change * edit.site.layer)[np.arange(len(rows)), AXIS[rows]]
+            margins = read * (2 * np.ravel(inputs.answers) - 1)
+            found.append(margins if inputs.foils else log_expit(margins))
+        return Scores(np.stack(found) > 0, np.stack(found))
 
-    table = transfer_swaps(None, SimpleNamespace(drops=drops), x, design, VALUES)
-    cells = where(table, measure="subspace").set_index(["fitted_on", "tested_on"])
+    choices = Choices(
+        ROWS[:, None].tolist(), *(at[:, None].tolist() for at in (LABELS, 1 - LABELS)), 0 * ROWS
+    )
+    place = Place(SimpleNamespace(run=run), choices, x, lambda design: [], last_block=2)
+    with patch("experiments.method.maps.use.origin_checks", return_value=None):
+        table = transfer_swaps(place, list(x), design, VALUES, ["fr", "zh"]).tables["transfer"]
+    cells = where(table, measure="shift", chosen=True).set_index(["fitted_on", "tested_on"])
     assert cells.loc[("en", "fr"), "value"] == pytest.approx(1, abs=0.15)
     assert cells.loc[("en", "fr"), "passed"] and not cells.loc[("en", "zh"), "passed"]
 

@@ -3,15 +3,21 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from scipy.linalg import subspace_angles
 
 import stats
 from experiments.calibrate.world import RANK
+from experiments.fars.causal.effects import Recording
+from experiments.fars.causal.unembedding import unembedding_overlap
 from experiments.fars.geometry.spelling import no_scores
 from experiments.fars.published import published
 from experiments.fars.verdicts import judge
 from experiments.method.checks import Check, Measure, run_check, verdict
+from llm_bridge.forward.hooked_model import HookedModel
+from llm_bridge.forward.last_token import read_last_tokens
 from tests.experiments.simulation import SETTINGS, World
+from tests.tiny_models import tiny_model
 
 
 def test_the_planted_subspace_is_recovered():
@@ -25,6 +31,7 @@ def test_the_planted_subspace_is_recovered():
     [
         (0.3, 0.1, np.nan, "supported"),
         (0.0, 0.01, np.nan, "not supported"),
+        (0.007, 0.001, np.nan, "not supported"),  # certain, but too small to matter
         (-0.5, 0.3, np.nan, "not supported"),
         (0.02, 0.5, np.nan, "inconclusive"),
         (0.3, 0.1, 0.2, "inconclusive"),  # the permutation test alone can withhold support
@@ -70,6 +77,40 @@ def test_the_test_of_spelling_stands_in_for_a_missing_untrained_model(scores, ex
 @pytest.mark.parametrize(("beats", "expected"), [(False, "supported"), (True, "confounded")])
 def test_spelling_that_is_arranged_alike_confounds_cka(beats, expected):
     assert claim({"trained/cka": PROBE}, spelling(probe=False, cka=beats)).verdict == expected
+
+
+def lead(size, base=0.5):
+    return Measure(base + size * np.linspace(0.9, 1.1, 18), null=0.0)
+
+
+@pytest.mark.parametrize(("whole", "expected"), [(0.1, "supported"), (0.0, "not supported")])
+def test_a_patch_keeps_the_output_only_if_the_whole_activation_favours_the_concept(whole, expected):
+    evidence = {"strict_overlap": lead(0.1), "strict_overlap_other": lead(0), "over_pca": lead(0.1)}
+    evidence |= {"whole_overlap": lead(whole), "whole_overlap_other": lead(0)}
+    claims = judge(evidence, "m", SETTINGS, spelling=spelling(probe=False)).tables["claims"]
+    assert claims["verdict"].tolist() == [expected, expected]
+
+
+@pytest.mark.parametrize(("cca", "expected"), [(0.3, "supported"), (0.1, "not supported")])
+def test_two_models_share_a_subspace_only_at_half_the_higher_ceiling(cca, expected):
+    sizes = {"cca": cca, "cca_first": 0.4, "cca_second": 0.1, "cca_bar": 0.2}
+    evidence = {f"trained/{name}": lead(size, 0) for name, size in sizes.items()}
+    assert claim(evidence, spelling(probe=False)).verdict == expected
+
+
+def test_the_overlap_with_the_unembedding_is_that_of_the_heads_own_rows():
+    model, rng = tiny_model("llama"), np.random.default_rng(0)
+    design = World("noise", 0).design
+    prompts = dict(enumerate(rng.integers(4, 7, (len(design.concept), 1)).tolist()))
+    hooked = HookedModel(model)
+    x = read_last_tokens(hooked, list(prompts.values()))
+    x[:, :-1] = rng.normal(size=x[:, :-1].shape)
+    written = model(torch.tensor([[4], [5], [6]])).logits[:, 0].argmax(dim=1)
+    rows = model.lm_head.weight[written].detach().numpy()
+    x[:, 1] = 0.01 * x[:, 1] + design.concept[:, None] * (rows[0] - rows[1])
+    found = unembedding_overlap(Recording(hooked, design, prompts, x), [0, 1], 10)
+    assert found["tokens"].tolist() == [3, 3]
+    assert found["share"][0] < 4 * found["chance"][0] < 0.6 < found["share"][1]
 
 
 def test_too_few_concepts_get_a_value_but_no_verdict():

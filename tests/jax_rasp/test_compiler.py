@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 
-from experiments.calibrate.as_gpt2 import as_gpt2
 from experiments.rasp.compiled import compiled_plan
 from jax_rasp import rasp
 from jax_rasp.compiler.layout import lay_out
@@ -15,6 +14,7 @@ from jax_rasp.rasp import BOS, named, trace
 from jax_rasp.tasks.data import is_scored
 from jax_rasp.tasks.task import padded
 from stats import InputError
+from tests.as_gpt2 import as_gpt2
 from tests.jax_rasp import slow_rasp
 from tests.manual import DOCS
 

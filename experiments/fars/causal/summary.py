@@ -75,6 +75,8 @@ def _patch_evidence(patching: pd.DataFrame, shared: pd.DataFrame | None) -> Evid
         ),
         "strict_overlap": measure("overlap", "fars_strict", "same"),
         "strict_overlap_other": measure("overlap", "fars_strict", "other"),
+        "whole_overlap": measure("overlap", "full_strict", "same"),
+        "whole_overlap_other": measure("overlap", "full_strict", "other"),
         "donor_shift": measure("donor_shift", "fars_strict", "other"),
         "donor_shift_equal_norm": measure("donor_shift", "equal_norm", "other"),
     }

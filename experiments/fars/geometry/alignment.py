@@ -153,6 +153,8 @@ def align(first: Side, second: Side, design: Design, settings: Settings) -> Find
         table = pd.DataFrame([labels | score_row(score, settings)])
         scores = {metric: score, f"{metric}_first": with_copy[0], f"{metric}_second": with_copy[1]}
         measures = {f"{features}/{name}": each.measure(0.0) for name, each in scores.items()}
+        higher = max((each.values for each in with_copy), key=np.mean)
+        measures[f"{features}/{metric}_bar"] = Measure(higher / 2)
         return Findings({"alignment": table}, measures)
 
     for features in [name for name in first.views if name in second.views]:

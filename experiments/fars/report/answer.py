@@ -10,6 +10,7 @@ from experiments.fars.claims import ANSWER_CONTROLS
 from experiments.fars.geometry.spelling import best_spelling
 from experiments.fars.report import views
 from experiments.fars.verdicts import FEWEST_CONCEPTS
+from experiments.method.vocabulary import EARLIER_RULES
 from experiments.pages.page import Tables
 from experiments.pages.wording import counted, listed, spanned
 from experiments.run_folder.files import where
@@ -206,6 +207,15 @@ def _used(tables: Tables) -> str:
     return "Whether it is used was not tested: llm-patch does that."
 
 
+def _unembedding(tables: Tables) -> list[str]:
+    if (rows := _rows(tables, "unembedding")).empty:
+        return []
+    return [
+        f"In the patched layers, {spanned(rows['share'])} of the subspace's variance lies along "
+        f"the unembedding of the next tokens, against {spanned(rows['chance'])} by chance."
+    ]
+
+
 def _agreement(tables: Tables) -> list[str]:
     """How alike the models' subspaces are. Nothing unless models were compared."""
     cca = _rows(tables, "alignment", metric="cca")
@@ -252,5 +262,6 @@ def answer(tables: Tables) -> list[str]:
             status = "Nothing has been tested yet: llm-analyze and llm-patch do that."
         return [saved, status]
     if views.has_earlier_verdicts(tables["claims"]):
-        return [saved, views.EARLIER_VERDICTS]
-    return [_shared(tables), *_forms(tables), _used(tables), *_agreement(tables)]
+        return [saved, EARLIER_RULES]
+    use = [_used(tables), *_unembedding(tables)]
+    return [_shared(tables), *_forms(tables), *use, *_agreement(tables)]

@@ -13,6 +13,7 @@ from experiments.fars.published import has_papers_design
 from experiments.fars.report import figures, form_figures, views
 from experiments.fars.report.opening import ALIGNMENT, FOUR_WAYS, PROTOCOLS, lead_figure, opening
 from experiments.method.checks import RULE
+from experiments.method.vocabulary import EARLIER_RULES
 from experiments.pages.dose import dose_sections
 from experiments.pages.page import Section, Tables
 from experiments.pages.report import Presentation
@@ -143,7 +144,7 @@ def _claims(tables: Tables) -> Iterator[Section]:
     text += _HOW_TO_READ
     for model, rows in tables["claims"].groupby("model", sort=False):
         if views.has_earlier_verdicts(rows):
-            text = views.EARLIER_VERDICTS
+            text = EARLIER_RULES
         yield Section(
             f"{heading}: {model}", text, views.full_claims(rows, with_published=is_papers)
         )
@@ -316,6 +317,14 @@ def _intervention_tables(tables: Tables) -> Iterator[Section]:
             "How far removing a subspace moves the output, as KL(clean ‖ ablated) in nats, and the "
             "length of the change to the activation.",
             views.ablations(tables["ablation_summary"]),
+        )
+    if "unembedding" in tables:
+        yield section(
+            "The subspace and the unembedding",
+            "The share of the concepts' variance in the subspace that lies along the unembedding "
+            "of the commonest next tokens, and the share that a random subspace would have. Where "
+            "it is high, a patch sets those tokens' logits directly, and shows no computation.",
+            tables["unembedding"][["model", "layer", "share", "chance", "tokens"]],
         )
     if "patch_domains" in tables:
         yield section(

@@ -6,6 +6,7 @@ from experiments.console import as_text, with_interval
 from experiments.fars.causal.summary import ALL
 from experiments.fars.geometry.paper_subspaces import best_layer
 from experiments.fars.published import published
+from experiments.method.vocabulary import NOT_TESTED, has_earlier_rules
 from experiments.pages.page import Tables
 from experiments.run_folder.files import where
 
@@ -22,10 +23,6 @@ _METHOD_ORDER = (
 )
 # Any other table that a figure is drawn from comes with one of these.
 _DRAWN_TABLES = ("subspace", "rsa", "cka", "patch_summary", "ablation_summary")
-EARLIER_VERDICTS = (
-    "The verdicts here come from an earlier method, which spelling alone could pass. Run the "
-    "command that made this folder again: it reuses the activations."
-)
 
 
 def _by_model_row(
@@ -81,9 +78,7 @@ def short_claims(claims: pd.DataFrame) -> pd.DataFrame:
 
 
 def has_earlier_verdicts(claims: pd.DataFrame) -> bool:
-    """Whether any was given without regard to spelling."""
-    is_earlier = claims.reindex(columns=["spelling"])["spelling"].isna()
-    return bool((is_earlier & (claims["verdict"] != "not tested")).any())
+    return has_earlier_rules(claims[claims["verdict"] != NOT_TESTED])
 
 
 def _layers(claims: pd.DataFrame) -> pd.Series:

@@ -43,6 +43,20 @@ class Design:
         sources = np.where(kept[self.sources], self.sources, NO_SOURCE)
         return replace(self, splits=np.where(kept, self.splits, NO_SPLIT), sources=sources)
 
+    def label_shifts(
+        self, means: Float[np.ndarray, "label width"], rows: Rows
+    ) -> Float[np.ndarray, "chosen width"]:
+        return means[self.labels[self.sources[rows]]] - means[self.labels[rows]]
+
+    @property
+    def all_rows(self) -> Rows:
+        return np.flatnonzero(self.splits != NO_SPLIT)
+
+    @property
+    def learning_rows(self) -> Rows:
+        """All that a test may learn from."""
+        return np.flatnonzero(np.isin(self.splits, (FIT, VALIDATION)))
+
     @property
     def can_swap(self) -> bool:
         return all(len(self.swappable(split)) for split in (FIT, VALIDATION, TEST))

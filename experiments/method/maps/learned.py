@@ -9,13 +9,14 @@ part in the task. That is why it never earns a verdict.
 from collections.abc import Mapping
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Float
 from scipy.linalg import eigh, polar, qr
 from threadpoolctl import threadpool_limits
 
 from experiments.method.maps.choices import Choices
 from experiments.method.maps.design import FIT, VALIDATION, BySite, Design, Rows
-from experiments.method.maps.verdicts import LEAST_EFFECT
+from experiments.method.maps.effects import LEAST_EFFECT
 from experiments.method.model import Differentiable
 from stats.edits import Edit, Site
 from stats.subspace import Basis
@@ -144,3 +145,15 @@ class LearnedSubspaces:
                     if after > _GAIN_TO_GO_ON * before:
                         hopeful[site] = after
         return learned
+
+
+def overreaching(sites: pd.DataFrame) -> pd.DataFrame:
+    """The sites where a learned subspace clearly does more than the whole vector, which does
+    little. The most striking come first."""
+    keys = ["position", "part", "layer", "head"]
+    learned, whole = (sites[sites["measure"] == name] for name in ("learned", "whole"))
+    both = learned.merge(whole[[*keys, "value", "high"]], on=keys, suffixes=("", "_whole"))
+    clearly_more = both["low"] > both["high_whole"]
+    far_more = both["value"] >= (2 * both["value_whole"]).clip(lower=LEAST_EFFECT)
+    both = both[clearly_more & far_more]
+    return both.iloc[(both["value_whole"] - both["value"]).argsort()]

@@ -14,8 +14,8 @@ from jaxtyping import Float
 
 from experiments.method.maps.choices import Choices
 from experiments.method.maps.design import FIT, TEST, VALIDATION, BySite, Design
+from experiments.method.maps.effects import effect_columns, random_change
 from experiments.method.maps.subspaces import fit_subspace
-from experiments.method.maps.swaps import effect_columns, random_change
 from experiments.method.model import Differentiable
 from experiments.method.penalties import fit_probes
 from stats.checks import Matrix

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from experiments.method.maps.design import FIT, Design
+from experiments.method.maps.design import FIT, Design, Rows
 from stats.checks import Matrix, group_means
 from stats.subspace import Basis, pca
 
@@ -17,6 +17,13 @@ class LabelSubspace(NamedTuple):
     means: Float[np.ndarray, "label width"]
     labels: Int[np.ndarray, " label"]
     """Those that occur in the fit."""
+
+    def shifts(self, design: Design, rows: Rows) -> Float[np.ndarray, "chosen width"]:
+        """From the mean of each row's label to that of its source's. A label that the fit has not
+        seen counts as the mean of the others."""
+        means = np.tile(self.means.mean(axis=0), (design.labels.max() + 1, 1))
+        means[self.labels] = self.means
+        return design.label_shifts(means, rows)
 
 
 def fit_subspace(x: Matrix, design: Design, split: int = FIT) -> LabelSubspace:

@@ -1,26 +1,33 @@
 """Fit the label's subspace on some values of a column, and test it on another.
 
-The direction comes from the fitted values alone. The tested value's validation groups choose the
-layer, and its test groups give every number.
+The fitted values alone give the direction and choose the layer. If the tested value chose it, a
+direction that reverses there would be hidden behind a layer that reads nothing.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool
 from scipy.spatial.distance import cdist
 
-from experiments.method.checks import Check, by_unit
-from experiments.method.maps.choices import Choices
+from experiments.method.checks import ALPHA, Check
+from experiments.method.findings import Findings
 from experiments.method.maps.design import FIT, NO_SPLIT, TEST, VALIDATION, BySite, Design, Rows
-from experiments.method.maps.subspaces import LabelSubspace, fit_subspace
-from experiments.method.maps.swaps import effect_columns, effect_of, random_change
-from experiments.method.maps.verdicts import LEAST_EFFECT, site_checks
-from experiments.method.model import Differentiable
+from experiments.method.maps.effects import LEAST_EFFECT, effect_columns, effect_of
+from experiments.method.maps.probes import reading_checks
+from experiments.method.maps.shifts import Place, Shifts
+from experiments.method.maps.subspaces import fit_subspace
+from experiments.method.maps.use import Candidate, direction_checks, use_checks
+from experiments.method.maps.verdicts import claim_p, site_checks
+from experiments.method.verdicts import LEAST_MARGIN
+from experiments.method.vocabulary import DECODABLE, INCONCLUSIVE, NOT_DECODABLE, REVERSED
+from experiments.run_folder.files import where
 from stats.checks import Matrix
-from stats.edits import Edit, Site
+from stats.edits import Site
+from stats.inference import holm
 
 OTHERS = "all the others"
 
@@ -28,13 +35,20 @@ RowMask = Bool[np.ndarray, " row"]
 Values = Mapping[str, RowMask]
 """The rows that have each value of the column."""
 Correct = Bool[np.ndarray, " chosen"]
+Row = dict[str, object]
 
-_READING = (
-    Check("beats chance", "probe"),
+_BASELINES = (
     Check("beats an untrained model", "probe", "untrained"),
     Check("beats the words alone", "probe", "words"),
 )
-_MOVING = (Check("moves the answer", "subspace"), Check("beats random", "subspace", "random"))
+_BACKWARD = Check("move the answer the other way", "backward", smallest=LEAST_EFFECT)
+
+
+class _Reading(NamedTuple):
+    correct: Correct
+    lead: float
+    """How much nearer a row is to its label's mean than to the next, as a share of both distances.
+    It still tells layers apart where the accuracy is full."""
 
 
 def _fits(values: Values, tested: str) -> Iterator[tuple[str, RowMask]]:
@@ -43,27 +57,54 @@ def _fits(values: Values, tested: str) -> Iterator[tuple[str, RowMask]]:
         yield OTHERS, ~values[tested]
 
 
-def _is_right(x: Matrix, fitted: Design, tested: Design) -> tuple[Correct, Correct]:
-    """On the validation and the test rows, whether the nearest mean in the subspace is the row's.
-
-    Each side is measured from its own mean row, which takes no label. A language, say, moves all
-    of its texts alike, and that would put them all on one side of any threshold.
-    """
-    subspace = fit_subspace(x, fitted)
-    means = (subspace.means - x[fitted.rows(FIT)].mean(axis=0)) @ subspace.basis.T
-    origin = x[tested.rows(FIT)].mean(axis=0)
-
-    def correct(rows: Rows) -> Correct:
-        nearest = cdist((x[rows] - origin) @ subspace.basis.T, means).argmin(axis=1)
-        return subspace.labels[nearest] == tested.labels[rows]
-
-    return correct(tested.rows(VALIDATION)), correct(tested.rows(TEST))
+def _centred(x: Matrix, design: Design, values: Values) -> Matrix:
+    """Each value's rows less their own mean, which takes no label. A language, say, moves all of
+    its texts alike, and that would put them all on one side of any threshold."""
+    centred = x.copy()
+    for rows in values.values():
+        centred[rows] -= x[design.within(rows).rows(FIT)].mean(axis=0)
+    return centred
 
 
-def _best_reading(x: BySite, fitted: Design, tested: Design) -> tuple[Site, Correct]:
-    found = {site: _is_right(values, fitted, tested) for site, values in x.items()}
-    best = max(found, key=lambda site: found[site][0].mean())
-    return best, found[best][1]
+def _read(x: Matrix, fitted: Design, rows: Rows) -> _Reading:
+    """Whether the nearest mean in the subspace is each row's own."""
+    subspace, labels = fit_subspace(x, fitted), fitted.labels[rows]
+    distances = cdist(x[rows] @ subspace.basis.T, subspace.means @ subspace.basis.T)
+    is_own = subspace.labels == labels[:, None]
+    own, other = (distances * is_own).sum(axis=1), np.where(is_own, np.inf, distances).min(axis=1)
+    leads = (other - own) / (other + own).clip(1e-30)
+    correct = subspace.labels[distances.argmin(axis=1)] == labels
+    return _Reading(correct, leads[is_own.any(axis=1)].mean())
+
+
+def _best_site(x: BySite, fitted: Design) -> Site:
+    return max(x, key=lambda site: _read(x[site], fitted, fitted.rows(VALIDATION)).lead)
+
+
+def _probe_cell(
+    activations: Mapping[str, BySite], words: Correct, fitted: Design, tested: Design
+) -> Iterator[Row]:
+    chosen = {name: _best_site(x, fitted) for name, x in activations.items()}
+    found = {
+        (name, site): tested.above_chance(_read(x[site], fitted, tested.rows(TEST)).correct)
+        for name, x in activations.items()
+        for site in x
+    }
+    evidence = {name: found[name, site] for name, site in chosen.items()}
+    evidence["words"] = tested.above_chance(words)
+    reading = reading_checks(evidence["probe"], chosen["probe"], tested)
+    above, below = reading.iloc[:1], reading.iloc[1:]
+    baselines = site_checks("baseline", _BASELINES, evidence, chosen["probe"], tested)
+    outcome: dict[str, Row] = {row.rival: {"passed": row.passed} for row in baselines.itertuples()}
+    outcome["probe"] = {"passed": above["passed"].item(), "p": claim_p(above)}
+    outcome["probe"]["p_reversed"] = claim_p(below)
+    for (name, site), measure in found.items():
+        row = {"layer": site.layer, "measure": name, **tested.accuracy_columns(measure)}
+        yield row | (
+            {"chosen": True, **outcome[name]} if site == chosen[name] else {"chosen": False}
+        )
+    row = {"layer": None, "measure": "words", **tested.accuracy_columns(evidence["words"])}
+    yield row | {"chosen": True, **outcome["words"]}
 
 
 def transfer_probes(
@@ -73,81 +114,79 @@ def transfer_probes(
     design: Design,
     values: Values,
 ) -> pd.DataFrame:
-    """Three rows for each cell: `probe`, and its baselines `untrained` and `words`. `passed` says
-    that the probe beats chance, or for a baseline, that the probe beats it."""
+    """For each cell, `probe` and `untrained` at every layer, and `words`. In the `chosen` rows,
+    `passed` says that the probe beats chance, or for a baseline, that the probe beats it."""
     rows = []
+    activations = {
+        name: {site: _centred(x, design, values) for site, x in by_site.items()}
+        for name, by_site in (("probe", trained), ("untrained", untrained))
+    }
     for tested_on, in_test in values.items():
         tested = design.within(in_test)
         for fitted_on, in_fit in _fits(values, tested_on):
-            fitted = design.within(in_fit)
-            site, correct = _best_reading(trained, fitted, tested)
-            control_site, control = _best_reading(untrained, fitted, tested)
             is_used = np.where(design.splits == TEST, in_test, in_fit)
             both = replace(design, splits=np.where(is_used, design.splits, NO_SPLIT))
-            evidence = {
-                "probe": tested.above_chance(correct),
-                "untrained": tested.above_chance(control),
-                "words": tested.above_chance(words_are_right(both)),
-            }
-            passed = site_checks(_READING, evidence, site, tested)["passed"]
-            layers = (site.layer, control_site.layer, None)
-            rows += [
-                {"fitted_on": fitted_on, "tested_on": tested_on, "layer": layer, "measure": name}
-                | tested.accuracy_columns(evidence[name])
-                | {"chance": tested.chance, "passed": has_passed}
-                for name, layer, has_passed in zip(evidence, layers, passed, strict=True)
-            ]
+            found = _probe_cell(activations, words_are_right(both), design.within(in_fit), tested)
+            cell = {"fitted_on": fitted_on, "tested_on": tested_on}
+            rows += [cell | row | {"chance": tested.chance} for row in found]
     return pd.DataFrame(rows).astype({"layer": "Int64"})
 
 
-def _swaps_within(
-    model: Differentiable,
-    choices: Choices,
-    x: BySite,
-    tested: Design,
-    subspaces: Mapping[str, Mapping[Site, LabelSubspace]],
-) -> Iterator[dict[str, object]]:
-    def swap(fitted_on: str, site: Site, rows: Rows) -> Edit:
-        return Edit.swap(site, x[site][tested.sources[rows]], subspaces[fitted_on][site].basis)
-
-    sites, rows = list(x), tested.swappable(VALIDATION)
-    edits = [swap(fitted_on, site, rows) for fitted_on in subspaces for site in sites]
-    by_site = choices.drops(model, rows, edits)[1].mean(axis=1).reshape(len(subspaces), -1)
-    chosen = dict(zip(subspaces, [sites[at] for at in by_site.argmax(axis=1)], strict=True))
-    rows, edits = tested.swappable(TEST), []
-    for fitted_on, site in chosen.items():
-        swapped = (x[site][tested.sources[rows]] - x[site][rows]) @ subspaces[fitted_on][
-            site
-        ].basis.T
-        edits += [swap(fitted_on, site, rows)]
-        edits += [random_change(site, swapped, x[site].shape[1], rows, tested)]
-    clean, drops = choices.drops(model, rows, edits)
-    # An effect is a share of the clean margin, which means nothing where the model has none.
-    if not tested.interval(by_unit(clean, tested.groups[rows])).low > 0:
-        return
-    for (fitted_on, site), pair in zip(chosen.items(), np.split(drops, len(chosen)), strict=True):
-        found = dict(zip(("subspace", "random"), pair, strict=True))
-        evidence = {name: effect_of(values, clean, tested) for name, values in found.items()}
-        moves, beats_random = site_checks(_MOVING, evidence, site, tested)["passed"]
-        works = moves and beats_random and evidence["subspace"].estimate >= LEAST_EFFECT
-        for name, passed in (("subspace", works), ("random", beats_random)):
-            cell = {"fitted_on": fitted_on, "layer": site.layer, "measure": name}
-            yield cell | effect_columns(found[name], clean, tested) | {"passed": passed}
+def _swap_cell(fitted: Shifts, tested: Shifts) -> Iterator[Row]:
+    chosen = fitted.best("shift") or fitted.sites[-1]
+    candidate, design = Candidate(tested, chosen, fitted.subspaces[chosen]), tested.design
+    wanted = [*(("shift", site) for site in tested.sites), ("subspace", chosen), ("random", chosen)]
+    edits = [tested.edit(name, at, candidate.rows, fitted.subspaces[at]) for name, at in wanted]
+    clean, found = tested.choices.drops(tested.place.model, candidate.rows, edits)
+    drops = dict(zip(wanted, found, strict=True))
+    use = where(direction_checks(candidate), role="use")
+    evidence = {"backward": effect_of(-drops["shift", chosen], clean, design)}
+    backward = candidate.checks("use", [_BACKWARD], evidence)
+    works = use["passed"].all() and chosen.layer != tested.place.last_block
+    outcome = {
+        "shift": {"passed": works, "p": claim_p(use), "p_reversed": claim_p(backward)},
+        "subspace": {"passed": works},
+        "random": {"passed": where(use, rival="random")["passed"].item()},
+    }
+    for (name, site), values in drops.items():
+        row = {"layer": site.layer, "measure": name, **effect_columns(values, clean, design)}
+        yield row | ({"chosen": True, **outcome[name]} if site == chosen else {"chosen": False})
 
 
 def transfer_swaps(
-    model: Differentiable, choices: Choices, x: BySite, design: Design, values: Values
-) -> pd.DataFrame:
-    """Two rows for each cell, `subspace` and `random`. A value gets none if the model cannot do
-    the task there, or if its rows have no sources of the same value."""
-    rows = []
-    for tested_on, in_test in values.items():
-        tested = design.within(in_test)
-        if tested.can_swap:
-            subspaces = {
-                fitted_on: {site: fit_subspace(x[site], design.within(in_fit)) for site in x}
-                for fitted_on, in_fit in _fits(values, tested_on)
-            }
-            found = _swaps_within(model, choices, x, tested, subspaces)
-            rows += [{"tested_on": tested_on} | row for row in found]
-    return pd.DataFrame(rows)
+    place: Place, sites: Sequence[Site], design: Design, values: Values, able: Sequence[str]
+) -> Findings:
+    """The table `transfer`, with `shift` at every layer, and `subspace` and `random` at the chosen
+    one. And `site_checks`, with each value's own test of use. Only the values that are `able` to
+    be swapped are tested."""
+    own = {
+        value: Shifts(place, sites, design.within(rows))
+        for value, rows in values.items()
+        if design.within(rows).can_swap
+    }
+    findings = Findings()
+    for tested_on in able:
+        rows = []
+        for fitted_on, in_fit in _fits(values, tested_on):
+            if (within := design.within(in_fit)).can_swap:
+                fitted = own.get(fitted_on) or Shifts(place, sites, within)
+                cell = {"fitted_on": fitted_on, "tested_on": tested_on}
+                rows += [cell | row for row in _swap_cell(fitted, own[tested_on])]
+        checks = use_checks(own[tested_on]).assign(within=tested_on)
+        findings.add(Findings({"transfer": pd.DataFrame(rows), "site_checks": checks}))
+    return findings
+
+
+def judge_transfer(table: pd.DataFrame) -> pd.DataFrame:
+    """Adds the `verdict` on each cell's probe, and marks a shift that is reversed. Holm's
+    correction is over the cells, positions and parts of a column."""
+    table = table.assign(verdict="")
+    for (_, measure), rows in table.dropna(subset="p").groupby(["across", "measure"]):
+        passes, reverses = (holm(rows[name].tolist()) <= ALPHA for name in ("p", "p_reversed"))
+        table.loc[rows.index, "passed"] = rows["passed"].eq(True) & passes
+        if measure == "probe":
+            is_ruled_out = rows["high"] - rows["chance"] < LEAST_MARGIN
+            words = np.select([passes, is_ruled_out], [DECODABLE, NOT_DECODABLE], INCONCLUSIVE)
+            table.loc[rows.index, "verdict"] = words
+        table.loc[rows.index[reverses], "verdict"] = REVERSED
+    return table

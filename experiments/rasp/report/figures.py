@@ -233,6 +233,6 @@ def interchange(table: pd.DataFrame) -> Figure:
             curve(axes, where(means, condition=condition), "rank", "accuracy", **style)
         longer = {"ls": ":", "mfc": "white", "label": "learned, longer"}
         curve(axes, learned, "rank", "longer_accuracy", **_SWAPS["learned"] | longer)
-        _rank_axis(axes, learned["rank"].max())
+        _rank_axis(axes, where(means, condition="random")["rank"].max())
         axes.set(xlabel="Rank swapped", ylabel="Agreement")
     return shared_legend(figure, grid, columns=3)

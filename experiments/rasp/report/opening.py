@@ -6,15 +6,30 @@ from functools import partial
 
 import pandas as pd
 
-from experiments.method.swap_verdicts import CONTROLS, FOLLOWING, READ_OUT
-from experiments.method.verdicts import COMPETENT, UNTESTED
+from experiments.method.swap_verdicts import CONTROLS, FOLLOWING
+from experiments.method.verdicts import COMPETENT, UNTESTED, deciding_erasures
+from experiments.method.vocabulary import (
+    CONFOUNDED,
+    DECODABLE,
+    EARLIER_RULES,
+    INCONCLUSIVE,
+    READ_OUT,
+    READABLE,
+    TRIVIAL,
+    USED,
+    has_earlier_rules,
+)
 from experiments.pages.page import Opening, Tables
 from experiments.pages.wording import counted, layer_list, listed, spanned
 from experiments.rasp.report import figures
 from experiments.rasp.rival_verdicts import has_one_comparison, judge_rivals
 from experiments.run_folder.files import where
 
-_USED = "decodable and used"
+_MEANINGS = {
+    USED: "the model uses {}",
+    CONFOUNDED: "the model uses {}, or something that never disagrees with it",
+    DECODABLE: "use is not shown",
+}
 
 
 def _run_keys(table: pd.DataFrame) -> list[str]:
@@ -70,7 +85,7 @@ def _ability(scores: pd.DataFrame, *, is_compiled: bool) -> str:
 def _readable(verdicts: pd.DataFrame, checks: pd.DataFrame) -> str:
     variables = counted(verdicts["variable"].nunique(), "intermediate variable")
     start = f"The reference code, in the language RASP-L, has {variables}"
-    trivial = where(verdicts, verdict="trivial")
+    trivial = where(verdicts, verdict=TRIVIAL)
     if len(trivial) == len(verdicts):
         return (
             f"{start}, but a probe can show nothing here: {_names(trivial, verdicts)} can be "
@@ -78,8 +93,8 @@ def _readable(verdicts: pd.DataFrame, checks: pd.DataFrame) -> str:
         )
     if len(trivial):
         start += f" ({trivial['variable'].nunique()} trivial to guess)"
-    decodable = verdicts[verdicts["verdict"].isin(["decodable", _USED])]
-    shown = decodable if len(decodable) else verdicts[verdicts["verdict"] != "trivial"]
+    decodable = verdicts[verdicts["verdict"].isin(READABLE)]
+    shown = decodable if len(decodable) else verdicts[verdicts["verdict"] != TRIVIAL]
     accuracy, chance = _beside_best_control(shown, where(checks, rival="majority"))
     _, untrained = _beside_best_control(shown, where(checks, rival="untrained"))
     return (
@@ -89,33 +104,43 @@ def _readable(verdicts: pd.DataFrame, checks: pd.DataFrame) -> str:
     )
 
 
+def _erasure_sentence(tables: Tables, tested: pd.DataFrame, meaning: str) -> str:
+    checks = _checks_of(tested, deciding_erasures(tables["erasure_checks"]))
+    intact, random = where(checks, measure="intact"), where(checks, measure="variance_matched")
+    pronoun = "it" if tested["variable"].nunique() == 1 else "them"
+    return (
+        f"Erasing {_names(tested, tables['verdicts'])}, at the layer and rank that did best "
+        f"against the controls, takes the share of right outputs from "
+        f"{spanned(intact['value'])} to {spanned(intact['baseline'])}, against "
+        f"{spanned(random['value'])} for a random erasure of equal variance: "
+        f"{meaning.format(pronoun)}."
+    )
+
+
+def _read_out(verdicts: pd.DataFrame) -> list[str]:
+    if (found := where(verdicts, verdict=READ_OUT)).empty:
+        return []
+    return [
+        f"Erasing {_names(found, verdicts)} hurts only after the last block, where it removes the "
+        "output itself, so that shows no use."
+    ]
+
+
 def _erased(tables: Tables) -> list[str]:
+    """On the best verdict that any variable earned."""
     verdicts = tables["verdicts"]
-    used, decodable = where(verdicts, verdict=_USED), where(verdicts, verdict="decodable")
-    reasons = decodable["reason"].astype(str).str.replace(";.*", "", regex=True)
-    tested = used if len(used) else decodable[~reasons.str.startswith(UNTESTED)]
-    if len(tested):
-        checks = _checks_of(tested, tables["erasure_checks"])
-        intact = where(checks, measure="intact")
-        random = where(checks, measure="variance_matched")["value"]
-        meaning = "use is not shown"
-        if len(used):
-            meaning = "the model uses it" if used["variable"].nunique() == 1 else "they are used"
-            if "inseparable_from" not in checks:
-                meaning = "an earlier rule called this use, so run rasp-erase again"
-            elif checks["inseparable_from"].dropna().astype(bool).any():
-                meaning += ", or something that never disagrees with it"
-        return [
-            f"Erasing {_names(tested, verdicts)}, at the layer and rank that did best against the "
-            f"controls, takes the share of right outputs from {spanned(intact['value'])} to "
-            f"{spanned(intact['baseline'])}, against "
-            f"{spanned(random)} for a random erasure of equal variance: {meaning}."
-        ]
+    reasons = (
+        verdicts["reason"].astype(object).fillna("").astype(str).str.replace(";.*", "", regex=True)
+    )
+    is_untested = reasons.str.startswith(UNTESTED)
+    for verdict, meaning in _MEANINGS.items():
+        if len(tested := where(verdicts[~is_untested], verdict=verdict)):
+            return [_erasure_sentence(tables, tested, meaning)]
     familiar = tables["exact_match"].query("length <= train_length")
     if (_mean_by_run(familiar) < COMPETENT).all():
         return ["With so few outputs right, no erasure or swap can show that a variable is used."]
-    if len(decodable):
-        why = "; ".join(reasons.str.removeprefix(UNTESTED).unique())
+    if is_untested.any():
+        why = "; ".join(reasons[is_untested].str.removeprefix(UNTESTED).unique())
         return [f"Use was not tested by erasure: {why}."]
     return []
 
@@ -125,13 +150,11 @@ def _swapped(tables: Tables) -> list[str]:
     verdicts = tables["verdicts"]
     if "interchange" not in verdicts:
         return []
-    ranked = (*FOLLOWING, "inconclusive", "does not follow", READ_OUT)
+    ranked = (*FOLLOWING, INCONCLUSIVE, "does not follow", READ_OUT)
     best = next((verdict for verdict in ranked if verdict in set(verdicts["interchange"])), None)
     if best is None:
         return []
     tested, checks = where(verdicts, interchange=best), tables["interchange_checks"]
-    if "read_out" not in checks:
-        return ["The swaps are from an earlier revision of the method: run rasp-interchange again."]
     against = where(checks[checks["rival"].isin(CONTROLS)], read_out=best == READ_OUT)
     agreement, control = _beside_best_control(tested, against)
     return [
@@ -145,7 +168,7 @@ def _controlled(tables: Tables) -> list[str]:
     if "positive_control" not in tables:
         return []
     control = tables["positive_control"]
-    found = control[(control["verdict"] == _USED) | control["interchange"].isin(FOLLOWING)]
+    found = control[(control["verdict"] == USED) | control["interchange"].isin(FOLLOWING)]
     missed = control[control["read"] & ~control.index.isin(found.index)]
     parts = [f"would have shown the use of {_names(found, control)}"] if len(found) else []
     if len(missed):
@@ -165,10 +188,18 @@ def _answer(tables: Tables) -> list[str]:
     answer = [_ability(tables["exact_match"], is_compiled=_is_compiled(tables))]
     compared = [judge_rivals(tables).sentence] if has_one_comparison(tables) else []
     if "verdicts" in tables:
+        if has_earlier_rules(tables["verdicts"]):
+            return [*answer, EARLIER_RULES, *compared]
         answer += [_readable(tables["verdicts"], tables["probe_checks"]), *_erased(tables)]
-        return [*answer, *_swapped(tables), *_controlled(tables), *compared]
+        return [
+            *answer,
+            *_read_out(tables["verdicts"]),
+            *_swapped(tables),
+            *_controlled(tables),
+            *compared,
+        ]
     if "probes" in tables:
-        return [*answer, "The run stopped before its probes were judged. Run its command again."]
+        return [*answer, "Its probes have no verdicts yet. Run the command that made them again."]
     return [*answer, *(compared or ["Nothing inside has been probed yet: rasp-probe does that."])]
 
 

@@ -7,6 +7,7 @@ import pandas as pd
 
 from experiments.method.swap_verdicts import SWAP_RULE
 from experiments.method.verdicts import RULE
+from experiments.method.vocabulary import EARLIER_RULES, has_earlier_rules
 from experiments.pages.page import Section, Tables
 from experiments.pages.report import Presentation
 from experiments.rasp.report import figures, views
@@ -14,11 +15,6 @@ from experiments.rasp.report.opening import opening
 from experiments.rasp.report.views import exact_match_summary
 from experiments.rasp.rival_verdicts import RULE as RIVALS_RULE
 from experiments.run_folder.files import where
-
-_OUTDATED = (
-    "These tables are from an earlier revision of the method, whose tests of use can be passed by "
-    "noise. Run the command again: it keeps the model, and measures afresh."
-)
 
 
 def _exact_match(scores: pd.DataFrame, *, with_figure: bool) -> Section:
@@ -63,7 +59,8 @@ def _test_of_use(checks: pd.DataFrame) -> Iterator[Section]:
         "Erasure under the controls",
         "The erasure that the verdict rests on, at the training lengths. It is LEACE, at the "
         "positions where the program reads the variable, and its layer and rank were chosen on "
-        "validation sequences. Random is LEACE under shuffled labels. If it beats both controls, "
+        "validation sequences, among the blocks before the last if any was studied. Random is "
+        "LEACE under shuffled labels. If it beats both controls, "
         "the whole choice is repeated under shuffled labels, until one does as well. A trivial "
         "variable skips that step, and so counts as not tested.",
         views.controlled_erasure(checks),
@@ -101,7 +98,8 @@ def _interchange(tables: Tables) -> Iterator[Section]:
             "reads the variable. The score is how often the model then writes what the program "
             "does, over the tokens that neither input would have given. Kept is the share of the "
             "unchanged tokens that stay right. Means is the subspace of the labels' means. "
-            "The layer and rank were chosen on validation sequences, before the last block.",
+            "Validation sequences chose the best of those two, and its layer and rank, before the "
+            "last block.",
             views.interchange(tables["interchange"]),
         )
         for task, rows in tables["interchange"].groupby("task", sort=False):
@@ -222,8 +220,8 @@ def sections(tables: Tables) -> Iterator[Section]:
         yield from _pretrained(tables)
     if "verdicts" in tables:
         text = f"{RULE} {SWAP_RULE}" if "interchange" in tables["verdicts"] else RULE
-        if "probes" in tables and "positions" not in tables["probes"]:
-            text = _OUTDATED
+        if has_earlier_rules(tables["verdicts"]):
+            text = EARLIER_RULES
         if "seed" in tables["verdicts"]:
             text += " Brackets below are 95% intervals across seeds."
         yield Section("Verdicts", text, views.verdicts(tables["verdicts"]))

@@ -10,11 +10,13 @@ import numpy as np
 import pandas as pd
 
 from experiments.console import with_interval
+from experiments.method.swap_verdicts import WRONG_SOURCE
 from experiments.method.verdicts import (
     BEATS_SHUFFLES,
     COMPETENT,
     RISING,
     UNTESTED,
+    deciding_erasures,
     near_width,
     why_erasure_fails,
 )
@@ -240,7 +242,7 @@ def controlled_erasure(checks: pd.DataFrame) -> pd.DataFrame:
             "passed": passed,
         }
 
-    return _across_seeds(checks, summarise)
+    return _across_seeds(deciding_erasures(checks), summarise)
 
 
 def controlled_erasure_when_longer(checks: pd.DataFrame) -> pd.DataFrame:
@@ -255,7 +257,7 @@ def controlled_erasure_when_longer(checks: pd.DataFrame) -> pd.DataFrame:
             "equal variance": values["variance_matched"],
         }
 
-    return _across_seeds(checks, summarise)
+    return _across_seeds(deciding_erasures(checks), summarise)
 
 
 def corruptions(table: pd.DataFrame) -> pd.DataFrame:
@@ -276,24 +278,25 @@ def interchange(table: pd.DataFrame) -> pd.DataFrame:
 
     def summarise(rows: pd.DataFrame) -> Row:
         chosen = where(rows, chosen=True).set_index("condition")
-        learned = chosen.loc["learned"]
-        layer = where(rows, layer=learned["layer"])
-        # The probe may have fewer directions than the learned subspace.
-        within = layer[(layer["rank"] <= learned["rank"]) | (layer["condition"] == "whole")]
+        best = rows[rows.get("best", rows["chosen"] & (rows["condition"] == "learned"))].iloc[0]
+        layer = where(rows, layer=best["layer"])
+        # The probe may have fewer directions than the best subspace.
+        within = layer[(layer["rank"] <= best["rank"]) | (layer["condition"] == "whole")]
         others = within.sort_values("rank").groupby("condition")["accuracy"].last()
         return {
-            "layer": int(learned["layer"]),
-            "rank": int(learned["rank"]),
-            "learned": learned["accuracy"],
-            "kept": learned["kept"],
-            "longer": learned["longer_accuracy"],
-            "one position": learned.get("single_accuracy", np.nan),
+            "best": best["condition"],
+            "layer": int(best["layer"]),
+            "rank": int(best["rank"]),
+            "kept": best["kept"],
+            "longer": best["longer_accuracy"],
+            "one position": best.get("single_accuracy", np.nan),
+            "learned": chosen.loc["learned", "accuracy"],
             "means": chosen["accuracy"].get("means", np.nan),
             "probe": others.get("probe", np.nan),
             "random": others["random"],
             "whole layer": others["whole"],
             "untrained": chosen.loc["untrained", "accuracy"],
-            "wrong source": others["wrong_source"],
+            "wrong source": others[WRONG_SOURCE[best["condition"]]],
         }
 
     return _across_seeds(table, summarise)
@@ -348,10 +351,10 @@ def headlines(tables: Tables, *, erasure: bool, swaps: bool = False) -> dict[str
     shown = {}
     if "model" in tables["exact_match"]:
         shown["Can the model do the task?"] = ability(tables["exact_match"])
-    if "probes" not in tables:
+    if "verdicts" not in tables:
         return shown
     shown["Probe accuracy on unseen sequences"] = probes(tables["probes"])
-    if erasure:
+    if erasure and "erasure" in tables:
         shown["Exact match after erasure: the paper's protocol"] = table_1(tables["erasure"])
         shown["The same, by range of lengths"] = table_1_by_range(tables["erasure"])
         if "erasure_checks" in tables:

@@ -5,8 +5,22 @@ from functools import partial
 
 import pandas as pd
 
-from experiments.method.maps.verdicts import DECODABLE, LEAST_EFFECT, USED, site_name
+from experiments.method.maps.rivals import ANSWER
+from experiments.method.maps.verdicts import COMPUTED, FROM_EMBEDDING, FROM_READ_OUT, site_name
+from experiments.method.vocabulary import (
+    CONFOUNDED,
+    DECODABLE,
+    EARLIER_RULES,
+    INCONCLUSIVE,
+    NOT_DECODABLE,
+    READ_OUT,
+    READABLE,
+    TRIVIAL,
+    USED,
+    has_earlier_rules,
+)
 from experiments.pages.page import Tables
+from experiments.pages.wording import counted
 from experiments.run_folder.files import where
 from experiments.table.report.transfer import transfer_sentences
 from stats.edits import PARTS
@@ -17,7 +31,14 @@ PART_NAMES = {
     "mlp": "the MLP outputs",
     "head": "single heads",
 }
-_NAMED_HEADS = 4
+_BEST_FIRST = (*READABLE, TRIVIAL, INCONCLUSIVE, NOT_DECODABLE)
+_ORIGINS = {
+    FROM_EMBEDDING: "the embedding gives it, before any block has run",
+    COMPUTED: "the model has computed it",
+    FROM_READ_OUT: "it is the answer being read out: most of the effect goes with the answers' "
+    "unembedding",
+}
+_SHARE_OF_STRONGEST_HEAD = 0.25
 
 
 def _joined(words: Sequence[str], last: str = "and") -> str:
@@ -62,6 +83,10 @@ def _strong(rows: pd.DataFrame, least: float) -> str:
     return _layers(rows["layer"][rows["value"] >= least].tolist(), rows["layer"].tolist())
 
 
+def _reason(verdict: pd.Series) -> str:
+    return verdict["note"].split(";")[0]
+
+
 def _behaviour(tables: Tables) -> str:
     model = tables["examples"]["model"].iloc[0]
     if "behaviour" not in tables:
@@ -74,7 +99,16 @@ def _behaviour(tables: Tables) -> str:
         f"{model} prefers the answer to its foil for {found['accuracy']:.0%} of {found['n']} texts"
     )
     if found["can_do_task"]:
-        return f"{sentence}, by {found['logit_difference']:.1f} logits on average."
+        return (
+            f"{sentence}, by {found['logit_difference']:.1f} logits on average. The answer is its "
+            f"first choice for {found['top_1']:.0%}, and the two have a probability of "
+            f"{found['probability']:.2g} together."
+        )
+    if found["failed_label"]:
+        return (
+            f"{sentence}, but for only {found['failed_accuracy']:.0%} of those labelled "
+            f"{found['failed_label']}. So it cannot do the task, and use is not tested."
+        )
     return f"{sentence}, which does not show that it can do the task, so use is not tested."
 
 
@@ -86,12 +120,14 @@ def _variable(examples: pd.DataFrame) -> str:
 
 def _reading(tables: Tables, part: str) -> str:
     verdicts, variable = where(tables["verdicts"], part=part), _variable(tables["examples"])
-    chance, told = tables["examples"]["chance"].iloc[0], _told(verdicts, (DECODABLE, USED))
+    chance, told = tables["examples"]["chance"].iloc[0], _told(verdicts, READABLE)
     if not told:
-        undecided = verdicts[verdicts["verdict"] == "inconclusive"]
+        if trivial := [_place(tables, position) for position in _told(verdicts, [TRIVIAL])]:
+            return f"{variable} is given by the token {_joined(trivial)}, so reading it is trivial."
+        undecided = verdicts[verdicts["verdict"] == INCONCLUSIVE]
         if undecided.empty:
             return f"{variable} cannot be read linearly from {PART_NAMES[part]} at these positions."
-        return f"{variable} is not shown to be readable: {undecided['note'].iloc[0].split(';')[0]}."
+        return f"{variable} is not shown to be readable: {_reason(undecided.iloc[0])}."
     places = []
     for position in told:
         rows = where(tables["sites"], position=position, part=part, measure="probe")
@@ -105,59 +141,105 @@ def _reading(tables: Tables, part: str) -> str:
     )
 
 
-def _use(tables: Tables, part: str) -> str | None:
-    swaps = where(tables["sites"], part=part, measure="subspace")
-    verdicts = where(tables["verdicts"], part=part)
-    if swaps.empty:
-        return None
-    if not _told(verdicts, (DECODABLE, USED)):
-        return "The model is not shown to use it, since use is judged only where it can be read."
-    if not (told := _told(verdicts, [USED])):
-        return (
-            "The model is not shown to use it: where it can be read, no swap of its subspace both "
-            f"passes the controls and has an effect of {LEAST_EFFECT}, where 1 reverses the choice."
-        )
-    places = []
-    for position in told:
-        rows = where(swaps, position=position)
-        tested = where(tables["site_checks"], position=position, part=part, measure="subspace")
-        layers = _strong(rows, max(LEAST_EFFECT, rows["value"].max() / 2))
-        places.append(
-            f"{_place(tables, position)} in {layers} (effect up to {tested['value'].iloc[0]:.2f})"
-        )
-    what = "one direction" if tables["examples"]["label"].nunique() == 2 else "its subspace"
+def _effect(tables: Tables, verdict: pd.Series) -> str:
+    place, checks = _place(tables, verdict["position"]), tables["site_checks"]
+    random = where(checks, position=verdict["position"], part=verdict["part"], rival="random")
     return (
-        f"The model uses it: swapping {what} moves the answer most {_joined(places)}, where an "
-        "effect of 1 reverses the choice."
+        f"by {verdict['effect']:.2f} {place} in {site_name(verdict)}, where a random change gives "
+        f"{random['baseline'].iloc[-1]:z.2f}"
     )
 
 
-def _other_parts(tables: Tables, main: str) -> str | None:
+def _used(tables: Tables, used: pd.DataFrame) -> list[str]:
+    effects = ", and ".join(_effect(tables, verdict) for _, verdict in used.iterrows())
+    origins = "; ".join(
+        f"{_joined([_place(tables, at) for at in rows['position']])} {_ORIGINS[origin]}"
+        for origin, rows in used.groupby("origin", sort=False)
+    )
+    sentences = [
+        f"The model uses it: a shift to another label moves the answer {effects}. An effect of 1 "
+        "reverses the choice.",
+        f"{origins[0].upper()}{origins[1:]}.",
+    ]
+    if ANSWER not in set(tables["site_checks"].get("column", [])):
+        sentences.append(
+            "The table never varies the label apart from the answer, so the verdict is about that "
+            "split of the texts, under any name."
+        )
+    return sentences
+
+
+def _use(tables: Tables, part: str) -> list[str]:
+    verdicts = where(tables["verdicts"], part=part).dropna(subset="effect")
+    if verdicts.empty:
+        return []
+    if told := _told(verdicts, [USED]):
+        return _used(tables, verdicts[verdicts["position"].isin(told)])
+    openings = {
+        CONFOUNDED: "Its use is confounded {}",
+        READ_OUT: "It is read-out only {}",
+        DECODABLE: "The model is not shown to use it {}",
+    }
+    for word, opening in openings.items():
+        if len(found := where(verdicts, verdict=word)):
+            best = found.iloc[found["effect"].argmax()]
+            where_it_is = _place(tables, best["position"])
+            if where(tables.get("value_verdicts", found), verdict=USED).size:
+                where_it_is += ", over the whole table"
+            reason = _reason(best).removeprefix("use is not shown: ")
+            return [f"{opening.format(where_it_is)}: {reason}."]
+    return ["Use gets no verdict, since that is judged only where a probe has found something."]
+
+
+def _by_value(tables: Tables, part: str) -> list[str]:
+    """For each column of --across, the best verdict that each of its values earns."""
+    if "value_verdicts" not in tables:
+        return []
+    sentences = []
+    for column, rows in where(tables["value_verdicts"], part=part).groupby("across", sort=False):
+        best = rows.sort_values("verdict", key=lambda words: words.map(_BEST_FIRST.index))
+        clauses = [
+            f"“{row.verdict}” for {row.within}"
+            + ("" if pd.isna(row.effect) else f" (effect {row.effect:z.2f})")
+            for row in best.drop_duplicates("within").itertuples()
+        ]
+        sentences.append(f"Within each value of {column}, the best verdict is {_joined(clauses)}.")
+    return sentences
+
+
+def _strongest_heads(tables: Tables) -> str:
+    whole = where(tables["sites"], part="head", measure="whole").sort_values(
+        "value", ascending=False
+    )
+    strong = whole[whole["value"] >= _SHARE_OF_STRONGEST_HEAD * whole["value"].max()]
+    heads = list(
+        dict.fromkeys(site_name(row).removeprefix("head ") for _, row in strong.iterrows())
+    )
+    named = (
+        _joined(heads) if len(heads) <= 8 else f"{counted(len(heads), 'head')}, led by {heads[0]}"
+    )
+    return f"swapped whole, the heads with at least a quarter of the strongest effect are {named}"
+
+
+def _other_parts(tables: Tables, main: str) -> list[str]:
     clauses = []
     for part, verdicts in tables["verdicts"].groupby("part", sort=False):
-        found = set(verdicts["verdict"])
-        if part == "head" and USED in found:
-            whole = where(tables["sites"], part=part, measure="whole").nlargest(
-                _NAMED_HEADS, "value"
-            )
-            heads = dict.fromkeys(
-                site_name(row).removeprefix("head ") for _, row in whole.iterrows()
-            )
-            clauses.append(f"the heads that carry most are {_joined(list(heads))}")
-        elif part != main:
-            best = next(
-                word for word in (USED, DECODABLE, "inconclusive", "not decodable") if word in found
-            )
+        best = min(verdicts["verdict"], key=_BEST_FIRST.index)
+        if part != main:
             clauses.append(f"in {PART_NAMES[part]} the verdict is “{best}”")
+        if part == "head" and best == USED:
+            clauses.append(_strongest_heads(tables))
     sentence = "; ".join(clauses)
-    return f"{sentence[0].upper()}{sentence[1:]}." if clauses else None
+    return [f"{sentence[0].upper()}{sentence[1:]}."] if clauses else []
 
 
 def answer(tables: Tables) -> list[str]:
     if "verdicts" not in tables:
         return ["This study is not finished. Run its command again to carry on."]
+    if has_earlier_rules(tables["verdicts"]):
+        return [EARLIER_RULES]
     part = main_part(tables)
     behaviour, reading = _behaviour(tables), _reading(tables, part)
     first = [behaviour, reading] if "behaviour" in tables else [reading, behaviour]
-    more = [_use(tables, part), _other_parts(tables, part)]
-    return [*first, *filter(None, more), *transfer_sentences(tables, partial(_place, tables))]
+    more = [*_use(tables, part), *_other_parts(tables, part), *_by_value(tables, part)]
+    return [*first, *more, *transfer_sentences(tables, partial(_place, tables))]

@@ -13,7 +13,8 @@ _ACCURACIES: dict[str, Style] = {
 }
 _EFFECTS: dict[str, Style] = {
     "whole": {"color": "black", "label": "whole vector"},
-    "subspace": {"color": plotting.VERMILION, "marker": "o", "label": "label's subspace"},
+    "subspace": {"color": plotting.BLUE, "label": "label's subspace"},
+    "shift": {"color": plotting.VERMILION, "marker": "o", "label": "shift by the label alone"},
     "learned": {"color": plotting.PURPLE, "ls": "--", "label": "learned subspace"},
     "erased": {"color": plotting.ORANGE, "marker": "^", "label": "subspace erased"},
     "random": {"color": plotting.GREEN, "ls": ":", "label": "random change of equal norm"},
@@ -40,7 +41,7 @@ def site_map(tables: Tables, part: str) -> Figure:
             "Blues",
             chance,
         ),
-        ("subspace", "Where swapping it works (1 is a reversal)", "RdBu_r", -1),
+        ("shift", "Where a shift to another label works (1 is a reversal)", "RdBu_r", -1),
     ]
     maps = [described for described in maps if described[0] in set(sites["measure"])]
     figure, grid = panels(1, len(maps), sharex=True)

@@ -6,7 +6,9 @@ from functools import partial
 import pandas as pd
 
 from experiments.console import with_interval
-from experiments.method.maps.verdicts import RULE, overreaching, site_name
+from experiments.method.maps.learned import overreaching
+from experiments.method.maps.verdicts import RULE, site_name
+from experiments.method.vocabulary import EARLIER_RULES, has_earlier_rules
 from experiments.pages.dose import dose_sections
 from experiments.pages.page import Opening, Section, Tables
 from experiments.pages.report import Presentation
@@ -20,18 +22,18 @@ from experiments.table.report.transfer import transfer_sections
 _MAP = (
     "Each row is a position, named with its token in the sample text. A dark blue cell shows that "
     "a linear probe reads the label there. A dark red one, where there are swaps, shows that "
-    "putting another text's value into the label's subspace there changes the model's answer."
+    "shifting a text toward another label there changes the model's answer. In the last layer, "
+    "that can set the answer directly, and so shows no use."
 )
 _METHOD = (
     "The groups are dealt into three splits. The label's subspace is the span of the differences "
     "between the labels' mean activations in the first, and never sees the model's output. The "
     "second chooses the layer, and the third gives every number shown. A swap replaces a text's "
-    "part in the subspace by that of its source, a text with another label. The margin is the "
-    "log-probability of the answer less that of the foil, and an effect is the margin's drop over "
-    "twice its clean value. A probe is a logistic regression, fitted and chosen on the first two "
-    "splits. Where the label fixes the answer, late layers at the last token may hold nothing but "
-    "the answer itself, so use at earlier positions and layers says more. A subspace also carries "
-    "whatever is correlated with the label in this table."
+    "part in the subspace by that of its source, a text with another label. A shift adds the mean "
+    "of the source's label less that of the text's own, and the verdict rests on it. The margin is "
+    "the log-probability of the answer less that of the foil, and an effect is the margin's drop "
+    "over twice its clean value. A probe is a logistic regression, fitted and chosen on the first "
+    "two splits. Near-copies stay in one split, and so does each word that carries the label."
 )
 _LEARNED = (
     "At these sites a learned direction moves the answer, although swapping the whole vector does "
@@ -44,7 +46,9 @@ _LEARNED = (
 
 def short_verdicts(verdicts: pd.DataFrame) -> pd.DataFrame:
     shown = verdicts.assign(site=[site_name(row) for _, row in verdicts.iterrows()])
-    return shown[["position", "part", "site", "verdict", "note"]]
+    return shown.filter(
+        ["across", "within", "position", "part", "site", "verdict", "origin", "note"]
+    )
 
 
 def _runs(tables: Tables) -> dict[str, Tables]:
@@ -108,22 +112,29 @@ def _part_sections(tables: Tables, part: str, suffix: str) -> Iterator[Section]:
         yield Section(
             f"Swapping the label in {PART_NAMES[part]}{suffix}",
             "Where the label's subspace matches the whole vector, it carries all that the site "
-            "passes on. The two controls should stay near 0. Erasing sets the subspace to the "
-            "labels' common mean, and so gives about half the effect of a swap.",
+            "passes on. The shift leaves out all but the label. The two controls should stay near "
+            "0. Erasing sets the subspace to the labels' common mean, and so gives about half the "
+            "effect of a swap.",
             figure=(f"swaps_{part}{suffix}", partial(figures.curves, tables, part, effects=True)),
         )
 
 
 def _evidence(tables: Tables, suffix: str) -> Iterator[Section]:
-    yield Section(f"Verdicts{suffix}", RULE, short_verdicts(tables["verdicts"]))
+    rule = EARLIER_RULES if has_earlier_rules(tables["verdicts"]) else RULE
+    yield Section(f"Verdicts{suffix}", rule, short_verdicts(tables["verdicts"]))
+    if "value_verdicts" in tables:
+        text = "The same study, on the rows of each value by themselves."
+        yield Section(f"Verdicts by value{suffix}", text, short_verdicts(tables["value_verdicts"]))
     if "behaviour" in tables:
-        behaviour = tables["behaviour"]
+        behaviour = pd.concat([tables["behaviour"], tables.get("value_behaviour")])
+        shown = ["within", "accuracy", "logit_difference", "top_1", "probability", "n"]
         yield Section(
             f"Can the model do the task?{suffix}",
-            "How often it prefers the answer to the foil, and by how many logits.",
-            behaviour.assign(accuracy=with_interval(behaviour, "accuracy"))[
-                ["accuracy", "logit_difference", "n", "can_do_task"]
-            ],
+            "How often it prefers the answer to the foil, and by how many logits; how often the "
+            "answer is its first choice; and the probability that it gives the two together.",
+            behaviour.assign(accuracy=with_interval(behaviour, "accuracy")).filter(
+                [*shown, "can_do_task"]
+            ),
         )
     yield from transfer_sections(tables, suffix)
     yield from dose_sections(tables)
@@ -135,15 +146,16 @@ def _evidence(tables: Tables, suffix: str) -> Iterator[Section]:
         yield from _part_sections(tables, part, suffix)
     yield from _head_sections(tables, suffix)
     if len(flagged := overreaching(tables["sites"])):
-        shown = flagged.assign(site=[site_name(row) for _, row in flagged.iterrows()])
-        shown = shown[["position", "part", "site", "value", "value_whole"]]
-        table = shown.rename(columns={"value": "learned", "value_whole": "whole vector"})
+        table = flagged.assign(site=[site_name(row) for _, row in flagged.iterrows()])
+        table = table[["position", "part", "site", "value", "value_whole"]]
+        table = table.rename(columns={"value": "learned", "value_whole": "whole vector"})
         yield Section(f"Why a learned direction earns nothing{suffix}", _LEARNED, table)
     checks = tables["site_checks"]
     checks = checks.assign(margin=with_interval(checks, "margin"))
     yield Section(
         f"Every check{suffix}",
-        "A margin is a measure less its baseline, with a 95% interval over test groups.",
+        "A margin is a measure less its baseline, with a 95% interval over test groups. These "
+        "p-values are not yet corrected.",
         checks[["position", "part", "layer", "check", "margin", "p", "passed"]],
         folded=True,
     )

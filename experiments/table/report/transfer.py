@@ -1,6 +1,6 @@
 """How a subspace that was fitted on some values of a column does on another."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import pandas as pd
@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 
 from experiments.console import with_interval
 from experiments.method.maps.transfer import OTHERS
+from experiments.method.vocabulary import REVERSED
 from experiments.pages.page import Section, Tables
 from experiments.pages.plotting import heat, panels
 from experiments.pages.wording import listed
@@ -17,7 +18,7 @@ from experiments.run_folder.folder import unique_slug
 _CELL = ["fitted_on", "tested_on"]
 _PANELS = {
     "probe": "Accuracy in the model",
-    "subspace": "Effect of a swap",
+    "shift": "Effect of a shift",
     "untrained": "Accuracy in an untrained model",
     "words": "Accuracy of the words alone",
 }
@@ -25,8 +26,13 @@ _TEXT = (
     "Each row fits the label's subspace on one value, or on all but the tested one, and each "
     "column tests it on held-out groups of a value. The diagonal shows what that value's own "
     "subspace does. A cell shows transfer where the model beats both the untrained model and the "
-    "words alone. Swaps are left out for a value in which the model cannot do the task."
+    "words alone, and a red one is reversed. A row's own values choose its layer, which is in "
+    "brackets. Shifts are left out for a value in which the model cannot do the task."
 )
+
+
+def _chosen(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows[rows["chosen"].ne(False)] if "chosen" in rows else rows
 
 
 def _between_values(rows: pd.DataFrame) -> pd.DataFrame:
@@ -43,10 +49,15 @@ def _sentence(column: str, place: str, rows: pd.DataFrame) -> str:
         f"of another {place} in {reads.sum()} of {len(passed)} cases, and beats the untrained "
         f"model and the words alone in {clearly.sum()}"
     )
-    if "subspace" not in passed:
-        return f"{sentence}."
-    swaps = passed["subspace"].dropna()
-    return f"{sentence}; its swap moves the answer in {swaps.eq(True).sum()} of {len(swaps)}."
+    if "shift" in passed:
+        shifts = passed["shift"].dropna()
+        sentence += f"; its shift moves the answer in {shifts.eq(True).sum()} of {len(shifts)}"
+    reversals = [
+        f"from {cell.fitted_on} to {cell.tested_on} ({cell.value:z.2f} "
+        f"{'accuracy' if cell.measure == 'probe' else 'effect'} at layer {cell.layer:.0f})"
+        for cell in where(cells, verdict=REVERSED).drop_duplicates(_CELL).itertuples()
+    ]
+    return f"{sentence}. It is reversed {listed(reversals)}." if reversals else f"{sentence}."
 
 
 def _places(tables: Tables) -> Iterator[tuple[str, str, str, pd.DataFrame]]:
@@ -54,7 +65,7 @@ def _places(tables: Tables) -> Iterator[tuple[str, str, str, pd.DataFrame]]:
     if "transfer" in tables:
         for key, rows in tables["transfer"].groupby(["across", "position", "part"], sort=False):
             if "probe" in set(rows["measure"]):
-                yield *key, rows
+                yield *key, _chosen(rows)
 
 
 def transfer_sentences(tables: Tables, place: Callable[[str], str]) -> list[str]:
@@ -63,6 +74,11 @@ def transfer_sentences(tables: Tables, place: Callable[[str], str]) -> list[str]
     places = sorted(_places(tables), key=lambda found: (found[2] == "block", order.index(found[1])))
     found = {column: _sentence(column, place(at), rows) for column, at, _, rows in places}
     return list(found.values())
+
+
+def _with_layer(fitted_on: str, layers: Sequence[float]) -> str:
+    known = [f"{layer:.0f}" for layer in layers if pd.notna(layer)]
+    return f"{fitted_on} (layer {', '.join(known)})" if known else fitted_on
 
 
 def _matrices(rows: pd.DataFrame) -> Figure:
@@ -76,10 +92,10 @@ def _matrices(rows: pd.DataFrame) -> Figure:
     for axes, measure in zip(grid, measures, strict=False):
         values = where(rows, measure=measure).pivot_table("value", *_CELL)
         values = values.reindex(index=fitted, columns=tested)
-        if measure == "subspace":
-            heat(axes, values, "RdBu_r", -1, 1)
-        else:
-            heat(axes, values, "Blues", probes["chance"].min(), 1)
+        layers = where(rows, measure=measure).groupby("fitted_on")["layer"].unique()
+        values.index = [_with_layer(name, layers.get(name, [])) for name in fitted]
+        chance = probes["chance"].min()
+        heat(axes, values, "RdBu", -1 if measure == "shift" else 2 * chance - 1, 1)
         axes.set(title=_PANELS[measure], xlabel="Tested on", ylabel="Fitted on")
         if len(tested) > 4:
             axes.tick_params(axis="x", labelrotation=90)
@@ -95,6 +111,6 @@ def transfer_sections(tables: Tables, suffix: str) -> Iterator[Section]:
         yield Section(
             f"Every cell: {column}, {part} at {position}{suffix}",
             "For a baseline, passed means that the model beats it.",
-            shown[[*_CELL, "layer", "measure", "value", "passed"]],
+            shown.filter([*_CELL, "layer", "measure", "value", "passed", "verdict"]),
             folded=True,
         )

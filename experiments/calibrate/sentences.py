@@ -1,0 +1,134 @@
+"""Tables of short sentences for a real model, whose labels have a known status. The words are
+model-written."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from numpy.random import Generator
+
+_ROWS = 200
+_BEINGS, _THINGS, _PLACES = (
+    words.split()
+    for words in (
+        """girl boy dog cat player doctor teacher student farmer bird horse writer driver worker
+        officer artist singer lawyer soldier pilot nurse actor king guard""",
+        """key book car door table house road chair window picture letter machine engine ship train
+        truck stone tree flower bottle plate ball coin song""",
+        """wall river gate bridge garden kitchen station market school church office hill lake park
+        street tower bank beach forest field store hotel castle camp""",
+    )
+)
+_PREPOSITIONS = ("near", "by", "behind", "beside", "at", "outside")
+_VERBS = ("is", "are")
+
+
+class Case(NamedTuple):
+    table: Callable[[Generator], pd.DataFrame]
+    at: str
+    held: bool | None
+    used: bool | None
+    """None where the table does not ask."""
+    layers: Sequence[int] | None = None
+    within: str | None = None
+    """The value of the column `context` whose verdict counts."""
+
+
+def _sentences(rng: Generator, nouns: np.ndarray, is_plural: np.ndarray) -> pd.DataFrame:
+    """Such as "The keys near the wall", with the verb that agrees. A group is a noun."""
+    subjects = pd.Series(nouns) + np.where(is_plural, "s", "")
+    places = rng.choice(_PLACES, len(nouns))
+    endings = " " + pd.Series(rng.choice(_PREPOSITIONS, len(nouns))) + " the " + places
+    columns = {
+        "text": "The " + subjects + endings,
+        "label": np.where(is_plural, "plural", "singular"),
+        "subject": subjects,
+        "answer": np.where(is_plural, *_VERBS[::-1]),
+        "foil": np.where(is_plural, *_VERBS),
+        "group": nouns,
+    }
+    return pd.DataFrame(columns)
+
+
+def number(rng: Generator, plural: float = 0.5) -> pd.DataFrame:
+    return _sentences(rng, rng.choice(_BEINGS + _THINGS, _ROWS), rng.random(_ROWS) < plural)
+
+
+def correlate(rng: Generator, agreement: float) -> pd.DataFrame:
+    """The label is animacy, which agrees with the number in this share of the rows."""
+    is_plural = rng.random(_ROWS) < 0.5
+    is_being = is_plural == (rng.random(_ROWS) < agreement)
+    nouns = np.where(is_being, rng.choice(_BEINGS, _ROWS), rng.choice(_THINGS, _ROWS))
+    return _sentences(rng, nouns, is_plural).assign(label=np.where(is_being, "being", "thing"))
+
+
+def beside_a_rival(rng: Generator) -> pd.DataFrame:
+    table = correlate(rng, 0.8).rename(columns={"label": "animacy"})
+    return table.assign(label=table["answer"].map({"is": "singular", "are": "plural"}))
+
+
+def independent(rng: Generator) -> pd.DataFrame:
+    """The label is the place. The sentence goes on, so that its last token does not give it."""
+    table = number(rng)
+    return table.assign(label=table["text"].str.split().str[-1], text=table["text"] + " there")
+
+
+def coin_for_each_word(rng: Generator) -> pd.DataFrame:
+    """Each of 30 subjects has a coin of its own. The table's groups are the places."""
+    words = rng.integers(30, size=_ROWS)
+    nouns, is_plural, coins = rng.permutation(_BEINGS + _THINGS), *(rng.random((2, 30)) < 0.5)
+    table = _sentences(rng, nouns[words], is_plural[words])
+    labels = np.where(coins[words], "heads", "tails")
+    return table.assign(label=labels, group=table["text"].str.split().str[-1])
+
+
+def near_copies(rng: Generator) -> pd.DataFrame:
+    """Random labels, each on three wordings of one text."""
+    first, second = (number(rng)["text"][: _ROWS // 3].str.lower() for _ in range(2))
+    texts = pd.DataFrame({"text": first + " faced " + second})
+    texts["label"] = rng.choice(["heads", "tails"], len(texts))
+    copies = [texts.assign(text=start + texts["text"]) for start in ("Then ", "Well, ", "And so ")]
+    return pd.concat(copies, ignore_index=True)
+
+
+def damage(rng: Generator) -> pd.DataFrame:
+    """The foil has nothing to do with the label, so a shift can only take the answer away."""
+    return number(rng).assign(foil=rng.choice(["will", "can", "could"]))
+
+
+def in_some_contexts(rng: Generator) -> pd.DataFrame:
+    """In half of the rows, a new subject follows and the first one's number is beside the point."""
+    table, is_moot = number(rng), rng.random(_ROWS) < 0.5
+    table.loc[is_moot, "text"] += " fell, and now I"
+    table.loc[is_moot, ["answer", "foil"]] = "am", "is"
+    return table.assign(context=np.where(is_moot, "moot", "agreement"))
+
+
+def many_labels(rng: Generator) -> pd.DataFrame:
+    """The label is one of 12 places, which the model has to repeat."""
+    places, nouns = rng.choice(rng.permutation(_PLACES)[:12], _ROWS), rng.choice(_BEINGS, _ROWS)
+    walks = zip(nouns, rng.choice(_PREPOSITIONS, _ROWS), places, strict=True)
+    texts = [f"The {who} sat {at} the {place}. The {who} sat {at} the" for who, at, place in walks]
+    return pd.DataFrame({"text": texts, "label": places, "answer": places, "group": nouns})
+
+
+CASES = {
+    **{
+        f"a correlate at {share}": Case(partial(correlate, agreement=share), "subject", None, False)
+        for share in (0.7, 0.8, 0.9)
+    },
+    "an independent label": Case(independent, "last", None, False),
+    "a coin for each word": Case(coin_for_each_word, "subject", False, False),
+    "near-copies": Case(near_copies, "mean", False, None),
+    "the answer's logit alone": Case(number, "last", True, False, layers=(0, 1, 5)),
+    "damage alone": Case(damage, "subject", True, False),
+    "where it does not matter": Case(in_some_contexts, "subject", True, False, within="moot"),
+    "two labels": Case(number, "subject", True, True),
+    "many labels": Case(many_labels, "last", True, True),
+    "unbalanced labels": Case(partial(number, plural=0.15), "subject", True, True),
+    "only some contexts": Case(in_some_contexts, "subject", True, True),
+    "where it matters": Case(in_some_contexts, "subject", True, True, within="agreement"),
+    "beside a rival": Case(beside_a_rival, "subject", True, True),
+}

@@ -1,0 +1,58 @@
+"""How much of the concept subspace is simply the logits of the tokens that come next."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+from scipy.linalg import orth
+
+from experiments.fars.causal.effects import Recording
+from experiments.fars.causal.patch import concept_basis
+from experiments.fars.design import DesignError
+from stats.checks import Matrix, group_means
+from stats.edits import Edit, Site
+from stats.inputs import Inputs
+from stats.subspace import Basis
+
+_MOST_OF_THE_WIDTH = 1 / 8  # more tokens would span so much that any subspace overlaps them
+
+
+def _next_tokens(recording: Recording) -> pd.Series:
+    """Each text's likeliest. Its last activation fixes that, so one token of it is enough."""
+    last = Site(recording.activations.shape[1] - 1)
+    inputs = Inputs.at_last_tokens([ids[-1:] for ids in recording.prompts.values()])
+    edit = Edit.swap(last, recording.activations[list(recording.prompts), -1])
+    found = {text: int(logits.argmax()) for text, logits in recording.model.logits(inputs, [edit])}
+    return pd.Series([found[text] for text in range(len(inputs))], list(recording.prompts))
+
+
+def unembedding_basis(recording: Recording) -> Basis:
+    """Spans the directions, after the last block, that set the commonest next tokens against each
+    other. They are gradients, and so include the gains of the final norm."""
+    _, depth, width = recording.activations.shape
+    tokens = _next_tokens(recording)
+    commonest, *others = tokens.value_counts().index[: 1 + int(_MOST_OF_THE_WIDTH * width)]
+    if not others:
+        raise DesignError("the model would write the same token after every text")
+    prompts = [recording.prompts[(tokens == token).idxmax()] for token in others]
+    answers, foils = [[token] for token in others], [[commonest]] * len(others)
+    inputs = Inputs(prompts, [[len(ids) - 1] for ids in prompts], answers, foils=foils)
+    (gradients,) = recording.model.gradients(inputs, [Site(depth - 1)]).values()
+    return orth(gradients.T.astype(np.float64)).T
+
+
+def share_along(differences: Matrix, directions: Basis) -> float:
+    return float(((differences @ directions.T) ** 2).sum() / (differences**2).sum())
+
+
+def unembedding_overlap(recording: Recording, layers: Sequence[int], k: int) -> pd.DataFrame:
+    """At each layer, the share of the centroids' variance in the subspace that lies along the
+    unembedding, beside that of a random subspace."""
+    design, unembedding, rows = recording.design, unembedding_basis(recording), []
+    for layer in layers:
+        x = recording.activations[:, layer].astype(np.float64)
+        basis, centroids = concept_basis(x, design, slice(None), k), group_means(x, design.concept)
+        inside = (centroids - centroids.mean(axis=0)) @ basis.T @ basis
+        rows.append({"layer": layer, "share": share_along(inside, unembedding)})
+    rank, width = unembedding.shape
+    return pd.DataFrame(rows).assign(chance=rank / width, tokens=rank + 1)
