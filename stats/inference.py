@@ -105,6 +105,15 @@ def sign_flip_p(values: ArrayLike, *, permutations: int = 1000, seed: int = 0) -
     return float(p_value(values.mean(), signs @ values / len(values)))
 
 
+def sign_flip_bound(values: Float[np.ndarray, " unit"]) -> float:
+    """Hoeffding's bound on that p. It reaches below what a fixed number of draws can show.
+
+    >>> sign_flip_bound(np.ones(20)) < 1e-4, sign_flip_bound(-np.ones(20))
+    (True, 1.0)
+    """
+    return float(np.exp(-(values.sum() ** 2) / (2 * values @ values))) if values.sum() > 0 else 1.0
+
+
 def shuffles(
     strata: Int[np.ndarray, " unit"], count: int, rng: np.random.Generator
 ) -> Int[np.ndarray, "draw unit"]:

@@ -60,10 +60,11 @@ def without_markers(labels: Column, markers: Sequence[int], seed: int) -> Column
     """The labels, with the other values dealt at random to the rows that hold a marker. An eraser
     that is fitted to them leaves alone what tells a marker from the rest.
 
-    A variable with fewer than two other values is a flag or a sign, and stays as it is.
+    A variable with fewer than two other values is a flag or a sign, and one that goes below the
+    markers is a signed number. Both stay as they are.
     """
     is_marker = np.isin(labels, markers)
-    if len(np.unique(labels[~is_marker])) < 2:
+    if len(np.unique(labels[~is_marker])) < 2 or labels.min() < min(markers):
         return labels
     dealt = labels.copy()
     dealt[is_marker] = np.random.default_rng(seed).choice(labels[~is_marker], is_marker.sum())

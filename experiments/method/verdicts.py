@@ -122,7 +122,7 @@ def _use(checks: pd.DataFrame | None, exact_match: float) -> tuple[str, str]:
         return DECODABLE, UNTESTED + ("run rasp-erase" if checks is None else "nothing to erase")
     last = where(checks, read_out=True)
     if len(last) and not why_erasure_fails(last):
-        return READ_OUT, "erasing it works only after the last block, where that removes the output"
+        return READ_OUT, "erasing it is shown to work only after the last block, at the output"
     if failure := why_erasure_fails(deciding_erasures(checks)):
         return DECODABLE, failure
     tied = checks["inseparable_from"].iloc[0]

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
+
+import pandas as pd
 
 from experiments.console import note
 from experiments.method.findings import Findings
@@ -88,20 +89,29 @@ class Results:
             tables |= program_tables(plan)
         Findings(tables).write(self.run, self.labels, derived=True)
 
-    def _judge_and_draw(self, plan: Plan) -> None:
-        self._describe_program(plan)
-        tables = self.run.tables()
-        # The later stages hang on the probes, so theirs is the revision of them all.
-        if "probes" in tables and self.run.finished["probe"].get("revision") == REVISIONS["probe"]:
-            verdicts = judge_variables(tables, self.exact_match())
-            if "interchange_pairs" in tables:
-                verdicts = verdicts.merge(interchange_verdicts(tables, self.exact_match()))
-            elif self.exact_match() < COMPETENT:
-                verdicts = verdicts.assign(interchange=NOT_TESTED, interchange_reason=UNABLE)
-            Findings({"verdicts": verdicts}).write(self.run, self.labels, derived=True)
-        draw_report(self.run, PRESENTATION)
+    def _verdicts(self) -> pd.DataFrame:
+        tables, exact_match = self.run.tables(), self.exact_match()
+        verdicts = judge_variables(tables, exact_match)
+        if "interchange_pairs" in tables:
+            return verdicts.merge(interchange_verdicts(tables, exact_match))
+        if exact_match < COMPETENT:
+            return verdicts.assign(interchange=NOT_TESTED, interchange_reason=UNABLE)
+        return verdicts
 
     def report(self, plan: Plan) -> tuple[Tables, Path]:
-        shown = repr((plan.source, plan.names, plan.hashes))
-        path = self.run.ensure_derived(partial(self._judge_and_draw, plan), also=shown)
+        # The later stages hang on the probes. What earlier rules made cannot be judged again.
+        probe = self.run.finished.get("probe")
+        is_outdated = probe is not None and probe.get("revision") != REVISIONS["probe"]
+        kept = self.run.derived_tables().get("verdicts") if is_outdated else None
+
+        def judge_and_draw() -> None:
+            self._describe_program(plan)
+            verdicts = self._verdicts() if probe and not is_outdated else kept
+            if verdicts is not None:
+                Findings({"verdicts": verdicts}).write(self.run, self.labels, derived=True)
+            draw_report(self.run, PRESENTATION)
+
+        path = self.run.ensure_derived(
+            judge_and_draw, also=repr((plan.source, plan.names, plan.hashes))
+        )
         return self.run.tables(), path

@@ -184,10 +184,12 @@ class RunFolder:
     def tables(self) -> dict[str, pd.DataFrame]:
         """Every table of a finished stage or derived from them, by name."""
         owned = [name for record in self.finished.values() for name in record["outputs"]]
-        return self._tables_among(owned) | self.derived_tables()
+        return self._tables_among([*owned, *self._manifest["derived"]])
 
     def derived_tables(self) -> dict[str, pd.DataFrame]:
-        return self._tables_among(self._manifest["derived"])
+        """Those that have not been deleted."""
+        present = [name for name in self._manifest["derived"] if (self.path / name).exists()]
+        return self._tables_among(present)
 
     def _tables_among(self, files: Sequence[str]) -> dict[str, pd.DataFrame]:
         paths = map(Path, files)

@@ -10,6 +10,7 @@ from typing import Any
 import pandas as pd
 
 from experiments.console import Outcome, note
+from experiments.method.vocabulary import RULES
 from experiments.pages.report import draw_report
 from experiments.pages.wording import listed
 from experiments.report import ANY_STUDY
@@ -27,8 +28,8 @@ _FILE_OPTIONS = ("--stimuli", "--model", "--activations", "--untrained")
 
 
 def _key(job: Job, folder: Path) -> str:
-    """Changes with the job's arguments, and with any file or model folder that they name."""
-    found: list[object] = [job.arguments]
+    """Changes with the rules, the job's arguments, and any file or model folder that they name."""
+    found: list[object] = [job.arguments, RULES]
     for word in job.arguments[1:]:
         option, _, value = word.partition("=")
         path = folder / (value if option in _FILE_OPTIONS else word)

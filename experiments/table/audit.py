@@ -54,7 +54,7 @@ def _regrouping(grouping: Grouping) -> Iterator[Finding]:
     if grouping.near_copies:
         yield "near-copies", f"{counted(grouping.near_copies, 'group')} joined to one much like it"
     if grouping.held_out:
-        yield "words that carry the label, and are held out", grouping.held_out
+        yield "held out, since they carry the label", grouping.held_out
     if grouping.not_held_out:
         yield "words that carry the label, and cannot be held out", grouping.not_held_out
 

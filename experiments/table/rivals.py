@@ -36,7 +36,9 @@ def _answer(table: pd.DataFrame, design: Design, answers: Codes, foils: Codes) -
     that the source's label leaves open which is the foil. Nor if one label holds both ways of a
     choice, since something else then makes that choice."""
     labels, rows = design.labels, _with_sources(design)
-    leaves_open = not _fixes([answers[rows], labels[design.sources[rows]]], foils[rows])
+    # A foil that the table states may depend on the row's own answer too, as was does on were.
+    own = [answers[rows]] if "foil" in table or "pair" in table else []
+    leaves_open = not _fixes([*own, labels[design.sources[rows]]], foils[rows])
     lumps = leaves_open and not _fixes([labels[rows]], answers[rows])
     choices = pd.MultiIndex.from_arrays([labels[rows], answers[rows], foils[rows]])
     both_ways = choices.isin(choices.swaplevel(1, 2)).mean() > 0.25

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import pandas as pd
 
@@ -51,7 +52,7 @@ class LabelledTexts:
     def other_columns(self) -> list[str]:
         return [name for name in self.table if name.startswith(USER_COLUMN)]
 
-    @property
+    @cached_property
     def quoting_columns(self) -> list[str]:
         """The other columns whose every cell is a part of its text, as that of a position is."""
 

@@ -9,13 +9,15 @@ from sklearn.linear_model import LinearRegression
 from tokenizers import processors
 
 from experiments.calibrate.sentences import coin_for_each_word, correlate
+from experiments.method.checks import Check
 from experiments.method.maps.design import FIT, TEST, VALIDATION
-from experiments.method.maps.verdicts import Context, judge_places
+from experiments.method.maps.verdicts import Context, judge_places, site_checks
 from experiments.resources.language_model import Loaded, ModelSource
 from experiments.resources.loading import Loading
 from experiments.table.positions import quoted_end
 from experiments.table.question import make_question, read_study_table
 from llm_bridge.loading.prompts import PromptFormat
+from stats.edits import Site
 from tests.command_line import subspan
 from tests.manual import DOCS
 from tests.tiny_models import save_tiny, tiny_model
@@ -243,6 +245,20 @@ def test_a_close_call_does_not_survive_the_company_of_other_positions():
     close.loc[close["role"] == "reading", "p"] = 0.001
     unused = checks((0.3, 0.1), (0, 0.1), position="first")
     assert "among this many verdicts" in verdicts(close, unused)["note"][0]
+
+
+def test_a_clear_lead_survives_a_correction_over_hundreds_of_verdicts():
+    design = read(EXAMPLES / "sentiment.csv").design
+    lead = design.above_chance(np.ones(len(design.rows(TEST))))
+    (p,) = site_checks("reading", [Check("", "probe")], {"probe": lead}, Site(0), design)["p"]
+    assert 0.5**64 < p < 0.05 / 1000
+
+
+def test_a_label_that_lumps_answers_together_is_not_the_answer_even_if_none_repeats():
+    rows = np.arange(60)
+    table = pd.DataFrame({"text": rows, "label": rows % 2, "answer": rows + 100})
+    assert not read(table).rivals[0].may_be_label
+    assert read(table.assign(foil=rows + 200)).rivals[0].may_be_label
 
 
 def splits_of(found, column):

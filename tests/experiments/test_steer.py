@@ -74,7 +74,9 @@ def test_a_planted_variable_is_steered_and_an_unread_one_is_not(planted_folder, 
 
     shifts = {}
     for world in ("used", "held but unread"):
-        result = subspan.ask(table(world, 0), planted_folder, at="last", out=tmp_path / world)
+        rows = table(world, 0)
+        rows["foil"] = (rows["answer"] + np.where(rows["text"].str[2] == "0", 1, -1)) % 4
+        result = subspan.ask(rows, planted_folder, at="last", out=tmp_path / world)
         toward = result.tables["examples"]["label"].iloc[0]
         succeed("steer", result.path, "--toward", toward, "--strength=1", "--max-new-tokens=1")
         dose = where(subspan.load(result.path).tables["dose"], strength=1)

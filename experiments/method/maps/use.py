@@ -17,6 +17,8 @@ from experiments.method.maps.verdicts import site_checks
 from stats.edits import EMBEDDING, Edit, Site
 from stats.inputs import Ragged
 
+_BYSTANDERS_TRIED = 20
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -66,14 +68,16 @@ def beats_controls(tested: Candidate) -> pd.DataFrame:
     return pd.concat([tested.checks("use", checks, evidence), whole])
 
 
-def _bystanders(answers: Ragged, foils: Ragged, rows: Rows, seed: int) -> dict[int, tuple]:
+def _bystanders(
+    answers: Ragged, foils: Ragged, rows: Rows, seed: int
+) -> dict[int, tuple[int, ...]]:
     """For each row that can have one, another of the table's answers. It is no longer than the
     row's own, so it fits the context."""
     rng, found = np.random.default_rng(seed), {}
     known = sorted({tuple(ids) for ids in [*answers, *foils] if len(ids)})
     for row in rows:
         own = tuple(answers[row]), tuple(foils[row])
-        for at in rng.permutation(len(known))[:20]:
+        for at in rng.permutation(len(known))[:_BYSTANDERS_TRIED]:
             other = known[at]
             begins = any(ids[: len(other)] == other[: len(ids)] for ids in own)
             if not begins and len(other) <= max(map(len, own)):
@@ -117,7 +121,8 @@ def survives_rival(tested: Candidate, rival: Rival) -> pd.DataFrame:
     edits = {"adjusted": Edit.steer(tested.site, adjusted), "half": tested.edit("shift")}
     clean, drops = tested.drops(edits)
     drops["half"] /= 2
-    kept = comparable if comparable.any() else ~comparable
+    # Where no row can be compared, all count, with no effect.
+    kept = comparable | ~comparable.any()
     evidence = {
         name: by_group((found * comparable)[kept] / (2 * clean.mean()), tested.rows[kept], design)
         for name, found in drops.items()
@@ -126,7 +131,7 @@ def survives_rival(tested: Candidate, rival: Rival) -> pd.DataFrame:
         Check(f"move the answer apart from {rival.name}", "adjusted", smallest=LEAST_EFFECT),
         Check(f"keep half its effect apart from {rival.name}", "adjusted", "half", smallest=0),
     ]
-    disagreeing = rival.disagreeing(design) if comparable.any() else 0
+    disagreeing = max(1, rival.disagreeing(design)) if comparable.any() else 0
     return tested.checks("rival", checks, evidence).assign(
         column=rival.name, disagreeing=disagreeing
     )

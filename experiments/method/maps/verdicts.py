@@ -27,7 +27,7 @@ from experiments.method.vocabulary import (
 )
 from experiments.run_folder.files import where
 from stats.edits import Site
-from stats.inference import holm
+from stats.inference import holm, sign_flip_bound
 
 FEWEST_TEST_GROUPS = 5  # with fewer, no test that flips their signs can reach p ≤ 0.05
 FROM_EMBEDDING, COMPUTED, FROM_READ_OUT = "embedding", "computed", "read-out"
@@ -71,6 +71,12 @@ def site_checks(
     groups = len(set(design.groups[design.rows(TEST)]))
     table = check_table(checks, evidence, design.seed)
     table["passed"] &= groups >= FEWEST_TEST_GROUPS
+    # A correction over hundreds of verdicts needs smaller p-values than the draws can give.
+    leads = (
+        evidence[check.measure].values - (evidence[check.rival].values if check.rival else 0)
+        for check in checks
+    )
+    table["p"] = np.minimum(table["p"], list(map(sign_flip_bound, leads)))
     smallest = [check.smallest for check in checks]
     return table.assign(**site_columns(site), role=role, smallest=smallest, test_groups=groups)
 
@@ -95,6 +101,10 @@ def _more_groups(check: pd.Series, context: Context) -> str:
     return f"{groups} test groups cannot tell: add rows, for about {times} times as many {what}"
 
 
+def _token_gives_it(chance: pd.Series) -> bool:
+    return chance["token_accuracy"] >= _TOKEN_GIVES_IT
+
+
 def _unread(checks: pd.DataFrame, p: float, context: Context) -> Verdict | None:
     """`p` is that of the probe, corrected."""
     chance, below = (where(checks, measure=name).iloc[0] for name in ("probe", "error"))
@@ -104,7 +114,7 @@ def _unread(checks: pd.DataFrame, p: float, context: Context) -> Verdict | None:
             "each would be read as well: add rows with new words, for six or more to a label, and "
             "one in each text"
         )
-        return Verdict(INCONCLUSIVE, chance, [note])
+        return Verdict(TRIVIAL if _token_gives_it(chance) else INCONCLUSIVE, chance, [note])
     if p <= ALPHA:
         return None
     if below["passed"]:
@@ -190,11 +200,13 @@ def _rivalled(checks: pd.DataFrame) -> tuple[str, str] | None:
 
 def origin(checks: pd.DataFrame) -> str:
     """Where most of a shift's effect comes from."""
+    if checks["read_out"].any():
+        return FROM_READ_OUT
     early, written = (where(checks, measure=name).iloc[0] for name in ("embedding", "written"))
     if early["passed"] and early["value"] >= checks["value"].iloc[0] / 2:
         return FROM_EMBEDDING
     goes_with_it = written["passed"] and written["margin"] >= written["value"] / 2
-    return FROM_READ_OUT if goes_with_it or checks["read_out"].any() else COMPUTED
+    return FROM_READ_OUT if goes_with_it else COMPUTED
 
 
 def _deciding(checks: pd.DataFrame) -> pd.DataFrame:
@@ -211,7 +223,10 @@ def _use(checks: pd.DataFrame, chance: pd.Series, p: float, context: Context) ->
         word, note = rivalled
         return Verdict(word, shift if word == CONFOUNDED else chance, [note])
     if shift["read_out"]:
-        note = "a shift works only in the last block, where it can set the answer directly"
+        note = (
+            "a shift works in the last block, where it can set the answer directly, and in no "
+            "earlier one that was studied"
+        )
         return Verdict(READ_OUT, shift, [note], origin(checks))
     is_the_answer = ANSWER not in set(checks["column"])
     return Verdict(
@@ -242,7 +257,7 @@ def _verdict(
         found = Verdict(DECODABLE, chance, [f"use is not tested: {reason}"])
     else:
         found = _use(use, chance, p["use"], context)
-    if chance["token_accuracy"] >= _TOKEN_GIVES_IT:
+    if _token_gives_it(chance):
         return _trivial(found, chance, was_swapped=use is not None)
     return found._replace(notes=[*found.notes, *_ties(reading)])
 

@@ -121,8 +121,8 @@ def _read_out(verdicts: pd.DataFrame) -> list[str]:
     if (found := where(verdicts, verdict=READ_OUT)).empty:
         return []
     return [
-        f"Erasing {_names(found, verdicts)} hurts only after the last block, where it removes the "
-        "output itself, so that shows no use."
+        f"Erasing {_names(found, verdicts)} is shown to hurt only after the last block, where it "
+        "removes the output itself, so that shows no use."
     ]
 
 

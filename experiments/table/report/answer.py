@@ -104,12 +104,13 @@ def _behaviour(tables: Tables) -> str:
             f"first choice for {found['top_1']:.0%}, and the two have a probability of "
             f"{found['probability']:.2g} together."
         )
+    untested = "use is not tested" + (" over the whole table" if "value_verdicts" in tables else "")
     if found["failed_label"]:
         return (
             f"{sentence}, but for only {found['failed_accuracy']:.0%} of those labelled "
-            f"{found['failed_label']}. So it cannot do the task, and use is not tested."
+            f"{found['failed_label']}. So it cannot do the task, and {untested}."
         )
-    return f"{sentence}, which does not show that it can do the task, so use is not tested."
+    return f"{sentence}, which does not show that it can do the task, so {untested}."
 
 
 def _variable(examples: pd.DataFrame) -> str:
@@ -174,11 +175,17 @@ def _use(tables: Tables, part: str) -> list[str]:
     if verdicts.empty:
         return []
     if told := _told(verdicts, [USED]):
-        return _used(tables, verdicts[verdicts["position"].isin(told)])
+        sentences = _used(tables, verdicts[verdicts["position"].isin(told)])
+        if late := [_place(tables, position) for position in _told(verdicts, [READ_OUT])]:
+            sentences.append(
+                f"It is read-out only {_joined(late)}: only the last block has an effect."
+            )
+        return sentences
     openings = {
         CONFOUNDED: "Its use is confounded {}",
         READ_OUT: "It is read-out only {}",
         DECODABLE: "The model is not shown to use it {}",
+        TRIVIAL: "Its use is trivial {}",
     }
     for word, opening in openings.items():
         if len(found := where(verdicts, verdict=word)):

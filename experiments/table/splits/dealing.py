@@ -22,7 +22,7 @@ FEWEST_GROUPS = int(_TEST_TURNS[FEWEST_TEST_GROUPS - 1]) + 1
 
 class Grouping(NamedTuple):
     groups: Codes
-    near_copies: int
+    near_copies: int = 0
     """How many of the table's own groups were joined to another, because their texts are alike."""
     held_out: str = ""
     """Some of the words that carry the label, if they decide the groups."""
@@ -75,21 +75,22 @@ def _holding_out_words(texts: LabelledTexts, labels: Codes, found: Grouping) -> 
     return found
 
 
-def _holding_out_columns(texts: LabelledTexts, labels: Codes, found: Grouping) -> Grouping:
-    """Such as the document that a text comes from. One that cannot be held out is a rival."""
+def _holding_out_cells(texts: LabelledTexts, labels: Codes, given: Codes) -> Grouping:
+    """Such as the document that a text comes from. A column that cannot be held out is a rival."""
     columns = texts.table[texts.other_columns].drop(columns=texts.quoting_columns)
-    cells = leaking((columns[name] for name in columns), _trial_design(labels, found.groups))
-    if cells is None or (groups := _with_enough_groups(cells.of_row, found.groups)) is None:
-        return found
-    return found._replace(groups=groups, held_out=found.held_out or listed(cells.words))
+    cells = leaking((columns[name] for name in columns), _trial_design(labels, given))
+    if cells is None or (groups := _with_enough_groups(cells.of_row, given)) is None:
+        return Grouping(given)
+    return Grouping(groups, held_out=listed(cells.words))
 
 
 def make_groups(texts: LabelledTexts) -> Grouping:
     """Rows that share a group, a pair, nearly all of a text, or what carries the label."""
-    labels, given = codes_of(texts.table["label"]), _given(texts.table, "group", "pair")
-    groups = with_near_copies(texts.table["text"], given)
-    found = Grouping(groups, near_copies=given.max() - groups.max())
-    return _holding_out_columns(texts, labels, _holding_out_words(texts, labels, found))
+    labels = codes_of(texts.table["label"])
+    found = _holding_out_cells(texts, labels, _given(texts.table, "group", "pair"))
+    groups = with_near_copies(texts.table["text"], found.groups)
+    found = found._replace(groups=groups, near_copies=found.groups.max() - groups.max())
+    return _holding_out_words(texts, labels, found)
 
 
 def _splits(labels: Codes, groups: Codes, rng: np.random.Generator) -> Codes:

@@ -37,7 +37,7 @@ def lookup_accuracy(values: Codes, design: Design, least: float = Check.smallest
 def slots(texts: pd.Series) -> Iterator[pd.Series]:
     """The first word of each text, the second, and so on, and the same from the end."""
     words = texts.str.findall(WORD)
-    return (words.str.get(at).fillna("") for at in range(-_SLOTS, _SLOTS))
+    return (words.str.get(at).astype(object).fillna("") for at in range(-_SLOTS, _SLOTS))
 
 
 def leaking(columns: Iterable[pd.Series], design: Design) -> Carriers | None:

@@ -4,6 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 import pandas as pd
+from sklearn import config_context
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.neighbors import NearestNeighbors
 
@@ -25,7 +26,8 @@ def with_near_copies(texts: pd.Series, groups: Codes) -> Codes:
     reader = TfidfVectorizer(token_pattern=WORD, ngram_range=(1, 2), sublinear_tf=True)
     words = reader.fit_transform(texts)
     search = NearestNeighbors(n_neighbors=min(_NEIGHBOURS, len(texts) - 1), metric="cosine")
-    distances, neighbours = search.fit(words).kneighbors()
+    with config_context(working_memory=64):  # in MB. The default would take 2 GB for a large table.
+        distances, neighbours = search.fit(words).kneighbors()
 
     def clusters(similarity: float) -> Codes:
         rows, ranks = np.nonzero(1 - distances >= similarity)
