@@ -11,7 +11,7 @@ import numpy as np
 
 from experiments.method.maps.choices import Choices
 from experiments.method.maps.design import VALIDATION, BySite, Codes, Design, Rows
-from experiments.method.maps.effects import Values, random_change
+from experiments.method.maps.effects import LEAST_EFFECT, Values, random_change
 from experiments.method.maps.rivals import Rival
 from experiments.method.maps.subspaces import LabelSubspace, fit_subspace
 from experiments.method.model import Differentiable
@@ -66,7 +66,8 @@ class Shifts:
         # to the wrong one of two names. Or it may exchange them, and so cancel out in the mean.
         signs = signs_by_label(place.choices, design, rows, clean)
         plain, signed = drops.mean(axis=1), (drops * signs[rows]).mean(axis=1)
-        self.is_signed = bool(signed[: len(sites)].max() > plain[: len(sites)].max())
+        least = LEAST_EFFECT * clean.mean()  # half the drop that would matter
+        self.is_signed = bool(signed[: len(sites)].max() > max(least, plain[: len(sites)].max()))
         self.choices = replace(place.choices, signs=signs if self.is_signed else None)
         self._drops = dict(zip(wanted, signed if self.is_signed else plain, strict=True))
 
