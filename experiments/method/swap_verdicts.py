@@ -108,7 +108,10 @@ def _verdict(
     if earlier.empty:
         return READ_OUT, "only the last block was searched"
     if not _covers_half(earlier) and (_passed(earlier, _FROM_LABELS) or _probe_swap_works(swaps)):
-        return INCONCLUSIVE, "a subspace fitted from the labels works, but the search fell short"
+        return (
+            INCONCLUSIVE,
+            "a subspace from the labels works, but the chosen one does not stand out",
+        )
     if _covers_half(last) and not _covers_half(earlier):
         return READ_OUT, "it works only after the last block, where a swap can set the output"
     return _before_the_last_block(earlier, corruptions)
