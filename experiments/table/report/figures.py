@@ -41,7 +41,7 @@ def site_map(tables: Tables, part: str) -> Figure:
             "Blues",
             chance,
         ),
-        ("shift", "Where a shift to another label works (1 is a reversal)", "RdBu_r", -1),
+        ("shift", "Where a shift works (1 is a reversal)", "RdBu_r", -1),
     ]
     maps = [described for described in maps if described[0] in set(sites["measure"])]
     figure, grid = panels(1, len(maps), sharex=True)
