@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from experiments.method.maps.design import FIT, SPLIT_NAMES, Design
-from experiments.method.maps.transfer import OTHERS, Values
+from experiments.method.maps.design import FIT, OTHERS, SPLIT_NAMES, Design
+from experiments.method.maps.transfer import Values
 from experiments.table.rows import LabelledTexts
 from llm_bridge.stimuli.table import column_name
 from stats.errors import InputError

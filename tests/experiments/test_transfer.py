@@ -10,9 +10,9 @@ from scipy.special import log_expit
 
 import subspan
 from experiments.method.maps.choices import Choices
-from experiments.method.maps.design import Design
+from experiments.method.maps.design import OTHERS, Design
 from experiments.method.maps.shifts import Place
-from experiments.method.maps.transfer import OTHERS, transfer_probes, transfer_swaps
+from experiments.method.maps.transfer import transfer_probes, transfer_swaps
 from experiments.run_folder.files import where
 from stats.edits import Site
 from stats.inputs import Scores

@@ -13,6 +13,7 @@ FIT, VALIDATION, TEST = range(3)
 SPLIT_NAMES = ("fit", "validation", "test")
 NO_SOURCE = NO_SPLIT = -1
 RESAMPLES = 2000
+OTHERS = "all the others"  # in a transfer, the fit on every value but the tested one
 
 Codes = Int[np.ndarray, " row"]
 Rows = Int[np.ndarray, " chosen"]

@@ -15,7 +15,16 @@ from scipy.spatial.distance import cdist
 
 from experiments.method.checks import ALPHA, Check
 from experiments.method.findings import Findings
-from experiments.method.maps.design import FIT, NO_SPLIT, TEST, VALIDATION, BySite, Design, Rows
+from experiments.method.maps.design import (
+    FIT,
+    NO_SPLIT,
+    OTHERS,
+    TEST,
+    VALIDATION,
+    BySite,
+    Design,
+    Rows,
+)
 from experiments.method.maps.effects import LEAST_EFFECT, effect_columns, effect_of
 from experiments.method.maps.probes import reading_checks
 from experiments.method.maps.shifts import Place, Shifts
@@ -28,8 +37,6 @@ from experiments.run_folder.files import where
 from stats.checks import Matrix
 from stats.edits import Site
 from stats.inference import holm
-
-OTHERS = "all the others"
 
 RowMask = Bool[np.ndarray, " row"]
 Values = Mapping[str, RowMask]

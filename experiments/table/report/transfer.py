@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from experiments.console import with_interval
-from experiments.method.maps.transfer import OTHERS
+from experiments.method.maps.design import OTHERS
 from experiments.method.vocabulary import REVERSED
 from experiments.pages.page import Section, Tables
 from experiments.pages.plotting import heat, panels
