@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from experiments.steer.options import SteerOptions
 
 VERSION = "0.1.0"
+_NEED_NO_FRAMEWORK = ("report", "llm-stimuli", "llm-compare", "sweep")
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -52,9 +53,12 @@ def command(
         @functools.wraps(work)
         def run(as_json: bool, distributed: bool = False, **arguments: Any) -> None:
             from experiments.console import show
+            from experiments.resources.memory import require_room_for_frameworks
             from stats.errors import InputError, is_out_of_memory
 
             try:
+                if name not in _NEED_NO_FRAMEWORK:
+                    require_room_for_frameworks()
                 if distributed and arguments.get("model"):
                     raise click.UsageError("--model runs on one host. Leave out --distributed.")
                 if distributed:
@@ -90,7 +94,7 @@ def _headers(context: click.Context, option: click.Parameter, given: Sequence[st
     return dict(column.split("=", 1) for column in given)
 
 
-def _table_options(names: str) -> tuple[Decorator, Decorator]:
+def _table_options(names: str) -> tuple[Decorator, ...]:
     """How to read a table whose columns have these `names`."""
     columns = click.option(
         "--column",
@@ -103,7 +107,13 @@ def _table_options(names: str) -> tuple[Decorator, Decorator]:
     encoding = click.option(
         "--encoding", help="The table's encoding, such as cp1251.  [default: detected]"
     )
-    return columns, encoding
+    keep = click.option(
+        "--keep",
+        multiple=True,
+        metavar="WHAT",
+        help="Repeatable. What is not to be tidied: spaces, characters, case or numbers.",
+    )
+    return columns, encoding, keep
 
 
 PATH = click.Path(path_type=Path)
@@ -156,6 +166,12 @@ PAIRS = click.option(
     metavar="SOURCE-TARGET",
     help="Repeatable. The built-in forms are en, zh, fr, code, math and structured.  [default: "
     "en-math, en-zh, en-code and code-math; in other stimuli, the first form into four others]",
+)
+JOIN = click.option(
+    "--join",
+    type=click.Choice(["auto", "space", "none"]),
+    default="auto",
+    help="What comes between a text and its answer.",
 )
 LAYERS = click.option(
     "--layers",
@@ -241,6 +257,7 @@ def _overrides(seed: int, changes: tuple[str, ...]) -> dict[str, str]:
     ),
     click.option("--layers", help="A comma list, or all.  [default: up to 16, evenly spaced]"),
     *_table_options("text, label, answer, foil, pair or group"),
+    JOIN,
     click.option("--match", metavar="COLUMN", help="Draw sources that agree in this column."),
     click.option(
         "--across",
@@ -260,6 +277,8 @@ def ask(
     layers: str | None,
     columns: dict[str, str],
     encoding: str | None,
+    keep: tuple[str, ...],
+    join: str,
     match: str | None,
     across: str | None,
     out: Path | None,
@@ -286,6 +305,8 @@ def ask(
         table,
         columns=columns,
         encoding=encoding,
+        keep=keep,
+        join=join,
         model=model,
         at=at,
         parts=parts,
@@ -697,7 +718,7 @@ def llm_analyze(
     return analyze_arrays_command(activations, untrained, options, out)
 
 
-@command("llm-patch", MODEL, PAIRS, LAYERS, PROTOCOL, *LLM, bundle=_fars_options)
+@command("llm-patch", MODEL, JOIN, PAIRS, LAYERS, PROTOCOL, *LLM, bundle=_fars_options)
 def llm_patch(options: "Options", out: Path | None) -> "Outcome":
     """Patch activations from one form into another, and ablate."""
     from experiments.fars.commands import patch_command
@@ -705,7 +726,7 @@ def llm_patch(options: "Options", out: Path | None) -> "Outcome":
     return patch_command(options, out)
 
 
-@command("llm-study", MODELS, PAIRS, LAYERS, PROTOCOL, *LLM, bundle=_fars_options)
+@command("llm-study", MODELS, JOIN, PAIRS, LAYERS, PROTOCOL, *LLM, bundle=_fars_options)
 def llm_study(options: "Options", out: Path | None) -> "Outcome":
     """Run the whole FARS study, with a verdict on each claim.
 

@@ -1,21 +1,27 @@
 """`ask`, for the shell and for Python: every check first, and then the study."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from experiments.console import note
 from experiments.pages.report import draw_report
 from experiments.resources.language_model import Loaded, ModelSource
 from experiments.resources.loading import DEFAULT_MODEL, Layers, Loading, with_revision
+from experiments.resources.memory import require_memory
 from experiments.result import Result, result_of
 from experiments.run_folder.folder import RUNS, RunFolder, open_run, slug
+from experiments.run_folder.manifest import MANIFEST
 from experiments.table.derived import derive_tables
-from experiments.table.question import make_question, read_study_table
+from experiments.table.footprint import bytes_needed
+from experiments.table.question import Question, make_question, read_study_table
 from experiments.table.report.sections import PRESENTATION
 from experiments.table.stages import REVISION, AskStages
+from experiments.table.tokens import LengthGuard
 from jax_rasp.runtime.compiling import keep_compiled
 from jax_rasp.runtime.devices import choose_devices, using
+from llm_bridge.loading.continuations import Joining
 from llm_bridge.loading.prompts import PromptFormat
 from llm_bridge.stimuli.table import TableSource, column_name, path_of
 from stats.edits import PARTS
@@ -39,6 +45,22 @@ def _model(model: Any, tokenizer: Any, revision: str | None, name: str | None) -
     if tokenizer is None or not hasattr(model, "config"):
         raise InputError("Give a model's name, or a loaded Hugging Face model and its tokenizer.")
     return Loaded(model, tokenizer, name or model.config.name_or_path or "model")
+
+
+def _announce(question: Question) -> None:
+    note(f"Audit of {len(question.prompts)} texts")
+    for finding, detail in question.table.audit.itertuples(index=False):
+        note(f"  {finding}: {detail}")
+    if question.choices is None:
+        note("The table has no column answer, so use is not tested.")
+    elif not question.table.design.can_swap:
+        note("Too few rows have a source, so use is not tested.")
+
+
+def _remarks(question: Question, asked: PromptFormat) -> Iterator[str]:
+    yield from (remark[0].upper() + remark[1:] for remark in question.table.texts.notes)
+    if question.form != asked:
+        yield "Each text starts with BOS, since a position would be the first token of only some."
 
 
 def ensure_report(run: RunFolder) -> Path:
@@ -66,6 +88,8 @@ def ask(
     layers: Layers | None = None,
     columns: Mapping[str, str] | None = None,
     encoding: str | None = None,
+    keep: str | Sequence[str] | None = None,
+    join: str = "auto",
     match: str | None = None,
     across: str | None = None,
     out: str | PathLike[str] | None = None,
@@ -95,16 +119,26 @@ def ask(
     gpu_dtype = "float16" if preset == "paper" else "auto"
     loading = Loading(device=device, dtype=dtype, gpu_dtype=gpu_dtype, device_map=device_map)
     named = _model(model, tokenizer, revision, name)
-    studied = read_study_table(table, columns, positions, match, seed, encoding, across)
-    source = ModelSource(named, loading, seed, encoders=True)
-    question = make_question(studied, source, form, chosen_parts, layers, smoke=preset == "smoke")
-
+    source, joining = ModelSource(named, loading, seed, encoders=True), Joining(join)
+    studied = read_study_table(
+        table, columns, positions, match, seed, encoding, across, keep, LengthGuard(source)
+    )
+    question = make_question(
+        studied, source, form, chosen_parts, layers, smoke=preset == "smoke", joining=joining
+    )
     path = path_of(table)
-    folder = RUNS / slug(f"{path.stem if path else 'table'}-{Path(source.name).resolve().name}")
+    usual = RUNS / slug(f"{path.stem if path else 'table'}-{Path(source.name).resolve().name}")
+    folder = Path(out or usual)
+    # A study that is reused may load no weights. If it does, their room is checked then.
+    needed = bytes_needed(question, source, with_weights=not (folder / MANIFEST).exists())
+    mend = "Give fewer --layers or --at, or try --dtype bfloat16 or a smaller model."
+    require_memory(needed, f"The study of {len(question.prompts)} texts", mend)
+    _announce(question)
     keep_compiled()
     # The probes are small, and the model may need all of a GPU.
-    with open_run(Path(out or folder), "ask") as run, using(choose_devices("cpu")):
+    with open_run(folder, "ask") as run, using(choose_devices("cpu")):
         run.describe({"input": path.name if path else "a table in memory", "preset": preset})
+        run.describe({"changes to the input": "\n".join(_remarks(question, form))})
         AskStages(run, question, source).run_all()
         ensure_report(run)
         return result_of(run)

@@ -3,7 +3,12 @@
 import torch
 from tokenizers import AddedToken
 from tokenizers.processors import TemplateProcessing
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForMaskedLM,
+)
 
 from experiments.bench.subjects import triform_tokenizer as tiny_tokenizer
 
@@ -26,6 +31,27 @@ FAMILIES = {
     "bloom": _SHAPE,
     "gpt_neo": _SHAPE | {"attention_types": [[["local"], 3]], "window_size": 24},
     "mamba": {"vocab_size": VOCAB, "hidden_size": 32, "num_hidden_layers": 3, "state_size": 4},
+    "gemma4_text": _LLAMA_LIKE
+    | {"head_dim": 8, "global_head_dim": 16, "hidden_size_per_layer_input": 0}
+    | {"enable_moe_block": True, "num_experts": 3, "top_k_experts": 2, "moe_intermediate_size": 16},
+    "olmo2": _LLAMA_LIKE | {"pad_token_id": 0},
+    "glm4": _LLAMA_LIKE | {"head_dim": 8, "pad_token_id": 0},
+    "granite": _LLAMA_LIKE | {"residual_multiplier": 0.3},
+    "deepseek_v3": _LLAMA_LIKE
+    | {"num_key_value_heads": 4, "kv_lora_rank": 8, "q_lora_rank": 8, "first_k_dense_replace": 1}
+    | {"qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 6, "moe_intermediate_size": 16}
+    | {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1},
+    "lfm2": _LLAMA_LIKE
+    | {"layer_types": ["full_attention"] * 3 + ["conv"], "num_hidden_layers": 4},
+    "mpt": _SHAPE,
+    "mistral3": _LLAMA_LIKE | {"head_dim": 8},
+}
+NOT_PACKED = ("bloom", "gpt_neo", "mamba", "lfm2", "mpt")
+_VISION = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 1,
 }
 
 
@@ -33,22 +59,21 @@ def tiny_model(family="gpt2", seed=0, **changes):
     # Large weights, so that attending to the wrong tokens moves the logits far past any tolerance.
     special = {"bos_token_id": 0, "eos_token_id": 0, "initializer_range": 0.2}
     attention = changes.pop("attn_implementation", None)
-    config = AutoConfig.for_model(family, **FAMILIES[family] | special | changes)
+    settings, kind = FAMILIES.get(family, _LLAMA_LIKE) | special | changes, AutoModelForCausalLM
+    if family == "mistral3":
+        vision = _VISION | {"model_type": "pixtral", "head_dim": 8, "image_size": 28}
+        settings = {"text_config": settings | {"model_type": "mistral"}, "vision_config": vision}
+        kind = AutoModelForImageTextToText
+    config = AutoConfig.for_model(family, **settings)
     torch.manual_seed(seed)
-    return AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
+    return kind.from_config(config, attn_implementation=attention).eval()
 
 
 def tiny_multimodal():
     """Gemma 3 with its vision tower, which has as many layers as the decoder."""
-    vision = {
-        "hidden_size": 8,
-        "intermediate_size": 8,
-        "num_hidden_layers": 3,
-        "num_attention_heads": 1,
-    }
     text = FAMILIES["gemma3_text"] | {"initializer_range": 0.2}
     config = AutoConfig.for_model(
-        "gemma3", text_config=text, vision_config=vision, initializer_range=0.2
+        "gemma3", text_config=text, vision_config=_VISION, initializer_range=0.2
     )
     torch.manual_seed(0)
     return AutoModelForCausalLM.from_config(config).eval()

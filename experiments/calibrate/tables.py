@@ -17,7 +17,7 @@ from experiments.method.vocabulary import READABLE, USED
 from experiments.resources.language_model import ModelSource
 from experiments.resources.loading import Loading
 from experiments.table.question import make_question, read_study_table
-from experiments.table.stages import read_positions
+from experiments.table.reading import read_positions
 from llm_bridge.loading.prompts import PLAIN
 
 MODEL = "EleutherAI/pythia-14m"

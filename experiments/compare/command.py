@@ -1,7 +1,7 @@
 """`compare`: check that the runs are of one table, and set each beside the last."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -24,6 +24,7 @@ from experiments.run_folder.folder import (
     slug,
     unique_slug,
 )
+from experiments.table.positions import LAST, quoted_ends
 from experiments.table.reopened import AskedRun
 from jax_rasp.runtime.compiling import keep_compiled
 from jax_rasp.runtime.devices import choose_devices, using
@@ -31,10 +32,6 @@ from llm_bridge.stimuli.table import column_name
 from stats.edits import PARTS
 from stats.errors import InputError, require_choice
 
-_SHARED = {
-    "tables": ["text", "label", "answer", "foil"],
-    "splits or sources. Give ask the same --seed, groups and --match": ["split", "source_row"],
-}
 _LONGEST_NAME = 100
 
 
@@ -42,14 +39,42 @@ def _open(folder: Path, loading: Loading) -> AskedRun:
     run = read_run(folder)
     if run.kind == "model":
         raise InputError(f"{folder} is a run of an llm- command. Compare those with llm-compare.")
-    return AskedRun(read_run(folder, "ask"), loading)
+    run = read_run(folder, "ask")
+    if run.unfinished - {"steer"} or not (folder / "tables/verdicts.csv").exists():
+        raise InputError(f"The study in {folder} is not finished. Run its ask command again.")
+    return AskedRun(run, loading)
 
 
-def _require_one_table(runs: Sequence[AskedRun]) -> None:
+def _shared(asked: AskedRun) -> dict[str, object]:
+    """What runs must agree in, by the words for a difference. Row numbers are not among that."""
+    table = asked.examples.reindex(columns=["text", "label", "answer", "foil"])
+    splits = asked.design.splits.tolist(), asked.design.sources.tolist()
+    return {
+        "tables": table.astype(object).fillna("").to_dict("list"),
+        "splits or sources. Give ask the same --seed, groups and --match": splits,
+    }
+
+
+def _meanings(asked: AskedRun, positions: Sequence[str]) -> dict[str, object]:
+    """What fixes the place of each position in the texts."""
+    other = "Give --at the other positions, or run ask on them alike"
+    found: dict[str, object] = {
+        f"words at the position {name}. {other}": ends
+        for name, ends in quoted_ends(asked.texts, positions).items()
+    }
+    if LAST in positions:
+        found[f"last tokens, because of --suffix. {other}"] = asked.form.suffix
+        found[f"last tokens, because of --chat-template. {other}"] = asked.form.chat_template
+    return found
+
+
+def _require_alike(
+    runs: Sequence[AskedRun], traits: Callable[[AskedRun], dict[str, object]]
+) -> None:
+    wanted = traits(runs[-1])
     for asked in runs[:-1]:
-        for difference, columns in _SHARED.items():
-            own, last = (run.examples.reindex(columns=columns) for run in (asked, runs[-1]))
-            if not own.equals(last):
+        for difference, value in traits(asked).items():
+            if value != wanted[difference]:
                 raise InputError(
                     f"{asked.run.path} and {runs[-1].run.path} have different {difference}."
                 )
@@ -139,8 +164,9 @@ def compare_command(
     if len(places) < max(2, len(folders)):
         raise InputError("Name two or more different run folders to compare.")
     runs = [_open(folder, Loading(device=device, device_map=device_map)) for folder in folders]
-    _require_one_table(runs)
+    _require_alike(runs, _shared)
     names, (positions, part) = _names(folders), _places(runs, at)
+    _require_alike(runs, partial(_meanings, positions=positions))
     joined = "+".join(names)
     if len(joined) > _LONGEST_NAME:
         joined = f"{names[0]:.45}+{len(names) - 2}+{names[-1]:.45}"

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from experiments.console import note, progress
@@ -32,7 +31,12 @@ class AnswerStages:
         """With no `pairs`, each form that the model can do is patched from the best other form."""
         design, source = self.questions.design, self.questions.source
         stage = partial(Stage, settings={}, seed=0, device=str(source.device))
-        answers = json.dumps([design.answers.get(row) for row in design.stimuli])
+        answers = json.dumps(
+            [
+                answer and [answer, self.questions.prompts[row], self.questions.tokens(row, answer)]
+                for row, answer in enumerate(map(design.answers.get, design.stimuli))
+            ]
+        )
         scoring = stage(
             name="answers",
             inputs={"answers": hashlib.sha256(answers.encode()).hexdigest()},
@@ -82,9 +86,8 @@ class AnswerStages:
     def _activations(self) -> Activations:
         """At the end of each question. The saved ones serve where that is the text's last token."""
         questions, activations = self.questions, array_stages.activations(self.run).copy()
-        rows = np.flatnonzero([questions.skipped[form] for form in questions.design.form])
-        if len(rows):
-            prompts = [questions.prompts[row] for row in rows.tolist()]
+        if rows := list(questions.moved):
+            prompts = [questions.prompts[row] for row in rows]
             with progress("Extracting", len(rows)) as advance:
                 activations[rows] = read_last_tokens(questions.source.trained(), prompts, advance)
         return activations

@@ -76,6 +76,9 @@ _SHARED = _learned(
 )
 
 
+BEST_LAYER = "best_layer/"  # starts the name of a patch's evidence from its strongest layer alone
+
+
 def _answer_shift(forms: str) -> Claim:
     gain = f"answer_gain/{forms}"
     controls = [

@@ -23,6 +23,7 @@ from experiments.fars.geometry.full_space import surface_features
 from experiments.fars.options import Options
 from experiments.fars.settings import REVISIONS
 from experiments.fars.token_reuse import token_digest, token_inputs
+from experiments.resources.joining import ensure_joining
 from experiments.resources.language_model import Loaded, ModelSource
 from experiments.resources.loading import choose_layers, evenly_spaced
 from experiments.resources.memory import require_memory
@@ -144,6 +145,7 @@ class ModelStages:
                 "shape": list(activations.shape),
                 "adds_bos": all(ids[0] == bos for ids in self._prompts),
                 "tokens": token_digest(self._prompts),
+                **self.source.whereabouts,
             }
 
         self.source.adopt_dtype(run, "extract")
@@ -202,7 +204,10 @@ class ModelStages:
         if any(stage_name(kind, label) not in run.finished for kind, _, label in jobs):
             self._keep_reused_texts()
         if self.design.answers and self.settings.controlled:
-            questions = Questions.of(self.design, self.source, self.options.form, self._prompts)
+            settle = partial(ensure_joining, run, self.source, self.options.joining)
+            questions = Questions.of(
+                self.design, self.source, self.options.form, self._prompts, settle
+            )
             AnswerStages(run, questions, self.layers, self.settings).ensure(self.options.pairs)
         activations = array_stages.activations(run)
         self._ended.clear()

@@ -10,6 +10,7 @@ from experiments.fars.design import Design
 from experiments.fars.published import MODELS
 from experiments.fars.settings import Settings, make_settings
 from experiments.resources.loading import DEFAULT_MODEL, Layers, Loading, with_revision
+from llm_bridge.loading.continuations import Joining
 from llm_bridge.loading.prompts import PromptFormat
 from llm_bridge.stimuli.reader import StimulusFile, read_stimulus_file
 from llm_bridge.stimuli.table import TableSource
@@ -27,6 +28,8 @@ class Options:
     built_in: BuiltIn | None
     columns: Mapping[str, str] | None
     encoding: str | None
+    keep: str | Sequence[str] | None
+    joining: Joining
     instances: int | None
     """Of each concept of the built-in set. None when there is a table instead."""
     pairs: Sequence[str]
@@ -51,6 +54,8 @@ def make_options(
     stimuli: TableSource | None = None,
     columns: Mapping[str, str] | None = None,
     encoding: str | None = None,
+    keep: str | Sequence[str] | None = None,
+    join: str = "auto",
     instances: int | None = None,
     pairs: str | Sequence[str] | None = None,
     layers: Layers | None = None,
@@ -65,8 +70,10 @@ def make_options(
     built_in = built_in_set(stimuli)
     if not built_in and instances is not None:
         raise InputError("--instances sizes a built-in set, so it cannot go with --stimuli FILE.")
-    if built_in and (columns or encoding is not None):
-        raise InputError("--column and --encoding describe a table, so they need --stimuli FILE.")
+    if built_in and (columns or keep or encoding is not None):
+        raise InputError(
+            "--keep, --column and --encoding describe a table, so they need --stimuli FILE."
+        )
     if instances is not None and not isinstance(instances, Integral):
         raise InputError(f"instances is a whole number, not {instances!r}.")
     if built_in:
@@ -86,6 +93,8 @@ def make_options(
         built_in=built_in,
         columns=columns,
         encoding=encoding,
+        keep=keep,
+        joining=Joining(join),
         instances=instances,
         pairs=_pair_names(pairs),
         layers=layers,
@@ -96,7 +105,11 @@ def read_with_notes(options: Options, *, unique: bool = True) -> StimulusFile:
     """The user's own table."""
     assert options.stimuli is not None
     file = read_stimulus_file(
-        options.stimuli, columns=options.columns, encoding=options.encoding, unique=unique
+        options.stimuli,
+        columns=options.columns,
+        encoding=options.encoding,
+        keep=options.keep,
+        unique=unique,
     )
     for message in file.notes:
         note(message)

@@ -107,7 +107,10 @@ def _rows_first(stored: _Stored, rows: int) -> tuple[np.ndarray, str | None]:
     if len(array) != rows:
         return array.swapaxes(0, 1), f"read its shape {array.shape} as [layer, row, width]"
     if array.shape[1] == rows:
-        return array, f"read as [row, layer, width], though either of its first axes has {rows}"
+        raise InputError(
+            f"either of the first axes of its shape {array.shape} could be the rows. Save one "
+            "array for each layer, as layer_0, layer_1 and so on."
+        )
     return array, None
 
 

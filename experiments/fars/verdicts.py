@@ -6,13 +6,20 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from experiments.fars.claims import Claim, claims_by_form, claims_on
+from experiments.fars.claims import BEST_LAYER, Claim, claims_by_form, claims_on
 from experiments.fars.geometry.spelling import confounds
 from experiments.fars.published import published
 from experiments.fars.settings import Settings
-from experiments.method.checks import Check, Evidence, run_check, unit_interval, verdict
+from experiments.method.checks import (
+    Check,
+    CheckResult,
+    Evidence,
+    run_check,
+    unit_interval,
+    verdict,
+)
 from experiments.method.findings import Findings
-from experiments.method.vocabulary import CONFOUNDED, NOT_TESTED, RULES
+from experiments.method.vocabulary import CONFOUNDED, INCONCLUSIVE, NOT_SUPPORTED, NOT_TESTED, RULES
 
 # With four concepts, the smallest p that flipping their signs can give is 1/16.
 FEWEST_CONCEPTS = 5
@@ -30,6 +37,25 @@ def _is_testable(claim: Claim, evidence: Evidence, confounded: bool | None) -> b
     absent = [check for check in claim.checks if not check.can_run(evidence)]
     is_excused = confounded is not None and all(map(_is_untrained, absent))
     return claim.measure in evidence and (not absent or is_excused)
+
+
+def _verdict(results: Sequence[CheckResult], evidence: Evidence, settings: Settings) -> str:
+    """A mean over layers dilutes an effect that only a few have. So a claim is denied only if its
+    best layer denies it too. That layer is picked by its result, and can support nothing."""
+    found = verdict(results)
+    at_best = {
+        name.removeprefix(BEST_LAYER): measure
+        for name, measure in evidence.items()
+        if name.startswith(BEST_LAYER)
+    }
+    again = [
+        run_check(
+            result.check, {**evidence, **at_best}, resamples=settings.resamples, seed=settings.seed
+        )
+        for result in results
+        if found == NOT_SUPPORTED and result.refutes
+    ]
+    return INCONCLUSIVE if again and verdict(again) != NOT_SUPPORTED else found
 
 
 def _test(
@@ -54,7 +80,7 @@ def _test(
     failed += [f"{check.label} (not run)" for check in claim.checks if check not in present]
     row |= {
         "p": max(result.p for result in results),
-        "verdict": CONFOUNDED if confounded else verdict(results),
+        "verdict": CONFOUNDED if confounded else _verdict(results, evidence, settings),
         "not_shown_to_beat": "; ".join(failed),
     }
     checks = [

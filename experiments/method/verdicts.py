@@ -155,6 +155,11 @@ def _verdict(
         return TRIVIAL, reason.replace("_", " ")
     by_rival = checks.set_index("rival")
     if unread := _unread(by_rival):
+        fits = probes.reindex(columns=["condition", "converged", "grid_edge"])
+        fits = fits[fits["condition"] == "trained"]
+        is_unsettled = fits["converged"].eq(False) | fits["grid_edge"].eq(RISING)
+        if unread[0] == NOT_DECODABLE and is_unsettled.any():
+            return INCONCLUSIVE, "a probe was still improving when its fit ended"
         return unread
     notes = [note for rival, note in _TIES.items() if not by_rival["passed"].get(rival, True)]
     verdict, reason = _use(erased, exact_match)

@@ -51,8 +51,8 @@ def answer(dose: pd.DataFrame) -> list[str]:
         f"direction by {random['value']:+z.3f}."
     )
     sentences.append(
-        f"The plain model's surprise at the continuations changes by {found['fluency_cost']:+z.2f} "
-        "nats a token."
+        f"The push costs {found['text_cost']:z.2f} nats a token on the test texts, and changes the "
+        f"plain model's surprise at the continuations by {found['fluency_cost']:+z.2f}."
     )
     return sentences
 

@@ -3,6 +3,8 @@
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from hashlib import sha256
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ from experiments.rasp.token_names import TokenNames
 from experiments.run_folder.folder import Record, Stage
 from jax_rasp.compiler.layout import Layout
 from jax_rasp.decoder.settings import Settings
-from jax_rasp.language.program import Program
+from jax_rasp.language.program import Program, trace
 from jax_rasp.tasks import TASKS
 from jax_rasp.tasks.custom import make_task
 from jax_rasp.tasks.data import lengths_up_to
@@ -119,7 +121,20 @@ class Plan:
             needs=_NEEDS[name],
             device=device,
             revision=REVISIONS.get(name, 0),
+            witness=self._witness(name),
         )
+
+    def _witness(self, stage: str) -> str:
+        """What a task file gives, which a library or a data file can change without any edit."""
+        longest = self.settings.data.train_length
+        sizes = list(takewhile(lambda rows: min(map(len, rows)) <= longest, self.task.survey))
+        if not sizes or stage not in ("train", "evaluate", "probe"):
+            return ""
+        values: list[Any] = [sizes]
+        if stage == "probe":
+            traces = (trace(self.task.program, list(row)) for row in sizes[-1])
+            values += [{at: x.tolist() for at, x in one.intermediates.items()} for one in traces]
+        return sha256(repr(values).encode()).hexdigest()
 
 
 def _is_file(argument: str) -> bool:

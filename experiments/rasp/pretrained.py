@@ -26,7 +26,7 @@ from experiments.resources.language_model import ModelSource
 from experiments.resources.loading import Layers, Loading, choose_layers
 from experiments.run_folder.folder import RUNS, Stage, open_run, slug
 from jax_rasp.runtime.compiling import keep_compiled
-from jax_rasp.runtime.devices import choose_devices, using
+from jax_rasp.runtime.devices import choose_devices, sharing_memory, using
 from jax_rasp.tasks.data import fitting_rows
 from stats.errors import InputError, require_choice
 
@@ -92,7 +92,11 @@ def pretrained_command(
     folder = out or RUNS / slug(f"{plan.task.name}-{Path(model).resolve().name}")
     keep_compiled()
 
-    with open_run(folder, "prompted task") as run, using(_probe_devices(loading.device)):
+    with (
+        open_run(folder, "prompted task") as run,
+        using(_probe_devices(loading.device)),
+        sharing_memory(source.free_memory),
+    ):
         results = Results(run, {"task": plan.task.name, "model": model})
 
         def show_prompt() -> None:

@@ -4,6 +4,7 @@ import gc
 import hashlib
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -70,21 +71,42 @@ class ModelSource:
     """Gives the trained model or its untrained control, and holds at most one that it loaded."""
 
     def __init__(
-        self, model: str | Loaded, loading: Loading, seed: int, *, encoders: bool = False
+        self,
+        model: str | Loaded,
+        loading: Loading,
+        seed: int,
+        *,
+        encoders: bool = False,
+        folder: str | None = None,
     ) -> None:
+        """`folder` is where a model is loaded from, if its name does not lead there from here."""
         self._loading, self._seed, self._encoders = loading, seed, encoders
         self._held: dict[str, HookedModel] = {}
         self.given = model if isinstance(model, Loaded) else None
         if isinstance(model, Loaded):
-            self.name, self.version = model.name, _fingerprint(model.module, model.tokenizer)
-            self.device, dtype = input_device(model.module), model.module.dtype
+            self.name = model.name
+            self.device = models.choose_device(str(input_device(model.module)))
+            dtype = model.module.dtype
         else:
-            self.name, self.version = model, model_version(model)
+            self.name = model
             self.device = models.choose_device(loading.device)
             on_gpu = loading.dtype == "auto" and self.device.type == "cuda"
             dtype = models.choose_dtype(loading.gpu_dtype if on_gpu else loading.dtype, self.device)
         self.dtype = str(dtype).removeprefix("torch.")
         self._needs_control = False
+        self._place = folder or self.name
+
+    @cached_property
+    def version(self) -> str:
+        if self.given:
+            return _fingerprint(self.given.module, self.given.tokenizer)
+        return model_version(self._place)
+
+    @property
+    def whereabouts(self) -> dict[str, str]:
+        """For a stage's details, so that `source_of_stage` works from any working folder."""
+        is_folder = not self.given and Path(self._place).is_dir()
+        return {"folder": str(Path(self._place).resolve())} if is_folder else {}
 
     def adopt_dtype(self, run: RunFolder, stage: str) -> None:
         """`auto` means the dtype of this model's finished stage, so that work done on a GPU is
@@ -109,7 +131,7 @@ class ModelSource:
     @cached_property
     def config(self) -> Any:
         if self.given is None:
-            return models.load_config(self.name, encoders=self._encoders)
+            return models.load_config(self._place, encoders=self._encoders)
         if not self._encoders:
             models.require_decoder(self.given.module.config, self.name)
         return self.given.module.config
@@ -120,7 +142,7 @@ class ModelSource:
 
     @cached_property
     def tokenizer(self) -> models.Tokenizer:
-        return self.given.tokenizer if self.given else models.load_tokenizer(self.name)
+        return self.given.tokenizer if self.given else models.load_tokenizer(self._place)
 
     @property
     def text_config(self) -> Any:
@@ -136,12 +158,13 @@ class ModelSource:
 
     def tokenize(self, texts: Sequence[str], form: PromptFormat) -> list[list[int]]:
         """Needs no weights, so a text that is too long is refused before any are loaded."""
-        prompts = form.encode(self.tokenizer, texts)
-        try:
-            require_runnable(prompts, self.text_config)
-        except TextError as error:
-            start = texts[error.index][:40]
-            raise InputError(f"The text that starts {start!r} {error.problem}") from error
+        for some in ([max(texts, key=len)], texts):  # the longest alone is quickest to refuse
+            prompts = form.encode(self.tokenizer, some)
+            try:
+                require_runnable(prompts, self.text_config)
+            except TextError as error:
+                start = some[error.index][:40]
+                raise InputError(f"The text that starts {start!r} {error.problem}") from error
         return prompts
 
     def free_memory(self) -> int:
@@ -149,6 +172,12 @@ class ModelSource:
         return (
             torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else free_memory()
         )
+
+    def bytes_on_host(self) -> int:
+        """Of the one model that this holds at a time. Random weights are never quantised."""
+        if self.device.type != "cpu" or self._loading.device_map:
+            return 0
+        return models.count_parameters(self.config) * getattr(torch, self.dtype).itemsize
 
     def _require_room(self, *, trained: bool) -> None:
         dtype = getattr(torch, self.dtype)
@@ -178,7 +207,7 @@ class ModelSource:
         self._require_room(trained=True)
         note(f"  Loading {self.name}")
         return models.load_weights(
-            self.name,
+            self._place,
             device=str(self.device),
             dtype=self.dtype,
             device_map=self._loading.device_map,
@@ -206,3 +235,20 @@ class ModelSource:
             self._held.clear()
             gc.collect()
             torch.cuda.empty_cache()
+
+
+def source_of_stage(
+    run: RunFolder, stage: str, loading: Loading, other: str | None, *, encoders: bool = False
+) -> ModelSource:
+    """The very model that a finished stage ran, unless an `other` one is named."""
+    record = run.finished[stage]
+    name, folder = other or record["settings"]["model"], record["details"].get("folder")
+    places = [None] if other or not folder else [at for at in (folder, name) if Path(at).is_dir()]
+    for place in places:
+        source = ModelSource(name, loading, record["seed"], encoders=encoders, folder=place)
+        if other or source.version == record["inputs"]["model"]:
+            source.adopt_dtype(run, stage)
+            return source
+    if not places:
+        raise InputError(f"The model of {run.path} was in {folder}. Name its folder with --model.")
+    raise InputError(f"{name} has changed since {run.path} was made. Run that command again.")

@@ -9,6 +9,8 @@ import psutil
 
 from stats.errors import InputError
 
+_ADDRESSES_FOR_FRAMEWORKS = 2.7e9  # with their threads on two cores
+
 
 class _Layout(NamedTuple):
     """Where a version of cgroups keeps a group's memory."""
@@ -47,12 +49,29 @@ def _held(group: Path, layout: _Layout) -> int:
     return sum(int(counts.get(name, 0)) for name in layout.held)
 
 
+def _address_limit() -> int | None:
+    """That of `ulimit -v`, in bytes."""
+    limit = psutil.Process().rlimit(psutil.RLIMIT_AS)[0] if hasattr(psutil, "RLIMIT_AS") else -1
+    return limit if limit > 0 else None
+
+
+def require_room_for_frameworks() -> None:
+    """Call this before they are imported. Short of addresses, they abort the process."""
+    if (limit := _address_limit()) and limit < _ADDRESSES_FOR_FRAMEWORKS:
+        raise InputError(
+            f"ulimit -v allows {limit / 1e9:.1f} GB of memory, and JAX and PyTorch need "
+            f"{_ADDRESSES_FOR_FRAMEWORKS / 1e9:.1f} GB before any model. Raise that limit."
+        )
+
+
 def free_memory(root: Path = Path("/")) -> int:
     """In bytes. psutil sees the host, and not the limit of a container or of a cluster's job."""
     free = psutil.virtual_memory().available
     for group, layout in _groups(root):
         with suppress(OSError, ValueError):  # a group without a limit has no file, or says "max"
             free = min(free, int((group / layout.limit).read_text()) - _held(group, layout))
+    if limit := _address_limit():
+        free = min(free, limit - psutil.Process().memory_info().vms)
     return max(free, 0)
 
 

@@ -1,5 +1,6 @@
 """Atomic writes, and the table and array formats of a run folder."""
 
+import csv
 import hashlib
 import io
 import os
@@ -122,8 +123,12 @@ def write_table(path: Path, table: pd.DataFrame) -> None:
         if not pd.api.types.is_numeric_dtype(values):
             cells = [_guarded(cell, is_label=is_label) for cell in values]
             guarded[name] = np.array(cells, dtype=object)
+    content = guarded.to_csv(index=False, lineterminator="\n")
+    if "\r" in content:  # the writer quotes only its own line ends
+        content = guarded.to_csv(index=False, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
     with atomic(path) as partial:
-        guarded.to_csv(partial, index=False, lineterminator="\n")
+        # A null would end its cell for most readers, ours included.
+        partial.write_bytes(content.replace("\0", "\ufffd").encode())
 
 
 def read_table(path: Path, text: str | None = None) -> pd.DataFrame:

@@ -35,6 +35,7 @@ from stats.errors import InputError
 RUNS = Path("runs")  # holds the run folders that --out does not place
 
 _PIECES = ".pieces"
+_LONGEST_NAME = 200  # in bytes. A file system takes 255, and endings are still added.
 _NOT_WRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS)
 
 
@@ -51,11 +52,18 @@ class Stage:
     device: str = "cpu"
     revision: int = 0
     """Of the method. Raise it when a correction changes the result, so that none is reused."""
+    witness: str = ""
+    """A hash of values that the inputs should fix, but that a user's code may take from elsewhere.
+    Unlike an input, it counts only against a record that has one."""
 
 
 def slug(name: str) -> str:
     """A name that is safe as one part of a path."""
-    return re.sub(r"[^\w.+-]+", "--", name).strip(".-") or "run"
+    safe = re.sub(r"[^\w.+-]+", "--", name).strip(".-") or "run"
+    if len(safe.encode()) <= _LONGEST_NAME:
+        return safe
+    start = safe.encode()[: _LONGEST_NAME - 9].decode(errors="ignore")
+    return f"{start}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
 
 
 def unique_slug(name: str) -> str:
@@ -85,6 +93,11 @@ class RunFolder:
         return {name: record for name, record in stages.items() if record["state"] == "done"}
 
     @property
+    def unfinished(self) -> set[str]:
+        """The stages that were started, and then interrupted."""
+        return self._manifest["stages"].keys() - self.finished.keys()
+
+    @property
     def kind(self) -> str | None:
         """The kind of study that the folder holds."""
         return self._manifest.get("kind")
@@ -95,9 +108,11 @@ class RunFolder:
         return self._manifest.get("about", {})
 
     def describe(self, about: Mapping[str, str]) -> None:
-        """Add to `about`. The report shows it, so a change has the report drawn again."""
-        if self.about | dict(about) != self.about:
-            self._manifest.update(about=self.about | dict(about), derived_from=None)
+        """Add to `about`, or with an empty text take away. The report shows it, so a change has
+        the report drawn again."""
+        merged = {name: text for name, text in (self.about | dict(about)).items() if text}
+        if merged != self.about:
+            self._manifest.update(about=merged, derived_from=None)
             self._save()
 
     def is_whole(self) -> bool:
@@ -251,15 +266,23 @@ class RunFolder:
         if not whole or self._manifest.get("derived_from") != sources:
             self.forget_derived()
             self.make_way(names)
-            for name in names:
-                (self.path / name).unlink(missing_ok=True)
-            self._manifest["derived"] = []
-            self._save()
-            with self.naming_edits(others):
+            with self._replacing_derived(), self.naming_edits(others):
                 make()
             self._manifest["derived_from"] = sources
             self._save()
         return self.path / REPORT
+
+    @contextmanager
+    def _replacing_derived(self) -> Iterator[None]:
+        """The earlier files go only once the new ones are made, so a failure loses no report."""
+        earlier, self._manifest["derived"] = self._manifest["derived"], []
+        try:
+            yield
+        except BaseException:
+            self.record_derived([name for name in earlier if (self.path / name).exists()])
+            raise
+        for name in set(earlier) - set(self._manifest["derived"]):
+            (self.path / name).unlink(missing_ok=True)
 
     def ensure(self, stage: Stage, compute: Callable[[], Mapping[str, Any] | None]) -> Record:
         """Run `compute` unless this very stage is finished. What it returns is kept as details."""
@@ -276,6 +299,8 @@ class RunFolder:
             pass
         elif earlier["key"] != key:
             self._set_aside(stage.name, f"it had {_difference(earlier, identity)}")
+        elif earlier.get("witness", stage.witness) != stage.witness:
+            self._set_aside(stage.name, "the same code gave other values then")
         elif earlier["state"] != "done":
             verb = "Resuming"
         elif changed := self._changed_outputs(earlier):
@@ -292,6 +317,8 @@ class RunFolder:
             "versions": library_versions(),
             "outputs": dict.fromkeys(stage.outputs),
         }
+        if stage.witness:
+            record["witness"] = stage.witness
         self._save()
         started = time.monotonic()
         details = dict(compute() or {})

@@ -170,6 +170,7 @@ def steer_command(folder: Path, options: SteerOptions) -> Outcome:
             needs=[subject.stage],
             outputs=["tables/generations.csv", "tables/dose.csv"],
             device=str(subject.source.device),
+            revision=1,
         )
         run.ensure(stage, compute)
         if run.kind == "ask":

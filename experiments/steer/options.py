@@ -1,5 +1,6 @@
 """What a user asks of `steer`. docs/steer.md has each option."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -32,6 +33,8 @@ class SteerOptions:
         real_number(self.temperature, "--temperature", 0, 100)
         if not all(self.prompts):
             raise InputError("A --prompt is empty. Give the model a text to continue.")
+        if any(re.search("[\0\ud800-\udfff]", prompt) for prompt in self.prompts):
+            raise InputError("A --prompt holds a null, or bytes that are not UTF-8. Remove them.")
 
     @property
     def doses(self) -> list[float]:

@@ -11,13 +11,13 @@ from experiments.fars.design import PARTS
 from experiments.method.maps.choices import Choices
 from experiments.method.maps.design import FIT, NO_SOURCE, Design
 from experiments.method.maps.subspaces import fit_subspace
-from experiments.resources.language_model import ModelSource
+from experiments.resources.language_model import ModelSource, source_of_stage
 from experiments.resources.subspace import Subspace
 from experiments.run_folder.folder import RunFolder
 from experiments.steer.options import SteerOptions
 from experiments.table.positions import LAST, MEAN
 from experiments.table.reopened import AskedRun
-from experiments.table.saved import load_subspace
+from experiments.table.saved import label_codes, load_subspace
 from llm_bridge.loading.models import require_decoder
 from llm_bridge.loading.prompts import PromptFormat
 from llm_bridge.stimuli.table import column_name
@@ -53,13 +53,14 @@ def _of_ask(run: RunFolder, options: SteerOptions) -> Subject:
     position = column_name(options.at) if options.at else usual
     require_choice("position", position, stages)
     require_decoder(asked.source.config, asked.source.name)
+    asked.require_unchanged([position], "block")
     return Subject(
         source=asked.source,
         form=asked.form,
         texts=asked.examples["text"].tolist(),
         tokens=asked.prompts,
         design=asked.design,
-        labels=sorted(set(asked.examples["label"])),
+        labels=label_codes(run)[1],
         choices=asked.choices if asked.can_swap else None,
         position=position,
         subspaces={layer: load_subspace(run, position, Site(layer)) for layer in asked.layers},
@@ -71,12 +72,7 @@ def _model_of_concepts(run: RunFolder, options: SteerOptions) -> ModelSource:
     extraction = run.finished["extract"]
     if "source" in extraction["settings"] and not options.model:
         raise InputError(f"{run.path} names no model that can be loaded. Name one with --model.")
-    name = options.model or extraction["settings"]["model"]
-    source = ModelSource(name, options.loading, options.seed)
-    source.adopt_dtype(run, "extract")
-    if not options.model and source.version != extraction["inputs"]["model"]:
-        raise InputError(f"{name} has changed since {run.path} was made. Run llm-extract again.")
-    return source
+    return source_of_stage(run, "extract", options.loading, options.model)
 
 
 def _of_concepts(run: RunFolder, options: SteerOptions) -> Subject:
@@ -96,6 +92,11 @@ def _of_concepts(run: RunFolder, options: SteerOptions) -> Subject:
         suffix=recorded.get("suffix", ""),
     )
     texts, x = [row.text for row in stimuli.stimuli], array_stages.activations(run)
+    if x.shape[1] != source.depth:
+        raise InputError(
+            f"{run.path} holds {x.shape[1]} layers and {source.name} has {source.depth}, so they "
+            "cannot be matched. Give activations of every block, and of no embedding."
+        )
     no_sources = np.full(len(texts), NO_SOURCE)
     design = Design(
         stimuli.concept, stimuli.item, stimuli.part, no_sources, no_sources, options.seed

@@ -10,7 +10,7 @@ from typing import Any
 
 from experiments.console import note
 from experiments.run_folder.folder import unique_slug
-from llm_bridge.stimuli.decoding import decode
+from llm_bridge.stimuli.decoding import find_encoding
 from stats.errors import InputError, require_choice
 
 MAX_BYTES = 2**20
@@ -64,13 +64,14 @@ def _read(path: Path) -> dict[str, Any]:
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is larger than 1 MB, the limit for a sweep file.")
     try:
-        decoded = decode(path.read_bytes().rstrip(b"\x1a"))  # some Windows tools end a file so
+        encoding = find_encoding(path, None)
     except InputError as error:
         raise InputError(f"Cannot read {path}: {error}") from error
-    if decoded.note:
-        note(f"{path} is {decoded.note}")
+    if encoding.note:
+        note(f"{path} is {encoding.note}")
     try:
-        return tomllib.loads(decoded.text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a"))
+        # Some Windows tools end a file with \x1a.
+        return tomllib.loads(path.read_text(encoding.name).removeprefix("\ufeff").rstrip("\x1a"))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from error
 

@@ -60,13 +60,9 @@ def _regrouping(grouping: Grouping) -> Iterator[Finding]:
 
 
 def _suspect_rows(table: pd.DataFrame, design: Design) -> Iterator[Finding]:
-    spellings = table["label"].groupby(table["label"].str.casefold()).transform("nunique")
     suspects = {
         "duplicate texts": table["text"].duplicated(),
         "texts with two labels": table.groupby("text")["label"].transform("nunique") > 1,
-        "labels that differ only in case": spellings > 1,
-        "labels that the fit never sees": ~np.isin(design.labels, design.labels[design.rows(FIT)]),
-        "texts that end in white space": table["text"] != table["text"].str.rstrip(),
     }
     if "answer" in table:
         suspects["rows without a source, which are not swapped"] = design.sources == NO_SOURCE

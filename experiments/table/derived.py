@@ -27,14 +27,15 @@ def _joined(run: RunFolder, stages: Sequence[str], table: str) -> pd.DataFrame:
 
 
 def _context(run: RunFolder, behaviour: pd.DataFrame | None, checks: pd.DataFrame) -> Context:
-    untested = None
+    untested, is_headless = None, run.finished.get("behaviour", {}).get("outputs") == {}
     if behaviour is None:
-        untested = "the table has no answers"
+        untested = "the model has no head" if is_headless else "the table has no answers"
     elif not behaviour["can_do_task"].all():
         untested = UNABLE
     elif "use" not in set(checks["role"]) and set(checks["position"]) != {"mean"}:
         untested = "too few rows have a source"
-    return Context(untested, **run.finished["examples"]["details"])
+    details = run.finished["examples"]["details"]
+    return Context(untested, details["held_out"], details["not_held_out"])
 
 
 def _with_overreach(verdicts: pd.DataFrame, sites: pd.DataFrame) -> pd.DataFrame:
@@ -84,7 +85,8 @@ def derive_tables(run: RunFolder) -> None:
     checks = _joined(run, names, "site_checks")
     sites = _joined(run, names, "sites").reindex(columns=[*_SITE_COLUMNS, "estimated"])
     sites["estimated"] = sites["estimated"].eq(True)
-    context = _context(run, run.table("behaviour") if "behaviour" in stages else None, checks)
+    was_scored = stages.get("behaviour", {}).get("outputs")
+    context = _context(run, run.table("behaviour") if was_scored else None, checks)
     verdicts = _with_overreach(judge_places(checks, ["position", "part"], context), sites)
     positions = pd.DataFrame(
         {"position": stages[name]["settings"]["position"], **stages[name]["details"]}

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Bool
 
 from experiments.method.maps.design import Codes
 from experiments.table.rows import LabelledTexts
@@ -111,7 +112,7 @@ def find_positions(
             found = [prompt.token_of(end) for prompt, end in zip(prompts, ends[name], strict=True)]
         elif name == MEAN:
             lengths = table["text"].str.len()
-            found = [prompt.tokens_within(n) for prompt, n in zip(prompts, lengths, strict=True)]
+            found = [prompt.tokens_to_pool(n) for prompt, n in zip(prompts, lengths, strict=True)]
         elif name == LAST:
             found = [prompt.last for prompt in prompts]
         else:
@@ -121,3 +122,9 @@ def find_positions(
                 raise InputError(f"The tokenizer drops the position {name} of row {row}.")
         positions[name] = [np.atleast_1d(tokens) for tokens in found]
     return positions
+
+
+def on_first_token(tokens: Sequence[np.ndarray]) -> Bool[np.ndarray, " text"] | None:
+    """The texts in which a position is the prompt's first token, if in others it is not."""
+    is_first = np.array([at[0] == 0 for at in tokens])
+    return is_first if 0 < is_first.sum() < len(is_first) else None

@@ -1,21 +1,21 @@
 """From a user's table and options to all that the study needs. Mistakes are refused here, before
 any weights are loaded."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
-from experiments.console import note
 from experiments.method.maps.choices import Choices
 from experiments.method.maps.design import BySite, Codes, Design
 from experiments.method.maps.rivals import Rival
 from experiments.method.maps.shifts import Place
 from experiments.method.maps.use import origin_sites
+from experiments.resources.joining import Answered
 from experiments.resources.language_model import ModelSource
 from experiments.resources.loading import Layers, choose_layers, evenly_spaced
-from experiments.resources.memory import require_memory
 from experiments.table.across import Across, read_across
 from experiments.table.audit import audit_table
 from experiments.table.positions import (
@@ -23,6 +23,7 @@ from experiments.table.positions import (
     Positions,
     default_positions,
     find_positions,
+    on_first_token,
     quoted_ends,
 )
 from experiments.table.rivals import find_rivals
@@ -31,6 +32,7 @@ from experiments.table.splits.dealing import Grouping, foil_texts, make_design, 
 from experiments.table.tokens import Prompt, tokenize_answers, tokenize_texts
 from llm_bridge.forward.hooked_model import HookedModel
 from llm_bridge.forward.sites import Sites
+from llm_bridge.loading.continuations import BY_TYPOGRAPHY, Joining
 from llm_bridge.loading.models import build_empty
 from llm_bridge.loading.prompts import PromptFormat
 from llm_bridge.stimuli.table import TableSource
@@ -63,7 +65,8 @@ class StudyTable:
 @dataclass(frozen=True)
 class Question:
     table: StudyTable
-    prompts: Ragged
+    written: Sequence[Prompt]
+    joining: Joining
     choices: Choices | None
     positions: Positions
     sites: Mapping[str, Sequence[Site]]
@@ -72,6 +75,27 @@ class Question:
     refine: bool
     """Whether learned subspaces go beyond their closed form."""
     form: PromptFormat
+
+    @cached_property
+    def prompts(self) -> Ragged:
+        return [prompt.ids for prompt in self.written]
+
+    def answered(self, source: ModelSource) -> Iterator[Answered]:
+        """Each text with its answer, and with its foil."""
+        if self.table.foils is None:
+            return
+        rows = zip(self.written, self.table.texts.table["answer"], self.table.foils, strict=True)
+        for prompt, *answers in rows:
+            mask = prompt.last if source.is_encoder else None
+            yield from (Answered(prompt.lead, prompt.ids, at, mask) for at in answers if at)
+
+    def joined(self, joining: Joining, source: ModelSource) -> "Question":
+        """With the answers and foils as that spells them."""
+        if self.table.foils is None:
+            return self
+        table, foils = self.table.texts.table, self.table.foils
+        choices = make_choices(table, foils, self.written, source, joining)
+        return replace(self, joining=joining, choices=choices)
 
     @property
     def sites_to_read(self) -> list[Site]:
@@ -100,8 +124,11 @@ def read_study_table(
     seed: int,
     encoding: str | None = None,
     across: str | None = None,
+    keep: str | Sequence[str] | None = None,
+    on_text: Callable[[str, int], None] = lambda text, row: None,
 ) -> StudyTable:
-    texts = read_texts(source, columns, [*positions, *filter(None, [match, across])], encoding)
+    used = [*positions, *filter(None, [match, across])]
+    texts = read_texts(source, columns, used, encoding, keep, on_text)
     if match and "pair" in texts.table:
         raise InputError("--match draws sources, and this table's pairs already name them.")
     ends, grouping = quoted_ends(texts, positions), make_groups(texts)
@@ -115,10 +142,14 @@ def read_study_table(
 
 
 def make_choices(
-    table: pd.DataFrame, foil_of_row: Sequence[str], prompts: list[Prompt], source: ModelSource
+    table: pd.DataFrame,
+    foil_of_row: Sequence[str],
+    prompts: Sequence[Prompt],
+    source: ModelSource,
+    joining: Joining,
 ) -> Choices:
-    answers = tokenize_answers(table["answer"], prompts, source, "answer")
-    foils = tokenize_answers(pd.Series(foil_of_row, table.index), prompts, source, "foil")
+    answers = tokenize_answers(table["answer"], prompts, source, "answer", joining)
+    foils = tokenize_answers(pd.Series(foil_of_row, table.index), prompts, source, "foil", joining)
     for row, answer, foil in zip(table.index, answers, foils, strict=True):
         shorter = min(len(answer), len(foil))
         if foil and answer[:shorter] == foil[:shorter]:
@@ -137,23 +168,26 @@ def _sites(
     found, sites = Sites(build_empty(source.config)), {}
     for part in parts:
         for layer in layers:
-            found.module(Site(layer, part, 0 if part == "head" else None))
+            found.width(Site(layer, part, 0 if part == "head" else None))
         heads: Sequence[int | None] = range(found.heads) if part == "head" else [None]
         sites[part] = [Site(layer, part, head) for layer in layers for head in heads]
     return sites
 
 
-def _announce(studied: StudyTable, choices: Choices | None, source: ModelSource) -> None:
-    note(f"Audit of {len(studied.texts.table)} texts")
-    for finding, detail in studied.audit.itertuples(index=False):
-        note(f"  {finding}: {detail}")
-    if choices is None:
-        note("The table has no column answer, so use is not tested.")
-        return
-    tokens = [source.tokenizer.decode(token) for token in choices.answers[0]]
-    note(f"The answer of row {studied.texts.table.index[0]} is tokenised as {tokens}")
-    if not studied.design.can_swap:
-        note("Too few rows have a source, so use is not tested.")
+def _located(
+    studied: StudyTable, source: ModelSource, form: PromptFormat
+) -> tuple[list[Prompt], Positions, PromptFormat]:
+    """A first token's activation is huge. So if a position is that token in only some texts, a
+    BOS takes its place."""
+    table = studied.texts.table
+    prompts = tokenize_texts(table["text"], source, form, has_answers=studied.foils is not None)
+    names = studied.position_names or default_positions(table, prompts)
+    positions = find_positions(names, table, prompts, studied.quoted_ends)
+    is_mixed = any(on_first_token(tokens) is not None for tokens in positions.values())
+    has_bos = source.tokenizer.bos_token_id is not None and not source.is_encoder
+    if is_mixed and has_bos and form.bos == "tokenizer":
+        return _located(studied, source, replace(form, bos="always"))
+    return prompts, positions, form
 
 
 def make_question(
@@ -164,20 +198,13 @@ def make_question(
     layers: Layers | None,
     *,
     smoke: bool,
+    joining: Joining = BY_TYPOGRAPHY,
 ) -> Question:
-    table = studied.texts.table
     default_layers = evenly_spaced(source.depth, _SMOKE_LAYERS if smoke else _LAYERS)
     chosen = choose_layers(layers, source.depth, default_layers)
-    prompts = tokenize_texts(table["text"], source, form, has_answers=studied.foils is not None)
-    names = studied.position_names or default_positions(table, prompts)
-    positions = find_positions(names, table, prompts, studied.quoted_ends)
-    choices = None if studied.foils is None else make_choices(table, studied.foils, prompts, source)
+    prompts, positions, form = _located(studied, source, form)
     sites = _sites(source, parts, chosen)
     if studied.across and set(parts) == {"head"}:
         raise InputError("--across takes no single heads. Add another part, such as block.")
-    # Both models' activations, and the copies that one position and part is worked on in.
-    values = len(table) * len(chosen) * source.width * (2 * len(positions) * len(parts) + 8)
-    require_memory(4 * values, f"The study of {len(table)} texts", "Give fewer --layers or --at.")
-    _announce(studied, choices, source)
-    ids = [prompt.ids for prompt in prompts]
-    return Question(studied, ids, choices, positions, sites, chosen, not smoke, form)
+    question = Question(studied, prompts, joining, None, positions, sites, chosen, not smoke, form)
+    return question.joined(joining, source)

@@ -9,16 +9,19 @@ import pandas as pd
 
 from experiments.method.maps.choices import Choices
 from experiments.method.maps.design import SPLIT_NAMES, BySite, Design
-from experiments.resources.language_model import ModelSource
+from experiments.resources.language_model import ModelSource, source_of_stage
 from experiments.resources.loading import Loading
 from experiments.run_folder.files import USER_COLUMN
 from experiments.run_folder.folder import RunFolder
 from experiments.table.positions import Positions, find_positions, quoted_ends
 from experiments.table.question import make_choices
+from experiments.table.reading import read_positions
 from experiments.table.rows import OPTIONAL, REQUIRED, LabelledTexts
+from experiments.table.saved import label_codes
 from experiments.table.splits.dealing import foil_texts
-from experiments.table.stages import read_positions, token_digest
+from experiments.table.stages import position_digest, token_digest
 from experiments.table.tokens import Prompt, tokenize_texts
+from llm_bridge.loading.continuations import Joining
 from llm_bridge.loading.prompts import PromptFormat
 from stats.edits import Site
 from stats.errors import InputError
@@ -45,6 +48,9 @@ class AskedRun:
         self.was_loaded = recorded.pop("loaded", False)
         self._headers = recorded.pop("headers", {name: name for name in (*REQUIRED, *OPTIONAL)})
         self._depth = recorded.pop("depth", None)
+        self._joining = Joining(
+            recorded.pop("join", "auto"), frozenset(recorded.pop("overruled", ()))
+        )
         self.form = PromptFormat(**recorded)
 
     def share_of_depth(self, layer: int) -> float:
@@ -55,7 +61,7 @@ class AskedRun:
     def design(self) -> Design:
         examples, rows = self.examples, pd.Index(self.examples["row"])
         return Design(
-            labels=pd.factorize(examples["label"], sort=True)[0],
+            labels=label_codes(self.run)[0],
             groups=examples["unit_of_resampling"].to_numpy(),
             splits=pd.Index(SPLIT_NAMES).get_indexer(examples["split"]),
             sources=rows.get_indexer(examples["source_row"]),  # an empty cell gives NO_SOURCE
@@ -82,14 +88,7 @@ class AskedRun:
                 f"{self.run.path} is of a model that was loaded in Python. Name its folder with "
                 "--model, or use result.subspace(...).steer there."
             )
-        name = self._model or self.model_name
-        source = ModelSource(name, self._loading, self.design.seed, encoders=True)
-        source.adopt_dtype(self.run, "examples")
-        if not self._model and source.version != self.run.finished["examples"]["inputs"]["model"]:
-            raise InputError(
-                f"{name} has changed since {self.run.path} was made. Run its ask command again."
-            )
-        return source
+        return source_of_stage(self.run, "examples", self._loading, self._model, encoders=True)
 
     @cached_property
     def _tokens(self) -> tuple[list[Prompt], Choices | None]:
@@ -97,7 +96,9 @@ class AskedRun:
         prompts = tokenize_texts(table["text"], self.source, self.form, has_answers=has_answers)
         choices = None
         if has_answers:
-            choices = make_choices(table, foil_texts(table, self.design), prompts, self.source)
+            choices = make_choices(
+                table, foil_texts(table, self.design), prompts, self.source, self._joining
+            )
         found = token_digest([prompt.ids for prompt in prompts], choices)
         if not self._model and found != self.run.finished["examples"]["inputs"]["tokens"]:
             raise InputError(
@@ -118,6 +119,16 @@ class AskedRun:
         ends = quoted_ends(self.texts, names)
         return find_positions(names, self.texts.table, self._tokens[0], ends)
 
+    def require_unchanged(self, positions: Sequence[str], part: str) -> None:
+        """An edited column, or another release, may take a position for other tokens."""
+        for name, tokens in {} if self._model else self._positions(positions).items():
+            studied = self.run.finished[self.probed[name, part]]["inputs"]["position"]
+            if position_digest(tokens) != studied:
+                raise InputError(
+                    f"The position {name} no longer means the tokens that {self.run.path} "
+                    "studied. Run its ask command again."
+                )
+
     def choices_at(self, position: str) -> Choices:
         assert self.choices
         return replace(
@@ -125,6 +136,7 @@ class AskedRun:
         )
 
     def read(self, positions: Sequence[str], part: str) -> dict[str, BySite]:
+        self.require_unchanged(positions, part)
         sites = [Site(layer, part) for layer in self.layers]
         return read_positions(
             self.source.trained(), self.prompts, self._positions(positions), sites

@@ -1,6 +1,6 @@
 """Read and check a table of labelled texts. docs/ask.md describes its columns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,17 +8,18 @@ import pandas as pd
 
 from experiments.console import note
 from experiments.run_folder.files import USER_COLUMN
-from llm_bridge.stimuli.look_alikes import label_notes, text_notes
 from llm_bridge.stimuli.table import (
+    MAX_LABEL,
+    MAX_TEXT,
     Record,
     Table,
     TableSource,
     column_name,
     given_headers,
-    label_cell,
     reading,
     text_cell,
 )
+from llm_bridge.stimuli.tidy import Tidying, kept_kinds, quotes_texts
 from stats.errors import InputError, require_choice
 
 REQUIRED = ("text", "label")
@@ -26,7 +27,7 @@ OPTIONAL = ("answer", "foil", "pair", "group")
 MAX_ROWS = 20_000
 MAX_LABELS = 200
 
-_VERBATIM = ("text", "answer", "foil")
+_ANSWERS, _LABELS = ("answer", "foil"), ("label", "pair", "group")
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class LabelledTexts:
     and every other one under `table.NAME`."""
     headers: Mapping[str, str]
     """The user's name for each known column."""
+    notes: Sequence[str] = ()
+    """How the table was read and tidied."""
 
     @property
     def variable(self) -> str:
@@ -55,13 +58,7 @@ class LabelledTexts:
     @cached_property
     def quoting_columns(self) -> list[str]:
         """The other columns whose every cell is a part of its text, as that of a position is."""
-
-        def quotes(name: str) -> bool:
-            cells = self.table[name].str.replace(r"#\d+$", "", regex=True).str.strip()
-            pairs = zip(cells, self.table["text"], strict=True)
-            return all(cell and cell in text for cell, text in pairs)
-
-        return list(filter(quotes, self.other_columns))
+        return [at for at in self.other_columns if quotes_texts(self.table[at], self.table["text"])]
 
 
 def _headers(given: Mapping[str, str]) -> dict[str, str]:
@@ -71,25 +68,20 @@ def _headers(given: Mapping[str, str]) -> dict[str, str]:
 
 
 def _row(record: Record, row: int, headers: Mapping[str, str], used: Sequence[str]) -> dict:
-    values = {
-        name: (text_cell if name in _VERBATIM else label_cell)(record, header, row)
-        for name, header in headers.items()
-    }
-    for header, cell in record.items():
-        # A cell that cannot be read matters only in a column that is used.
-        if header not in headers.values() and (header in used or isinstance(cell, str)):
-            values[USER_COLUMN + header] = text_cell(record, header, row)
-    return values
+    """The cells under their headers. One that cannot be read matters only if its column is used."""
+    limits = {header: MAX_TEXT for header, cell in record.items() if isinstance(cell, str)}
+    limits |= dict.fromkeys([*used, *headers.values()], MAX_TEXT)
+    limits |= {headers[name]: MAX_LABEL for name in _LABELS if name in headers}
+    names = [name for name in record if name in limits]
+    return {header: text_cell(record, header, row, limits[header]) for header in names}
 
 
 def _without_empty_columns(table: pd.DataFrame, headers: Mapping[str, str]) -> pd.DataFrame:
     for name, header in headers.items():
-        empty = table[name].str.strip() == ""
+        empty = table[name] == ""
         if name in OPTIONAL and empty.all():
             table = table.drop(columns=name)
-        elif name == "foil":
-            table[name] = table[name].mask(empty, "")
-        elif empty.any():
+        elif name != "foil" and empty.any():
             raise InputError(
                 f"row {empty.idxmax()}, column {header} is empty. Fill it, or delete the row."
             )
@@ -115,7 +107,7 @@ def _require_contrasts(table: pd.DataFrame) -> None:
     if "foil" in table:
         if "answer" not in table:
             raise InputError("it has foils but no answers. Add a column answer.")
-        if (same := table["answer"].str.strip() == table["foil"].str.strip()).any():
+        if (same := table["answer"] == table["foil"]).any():
             raise InputError(
                 f"row {same.idxmax()} has the same answer and foil. A foil is what the model "
                 "would write under another label."
@@ -130,35 +122,50 @@ def _require_contrasts(table: pd.DataFrame) -> None:
             )
 
 
+def _tidied(cells: pd.DataFrame, headers: Mapping[str, str], tidying: Tidying) -> pd.DataFrame:
+    """The known columns under their names, and then the others."""
+    known = {name: header for name, header in headers.items() if header in cells}
+    others = [header for header in cells if header not in known.values()]
+    tidying.tidy_labels([known[name] for name in _LABELS if name in known])
+    if cells[known["label"]].all():  # before the texts, which may be long
+        _require_labels(cells[known["label"]])
+    tidying.tidy_texts(known["text"], [known[name] for name in _ANSWERS if name in known], others)
+    named = known | {USER_COLUMN + header: header for header in others}
+    table = pd.DataFrame({name: cells[header] for name, header in named.items()}).astype(str)
+    return _without_empty_columns(table, known)
+
+
 def read_texts(
     source: TableSource,
     renamed: Mapping[str, str] | None,
     used: Sequence[str] = (),
     encoding: str | None = None,
+    keep: str | Sequence[str] | None = None,
+    on_text: Callable[[str, int], None] = lambda text, row: None,
 ) -> LabelledTexts:
-    """`renamed` gives the header of any known column, and `used` other columns that are needed."""
-    given = given_headers(renamed, (*REQUIRED, *OPTIONAL))
+    """`renamed` gives the header of any known column, and `used` other columns that are needed.
+    `on_text` sees each text as it is read, and may refuse it."""
+    given, kept = given_headers(renamed, (*REQUIRED, *OPTIONAL)), kept_kinds(keep)
     headers, used = _headers(given), [column_name(header) for header in used]
     required = list(dict.fromkeys([headers["text"], headers["label"], *given.values()]))
-    verbatim = [header for name, header in headers.items() if name in _VERBATIM]
+    answers = [headers[name] for name in _ANSWERS if name in headers]
     with reading(source):
         opened = Table(source, required, encoding=encoding)
         rows = {}
         for row, record in opened.records(
-            required, [*headers.values(), *used], text=headers["text"], verbatim=verbatim
+            required, [*headers.values(), *used], text=headers["text"], answers=answers
         ):
             rows[row] = _row(record, row, headers, used)
             if len(rows) > MAX_ROWS:
                 raise InputError(f"it has more than {MAX_ROWS:,} texts, the limit.")
+            on_text(rows[row][headers["text"]], row)
         if not rows:
             raise InputError("it has a header but no texts.")
-        table = pd.DataFrame(list(rows.values()), index=list(rows)).fillna("")
-        opened.add_notes(text_notes(table["text"]))
-        for name in [name for name in headers if name not in _VERBATIM]:
-            opened.add_notes(label_notes(table[name], headers[name]))
-        for message in opened.notes:  # before the checks, whose errors they may explain
+        cells = pd.DataFrame(list(rows.values()), list(rows), dtype=object).fillna("")
+        tidying = Tidying(cells, kept)
+        table = _tidied(cells, headers, tidying)
+        opened.add_notes(tidying.notes)
+        for message in opened.notes:
             note(message)
-        table = _without_empty_columns(table, headers)
-        _require_labels(table["label"])
         _require_contrasts(table)
-    return LabelledTexts(table, headers)
+    return LabelledTexts(table, headers, opened.remarks)

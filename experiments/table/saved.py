@@ -1,7 +1,9 @@
 """The label's subspaces in a run folder."""
 
 import numpy as np
+import pandas as pd
 
+from experiments.method.maps.design import Codes
 from experiments.method.maps.subspaces import LabelSubspace
 from experiments.resources.subspace import Subspace
 from experiments.run_folder.folder import RunFolder, unique_slug
@@ -25,6 +27,21 @@ def subspace_arrays(site: Site, subspace: LabelSubspace) -> dict[str, np.ndarray
     }
 
 
+def label_codes(run: RunFolder) -> tuple[Codes, list[str]]:
+    """Each example's label as the arrays number it, and the names that the table has for those."""
+    examples, file = run.table("examples"), "tables/examples.csv"
+    if "label_code" not in examples and file not in run.edited_tables():
+        examples["label_code"] = pd.factorize(examples["label"], sort=True)[0]
+    named = examples.reindex(columns=["label_code", "label"]).drop_duplicates()
+    named = named.sort_values("label_code")
+    if named["label_code"].tolist() != list(range(named["label"].nunique())):
+        raise InputError(
+            f"{run.path / file} was edited, and its labels cannot be matched with those that the "
+            "subspaces were fitted to. Undo the edit, or run ask on the new labels."
+        )
+    return examples["label_code"].to_numpy(), named["label"].tolist()
+
+
 def load_subspace(run: RunFolder, position: str, site: Site) -> Subspace:
     file = subspace_file(position, site.part)
     is_there = any(file in stage["outputs"] for stage in run.finished.values())
@@ -34,7 +51,7 @@ def load_subspace(run: RunFolder, position: str, site: Site) -> Subspace:
             f"{run.path} has no subspace for {site} at the position {position!r}. "
             "Its table sites lists those that were studied."
         )
-    names = sorted(set(run.table("examples")["label"]))
+    _, names = label_codes(run)
     labels = [names[code] for code in arrays["labels"]]
     means = dict(zip(labels, arrays[_key(site, "means")], strict=True))
     return Subspace(site, arrays[_key(site, "basis")], means)

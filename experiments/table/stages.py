@@ -23,17 +23,19 @@ from experiments.method.maps.subspaces import fit_subspace
 from experiments.method.maps.swaps import swap_sites
 from experiments.method.maps.transfer import transfer_probes, transfer_swaps
 from experiments.method.model import Model
+from experiments.resources.joining import ensure_joining
 from experiments.resources.language_model import ModelSource
 from experiments.run_folder.folder import RunFolder, Stage, unique_slug
 from experiments.table.audit import words_are_right
-from experiments.table.positions import MEAN, Positions
+from experiments.table.positions import MEAN
 from experiments.table.question import Question
+from experiments.table.reading import read_positions, require_like_tokens
 from experiments.table.saved import subspace_arrays, subspace_file
+from llm_bridge.loading.models import has_head
 from stats.edits import Site
-from stats.inputs import Inputs, Ragged
+from stats.inputs import Ragged
 
-_TEXTS_A_READ = 256  # the mean needs every token's activations, so they are averaged as they come
-REVISION = 1  # of the stage `examples`, on which all the others hang
+REVISION = 2  # of the stage `examples`, on which all the others hang
 
 Measuring = Callable[[str, str], Findings]
 """Of a position and a part."""
@@ -47,31 +49,8 @@ def token_digest(prompts: Ragged, choices: Choices | None) -> str:
     return digest(prompts, choices and (choices.answers, choices.foils))
 
 
-def read_positions(
-    model: Model, prompts: Ragged, positions: Positions, sites: Sequence[Site]
-) -> dict[str, BySite]:
-    """Each site's activations at each named position, from one pass over the texts."""
-    parts: dict[str, dict[Site, list]] = {name: {site: [] for site in sites} for name in positions}
-    for start in range(0, len(prompts), _TEXTS_A_READ):
-        rows = range(start, min(start + _TEXTS_A_READ, len(prompts)))
-        marks = [np.unique(np.hstack([at[row] for at in positions.values()])) for row in rows]
-        inputs = Inputs([prompts[row] for row in rows], [*map(list, marks)], [[] for _ in rows])
-        found = model.read(inputs, sites)
-        for name, tokens in positions.items():
-            picked = np.concatenate(
-                [
-                    inputs.mark_starts[text] + np.searchsorted(marks[text], tokens[row])
-                    for text, row in enumerate(rows)
-                ]
-            )
-            counts = np.array([len(tokens[row]) for row in rows])
-            for site, x in found.items():
-                sums = np.add.reduceat(x[picked], counts.cumsum() - counts)
-                parts[name][site].append(sums / counts[:, None].astype(np.float32))
-    return {
-        name: {site: np.concatenate(pieces) for site, pieces in by_site.items()}
-        for name, by_site in parts.items()
-    }
+def position_digest(tokens: Sequence[np.ndarray]) -> str:
+    return digest([at.tolist() for at in tokens])
 
 
 class AskStages:
@@ -98,7 +77,10 @@ class AskStages:
 
     @cached_property
     def _trained(self) -> dict[str, BySite]:
-        return self._read(self._source.trained(), self._question.sites_to_read)
+        question = self._question
+        read = self._read(self._source.trained(), question.sites_to_read)
+        require_like_tokens(read, question.positions, question.table.texts.table.index)
+        return read
 
     @cached_property
     def _untrained(self) -> dict[str, BySite]:
@@ -117,6 +99,7 @@ class AskStages:
         row_numbers = pd.array([*table.index, None], "Int64")  # NO_SOURCE picks the last
         examples = table.assign(
             row=table.index,
+            label_code=design.labels,
             split=np.take(SPLIT_NAMES, design.splits),
             unit_of_resampling=design.groups,
             source_row=row_numbers[design.sources],
@@ -127,6 +110,15 @@ class AskStages:
         if choices:
             spell = self._source.tokenizer.decode
             examples["answer_tokens"] = [repr([spell(at) for at in ids]) for ids in choices.answers]
+            rows = list(
+                zip([prompt.lead for prompt in question.written], table["answer"], strict=True)
+            )
+            examples["join"] = [
+                "space" if question.joining.seam(*row).gap else "none" for row in rows
+            ]
+            examples["joined_by"] = [question.joining.decided_by(*row) for row in rows]
+            first = examples.iloc[0]
+            note(f"The answer of row {first['row']} is tokenised as {first['answer_tokens']}")
         if choices and choices.masks is not None:
             examples["mask_index"] = choices.masks
         findings = Findings({"examples": examples, "audit": question.table.audit})
@@ -145,7 +137,8 @@ class AskStages:
         def write() -> dict[str, str]:
             findings.write(self._run, self._labels)
             grouping = question.table.grouping
-            return {"held_out": grouping.held_out, "not_held_out": grouping.not_held_out}
+            held = {"held_out": grouping.held_out, "not_held_out": grouping.not_held_out}
+            return held | self._source.whereabouts
 
         self._run.ensure(stage, write)
 
@@ -154,6 +147,8 @@ class AskStages:
         settings = asdict(self._question.form) | {
             "headers": dict(self._question.table.texts.headers),
             "depth": self._source.depth,
+            "join": self._question.joining.join,
+            "overruled": sorted(self._question.joining.overruled),
             "loaded": self._source.given is not None,
         }
         stage = self._stage(name="format", settings=settings, needs=["examples"], outputs=[])
@@ -179,13 +174,16 @@ class AskStages:
             return []
 
         def compute() -> None:
+            if not has_head(self._source.trained().module):
+                return
             found = measure_behaviour(self._source.trained(), choices, designs, names)
             found = found.assign(within=found.index) if settings else found
             Findings({table: found}).write(self._run, settings | self._labels)
 
         outputs = [f"tables/{table}.csv"]
         stage = self._stage(name=name, settings=settings, needs=["examples"], outputs=outputs)
-        self._run.ensure(stage, compute)
+        if not self._run.ensure(stage, compute)["outputs"]:
+            return []
         found = self._run.table(table)
         able = found.get("within", pd.Series(list(designs)))[found["can_do_task"]]
         return [key for key in able if designs[key].can_swap]
@@ -240,9 +238,7 @@ class AskStages:
                 name = f"across-{kind}-{unique_slug(across)}-{part}-{unique_slug(position)}"
                 settings = {"across": across, "at": position, "part": part}
                 tables = ["transfer", "site_checks"]
-            inputs = {
-                "position": digest([at.tolist() for at in self._question.positions[position]])
-            }
+            inputs = {"position": position_digest(self._question.positions[position])}
             if kind == "swap":  # a column that --at names can be the label's own wording
                 inputs["rivals"] = digest([at.may_be_label for at in self._question.table.rivals])
             stage = self._stage(
@@ -271,9 +267,12 @@ class AskStages:
 
     def run_all(self) -> None:
         """The swaps come before the probes, whose control takes the trained model's place."""
-        question, across = self._question, self._question.table.across
-        self._source.adopt_dtype(self._run, "examples")
-        self._source.expect_control()
+        source, question, across = self._source, self._question, self._question.table.across
+        source.adopt_dtype(self._run, "examples")
+        source.expect_control()
+        joining = ensure_joining(self._run, source, question.joining, question.answered(source))
+        if joining != question.joining:
+            question = self._question = question.joined(joining, source)
         self._ensure_examples()
         self._record_format()
         is_able = self._behaviour("behaviour", "behaviour", {"": question.table.design}, {})

@@ -1,6 +1,6 @@
 """Choose the devices that JAX computes on, and spread arrays over them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -13,6 +13,7 @@ from stats.errors import InputError
 
 _ROWS = "rows"
 _chosen: ContextVar[tuple[jax.Device, ...]] = ContextVar("devices", default=())
+_free_on_device: ContextVar[Callable[[], int] | None] = ContextVar("free", default=None)
 
 
 def choose_devices(name: str = "auto") -> list[jax.Device]:
@@ -82,9 +83,23 @@ def place(arrays: PyTree, split_axis: int | None = None) -> PyTree:
     return jax.tree.map(local_parts, jax.tree.map(np.array, arrays))
 
 
+@contextmanager
+def sharing_memory(free_on_device: Callable[[], int]) -> Iterator[None]:
+    """Inside, another framework uses the same device. JAX counts only its own bytes, so
+    `free_on_device` tells it how many neither has taken."""
+    previous = _free_on_device.set(free_on_device)
+    try:
+        yield
+    finally:
+        _free_on_device.reset(previous)
+
+
 def memory_to_use() -> int:
     """Bytes that one job may keep on a device: half of what is free, or 2 GB on a CPU."""
     usage = current_device().memory_stats() or {}
     # Hosts that divided their work differently would wait for each other for ever.
     in_use = 0 if spans_hosts() else usage.get("bytes_in_use", 0)
-    return (usage.get("bytes_limit", 2**32) - in_use) // 2
+    limit = usage.get("bytes_limit", 2**32)
+    if usage and (free_on_device := _free_on_device.get()):
+        limit = min(limit, usage.get("pool_bytes", in_use) + free_on_device())
+    return (limit - in_use) // 2

@@ -111,5 +111,6 @@ def make_task(name: str, recipe: Recipe, longest: int) -> tuple[Task, int]:
         lambda _: lengths,
         example,
         sample_mixed,
+        tuple(tuple(map(tuple, rows)) for rows in survey.values()),
     )
     return task, items

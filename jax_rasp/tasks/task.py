@@ -31,6 +31,8 @@ class Task:
     sample_mixed: Callable[[np.random.Generator, int, int], Rows] | None = None
     """`sample_mixed(rng, count, longest)` draws up to `count` training sequences, padded with EOS.
     Without it, training draws a length uniformly and calls `sample`."""
+    survey: Sequence[Sequence[Sequence[int]]] = ()
+    """Of a user's task: the same few sequences of each size, from the smallest up."""
 
 
 def prompt(inputs: Sequence[int]) -> list[int]:

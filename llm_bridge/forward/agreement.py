@@ -16,7 +16,7 @@ from stats.edits import Edit, Site
 from stats.inputs import Inputs
 
 _TOLERANCE = 2e-3  # of a patch's effect. Rounding alone gives Pythia 5e-4 in float32.
-_ROUNDING_STEPS = 16
+_ROUNDING_STEPS, _ZERO_EDIT_ROUNDING_STEPS = 16, 4
 _LEAST_EFFECT = 0.5  # as a share of the logits' spread, for a patch that cannot reach them
 
 
@@ -48,3 +48,8 @@ def relative_error(found: Logits, truth: Logits, clean: Logits) -> float:
 
 def tolerance(dtype: torch.dtype) -> float:
     return max(_TOLERANCE, _ROUNDING_STEPS * torch.finfo(dtype).eps)
+
+
+def zero_edit_tolerance(dtype: torch.dtype) -> float:
+    """Tighter, since both sides come from one call and mostly round alike."""
+    return max(_TOLERANCE, _ZERO_EDIT_ROUNDING_STEPS * torch.finfo(dtype).eps)

@@ -11,7 +11,7 @@ from torch import Tensor
 from llm_bridge.forward import layouts
 from llm_bridge.forward.kernels import ArrangedWeights, faster_kernels
 from llm_bridge.forward.passes import read_marks
-from llm_bridge.forward.requirements import require_finite
+from llm_bridge.forward.proof import require_finite
 from llm_bridge.forward.sites import Sites
 from llm_bridge.loading.models import Model
 from stats.edits import Site

@@ -1,22 +1,27 @@
 """Edit a model while it generates, through its own `generate`."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
+from transformers import GenerationConfig
 
 from llm_bridge.forward.batches import in_batches
 from llm_bridge.forward.passes import apply_edit
+from llm_bridge.forward.proof import PartsProof
 from llm_bridge.forward.sites import Hidden, Sites
-from llm_bridge.forward.state import frozen, input_device, rows_per_call
-from llm_bridge.loading.models import Model, Tokenizer
+from llm_bridge.forward.state import frozen, input_device, rows_per_call, uncompiled
+from llm_bridge.loading.models import Model, Tokenizer, require_head
 from stats.edits import Edit
 from stats.errors import InputError
 from stats.inputs import Ragged
+
+_COLDEST = 1e-6  # below this temperature sampling is greedy, and would overflow
 
 
 def _on_device(edit: Edit, device: torch.device) -> Edit:
@@ -28,6 +33,15 @@ def _on_device(edit: Edit, device: torch.device) -> Edit:
         if values is not None
     }
     return replace(edit, **tensors)
+
+
+def _record_last(module: nn.Module) -> None:
+    """transformers fills `hidden_states` by hooks that stay after their first use. They must come
+    after an edit to show it, and all other hooks keep their order."""
+    hooks: Any = module._forward_hooks
+    for key, hook in list(hooks.items()):
+        if getattr(hook, "__module__", "").startswith("transformers."):
+            hooks.move_to_end(key)
 
 
 @contextmanager
@@ -45,13 +59,30 @@ def editing(model: Model, edit: Edit) -> Iterator[None]:
     def change(hidden: Hidden) -> Hidden:
         return apply_edit(hidden, ready).to(hidden.dtype)
 
-    with sites.hook(edit.site, change, batch=1):
+    if edit.site.part != "block":
+        with frozen(model):
+            PartsProof(model, sites).require([edit.site])
+    with uncompiled(), sites.hook(edit.site, change, batch=1):
+        _record_last(sites.module(edit.site))
         yield
 
 
 def _end_tokens(model: Model) -> list[int]:
     ends = model.generation_config.eos_token_id
     return [] if ends is None else np.ravel(ends).tolist()
+
+
+@contextmanager
+def _plain_decoding(model: Model) -> Iterator[None]:
+    """Of the settings that the model was saved with, only its end tokens hold inside. `generate`
+    would fill any setting that it is not given from those."""
+    plain = GenerationConfig(eos_token_id=_end_tokens(model) or None)
+    with ExitStack() as undo:
+        for module in model.modules():  # an adapter's wrapper has its own
+            if "generation_config" in vars(module):
+                undo.callback(setattr, module, "generation_config", module.generation_config)
+                module.generation_config = plain
+        yield
 
 
 def _continue_batch(
@@ -61,14 +92,13 @@ def _continue_batch(
     padding = ends[0] if ends else 0
     ids = [[padding] * (longest - len(prompts[row])) + list(prompts[row]) for row in rows]
     mask = [[at >= longest - len(prompts[row]) for at in range(longest)] for row in rows]
-    sampling = {"temperature": temperature} if temperature else {}
+    sampling = {"temperature": temperature, "top_k": 0} if temperature >= _COLDEST else {}
     written = model.generate(
         input_ids=torch.tensor(ids, device=input_device(model)),
         attention_mask=torch.tensor(mask, dtype=torch.long, device=input_device(model)),
         max_new_tokens=new_tokens,
         pad_token_id=padding,
-        num_return_sequences=1,
-        do_sample=temperature > 0,
+        do_sample=bool(sampling),
         **sampling,
     )
     continuations = []
@@ -81,12 +111,13 @@ def _continue_batch(
 def continue_prompts(
     model: Model, prompts: Ragged, *, new_tokens: int, temperature: float, seed: int
 ) -> list[list[int]]:
-    """Each prompt's new tokens, up to and with an end token. A temperature of 0 is greedy, and the
-    other settings are those that the model was saved with."""
+    """Each prompt's new tokens, up to and with an end token. A temperature of 0 is greedy, and any
+    other samples from the whole vocabulary."""
+    require_head(model)
     sizes = [len(ids) + new_tokens for ids in prompts]
     found: dict[int, list[int]] = {}
     work = partial(_continue_batch, model, prompts, new_tokens, temperature)
-    with frozen(model), torch.random.fork_rng():
+    with frozen(model), _plain_decoding(model), torch.random.fork_rng():
         torch.manual_seed(seed)
         for rows, continuations in in_batches(sizes, 2 * rows_per_call(model), work):
             found.update(zip(rows, continuations, strict=True))

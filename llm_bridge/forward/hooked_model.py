@@ -14,13 +14,14 @@ from transformers import DynamicCache
 from llm_bridge.forward import layouts, passes
 from llm_bridge.forward.batches import in_batches
 from llm_bridge.forward.batching import Batching
+from llm_bridge.forward.gradient_proof import prove_gradients
 from llm_bridge.forward.kernels import ArrangedWeights, faster_kernels
 from llm_bridge.forward.passes import Logits
 from llm_bridge.forward.paths import Path, PathChoice, Paths, edits_per_call, tail_lengths
-from llm_bridge.forward.requirements import require_a_row_a_token, require_finite, require_gradients
+from llm_bridge.forward.proof import PartsProof, prove_blocks, require_finite
 from llm_bridge.forward.sites import Sites
 from llm_bridge.forward.state import frozen, input_device, rows_per_call, to_device
-from llm_bridge.loading.models import Model, text_config
+from llm_bridge.loading.models import Model, require_head, text_config
 from llm_bridge.loading.prompts import require_runnable
 from stats.edits import Edit, Site
 from stats.errors import InputError, is_out_of_memory
@@ -95,7 +96,8 @@ class HookedModel:
         """Once `read` has seen the texts that this expects, later calls run only their ends."""
         self._batching = Batching(module, self.sites, self._weights)
         self._has_gradients = False
-        self._once(lambda: require_a_row_a_token(module, self.sites))
+        self._parts = PartsProof(module, self.sites)
+        self._once(lambda: prove_blocks(module, self.sites))
         self.path: PathChoice | None = None
         """The path of the last call that had a choice."""
 
@@ -103,6 +105,12 @@ class HookedModel:
         """One pass outside the batches, with their message if memory runs out."""
         with frozen(self.module, gradients=gradients):
             return next(in_batches([1], 1, lambda _: work()))[1]
+
+    def _require_sites(self, sites: Sequence[Site]) -> None:
+        if all(site.part == "block" for site in sites):
+            self._parts.require(sites)  # which runs nothing
+        else:
+            self._once(lambda: self._parts.require(sites))
 
     def may_batch(self, inputs: Inputs) -> bool:
         """A check covers every length that `inputs` spans, so it also serves any part of them."""
@@ -140,19 +148,24 @@ class HookedModel:
         """What `measure` finds on the chosen path, for each batch of texts."""
         if not edits:
             raise InputError("Give at least one edit. Edit(site) changes nothing.")
+        require_head(self.module)
         widths = {site: self.sites.width(site) for site in {edit.site for edit in edits}}
+        self._require_sites(list(widths))
         for edit in edits:
             edit.require_fit(inputs.mark_starts[-1], widths[edit.site])
         order = np.argsort([edit.site.last_untouched_layer for edit in edits], kind="stable")
         restore: Any = slice(None) if (np.diff(order) > 0).all() else np.argsort(order).tolist()
         per_call, choice = min(edits_per_call(inputs), len(edits)), None
         recalls = not gradients and self.recall.holds(inputs)
+        longest_tail = max(*tail_lengths(inputs), *map(len, inputs.answers))
 
         def work(texts: list[int]) -> Tensor:
             nonlocal choice
             batch, marks = inputs.take(texts), inputs.marks_of(texts)
             ordered = [edits[at].at_marks(marks) for at in order]
-            choice = choice or self._paths.choose(_with_an_answer(batch), ordered, recalls=recalls)
+            choice = choice or self._paths.choose(
+                _with_an_answer(batch), ordered, recalls=recalls, longest_tail=longest_tail
+            )
             self.path = choice
             # A cache is updated in place, which a backward pass cannot always follow.
             path = (
@@ -216,6 +229,7 @@ class HookedModel:
 
         is_packed = False
         if len(inputs.prefix) or recalls:
+            require_head(self.module)  # the check compares logits
             self.path = next(self._in_batches(inputs, lengths, check, batched=batched))[1]
             is_packed = self.path.recalls if recalls else self.path.is_packed
 
@@ -237,8 +251,7 @@ class HookedModel:
     ) -> BySite:
         """The activations at the marks, as float32. `on_progress` is told of finished texts."""
         sites = list(dict.fromkeys(sites))
-        for site in sites:
-            self.sites.module(site)
+        self._require_sites(sites)
         is_safe = self.may_batch(inputs)
 
         def read(layout: layouts.Layout) -> list[Tensor]:
@@ -276,9 +289,9 @@ class HookedModel:
         return found
 
     def _require_gradients(self, inputs: Inputs) -> None:
-        ids = max(inputs.ids, key=len)
-        if not self._has_gradients and len(ids) > 1:
-            self._once(lambda: require_gradients(self.module, self.sites, ids), gradients=True)
+        require_head(self.module)
+        if not self._has_gradients:
+            self._once(lambda: prove_gradients(self.module, self.sites, inputs), gradients=True)
             self._has_gradients = True
 
     def gradients(self, inputs: Inputs, sites: Sequence[Site]) -> BySite:
@@ -292,6 +305,7 @@ class HookedModel:
 
             return passes.mark_gradients(self.module, self.sites, layout, sites, objective)
 
+        self._require_sites(sites)
         self._require_gradients(inputs)
         batches = self._single_passes(inputs, work, batched=self.may_batch(inputs), gradients=True)
         return _gather(inputs, sites, batches, lambda count: None)
@@ -301,6 +315,7 @@ class HookedModel:
     ) -> Float[np.ndarray, "edit mark width"]:
         """As `gradients`, for each edit by itself, at the activations that it leaves at its site.
         The sites must have one width."""
+        self._require_gradients(inputs)
         device, width = input_device(self.module), self.sites.width(edits[0].site)
 
         def gradient(path: Path, batch: Inputs, some: list[Edit]) -> Tensor:
@@ -319,8 +334,10 @@ class HookedModel:
 
     def search(self, inputs: Inputs, search: Search, ranks: Sequence[int]) -> list[Basis]:
         """A subspace of each rank."""
+        self._require_sites([search.site])
         self._require_gradients(inputs)
-        return [self._search_rank(inputs, search, rank) for rank in ranks]
+        with torch.inference_mode(False):
+            return [self._search_rank(inputs, search, rank) for rank in ranks]
 
     def _search_rank(self, inputs: Inputs, search: Search, rank: int) -> Basis:
         device = input_device(self.module)

@@ -17,7 +17,7 @@ from llm_bridge.forward.layouts import whole_texts
 from llm_bridge.forward.passes import logits_with_one_patch_each
 from llm_bridge.forward.sites import Sites
 from llm_bridge.forward.state import frozen, rows_per_call
-from llm_bridge.loading.models import Model, Tokenizer, text_config, tokenize
+from llm_bridge.loading.models import Model, Tokenizer, require_head, text_config, tokenize
 from llm_bridge.loading.prompts import PromptFormat
 from stats.checks import as_numpy
 from stats.edits import Edit, Site
@@ -138,6 +138,7 @@ def patched_logits(
         raise InputError(
             f"There are {len(prompts)} texts but {len(vectors)} vectors. Give one each."
         )
+    require_head(model)
     hooked, each_layer = HookedModel(model), np.broadcast_to(named.ravel(), len(vectors)).tolist()
     if not each_layer or any(layer not in range(hooked.depth) for layer in each_layer):
         raise InputError(f"Give each variant a layer from 0 to {hooked.depth - 1}, not {layers}.")

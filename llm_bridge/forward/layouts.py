@@ -53,20 +53,21 @@ class Layout:
         return len(self.arguments["input_ids"])
 
 
-def _accepted_inputs(model: Model) -> Any:
+def accepted_inputs(model: Model) -> Any:
+    model = getattr(model, "_orig_mod", model)  # of torch.compile
     unwrapped = model.get_base_model() if hasattr(model, "get_base_model") else model
     return inspect.signature(unwrapped.forward).parameters
 
 
 def cache_argument(model: Model) -> str:
-    accepted = _accepted_inputs(model)
+    accepted = accepted_inputs(model)
     return next((name for name in _CACHE_ARGUMENTS if name in accepted), "cache")
 
 
 def cache_of(model: Model, ids: Sequence[int]) -> Cache:
     if not len(ids):
         return {}
-    accepted = _accepted_inputs(model)
+    accepted = accepted_inputs(model)
     arguments = {"input_ids": pad_right([ids], input_device(model)), "use_cache": True}
     if "logits_to_keep" in accepted:
         arguments["logits_to_keep"] = 1

@@ -16,17 +16,17 @@ from torch import Tensor
 
 from llm_bridge.forward import agreement, layouts
 from llm_bridge.forward.kernels import ArrangedWeights, faster_kernels
+from llm_bridge.forward.packing import why_not_packed
 from llm_bridge.forward.passes import Logits, edited_logits
 from llm_bridge.forward.recall import Recall
 from llm_bridge.forward.sites import Sites
-from llm_bridge.loading.models import Model, text_config
+from llm_bridge.loading.models import Model
 from stats.edits import Edit, Site
 from stats.errors import InputError, is_out_of_memory
 from stats.inputs import Inputs
 
 Path = Callable[[Inputs, Sequence[Edit]], Logits]
 
-_TAKE_ANY_MASK = ("sdpa", "eager")
 _COPIED_SLOTS = 384  # in one packed call, whose attention is quadratic in them
 _CACHED_ROWS = 64  # in one call, where each row holds a copy of the cache
 
@@ -52,23 +52,6 @@ def tail_lengths(inputs: Inputs) -> list[int]:
 
 def edits_per_call(inputs: Inputs) -> int:
     return 1 + max(1, _COPIED_SLOTS // max(tail_lengths(inputs)))
-
-
-def exceeds_window(model: Model, length: int) -> bool:
-    config = text_config(model)
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
-    window = getattr(config, "sliding_window", None) if "sliding_attention" in kinds else None
-    return window is not None and 0 < window < length
-
-
-def _why_not_packed(model: Model, length: int) -> str | None:
-    """What a trial cannot be trusted to show."""
-    attention = text_config(model)._attn_implementation
-    if attention not in _TAKE_ANY_MASK:  # flash attention would read out of bounds, and crash
-        return f"the attention {attention} does not take an arbitrary mask"
-    if exceeds_window(model, length):  # half precision's rounding could hide it
-        return "a prompt is longer than the model's attention window"
-    return None
 
 
 def _for_first_text(edit: Edit, batch: Inputs) -> Edit:
@@ -179,11 +162,31 @@ class Paths:
         layout = layouts.whole_texts(self._model, text)
         return torch.cat([edited_logits(self._model, self._sites, layout, [e]) for e in edits])
 
-    def choose(self, batch: Inputs, edits: Sequence[Edit], *, recalls: bool = False) -> PathChoice:
+    def _zero_edit_errors(
+        self, path: Path, text: Inputs, clean: Logits, longest_tail: int
+    ) -> tuple[float, float]:
+        """How far an edit of zero lies from the path's own clean logits, and those from `clean`.
+
+        It has the shortest tails. There, a variant that sees its neighbour, or that misses the
+        state before it, goes most wrong, whatever marks are asked for later.
+        """
+        marks = [[max(0, len(text.ids[0]) - tail)] for tail in (1, min(2, longest_tail))]
+        zero = Edit.steer(Site(0), np.zeros(self._sites.width(Site(0))))
+        edited, own = path(replace(text.take([0, 0]), marks=marks), [zero, Edit(Site(0))]).split(1)
+        clean = clean.repeat(1, 2, 1)
+        return (
+            agreement.relative_error(edited, own, own),
+            agreement.relative_error(own, clean, clean),
+        )
+
+    def choose(
+        self, batch: Inputs, edits: Sequence[Edit], *, recalls: bool = False, longest_tail: int = 2
+    ) -> PathChoice:
         """Compare each path with plain hooks, by large patches of the largest batch's first text.
 
         The packed path is checked again only for a call that asks more of it than one that passed.
-        With `recalls`, it is first tried with the texts' starts from `recall`.
+        With `recalls`, it is first tried with the texts' starts from `recall`. `longest_tail` is
+        that of all the batches.
         """
         # Each place's last edit lies farthest from the text, where local attention goes wrong.
         checked = {(edit.site.layer, edit.site.part): at for at, edit in enumerate(edits)}.values()
@@ -213,7 +216,8 @@ class Paths:
             if rejected and recalls:
                 self.recall.forget()
             rejected.pop(name, None)
-            if candidate.is_packed and (reason := _why_not_packed(self._model, longest)):
+            reason = candidate.is_packed and why_not_packed(self._model, self._sites, longest)
+            if reason:
                 rejected[name] = reason
                 continue
             try:
@@ -222,12 +226,18 @@ class Paths:
                 share = agreement.relative_error(found, truth, clean)
                 if batch.foils is not None:
                     share = max(share, _contrast_error(path, batch.take([0]), patches[0], truth[0]))
+                moved, drift = self._zero_edit_errors(
+                    getattr(self, name), first, clean, longest_tail
+                )
             except Exception as failure:  # a family can refuse these inputs with any exception
                 if is_out_of_memory(failure):
                     raise
                 rejected[name] = f"{type(failure).__name__}: {failure}".splitlines()[0]
                 continue
-            if share <= agreement.tolerance(self._model.dtype):
+            if not moved <= agreement.zero_edit_tolerance(self._model.dtype):
+                rejected[name] = f"an edit of zero moves the logits by {moved:.2g} of their spread"
+                continue
+            if (share := max(share, drift)) <= agreement.tolerance(self._model.dtype):
                 error = (found - truth).abs().max().item()
                 choice = replace(candidate, error=error, rejected=rejected)
                 if choice.is_packed:

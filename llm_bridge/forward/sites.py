@@ -1,6 +1,8 @@
-"""Find a site among a model's modules, and hook it. One rule by name serves every family."""
+"""Find a site among a model's modules, and hook it. The names are a guess, which `proof` tests."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,8 +19,13 @@ Change = Callable[[Hidden], Hidden]
 
 _ATTENTION = ("attn", "self_attn", "attention", "self_attention")
 _ATTENTION_OUTPUT = ("o_proj", "c_proj", "out_proj", "dense", "out_lin", "Wo")
+_OTHER_MIXERS = ("conv", "mamba", "linear_attn")
 _MLP = ("mlp", "block_sparse_moe", "feed_forward", "fc2", "ffn", "output")
 _MLP_OUTPUT = ("down_proj", "c_proj", "dense_4h_to_h", "fc_out", "fc2", "lin2", "dense", "Wo")
+_NORM_AFTER_MLP = ("post_feedforward_layernorm", "post_mlp_layernorm")
+# Without a norm after the MLP, the second name is that of the norm before it.
+_NORM_AFTER_ATTENTION = ("post_self_attn_layernorm", "post_attention_layernorm")
+_HEAD_WIDTH = ("v_head_dim", "head_dim", "head_size", "attention_head_size")
 
 
 def _child(module: nn.Module | None, names: Sequence[str]) -> nn.Module | None:
@@ -26,20 +33,34 @@ def _child(module: nn.Module | None, names: Sequence[str]) -> nn.Module | None:
     return next((children[name] for name in names if name in children), None)
 
 
-def _attention_output(block: nn.Module) -> nn.Module | None:
+def attention_output(block: nn.Module) -> nn.Module | None:
     attention = _child(block, _ATTENTION)
     # GPT-Neo wraps one attention in another, and BERT keeps the projection in its `output`.
     inner = _child(attention, (*_ATTENTION, "output"))
     return _child(inner or attention, _ATTENTION_OUTPUT)
 
 
-def _mlp_output(block: nn.Module) -> nn.Module | None:
-    """The last projection, since BLOOM's MLP also adds the residual. Experts have no single one."""
-    mlp = _child(block, _MLP)
-    return _child(mlp, _MLP_OUTPUT) or mlp
+def other_mixer(block: nn.Module) -> nn.Module | None:
+    """What a hybrid model has in place of attention: a convolution or a recurrence."""
+    return _child(block, _OTHER_MIXERS)
 
 
-def _hook_block_input(block: nn.Module, change: Change) -> RemovableHandle:
+def writers(block: nn.Module, part: str) -> list[nn.Module]:
+    """The modules whose outputs add up to what `attention` or `mlp` writes, in running order."""
+    norm = _child(block, _NORM_AFTER_MLP)
+    if part == "attention":
+        projection = attention_output(block)
+        found = [_child(block, _NORM_AFTER_ATTENTION) if norm and projection else projection]
+    elif norm:
+        found = [norm]
+    else:
+        # The last projection, since BLOOM's MLP also adds the residual. Experts have no single one.
+        mlp = _child(block, _MLP)
+        found = [_child(mlp, _MLP_OUTPUT) or mlp, _child(block, ["shared_mlp"])]
+    return [module for module in found if module is not None]
+
+
+def hook_block_input(block: nn.Module, change: Change) -> RemovableHandle:
     def hook(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         if args:
             return (change(args[0]), *args[1:]), kwargs
@@ -48,7 +69,9 @@ def _hook_block_input(block: nn.Module, change: Change) -> RemovableHandle:
     return block.register_forward_pre_hook(hook, with_kwargs=True)
 
 
-def _hook_output(module: nn.Module, change: Change, batch: int | None) -> RemovableHandle:
+def hook_output(
+    module: nn.Module, change: Change, batch: int | None, *, prepend: bool = False
+) -> RemovableHandle:
     """With `batch`, the output may also be `[batch × seq, width]`, as that of OPT's MLP is."""
 
     def hook(_: nn.Module, inputs: Any, output: Any) -> Any:
@@ -66,7 +89,31 @@ def _hook_output(module: nn.Module, change: Change, batch: int | None) -> Remova
             )
         return type(output)([changed, *output[1:]]) if wrapped else changed
 
-    return module.register_forward_hook(hook)
+    return module.register_forward_hook(hook, prepend=prepend)
+
+
+def hook_written(
+    block: nn.Module, modules: Sequence[nn.Module], change: Change, batch: int
+) -> ExitStack:
+    """`change` gets what `modules` add to the stream: their sum, which Granite also scales."""
+    scale: Any = getattr(block, "residual_multiplier", 1)
+    earlier: dict[int, Hidden] = {}
+
+    def keep(at: int, hidden: Hidden) -> Hidden:
+        earlier[at] = hidden
+        return hidden
+
+    def change_last(hidden: Hidden) -> Hidden:
+        if scale == 1 and not earlier:
+            return change(hidden)
+        written = sum(earlier.values(), hidden) * scale
+        return hidden + (change(written) - written) / scale
+
+    hooks = ExitStack()
+    for at, module in enumerate(modules[:-1]):
+        hooks.enter_context(hook_output(module, partial(keep, at), batch))
+    hooks.enter_context(hook_output(modules[-1], change_last, batch))
+    return hooks
 
 
 def _hook_head(projection: nn.Module, change: Change, head: int, heads: int) -> RemovableHandle:
@@ -95,30 +142,51 @@ class Sites:
         block = self.blocks[max(site.layer, 0)]
         if site.part == "block":
             return block
-        module = _mlp_output(block) if site.part == "mlp" else _attention_output(block)
-        if module is None:
-            raise InputError(
-                f"Cannot find the part {site.part} in {type(block).__name__}. Use the part block."
-            )
-        if site.head is not None and site.head >= self.heads:
+        found = writers(block, "mlp" if site.part == "mlp" else "attention")
+        if not found:
+            raise InputError(self._absence(site))
+        if site.head is None:
+            return found[-1]
+        if site.head >= self.heads:
             raise InputError(f"The heads run from 0 to {self.heads - 1}, not {site.head}.")
-        return module
+        projection = attention_output(block)
+        assert projection is not None
+        return projection
+
+    def _absence(self, site: Site) -> str:
+        part, name = "mlp" if site.part == "mlp" else "attention", type(self.blocks[0]).__name__
+        layers = [str(layer) for layer, block in enumerate(self.blocks) if writers(block, part)]
+        if layers:
+            return f"Layer {site.layer} has no {part}. Give --layers {','.join(layers)}."
+        return f"Cannot find the part {site.part} in {name}. Use the part block."
 
     @property
     def heads(self) -> int:
         return self._config.num_attention_heads
 
     def width(self, site: Site) -> int:
-        self.module(site)
+        """A head's is its share of the projection's input, which may differ from its keys'."""
+        module: Any = self.module(site)
         if site.part != "head":
             return self._config.hidden_size
-        return getattr(self._config, "head_dim", None) or self._config.hidden_size // self.heads
+        inputs = getattr(module, "in_features", None) or getattr(module, "nx", 0)
+        attention = _child(self.blocks[site.layer], _ATTENTION)
+        stated = next((vars(attention)[at] for at in _HEAD_WIDTH if at in vars(attention)), None)
+        if not inputs or inputs != self.heads * (stated or inputs // self.heads):
+            raise InputError(
+                f"Cannot divide {type(attention).__name__} into {self.heads} heads. Use the part "
+                "attention or block."
+            )
+        return inputs // self.heads
 
-    def hook(self, site: Site, change: Change, batch: int) -> RemovableHandle:
-        """Until the handle is removed, `change` replaces the site's activations."""
+    def hook(self, site: Site, change: Change, batch: int) -> AbstractContextManager[Any]:
+        """Until the result's context ends, `change` replaces the site's activations."""
         module = self.module(site)
         if site.layer == EMBEDDING:
-            return _hook_block_input(module, change)
+            return hook_block_input(module, change)
         if site.head is not None:
             return _hook_head(module, change, site.head, self.heads)
-        return _hook_output(module, change, None if site.part == "block" else batch)
+        if site.part == "block":
+            return hook_output(module, change, None)
+        block = self.blocks[site.layer]
+        return hook_written(block, writers(block, site.part), change, batch)

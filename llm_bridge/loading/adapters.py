@@ -3,6 +3,8 @@
 import warnings
 from typing import Any
 
+from safetensors import safe_open
+
 from llm_bridge.loading.hub import Location, local_file
 from stats.errors import InputError
 
@@ -30,14 +32,22 @@ def with_adapter(base: Any, name: str, place: Location) -> Any:
             f"The adapter {name} was trained for {config.task_type}, whose head is not that of a "
             "language model. Name an adapter of a language model."
         )
+    # An adapter of a model without a head names its layers from the trunk on.
+    with safe_open(weights, "pt") as file:
+        names = file.keys()
+    prefix = f"base_model.model.{base.base_model_prefix}."
+    is_of_trunk = config.task_type != "CAUSAL_LM" and not config.is_prompt_learning
+    is_of_trunk = is_of_trunk and not any(name.startswith(prefix) for name in names)
+    target = base.base_model if is_of_trunk else base
     # peft would only warn, and leave those parts of the adapter as they were initialised.
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Found missing adapter keys")
         try:
-            return PeftModel.from_pretrained(
-                base, str(weights.parent), config=config, torch_device=str(base.device)
+            adapted = PeftModel.from_pretrained(
+                target, str(weights.parent), config=config, torch_device=str(base.device)
             )
         except UserWarning as warning:
             raise InputError(
                 f"The adapter {name} does not fit its base: {warning!s:.200}"
             ) from None
+    return base if is_of_trunk else adapted  # the trunk is changed in place

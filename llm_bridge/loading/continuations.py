@@ -1,36 +1,123 @@
-"""How an answer follows its text: with a space or without, and as which tokens."""
+"""How an answer continues its text: with a space or without, and as which tokens.
+
+A chat template or a mask may dictate the gap. Otherwise typography gives it, and where a writer
+could do either, the model may overrule that.
+"""
 
 import re
 import unicodedata
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+from stats.errors import require_choice
+
+JOINS = ("auto", "space", "none")
 # Thai, Lao, Tibetan, Myanmar and Khmer; and the scripts and signs of Chinese and Japanese.
 UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u2e80-\u9fff\uff00-\uffef\U00020000-\U0003ffff]")
 
+_QUOTES = "\"'`“”„‘’‚«»‹›"
+_CLOSING = re.compile(r"[,;:!?%…]|\.(?!\w)|['’](s|t|d|m|re|ve|ll)\b|n['’]t\b")
+_PREFIX = re.compile(r"(\w[-‐–/_@]|\s[#@]|\\)$")
 
-def spaced(answer: str, written: str) -> str:
-    """Spreadsheets drop leading spaces, so an answer gets one wherever a writer would put one.
 
-    >>> spaced("is", "The key"), spaced("'s", "The key"), spaced("是", "钥匙"), spaced("is", "key ")
-    (' is', "'s", '是', 'is')
-    >>> spaced("24", "答案是"), spaced("-3", "It is")
-    ('24', ' -3')
+class Lead(NamedTuple):
+    """What an answer follows."""
+
+    text: str
+    gap: str | None = None
+    """If a chat template, a mask or the suffix dictates it."""
+
+    @classmethod
+    def ending_as_written(cls, text: str) -> "Lead":
+        """A final space belongs to the answer's first token, and so becomes the gap."""
+        return cls(text.rstrip(" "), " " if text.endswith(" ") else "")
+
+
+class Seam(NamedTuple):
+    gap: str
+    doubt: str | None = None
+    """If typography cannot tell: a name that seams of the same kind share."""
+
+
+def _opens_a_quote(text: str) -> bool:
+    return text[-1] in _QUOTES and bool(re.fullmatch(r"[\s(\[{=:]?", text[-2:-1]))
+
+
+def _kind(character: str) -> str:
+    return "0" if character.isdigit() else "a" if character.isalpha() else character
+
+
+def typographic_seam(text: str, answer: str) -> Seam:
+    """As a writer would join them.
+
+    >>> [typographic_seam(*both).gap for both in [("I pick (", "A"), ("I pick", "(A)")]]
+    ['', ' ']
+    >>> typographic_seam("the year 16", "40"), typographic_seam("It costs $", "40")
+    (Seam(gap=' ', doubt='0 0'), Seam(gap='', doubt=None))
     """
-    first, last = answer[0], written[-1:] or " "
-    is_punctuation = unicodedata.category(first).startswith("P") and not re.match(r"-\d", answer)
-    joins = first.isspace() or last.isspace() or is_punctuation
-    return answer if joins or UNSPACED.match(first) or UNSPACED.match(last) else f" {answer}"
+    last, first = text[-1:] or " ", answer[0]
+    before, after = unicodedata.category(last), unicodedata.category(first)
+    is_price = before == "Sc" and first.isdigit()
+    if last.isspace() or first.isspace() or before == "Ps" or last in "¿¡" or is_price:
+        return Seam("")
+    if after == "Pe" or after.startswith("M") or _CLOSING.match(answer):
+        return Seam("")
+    if UNSPACED.match(last) and UNSPACED.match(first):
+        return Seam("")
+    closes_a_quote = first in _QUOTES and not answer[1:2].isalnum()
+    is_tight = (
+        _opens_a_quote(text)
+        or closes_a_quote
+        or _PREFIX.search(text[-2:])
+        or UNSPACED.search(last + first)
+        or re.match(r"[-/_][^\W\d]", answer)
+    )
+    gap = "" if is_tight else " "
+    return Seam(gap, _kind(last) + gap + _kind(first))
 
 
-def answer_tokens(tokenizer: Any, written: str, answer: str) -> list[int]:
-    """Where the join would change the text's last token, the text keeps the one that it had."""
+@dataclass(frozen=True)
+class Joining:
+    join: str = "auto"
+    overruled: frozenset[str] = frozenset()
+    """The doubts for which the model prefers the other spelling."""
 
-    def tokens(text: str) -> list[int]:
-        return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+    def __post_init__(self) -> None:
+        require_choice("join", self.join, JOINS)
 
-    continuation = spaced(answer.rstrip(), written)
-    before, joined = tokens(written), tokens(written + continuation)
-    return joined[len(before) :] if joined[: len(before)] == before else tokens(continuation)
+    def seam(self, lead: Lead, answer: str) -> Seam:
+        if self.join != "auto":
+            is_spaced = lead.text[-1:].isspace() or answer[0].isspace()
+            return Seam(" " if self.join == "space" and not is_spaced else "")
+        if lead.gap is not None:
+            return Seam(lead.gap)
+        gap, doubt = typographic_seam(lead.text, answer)
+        return Seam(("" if gap else " ") if doubt in self.overruled else gap, doubt)
+
+    def decided_by(self, lead: Lead, answer: str) -> str:
+        if self.join != "auto":
+            return "--join"
+        if lead.gap is not None:
+            return "the prompt"
+        return "the model" if self.seam(lead, answer).doubt in self.overruled else "typography"
+
+    def tokens(self, tokenizer: Any, lead: Lead, answer: str) -> list[int]:
+        """Those that the whole text has beyond its lead. Where the answer would merge into the
+        lead's last token, that token stays, since it is the one that is read and edited."""
+
+        def tokens(text: str) -> list[int]:
+            return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+        continuation = self.seam(lead, answer).gap + answer
+        # Little merges with a line break, and it takes any prefix that starts every string.
+        for start in (lead.text, "\n"):
+            before, whole = tokens(start), tokens(start + continuation)
+            if whole[: len(before)] == before:
+                return whole[len(before) :]
+        return tokens(continuation)
+
+
+BY_TYPOGRAPHY = Joining()
 
 
 def runs_on(answer: str, following: str) -> bool:

@@ -3,6 +3,9 @@
 import hashlib
 import json
 import logging
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,9 +20,15 @@ from huggingface_hub import (
 
 from stats.errors import InputError
 
-_MODEL_FILES = (".json", ".safetensors", ".model", ".txt")
 _CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
+_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
+# What loading reads from a folder, beside the shards that an index names.
+_LOADED = (
+    *(_CONFIG, *_WEIGHTS, ADAPTER_CONFIG, "adapter_model.safetensors"),
+    *("tokenizer*.json", "*.model", "vocab.*", "merges.txt", "tekken.json"),
+    *("special_tokens_map.json", "added_tokens.json", "chat_template.*"),
+)
 
 _unreachable: set[str] = set()  # names for which the hub has failed once, and is not tried again
 
@@ -82,23 +91,46 @@ def _on_the_hub(name: str) -> tuple[str, Path]:
         return repository, Path(hf_hub_download(repository, ADAPTER_CONFIG, revision=revision))
 
 
-def _find(name: str) -> Location:
+@cache
+def _commit_holds(place: Location, file: str) -> bool:
+    if cached := try_to_load_from_cache(place.source, file, revision=place.commit):
+        return isinstance(cached, str)  # or else it is known to be absent
+    try:
+        get_hf_file_metadata(hf_hub_url(place.source, file, revision=place.commit))
+    except errors.HfHubHTTPError:
+        return False
+    return True
+
+
+def _holds(place: Location, file: str) -> bool:
+    folder = Path(place.source)
+    return (folder / file).is_file() if folder.is_dir() else _commit_holds(place, file)
+
+
+def _place_of(name: str) -> Location:
     if Path(name).is_dir():
-        if Path(name, _CONFIG).is_file():
-            return Location(name, None)
-        if Path(name, ADAPTER_CONFIG).is_file():
-            return Location(name, None, _base_of(name, Path(name, ADAPTER_CONFIG)))
-        raise InputError(
-            f"The folder {name} has no config.json. Name a folder written by save_pretrained."
-        )
+        return Location(name, None)
     if Path(repository := split_revision(name)[0]).is_dir():
         raise InputError(f"{repository} is a folder, and only a hub model has revisions.")
     try:
         source, config = _on_the_hub(name)
     except (OSError, errors.HFValidationError, errors.EntryNotFoundError) as error:
         raise InputError(f"Cannot find the model {name!r}: {_cause(error)}") from error
-    base = _base_of(name, config) if config.name == ADAPTER_CONFIG else None
-    return Location(source, config.parent.name, base)
+    return Location(source, config.parent.name)
+
+
+def _find(name: str) -> Location:
+    """Trainers often save the base's config.json beside an adapter, so the weights decide."""
+    place = _place_of(name)
+    if _holds(place, ADAPTER_CONFIG):
+        is_whole = _holds(place, _CONFIG) and any(_holds(place, file) for file in _WEIGHTS)
+        if not is_whole and (adapter := local_file(place, ADAPTER_CONFIG)):
+            return place._replace(base=_base_of(name, adapter))
+    if place.commit is None and not _holds(place, _CONFIG):
+        raise InputError(
+            f"The folder {name} has no config.json. Name a folder written by save_pretrained."
+        )
+    return place
 
 
 def locate(name: str) -> Location:
@@ -125,14 +157,27 @@ def local_file(place: Location, file: str) -> Path | None:
         return None
 
 
+def _loaded_files(folder: Path) -> list[Path]:
+    files = {file for pattern in _LOADED for file in folder.glob(pattern)}
+    with suppress(OSError, ValueError, LookupError, TypeError):  # loading names a damaged index
+        shards = json.loads((folder / _WEIGHTS[1]).read_bytes())["weight_map"]
+        files |= {folder / shards[name] for name in shards}
+    return sorted(filter(Path.is_file, files))
+
+
+def _content(file: Path) -> tuple[str, str]:
+    with file.open("rb") as opened:
+        return file.name, hashlib.file_digest(opened, "sha256").hexdigest()
+
+
 def model_version(name: str) -> str:
-    """The hub's commit, or for a folder a hash of its files' names, sizes and times. That of an
+    """The hub's commit, or for a folder a hash of the files that are loaded from it. That of an
     adapter includes its base's."""
     _, version, base = locate(name)
     if version is None:
-        files = sorted(file for file in Path(name).iterdir() if file.suffix in _MODEL_FILES)
-        listing = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-        version = hashlib.sha256(repr(listing).encode()).hexdigest()
+        with ThreadPoolExecutor() as pool:
+            contents = list(pool.map(_content, _loaded_files(Path(name))))
+        version = hashlib.sha256(repr(contents).encode()).hexdigest()
     return f"{version}+{model_version(base)}" if base else version
 
 

@@ -10,9 +10,11 @@ from safetensors import SafetensorError
 from torch import nn
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     MODEL_FOR_MASKED_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoModelForMaskedLM,
     AutoTokenizer,
 )
@@ -42,7 +44,8 @@ def choose_device(name: str = "auto") -> torch.device:
         torch.zeros(1, dtype=torch.float64, device=device).cpu()  # KL needs float64
     except (RuntimeError, AssertionError, ImportError, TypeError) as error:
         raise InputError(
-            f"PyTorch cannot use the device {name!r}. Choose auto, cpu, or a GPU like cuda:0."
+            f"PyTorch cannot compute in float64 on the device {name!r}, or has no such device. "
+            "Choose auto, cpu, or a GPU like cuda:0."
         ) from error
     return device
 
@@ -116,7 +119,7 @@ def load_config(name: str, *, encoders: bool = False) -> Any:
         config = AutoConfig.from_pretrained(**_source(_without_adapter(locate(name))))
     if not encoders:
         require_decoder(config, name)
-    if not is_encoder(config) and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    if _auto_class(config) is None:
         raise InputError(
             f"{name!r} is of the type {config.model_type}, and no causal language model. "
             "Name a decoder."
@@ -125,7 +128,25 @@ def load_config(name: str, *, encoders: bool = False) -> Any:
 
 
 def _auto_class(config: Any) -> Any:
-    return AutoModelForMaskedLM if is_encoder(config) else AutoModelForCausalLM
+    if is_encoder(config):
+        return AutoModelForMaskedLM
+    if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return AutoModelForCausalLM
+    # As Mistral 3, which is a decoder inside a wrapper that also takes images.
+    takes_images = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return AutoModelForImageTextToText if takes_images and not config.is_encoder_decoder else None
+
+
+def has_head(model: Model) -> bool:
+    return model.get_output_embeddings() is not None
+
+
+def require_head(model: Model) -> None:
+    if not has_head(model):
+        raise InputError(
+            f"This {type(model).__name__} has no language model's head, so it writes nothing and "
+            "can only be probed. Name the model with its head."
+        )
 
 
 def _whole_on(place: torch.device) -> dict[str, torch.device] | None:
@@ -133,6 +154,7 @@ def _whole_on(place: torch.device) -> dict[str, torch.device] | None:
     return None if place.type == "cpu" else {"": place}
 
 
+@torch.inference_mode(False)  # weights that are made inside it have no gradients
 def load_weights(
     name: str, *, device: str, dtype: str, device_map: str | dict | None, encoders: bool
 ) -> Model:
@@ -152,7 +174,10 @@ def load_weights(
             output_loading_info=True,
         )
     model, loading = loaded
-    if missing := sorted(loading["missing_keys"]):
+    missing = sorted(loading["missing_keys"])
+    if missing and not any(name.startswith(f"{model.base_model_prefix}.") for name in missing):
+        model = model.base_model  # only the head is missing, and the rest can still be probed
+    elif missing:
         kind = "masked" if is_encoder(config) else "causal"
         raise InputError(
             f"{name!r} has no weights for {missing[0]}, which would be left random. "
@@ -176,8 +201,9 @@ def load_model(
     """Load a model and its tokenizer by folder or hub `name[@revision]`, on CUDA when present.
 
     A PEFT adapter is loaded onto the base that it names. `device_map` is that of transformers, and
-    spreads a large model over devices. `encoders` admits masked language models. Only safetensors
-    weights are read, and no code from the model's repository is run.
+    spreads a large model over devices. `encoders` admits masked language models. A checkpoint
+    without a head gives a model that can only be read. Only safetensors weights are opened, and no
+    code from the model's repository is run.
     """
     name = str(name)
     model = load_weights(name, device=device, dtype=dtype, device_map=device_map, encoders=encoders)
@@ -230,7 +256,8 @@ def build_untrained(
     if device_map:
         from accelerate import dispatch_model, infer_auto_device_map
 
-        whole = [type(find_blocks(model)[0]).__name__]
+        whole = [*{type(block).__name__ for block in find_blocks(model)}]
+        whole += model._no_split_modules or ()
         return dispatch_model(model, infer_auto_device_map(model, no_split_module_classes=whole))
     return model
 

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
+from llm_bridge.loading.continuations import Lead
 from stats.errors import InputError, require_choice
 
 BOS_POLICIES = ("tokenizer", "always", "never")
 
+_REPLY = "PLACEHOLDER0REPLY"
 _TEMPLATE_DATE = datetime(2024, 7, 26)
 _DATE_CODES = [f"%{code}" for code in (*"aAbBcdeFHIjmMpSTuwxXyYzZ", "-d", "-m")]
 
@@ -45,18 +47,37 @@ class PromptFormat:
         if not isinstance(self.suffix, str):
             raise InputError(f"The suffix is a text, not {self.suffix!r}.")
 
-    def write(self, tokenizer: Any, texts: Sequence[str]) -> list[str]:
-        """Each text with its suffix, and in the chat template."""
-        texts = [text + self.suffix for text in texts]
-        if not self.chat_template:
-            return texts
+    def _rendered(self, tokenizer: Any, texts: Sequence[str], *, finished: bool) -> list[str]:
         if not tokenizer.chat_template:
             raise InputError("This tokenizer has no chat template. Name a chat model.")
-        chats = [[{"role": "user", "content": text}] for text in texts]
-        template = _with_fixed_date(tokenizer.get_chat_template())
+        reply = [{"role": "assistant", "content": _REPLY}] if finished else []
         return tokenizer.apply_chat_template(
-            chats, chat_template=template, tokenize=False, add_generation_prompt=True
+            [[{"role": "user", "content": text + self.suffix}, *reply] for text in texts],
+            chat_template=_with_fixed_date(tokenizer.get_chat_template()),
+            tokenize=False,
+            add_generation_prompt=not finished,
+            **({"enable_thinking": False} if finished else {}),
         )
+
+    def write(self, tokenizer: Any, texts: Sequence[str]) -> list[str]:
+        """Each text with its suffix, and in the chat template."""
+        if self.chat_template:
+            return self._rendered(tokenizer, texts, finished=False)
+        return [text + self.suffix for text in texts]
+
+    def leads(self, tokenizer: Any, texts: Sequence[str]) -> list[Lead]:
+        """What comes before each text's answer. In a chat, that is the start of a finished turn,
+        which unlike the prompt for one has no open block of thoughts."""
+        written = self.write(tokenizer, texts)
+        if not self.chat_template:
+            return [*map(Lead.ending_as_written if self.suffix.endswith(" ") else Lead, written)]
+        turns = [
+            turn.rpartition(_REPLY) for turn in self._rendered(tokenizer, texts, finished=True)
+        ]
+        return [
+            Lead.ending_as_written(before) if reply else Lead(prompt)
+            for (before, reply, _), prompt in zip(turns, written, strict=True)
+        ]
 
     def with_bos(self, tokenizer: Any, ids: list[int]) -> list[int]:
         """`ids` with one BOS in front or with none, as the policy says."""
@@ -68,9 +89,12 @@ class PromptFormat:
         return [bos, *ids[start:]] if wanted else ids[start:]
 
     def encode(self, tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
+        return self.encode_written(tokenizer, self.write(tokenizer, texts))
+
+    def encode_written(self, tokenizer: Any, written: Sequence[str]) -> list[list[int]]:
         """Each ends with its own last token, also if the tokenizer appends EOS."""
         encoded = tokenizer(
-            self.write(tokenizer, texts),
+            written,
             add_special_tokens=not self.chat_template,  # a template writes its own
             return_special_tokens_mask=True,
             verbose=False,

@@ -1,14 +1,13 @@
 """What could mislead in a set of stimuli, found without a model."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 from sklearn.linear_model import RidgeClassifier
 
-from llm_bridge.stimuli.look_alikes import has_invisible_characters
 from llm_bridge.stimuli.reader import StimulusFile
 from llm_bridge.stimuli.spelling import ngram_features
 from stats.errors import InputError
@@ -39,16 +38,6 @@ def _missing_cells(table: pd.DataFrame) -> tuple[int, list[str]]:
     return int((len(forms) - counts).sum()), examples
 
 
-def _case_variants(table: pd.DataFrame) -> Iterator[str]:
-    for column in ("concept", "instance", "form"):
-        spellings: dict[str, list[str]] = {}
-        for label in table[column].unique():
-            spellings.setdefault(label.casefold(), []).append(label)
-        for variants in spellings.values():
-            if len(variants) > 1:
-                yield f"{column} {' / '.join(variants)}"
-
-
 def _bare_words(text: str) -> str:
     return re.sub(r"[\W_]+", " ", text.casefold()).strip()
 
@@ -70,12 +59,9 @@ def _findings(file: StimulusFile, table: pd.DataFrame) -> pd.DataFrame:
         "repeated cells": [f"rows {a} and {b}" for a, b in file.repeated_cells()],
         "duplicate texts": [f"rows {a} and {b}" for b, a in first.items() if a != b],
         "rows without a text": [f"row {row}" for row in file.without_text],
-        "labels that differ only in case": list(_case_variants(table)),
         "texts that name their concept": rows(
             list(map(_names_its_concept, table["concept"], table["text"]))
         ),
-        "texts with invisible characters": rows(list(map(has_invisible_characters, table["text"]))),
-        "texts that end in white space": rows([text[-1].isspace() for text in table["text"]]),
     }
     counted = {name: (len(examples), examples) for name, examples in listed.items()}
     counted["missing cells"] = _missing_cells(table)

@@ -1,7 +1,11 @@
-"""Turn the bytes of a user's file into text."""
+"""Find the encoding of a user's file, and check that all of it decodes."""
 
+import codecs
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
 
 import chardet
 
@@ -9,52 +13,87 @@ from stats.errors import InputError
 
 _UTF_8 = ("ascii", "utf-8", "utf-8-sig")
 _WIDE = ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
-# Each further one is mistaken for these in a short file: with Windows-1251, "città" ends in
-# Cyrillic, and with the Korean encodings, a few Chinese characters turn into Hangul.
-_LEGACY = ("cp1252", "mac-roman", "gb18030", "big5hkscs", "cp932")
-_SAMPLE_SIDE = 30
+_WINDOWS = (*(f"cp{page}" for page in range(1250, 1259)), "cp874", "cp932", "cp949")
+_OTHERS = ("gb18030", "big5hkscs", "euc-jp", "koi8-r", "iso8859-2", "mac-roman")
+_BLOCK = 2**18
+_LEAST_CONFIDENCE = 0.1  # below it chardet errs, as on a file with only a few accents
+_TIE = 0.95
+_SHOWN_SIDE = 20
 
 
-@dataclass(frozen=True)
-class Decoded:
-    text: str
-    note: str | None
-    """For the user to check, if the encoding was guessed and is not UTF-8."""
+class Encoding(NamedTuple):
+    name: str
+    note: str | None = None
+    """For the user, if it was detected and is not UTF-8."""
 
 
-def _sample(text: str) -> str:
+def _blocks(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        yield from iter(partial(file.read, _BLOCK), b"")
+
+
+def _sample(path: Path) -> bytes:
+    """The lines that are not plain ASCII. The others would vouch for any encoding."""
+    sample = b""
+    with path.open("rb") as file:
+        while len(sample) < _BLOCK and (block := file.read(_BLOCK) + file.readline(_BLOCK)):
+            if b"\0" in block and not sample:  # a wide encoding, whose lines cannot be told yet
+                return block
+            if not block.isascii():
+                sample += b"".join(line for line in block.splitlines(True) if not line.isascii())
+    return sample
+
+
+def _shown(text: str) -> str:
     """The part of a line around the first character that a wrong encoding would garble."""
     found = re.search(r"[^\x00-\x7f]", text)
     at = found.start() if found else 0
-    before = re.split("[\r\n]", text[max(0, at - _SAMPLE_SIDE) : at])[-1]
-    return before + re.split("[\r\n]", text[at : at + _SAMPLE_SIDE])[0]
+    before = re.split("[\r\n]", text[max(0, at - _SHOWN_SIDE) : at])[-1]
+    return before + re.split("[\r\n]", text[at : at + _SHOWN_SIDE])[0]
 
 
-def decode(data: bytes, encoding: str | None = None, advice: str = "save it as UTF-8") -> Decoded:
-    """In the given `encoding`, or else the likeliest. `advice` says how to mend a wrong one.
-
-    >>> decode('suffix = " Réponse :"'.encode("cp1252")).text
-    'suffix = " Réponse :"'
-    """
-    name = encoding
-    if name is None:
-        name = chardet.detect(
-            data,
-            max_bytes=len(data) + 1,  # the only accent may be in the last line
-            include_encodings=(*_UTF_8, *_WIDE, *_LEGACY),
-            compat_names=False,
-        )["encoding"]
+def _detected(sample: bytes, advice: str) -> Encoding:
+    allowed = (*_UTF_8, *_WIDE, *_WINDOWS, *_OTHERS)
+    found = chardet.detect_all(sample, True, include_encodings=allowed, compat_names=False)
+    name, confidence = found[0]["encoding"], found[0]["confidence"]
     if name is None:
         raise InputError(f"it does not look like text. If it is, {advice}.")
+    if name in _UTF_8:
+        return Encoding("utf-8")
+    readings: dict[str, str] = {}
+    for guess in found:
+        if guess["encoding"] and guess["confidence"] >= _TIE * confidence:
+            readings.setdefault(sample.decode(guess["encoding"], "replace"), guess["encoding"])
+    shown = [f"in {encoding} it has {_shown(text)!r}" for text, encoding in readings.items()]
+    if len(readings) > 1 or confidence < _LEAST_CONFIDENCE:
+        raise InputError(
+            f"it is not UTF-8, and its encoding cannot be told: {'; '.join(shown[:3])}. "
+            f"To settle that, {advice}."
+        )
+    return Encoding(name, f"read as {name}, as in {_shown(next(iter(readings)))!r}.")
+
+
+def _require_decodable(path: Path, name: str, advice: str) -> None:
     try:
-        text = data.decode(name).removeprefix("\ufeff")
-    except UnicodeDecodeError as error:
-        line = data[: error.start].decode(name, errors="replace").count("\n") + 1
-        raise InputError(f"line {line} is not {name}. To mend that, {advice}.") from error
+        b"a".decode(name, "replace")  # which also refuses a codec such as hex
     except (LookupError, TypeError, ValueError) as error:
         raise InputError(
             f"{name!r} is not an encoding. Give one such as utf-8, cp1252 or gb18030."
         ) from error
-    if encoding is not None or name in _UTF_8 or (name in _LEGACY and data.isascii()):
-        return Decoded(text, None)
-    return Decoded(text, f"read as {name}, as in {_sample(text)!r}. If that is garbled, {advice}.")
+    line = 1
+    try:
+        for text in codecs.iterdecode(_blocks(path), name):
+            line += text.count("\n")
+    except UnicodeError as error:
+        if isinstance(error, UnicodeDecodeError):
+            line += error.object[: error.start].decode(name, "replace").count("\n")
+        raise InputError(f"line {line} is not {name}. To mend that, {advice}.") from error
+
+
+def find_encoding(path: Path, given: str | None, advice: str = "save it as UTF-8") -> Encoding:
+    """The `given` one, or else the one that is clearly likeliest. `advice` says how to mend it."""
+    found = Encoding("utf-8" if given is None else given)
+    if given is None and (sample := _sample(path)):
+        found = _detected(sample, advice)
+    _require_decodable(path, found.name, advice)
+    return found

@@ -1,26 +1,23 @@
 """Read a user's stimulus table. docs/own-stimuli.md lists what is accepted."""
 
-import re
 import warnings
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from os import PathLike
 
 import pandas as pd
 
-from llm_bridge.stimuli.look_alikes import label_notes, text_notes
 from llm_bridge.stimuli.stimulus import Stimulus
 from llm_bridge.stimuli.table import (
     MAX_LABEL,
-    Record,
+    MAX_TEXT,
     Table,
     TableSource,
     given_headers,
-    label_cell,
     reading,
     text_cell,
 )
+from llm_bridge.stimuli.tidy import Tidying, kept_kinds
 from stats.errors import InputError
 
 REQUIRED = ("concept", "instance", "form", "text")
@@ -38,7 +35,7 @@ class StimulusFile:
     without_text: list[int]
     """Rows with labels but no text. They are missing cells of the design."""
     notes: list[str]
-    """What the user should check about how the table was read."""
+    """How the table was read and tidied."""
     answers: dict[Stimulus, str] = field(default_factory=dict)
     """Of the texts that have one."""
 
@@ -55,8 +52,8 @@ class StimulusFile:
 def _headers(table: Table, given: Mapping[str, str]) -> dict[str, str]:
     """The header of each column. Where instances are told by their order, they have none."""
     headers = {name: name for name in REQUIRED}
-    if "domain" not in given.values():  # a column with another meaning loses its usual one
-        headers["domain"] = "domain"
+    # A column with another meaning loses its usual one.
+    headers |= {name: name for name in ("domain", "answer") if name not in given.values()}
     if set(_AUTHORS_HEADERS.values()) <= set(table.names):
         absent = [name for name in REQUIRED if name not in table.names and name not in given]
         renamed = {name: header for name, header in _AUTHORS_HEADERS.items() if name in absent}
@@ -83,60 +80,55 @@ def _require_equal_counts(counts: Mapping[tuple[str, str], int]) -> None:
             )
 
 
-def _answers(table: Table, header: str, records: Mapping[int, Record]) -> list[str]:
-    """One for each record. The study runs without answers, so a fault in them is only noted."""
-    try:
-        if table.names.count(header) > 1:
-            raise InputError(f"two columns are named {header}. Rename one.")
-        answers = [text_cell(record, header, row, MAX_LABEL) for row, record in records.items()]
-    except InputError as error:
-        table.add_notes([f"its answers are left out, because {error}"])
-        return [""] * len(records)
-    # pandas writes whole numbers so in a column that has an empty cell.
-    if pointed := [answer for answer in answers if re.fullmatch(r"\s*-?\d+\.0\s*", answer)]:
-        table.add_notes([f"the model must write an answer such as {pointed[0]!r} with its .0."])
-    return answers
-
-
-def _collect(table: Table, given: Mapping[str, str]) -> StimulusFile:
-    headers = _headers(table, given)
-    # A column with another meaning loses its usual one.
-    answer = given.get("answer", None if "answer" in given.values() else "answer")
-    required = [header for name, header in headers.items() if name in REQUIRED or name in given]
-    labels = {name: header for name, header in headers.items() if name in _LABELS}
-    found = StimulusFile([], [], [], [])
-    counts: Counter[tuple[str, str]] = Counter()
-    kept: dict[int, Record] = {}
-    for row, record in table.records(
-        required, list(headers.values()), text=headers["text"], verbatim=[answer] if answer else []
-    ):
-        values = {name: label_cell(record, header, row) for name, header in labels.items()}
-        values["text"] = text_cell(record, headers["text"], row)
-        if empty := [labels[name] for name in labels if name in REQUIRED and not values[name]]:
-            raise InputError(f"row {row}, column {empty[0]} is empty. Fill it, or delete the row.")
-        if "instance" not in headers:
-            counts[values["concept"], values["form"]] += 1
-            values["instance"] = str(counts[values["concept"], values["form"]])
-        if not values["text"].strip():
-            found.without_text.append(row)
-            continue
-        found.stimuli.append(Stimulus(**values))
-        found.rows.append(row)
-        kept[row] = record
-        if len(found.rows) > MAX_ROWS:
+def _cells(table: Table, headers: Mapping[str, str], required: Sequence[str]) -> pd.DataFrame:
+    """As they were written, under their headers. A text needs no answer, so one that cannot be
+    read is left empty."""
+    limits = {header: MAX_LABEL for name, header in headers.items() if name in _LABELS}
+    limits[headers["text"]] = MAX_TEXT
+    answers, rows, faults = [headers[name] for name in headers if name == "answer"], {}, []
+    records = table.records(required, [*limits, *answers], text=headers["text"], answers=answers)
+    for row, record in records:
+        rows[row] = {header: text_cell(record, header, row, at) for header, at in limits.items()}
+        for answer in set(answers) - set(limits):
+            try:
+                rows[row][answer] = text_cell(record, answer, row, MAX_LABEL)
+            except InputError as error:
+                rows[row][answer] = ""
+                faults.append(error)
+        if len(rows) > MAX_ROWS:
             raise InputError(f"it has more than {MAX_ROWS:,} stimuli, the limit.")
-    if not found.stimuli:
+    if not rows:
         raise InputError("it has a header but no texts.")
-    _require_equal_counts(counts)
-    cells = pd.DataFrame(map(vars, found.stimuli), index=found.rows)
-    table.add_notes(text_notes(cells["text"]))
-    for name, header in labels.items():
-        table.add_notes(label_notes(cells[name], header))
-    if answer:
-        written = zip(found.stimuli, _answers(table, answer, kept), strict=True)
-        found.answers.update((row, cell.rstrip()) for row, cell in written if cell.strip())
-    found.notes.extend(table.notes)
-    return found
+    if faults:
+        table.add_notes([f"left out {len(faults):,} of its answers, the first because {faults[0]}"])
+    return pd.DataFrame(list(rows.values()), list(rows), dtype=object)
+
+
+def _collect(table: Table, given: Mapping[str, str], keep: frozenset[str]) -> StimulusFile:
+    headers = _headers(table, given)
+    required = [header for name, header in headers.items() if name in REQUIRED or name in given]
+    written = _cells(table, headers, required)
+    tidying = Tidying(written, keep)
+    tidying.tidy_labels([header for name, header in headers.items() if name in _LABELS])
+    tidying.tidy_texts(headers["text"], [headers["answer"]] if "answer" in headers else [], [])
+    table.add_notes(tidying.notes)
+    cells = pd.DataFrame({name: written[header] for name, header in headers.items()})
+    for name in ("concept", "instance", "form"):
+        if name in cells and (empty := cells[name] == "").any():
+            place = f"row {empty.idxmax()}, column {headers[name]}"
+            raise InputError(f"{place} is empty. Fill it, or delete the row.")
+    if "instance" not in cells:
+        by_cell = cells.groupby(["concept", "form"], sort=False)
+        _require_equal_counts(by_cell.size().to_dict())
+        cells["instance"] = (by_cell.cumcount() + 1).astype(str)
+    has_text = cells["text"].str.strip() != ""
+    without_text, cells = cells.index[~has_text].tolist(), cells[has_text]
+    if cells.empty:
+        raise InputError("it has a header but no texts.")
+    stimuli = [Stimulus(**row) for row in cells.filter([*_LABELS, "text"]).to_dict("records")]
+    answers = zip(stimuli, cells.get("answer", []), strict=False)
+    filled = {stimulus: answer for stimulus, answer in answers if answer.strip()}
+    return StimulusFile(stimuli, cells.index.tolist(), without_text, table.notes, filled)
 
 
 def read_stimulus_file(
@@ -144,14 +136,16 @@ def read_stimulus_file(
     *,
     columns: Mapping[str, str] | None = None,
     encoding: str | None = None,
+    keep: str | Sequence[str] | None = None,
     unique: bool = True,
 ) -> StimulusFile:
     given = given_headers(columns, (*REQUIRED, "domain", "answer"))
     expected = [given.get(name, name) for name in REQUIRED]
     alternatives = list(_AUTHORS_HEADERS.values())
+    kept = kept_kinds(keep)
     with reading(source):
         table = Table(source, expected, alternatives=alternatives, encoding=encoding)
-        found = _collect(table, given)
+        found = _collect(table, given, kept)
         if unique and (repeated := found.repeated_cells()):
             raise InputError(
                 "rows {} and {} have the same concept, instance and form. ".format(*repeated[0])
@@ -165,14 +159,15 @@ def read_stimuli(
     *,
     columns: Mapping[str, str] | None = None,
     encoding: str | None = None,
+    keep: str | Sequence[str] | None = None,
 ) -> list[Stimulus]:
     """The rows of a CSV, TSV, JSON, JSON Lines or xlsx file, each with `.concept`, `.instance`,
     `.form`, `.text` and `.domain`. Rows without a text are left out.
 
-    `columns` gives the file's header for any of those names, and `encoding` replaces the guess at
-    the file's encoding. What you should check about the reading comes as a warning.
+    `columns` gives the file's header for any of those names, `encoding` replaces the detected
+    one, and `keep` names what is not to be tidied. What was detected or tidied comes as a warning.
     """
-    file = read_stimulus_file(path, columns=columns, encoding=encoding)
+    file = read_stimulus_file(path, columns=columns, encoding=encoding, keep=keep)
     for note in file.notes:
         warnings.warn(note, stacklevel=2)
     return file.stimuli

@@ -1,23 +1,26 @@
 """A user's table, from a file or from memory, as rows of named cells."""
 
 import re
-import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
+from statistics import mode
 from typing import Any, TypeAlias
 
 import pandas as pd
 
-from llm_bridge.stimuli.cells import Cells, Rows, TableFile, Unreadable
+from llm_bridge.stimuli.cells import NESTED, Cells, Rows, Unreadable
 from llm_bridge.stimuli.cut_texts import CutTexts
 from llm_bridge.stimuli.stimulus import Stimulus
+from llm_bridge.stimuli.table_file import TableFile
+from llm_bridge.stimuli.tidy import plain_characters
 from stats.errors import InputError, require_choice
 
 MAX_TEXT = 50_000
 MAX_LABEL = 200
 
+_MOST_LISTED = 40
 _RENAME = "--column NAME=HEADER reads a column under another header."
 
 TableSource: TypeAlias = (
@@ -40,7 +43,7 @@ def reading(source: TableSource) -> Iterator[None]:
 
 
 def column_name(header: str | Unreadable) -> str:
-    return header.strip().casefold() if isinstance(header, str) else ""
+    return plain_characters(header).strip().casefold() if isinstance(header, str) else ""
 
 
 def given_headers(columns: Mapping[str, str] | None, known: Sequence[str]) -> dict[str, str]:
@@ -61,12 +64,14 @@ def _names(cells: Cells) -> list[str]:
 
 
 def _listed(names: Sequence[str]) -> str:
-    return f"{', '.join(filter(None, names)):.200}"
+    named = [name if len(name) <= 80 else f"{name:.80}…" for name in names if name]
+    more = len(named) - _MOST_LISTED
+    return ", ".join(named[:_MOST_LISTED]) + (f", and {more:,} more" if more > 0 else "")
 
 
 def _cell_in_memory(value: Any) -> str | Unreadable:
     if not pd.api.types.is_scalar(value):
-        return Unreadable("holds a list or an object, where text belongs")
+        return NESTED
     return "" if pd.isna(value) else str(value)
 
 
@@ -91,13 +96,20 @@ def _rows_in_file(file: TableFile, required: Sequence[str], others: Sequence[str
     if rows is not None:
         return rows
     problem = f"no header row names the columns {', '.join(required)}."
-    try:
-        first = file.rows(lambda cells: sum(map(bool, _names(cells))) >= 2)
-        if first:
-            problem += f" Its first row has: {_listed(_names(next(first)[1]))}. {_RENAME}"
-    except InputError:  # it is no table at all
-        pass
-    raise InputError(problem)
+    top = [_names(cells) for cells in file.first_rows()]
+    if partly := [names for names in top if not set(required).isdisjoint(names)]:
+        raise InputError(f"{problem} Its header has: {_listed(partly[0])}. {_RENAME}")
+    # A title has fewer cells than the rows below it.
+    widths = [sum(map(bool, names)) for names in top]
+    if max(widths, default=0) < 2:
+        raise InputError(f"{problem} Add such a header above the rows.")
+    first = next(
+        names for names, width in zip(top, widths, strict=True) if width >= max(2, mode(widths))
+    )
+    raise InputError(
+        f"{problem} Its first row has: {_listed(first)}. If that is no header, add a header row "
+        f"above it. Otherwise, {_RENAME}"
+    )
 
 
 class Table:
@@ -113,12 +125,13 @@ class Table:
     ) -> None:
         """A file's header is the first row with two of the `expected` names or `alternatives`."""
         self._path = path_of(source)
-        self._notes: list[str] = []
+        self.remarks: list[str] = []
+        """How the table was read."""
         self._is_delimited = False
         if self._path:
             file = TableFile(self._path, encoding)
             self._rows = _rows_in_file(file, expected, alternatives)
-            self._notes, self._is_delimited = file.notes, file.is_delimited
+            self.remarks, self._is_delimited = file.notes, file.is_delimited
         elif encoding is None:
             self._rows = _rows_in_memory(source)
         else:
@@ -127,12 +140,12 @@ class Table:
         """Of the columns, trimmed and in lower case."""
 
     def add_notes(self, notes: Iterable[str]) -> None:
-        self._notes += notes
+        self.remarks += notes
 
     @property
     def notes(self) -> list[str]:
-        """What the user should check. They are complete once the records have been read."""
-        return [f"{self._path or 'The table'}: {note}" for note in self._notes]
+        """The remarks, under the table's name."""
+        return [f"{self._path or 'The table'}: {note}" for note in self.remarks]
 
     def _used(self, required: Sequence[str], optional: Sequence[str]) -> list[str]:
         if missing := [name for name in required if name not in self.names]:
@@ -151,26 +164,30 @@ class Table:
         optional: Sequence[str],
         *,
         text: str,
-        verbatim: Collection[str] = (),
+        answers: Collection[str] = (),
     ) -> Iterator[tuple[int, Record]]:
         """Each with its row: as a spreadsheet numbers it, in JSON from 1, and in memory from 0.
 
         Rows that are empty in all of these columns are left out. `text` is the column of the
-        texts, and `verbatim` are those whose leading spaces count.
+        texts, and `answers` are those that may start with a space.
         """
         used = self._used(required, optional)
         places = {name: self.names.index(name) for name in self.names if name}
-        cuts = CutTexts(self.names, text, verbatim)
+        cuts = CutTexts(self.names, text, answers)
         for row, cells in self._rows:
-            spelled = _names(cells)
-            if not any(spelled) or all(spelled[places[name] :][:1] == [name] for name in used):
-                continue  # empty, or the header again where files were joined
+            spelled = [column_name(cell) for cell in cells if len(str(cell)) <= MAX_LABEL]
+            if set(required) <= set(spelled):
+                if all(_names(cells)[places[name] :][:1] == [name] for name in used):
+                    continue  # the header again, where files were joined
+                raise InputError(f"row {row} is a second header, with other columns. Keep one.")
+            if len(spelled) == len(cells) and not any(spelled):
+                continue
             if self._is_delimited:
                 cuts.check(row, cells)
             record = {name: cells[at] if at < len(cells) else "" for name, at in places.items()}
             if any(str(record[name]).strip() for name in used):
                 yield row, record
-        self._notes += cuts.notes()
+        cuts.finish()
 
 
 def text_cell(record: Record, column: str, row: int, limit: int = MAX_TEXT) -> str:
@@ -178,14 +195,9 @@ def text_cell(record: Record, column: str, row: int, limit: int = MAX_TEXT) -> s
     place, cell = f"row {row}, column {column}", record.get(column, "")
     if isinstance(cell, Unreadable):
         raise InputError(f"{place} {cell.why}.")
-    if re.search("[\0\ud800-\udfff]", cell):
+    if "\0" in cell or (not cell.isascii() and re.search("[\ud800-\udfff]", cell)):
         raise InputError(f"{place} holds a null or a broken character. Remove it.")
-    text = cell.replace("\r\n", "\n").replace("\r", "\n")
+    text = re.sub("\r\n?", "\n", cell) if "\r" in cell else cell
     if len(text) > limit:
         raise InputError(f"{place} has {len(text):,} characters, and the limit is {limit:,}.")
     return text
-
-
-def label_cell(record: Record, column: str, row: int) -> str:
-    """Labels that look the same should be the same."""
-    return " ".join(unicodedata.normalize("NFC", text_cell(record, column, row, MAX_LABEL)).split())

@@ -194,3 +194,16 @@ def test_only_a_form_that_the_model_can_do_gets_a_verdict(model_folders, tmp_pat
     claims = read_table(tmp_path / "run/tables/claims.csv")
     assert where(claims, claim="answer_shift")["layers"].item() == "0, 2"
     assert figures["answers"]().axes[0].get_title() == "en-code"
+
+
+@pytest.mark.parametrize(("gain", "expected"), [(0.03, "inconclusive"), (0, "not supported")])
+def test_an_effect_in_one_layer_is_neither_denied_nor_affirmed_by_the_mean(gain, expected):
+    world = World("planted", 0, design=FULL)
+    one = patch_answers(world, world, world.activations, "en-fr", [1], SETTINGS)
+    table = pd.concat([one.assign(layer=layer) for layer in range(8)], ignore_index=True)
+    is_effect = (table["layer"] == 5) & (table["method"] == "fars")
+    noise = np.random.default_rng(0).normal(0, 0.002, len(table))
+    table["probability"] = table["unpatched"] + gain * is_effect + noise
+    at_chance = pd.DataFrame([{"metric": "probe", "beats_chance": False}], columns=COLUMNS)
+    claims = judge(answer_evidence(table), "m", SETTINGS, spelling=at_chance).tables["claims"]
+    assert claims["verdict"].item() == expected

@@ -1,6 +1,7 @@
 """What `ask` makes of a table, before any weights are loaded."""
 
 import copy
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -54,7 +55,7 @@ MISTAKES = {
     "too long": (changed(6, text="¤" * 600), "", "The text of row 6 has 1200 tokens"),
     "empty label": (changed(4, label=" "), "", "row 4, column label is empty"),
     "empty answer": (changed(4, answer=""), "", "row 4, column answer is empty"),
-    "no text": (AGREEMENT.rename(columns={"text": "s"}), "", "first row has: s, label, pair"),
+    "no text": (AGREEMENT.rename(columns={"text": "s"}), "", "header has: s, label, pair"),
     "no such column": (AGREEMENT, "--column group=lemma", "no column lemma. Its columns are: text"),
     "no such position": (AGREEMENT, "--at verb", "Unknown column 'verb'. Choose from: text"),
     "no such name": (AGREEMENT, "--column word=subject", "Unknown name for --column"),
@@ -102,24 +103,15 @@ def test_a_table_reads_the_same_however_it_was_saved(kind, tmp_path):
     assert found.design.splits.tolist() == clean.design.splits.tolist()
 
 
-def test_a_cut_text_is_named_but_an_answer_may_start_with_a_space(tmp_path, capsys):
+def test_a_cut_text_is_refused_but_an_answer_may_start_with_a_space(tmp_path):
     table = AGREEMENT[["label", "text", "answer", "foil"]]
     table.assign(answer=" " + table["answer"]).to_csv(tmp_path / "t.csv", index=False)
-    read(tmp_path / "t.csv")
-    assert capsys.readouterr().err == ""
+    assert len(read(tmp_path / "t.csv").texts.table) == 60
     content = table[["label", "text"]].assign(note="").to_csv(index=False, lineterminator="\n")
-    (tmp_path / "t.csv").write_text(content + "plural,Well, the keys\n")
-    read(tmp_path / "t.csv")
-    assert "row 62 has ' the keys' in the column after its text" in capsys.readouterr().err
-    (tmp_path / "t.csv").write_text(content + "plural,Well, the keys,\n")
-    with pytest.raises(ValueError, match="row 62 has 4 cells"):
-        read(tmp_path / "t.csv")
-
-
-def test_a_label_or_text_that_only_looks_usual_is_named(capsys):
-    read(changed(4, text="The\xa0key", label="singular."))
-    notes = capsys.readouterr().err
-    assert "row 2 has an invisible" in notes and "'singular.' in row 2" in notes
+    for ending, cause in (("", "' the keys' in the column after"), (",", "4 cells")):
+        (tmp_path / "t.csv").write_text(f"{content}plural,Well, the keys{ending}\n")
+        with pytest.raises(ValueError, match=f"row 62 has {cause}"):
+            read(tmp_path / "t.csv")
 
 
 @pytest.mark.parametrize("name", ["agreement", "capitals", "sentiment"])
@@ -349,3 +341,24 @@ def test_a_table_past_the_limit_is_refused_before_any_model_is_looked_for(tmp_pa
     result = subspan("ask", tmp_path / "large.csv", "--model=./nowhere", "--out", tmp_path / "run")
     assert (result.status, "more than 20,000 texts" in result.err) == (2, True)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("kind", ["csv", "jsonl", "json", "xlsx"])
+def test_a_text_that_is_too_long_is_refused_before_the_rest_is_read(kind, model_folders, tmp_path):
+    table, path = changed(2, text="¤" * 600), tmp_path / f"t.{kind}"
+    table.loc[59, "label"] = "x" * 300  # which would be refused too
+    {
+        "csv": partial(table.to_csv, index=False),
+        "jsonl": partial(table.to_json, orient="records", lines=True),
+        "json": partial(table.to_json, orient="records"),
+        "xlsx": partial(table.to_excel, index=False),
+    }[kind](path)
+    assert "has 1200 tokens" in subspan("ask", path, "--model", model_folders[0]).err
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_rare_label_is_always_in_the_fit(seed):
+    table = pd.DataFrame({"text": [f"w{at}" for at in range(60)], "label": ["a", "b"] * 30})
+    table.loc[:5, "label"] = list("uvwxyz")
+    design = read(table, seed=seed).design
+    assert set(design.labels[design.rows(FIT)]) == set(range(8))

@@ -98,7 +98,7 @@ def test_a_word_after_a_written_mask_keeps_its_place():
     assert masked[0].ids == masked[1].ids and masked[0].ids[masked[0].last] == 602
     for prompt, text in zip([*masked, plain], texts, strict=True):
         assert tokenizer.decode(prompt.ids[prompt.token_of(text.index("the") + 2)]) == " the"
-        assert prompt.tokens_within(len(text)).tolist() == list(range(1, len(prompt.ids) - 1))
+        assert prompt.tokens_to_pool(len(text)).tolist() == list(range(1, len(prompt.ids) - 1))
     assert plain.last == len(plain.ids) - 2
 
 

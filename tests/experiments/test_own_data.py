@@ -155,7 +155,8 @@ def test_the_row_count_tells_which_axis_has_the_layers(capsys):
     np.testing.assert_array_equal(read_activations(Path("a.npy"), len(x)), x)
     assert "as [layer, row, width]" in capsys.readouterr().err
     np.save("square.npy", x[:2])
-    np.testing.assert_array_equal(read_activations(Path("square.npy"), 2), x[:2])
+    with pytest.raises(ValueError, match="either of the first axes"):
+        read_activations(Path("square.npy"), 2)
     assert "as [row, layer, width]" in capsys.readouterr().err
 
 
@@ -341,8 +342,11 @@ def test_donors_keep_their_promises_around_missing_cells(seed):
 )
 def test_a_mistake_gets_one_line_before_any_weights_are_loaded(command, cause, model_folders):
     save(Path("own.csv"), arithmetic())
-    save(Path("long.csv"), [Stimulus("a", "1", "f", "Far too long. " * 900)])
-    save(Path("unpaired.csv"), [replace(row, instance=row.text) for row in arithmetic()])
+    save(Path("long.csv"), [Stimulus("a", "1", "f", "Far too long." * 900)])
+    save(
+        Path("unpaired.csv"),
+        [replace(row, instance=row.form + row.instance) for row in arithmetic()],
+    )
     result = subspan(*command.split(), "--model", model_folders[0])
     assert (result.status, len(result.err.splitlines())) == (2, 1)
     assert re.search(cause, result.err), result.err

@@ -176,3 +176,14 @@ def test_variables_that_never_disagree_are_said_not_to():
     studied = subject("jax", planted.plan(program), planted.params())
     assert inseparable_from(studied.samples[0]["a"], "a") == ['"twin"']
     assert inseparable_from(studied.samples[0]["b"], "b") == []
+
+
+@pytest.mark.parametrize("doubt", [{"converged": False}, {"grid_edge": "rising"}])
+def test_a_probe_that_was_still_improving_rules_nothing_out(found, doubt):
+    tables = {name: where(found.tables[name], variable="d") for name in ("probes", "probe_checks")}
+    tables["probe_checks"] = tables["probe_checks"].assign(passed=False, high=0)
+    tables["probes"] = tables["probes"].assign(converged=True, grid_edge="")
+    assert verdicts(tables, 1) == {"d": "not decodable"}
+    assert verdicts(tables | {"probes": tables["probes"].assign(**doubt)}, 1) == {
+        "d": "inconclusive"
+    }

@@ -93,7 +93,7 @@ def test_a_job_with_a_damaged_file_runs_again_and_notes_on_the_sweep_are_kept():
     assert "mine" in Path("runs/grid/superseded/edited-1/tables/runs.csv").read_text()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("line_end", ["\r\n", "\r"])
 def test_a_file_reads_the_same_however_it_was_saved(encoding, line_end):
     Path("clean.toml").write_text(GRID, encoding="utf-8")
@@ -101,12 +101,11 @@ def test_a_file_reads_the_same_however_it_was_saved(encoding, line_end):
     assert read_sweep(Path("saved.toml")) == read_sweep(Path("clean.toml"))
 
 
-def test_an_accent_in_windows_1252_reaches_the_job_and_is_shown(capsys):
+def test_an_accent_whose_encoding_cannot_be_told_reaches_no_job():
     text = 'command = "llm-extract"\n[grid]\nseed = [0]\n[options]\nsuffix = " Résultat :"\n'
-    Path("clean.toml").write_text(text, encoding="utf-8")
     Path("saved.toml").write_text(text, encoding="cp1252")
-    assert read_sweep(Path("saved.toml")) == read_sweep(Path("clean.toml"))
-    assert "read as cp1252" in capsys.readouterr().err
+    with pytest.raises(ValueError, match="save it as UTF-8"):
+        read_sweep(Path("saved.toml"))
 
 
 def test_the_grid_is_the_product_of_its_lines():

@@ -12,6 +12,7 @@ import pytest
 from experiments.rasp import task_file
 from experiments.rasp.plan import make_plan
 from experiments.rasp.presets import FIELDS
+from experiments.run_folder.folder import open_run
 from jax_rasp.rasp import EOS, generate
 from jax_rasp.tasks import data
 from jax_rasp.tasks.task import prompt
@@ -253,3 +254,25 @@ def test_editing_a_helper_of_the_program_alone_keeps_the_model():
 def test_a_syntax_error_in_a_helper_names_the_helper():
     with pytest.raises(InputError, match=r"helpers\.py, line 2"):
         task_with_helpers("a", "import helpers", "", {"helpers.py": "\nLOW ="})
+
+
+def test_a_data_file_that_changes_what_the_task_gives_is_noticed(tmp_path, capsys):
+    """It shows only in long inputs, or only in an intermediate."""
+    Path("t.py").write_text(
+        "from jax_rasp.rasp import *\n"
+        "TOP, SHIFT = map(int, open('data.txt').read().split())\n"
+        "def sample(rng, size):\n    return rng.integers(TOP if size > 5 else 4, size=size)\n"
+        "def answer(inputs):\n    return []\n"
+        "def program(x):\n    named('shifted', x + SHIFT)\n    return full(x, EOS)\n"
+    )
+
+    def reused(data):
+        Path("data.txt").write_text(data)
+        plan = make_plan("t.py", "smoke", {"vocab_size": "8"})
+        with open_run(tmp_path / "run", "task") as run:
+            for name in ("train", "probe"):
+                run.ensure(plan.stage(name, [], "cpu"), lambda: None)
+        return re.findall(r"Reusing (\w+)", capsys.readouterr().err)
+
+    assert reused("4 0") == [] and reused("4 0") == ["train", "probe"]
+    assert reused("4 1") == ["train"] and reused("3 1") == []

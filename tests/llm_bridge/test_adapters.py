@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from llm_bridge import load_model
 from llm_bridge.loading.hub import model_version
 from stats import InputError
-from tests.tiny_models import save_adapter
+from tests.tiny_models import save_adapter, save_tiny
 
 IDS = torch.tensor([[5, 6, 7]])
 
@@ -36,7 +36,7 @@ def test_it_gives_the_logits_of_the_merged_model(adapter):
 def test_its_version_changes_with_its_base(adapter):
     folder = adapter[1]
     before = model_version(str(folder))
-    (folder.with_name("base") / "model.safetensors").touch()
+    save_tiny(folder.with_name("base"), "llama", seed=1)
     assert model_version(str(folder)) != before
 
 

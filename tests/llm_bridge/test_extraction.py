@@ -15,7 +15,10 @@ TEXTS = ["a", *(row.text for row in build_triform()[::13])]
 def test_a_batch_gives_what_each_text_gives_alone_at_the_blocks(family, tokenizer):
     model, seen = tiny_model(family), []
     activations = extract(model, tokenizer, TEXTS)
-    assert (activations.shape, activations.dtype) == ((len(TEXTS), 3, 32), np.float32)
+    assert (activations.shape, activations.dtype) == (
+        (len(TEXTS), len(find_blocks(model)), 32),
+        np.float32,
+    )
     for block in find_blocks(model):
         block.register_forward_hook(
             lambda _, inputs, out: seen.append((out if torch.is_tensor(out) else out[0])[0, -1])

@@ -1,8 +1,10 @@
 """Edits during the model's own `generate`, against a loop with no cache, padding or batch."""
 
 import numpy as np
+import peft
 import pytest
 import torch
+from transformers import GenerationConfig
 
 from experiments.resources.subspace import Subspace
 from llm_bridge.forward.generation import continue_prompts
@@ -98,3 +100,57 @@ def test_among_several_labels_the_gap_is_to_the_mean_of_the_others_within_the_su
 def test_a_mistake_is_named(model, arguments, message):
     with pytest.raises(InputError, match=message), NUMBER.steer(model(), *arguments):
         pass
+
+
+@torch.no_grad()
+def test_a_model_that_was_compiled_and_has_run_is_steered():
+    model, ids = tiny_model("llama"), torch.tensor(PROMPTS[:1])
+    with NUMBER.steer(model, toward="high"):
+        expected = model(ids).logits
+    find_blocks(model)[1].compile(backend="eager")
+    plain = model(ids).logits
+    with NUMBER.steer(model, toward="high"):
+        torch.testing.assert_close(model(ids).logits, expected)
+    assert not torch.allclose(plain, expected) and torch.allclose(model(ids).logits, plain)
+
+
+def test_hidden_states_show_nested_edits_in_their_order():
+    model, ids = tiny_model("llama"), torch.tensor(PROMPTS[:1])
+
+    def coordinates():
+        hidden = model(ids, output_hidden_states=True).hidden_states[2]
+        return hidden.detach().numpy() @ DIRECTION[0]
+
+    plain, middle = coordinates(), (MEANS["low"] + MEANS["high"]) / 2 @ DIRECTION[0]
+    with NUMBER.steer(model, toward="high"):
+        np.testing.assert_allclose(coordinates(), plain + 6, atol=1e-4)
+    with NUMBER.erase(model), NUMBER.steer(model, toward="high"):
+        np.testing.assert_allclose(coordinates(), middle + 6, atol=1e-4)
+
+
+@pytest.mark.parametrize("is_adapted", [False, True])
+@pytest.mark.parametrize(
+    "saved",
+    [
+        {"repetition_penalty": 5.0, "no_repeat_ngram_size": 1, "suppress_tokens": [*range(1, 300)]},
+        {"num_beams": 3, "return_dict_in_generate": True},
+        {"do_sample": True, "top_k": 1, "top_p": 0.1, "stop_strings": ["a"]},
+    ],
+)
+def test_the_decoding_that_a_model_was_saved_with_is_ignored_and_kept(saved, is_adapted):
+    model = tiny_model("llama")
+    expected = generated(model), generated(model, temperature=1)
+    settings = model.generation_config = GenerationConfig(eos_token_id=0, **saved)
+    if is_adapted:
+        model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM"))
+    assert (generated(model), generated(model, temperature=1)) == expected
+    assert model.generation_config is settings
+
+
+@pytest.mark.filterwarnings("ignore:Position ids are not supported")
+def test_a_prefix_tuned_adapter_acts_while_generating():
+    config = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
+    model, ids = peft.get_peft_model(tiny_model("llama"), config).eval(), list(PROMPTS[0])
+    for _ in range(5):
+        ids.append(model(torch.tensor([ids])).logits[0, -1].argmax().item())
+    assert generated(model)[0] == ids[-5:] != generated(tiny_model("llama"))[0]

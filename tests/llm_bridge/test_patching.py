@@ -7,7 +7,7 @@ from scipy.special import softmax
 from scipy.stats import entropy
 
 import llm_bridge
-from llm_bridge.forward import paths
+from llm_bridge.forward import packing
 from llm_bridge.forward.effects import measure_effects
 from llm_bridge.forward.hooked_model import HookedModel
 from llm_bridge.loading.models import find_blocks
@@ -97,7 +97,7 @@ def test_blocks_under_a_multimodal_wrapper_are_found():
 
 
 def test_the_check_alone_catches_an_ignored_window(monkeypatch):
-    monkeypatch.setattr(paths, "exceeds_window", lambda model, length: False)
+    monkeypatch.setattr(packing, "exceeds_window", lambda model, length: False)
     choice = assert_matches_plain_hooks(
         tiny_model("mistral", sliding_window=8), *random_case([5, 20], [0, 1])
     )

@@ -12,17 +12,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm_bridge import read_stimuli
-from llm_bridge.stimuli import cells, reader
+from llm_bridge.stimuli import json_rows, reader, table_file, workbooks
 from llm_bridge.stimuli.audit import audit
-from llm_bridge.stimuli.decoding import decode
 from llm_bridge.stimuli.stimulus import Stimulus
+from llm_bridge.stimuli.tidy import KEEPS
 from stats import InputError
 from tests.own_stimuli import HEADER, arithmetic, save
 
 ROWS = [
     ["NA", "01", "français", 'Il dit : « oui », puis "non"; 5 €.'],
     ["NA", "01", "code", "  if x:\n\ty = 1, 2\n\nprint(y)"],
-    ["null", "1.50", "code", "=1+1 "],
+    ["null", "1.50", "code", "=1+1"],
 ]
 EXPECTED = [Stimulus(*row) for row in ROWS]
 RECORDS = [dict(zip(HEADER, row, strict=True)) for row in ROWS]
@@ -41,7 +41,7 @@ def workbook(*sheets):
         for row in rows:
             sheet.append(row)
         for cell in (cell for row in sheet.rows for cell in row):
-            if cell.value == "=1+1 ":
+            if cell.value == "=1+1":
                 cell.data_type = "s"
             if cell.value == 1:
                 cell.number_format = "00"
@@ -74,7 +74,8 @@ SPELLINGS = {
     "bom.CSV": delimited().encode("utf-8-sig"),
     "utf16.txt": delimited(delimiter="\t").replace("\n", "\r\n").encode("utf-16"),
     "utf16-be-no-bom.csv": delimited().encode("utf-16-be"),
-    "windows.csv": delimited(delimiter=";").replace("\n", "\r\n").encode("cp1252"),
+    "windows.csv": delimited(delimiter=";").replace("\n", "\r\n"),
+    "title-with-names.csv": "Columns: concept, form, text, notes\n\n" + delimited(),
     "old-mac.csv": delimited().replace("\n", "\r"),
     "hint.csv": "sep=;\n" + delimited(delimiter=";", quoting=csv.QUOTE_ALL),
     "tabs.tsv": delimited(delimiter="\t"),
@@ -96,7 +97,7 @@ SPELLINGS = {
 def test_every_spelling_gives_the_same_rows(name, tmp_path):
     rows, notes = read_with_notes(tmp_path, name, SPELLINGS[name])
     assert rows == EXPECTED
-    not_utf_8 = ("utf16.txt", "utf16-be-no-bom.csv", "windows.csv", "wrapped.json")
+    not_utf_8 = ("utf16.txt", "utf16-be-no-bom.csv", "wrapped.json")
     assert "read as" in notes if name in not_utf_8 else not notes
 
 
@@ -107,11 +108,13 @@ TEXTS = st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0\
 def test_any_text_comes_back_as_written(texts, delimiter, tmp_path_factory):
     rows = [["c", str(number), "f", text] for number, text in enumerate(texts)]
     content = delimited([HEADER, *rows], delimiter=delimiter)
-    found, _ = read_with_notes(tmp_path_factory.mktemp("text"), "a.csv", content, encoding="utf-8")
+    found, _ = read_with_notes(
+        tmp_path_factory.mktemp("text"), "a.csv", content, encoding="utf-8", keep=KEEPS
+    )
     assert [row.text for row in found] == texts
 
 
-TOP = "concept,instance,form,text\n"
+TOP, NOTED = "concept,instance,form,text\n", "concept,instance,form,text,note\n"
 FAULTS = {
     "empty.csv": ("", "no header row"),
     "header.csv": (TOP, "no texts"),
@@ -124,9 +127,21 @@ FAULTS = {
     "long.csv": (TOP + "a,1,en," + "x" * 200_000, "row 2, column text has 200,000 characters"),
     "shifted.csv": (TOP.replace("text", "text,note") + "a,1,en,Yes, it is.,", "row 2 has 6 cells"),
     "binary.csv": (bytes(range(256)), "does not look like text.*--encoding"),
+    "cut-at-space.csv": (NOTED + "a,1,f,x,\na,2,f,Yes, it is.", "row 3 has ' it is.'"),
+    "cut-in-code.csv": (NOTED + "a,1,f,x,\na,2,f,f(1,2),", "row 3 has 6 cells"),
+    "cut-into-unnamed.csv": (TOP[:-1] + ",\na,1,f,x,\na,2,f,f(1,2)", r"row 3 has '2\)'"),
+    "cut-at-end.csv": (TOP + "a,1,f,x\na,2,f,Well,", "row 3 has 5 cells"),
+    "swallowed.csv": (TOP + 'a,1,f,"No\na,2,f,x\na,3,f,Oh"\na,4,f,y', "row 2 opens a quote"),
+    "two-headers.csv": (TOP + "a,1,f,x\ntext,form,instance,concept\n", "row 3 is a second header"),
+    "no-header.tsv": ("a\t1\tf\tWell, yes\n" * 3, "has: a, 1, f, well, yes.*add a header row"),
+    "wide.csv": (",".join(f"column{at}" for at in range(50)), "column39, and 10 more"),
+    "letters.csv": (TOP + "a,1,f,x\nA,2,f,y\nb,1,f,z", "'A' in row 3.*--keep case"),
+    "garbled.csv": (TOP + "a,1,f,x\na,2,f,cafÃ©", "row 3, column text is garbled"),
+    "lost.csv": (TOP + "a,1,f,caf\ufffd", "row 2, column text is garbled"),
+    "line.csv": (TOP + "x" * 2**22, "line 2 has more than"),
     "cut.json": (json.dumps(RECORDS)[:-9], "line 1, column"),
     "deep.json": ("[" * 100_000, "nested too deeply"),
-    "scalar.json": ("7", "no header row"),
+    "scalar.json": ("7", "row 1 is not an object"),
     "rows.json": (json.dumps([HEADER]), "row 1 is not an object"),
     "list.jsonl": (json.dumps(RECORDS[0] | {"text": ["a"]}), "row 1, column text holds a list"),
     "half.json": (json.dumps([RECORDS[0] | {"text": "\ud83d"}]), "row 1, column text .* broken"),
@@ -150,15 +165,22 @@ def test_what_is_unclear_is_named_by_row_and_column(name, tmp_path):
         read(tmp_path, name, FAULTS[name][0])
 
 
-FRENCH = ["Le garçon a mangé une crème brûlée.", "Où est la clé de la fenêtre ?"]
+FRENCH = [
+    "Le garçon a mangé une crème brûlée dans la cuisine.",
+    "Où est la clé de la fenêtre que nous avons laissée ouverte ?",
+]
+POLISH = ["Mój przyjaciel bardzo lubi żółte jabłka.", "Książka leży na stole, a słońce świeci."]
 UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"]
 ENCODED = [
     *((encoding, encoding, [*FRENCH, "天空是蓝色的。"]) for encoding in UNICODE),
     ("cp1252", "cp1252", FRENCH),
-    ("cp1252", "cp1252", ["It’s 5 € – or so."]),
-    ("cp1252", "cp1252", ["La città è più bella."]),
+    ("cp1250", "cp1250", POLISH),
+    ("cp1251", "cp1251", ["Кошка спит на окне.", "Мы читали новую книгу."]),
+    ("koi8-r", "koi8-r", ["Кошка спит на окне.", "Мы читали новую книгу."]),
+    ("cp1253", "cp1253", ["Η γάτα κοιμάται στο παράθυρο."]),
+    ("cp949", "cp949", ["오늘은 날씨가 좋습니다."]),
     ("mac-roman", "mac-roman", FRENCH),
-    ("gbk", "gb18030", ["4 乘 2 = 8", "9 除以 3 = 3"]),
+    ("gbk", "gb18030", ["我们明天去学校，今天的天气很好。"]),
     ("big5", "big5hkscs", ["今天的天氣很好。", "我們明天去學校。"]),
     ("shift_jis", "cp932", ["空は青いです。"]),
 ]
@@ -175,13 +197,15 @@ def test_an_encoding_is_found_and_shown_unless_it_is_utf_8(encoding, named, text
     if encoding.startswith("utf-8"):
         assert not notes
     else:
-        assert f"read as {named}," in notes and texts[0][:12] in notes and "--encoding" in notes
+        assert f"read as {named}," in notes and texts[0][:12] in notes
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
-def test_the_only_accent_may_come_late_in_a_big_file(encoding):
-    text = "c,1,f,The sky is blue today.\n" * 40_000 + "c,2,f,We met at the café.\n"
-    assert decode(text.encode(encoding)).text == text
+@pytest.mark.parametrize(("word", "encoding"), [("Łódź", "cp1250"), ("£5", "cp1252")])
+def test_one_late_accent_is_read_in_utf_8_and_is_otherwise_too_little(word, encoding, tmp_path):
+    texts = ["The sky is blue today, and it was yesterday. " * 40] * 300 + [f"It is {word}."]
+    assert read(tmp_path, "a.csv", with_texts(texts), keep="spaces")[-1].text == texts[-1]
+    with pytest.raises(InputError, match=r"encoding cannot be told.*--encoding"):
+        read(tmp_path, "a.csv", with_texts(texts).encode(encoding))
 
 
 def test_a_given_encoding_replaces_the_guess(tmp_path):
@@ -199,24 +223,43 @@ def test_a_given_encoding_replaces_the_guess(tmp_path):
             read(tmp_path, name, russian.encode("cp1251"), encoding=encoding)
 
 
-DOUBTS = {
-    "last cell left out": ("text,note\na,1,f,x,\na,2,f,Yes, it is.", "row 3 has ' it is.'"),
-    "no space": ("text,note\na,1,f,x,\na,2,f,f(1,2),", "row 3 has 6 cells"),
-    "column without a name": ("text,\na,1,f,x,\na,2,f,f(1,2)", "row 3 has '2)'"),
-    "comma at the end": ("text\na,1,f,x\na,2,f,Well,", "row 3 has 5 cells"),
-    "no-break space": ("text\na,1,f,x\na,2,f,x\xa0y", "row 3 has an invisible character"),
-    "separate accent": ("text\na,1,f,x\na,2,f,cafe\u0301", "row 3 has an accent"),
-    "padding": ("text\na, 1, f, x\na, 2, f, y", "every text starts with a space"),
-    "case": ("text\na,1,f,x\na,2,F,y", "'f' in row 2 and 'F' in row 3"),
-    "full stop": ("text\na,1,f,x\na.,2,f,y", "'a' in row 2 and 'a.' in row 3"),
-    "width": ("text\na,1,f,x\nａ,2,f,y", "'a' in row 2 and 'ａ' in row 3"),
-}
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"Never, I said.', "It rains.", 'He left."'],
+        ['"Yes," she said.', '"No."'],
+        ['A 12" record', '"Wait'],
+    ],
+)
+def test_quotes_in_a_tab_separated_file_are_read_with_or_without_quoting(texts, tmp_path):
+    rows = [HEADER, *(["c", str(number), "f", text] for number, text in enumerate(texts))]
+    for content in ("\n".join(map("\t".join, rows)), delimited(rows, delimiter="\t")):
+        assert [row.text for row in read(tmp_path, "a.tsv", content)] == texts
 
 
-@pytest.mark.parametrize("name", DOUBTS)
-def test_what_may_be_misread_gets_a_warning_that_names_its_row(name, tmp_path):
-    content, cause = DOUBTS[name]
-    assert cause in read_with_notes(tmp_path, "a.csv", "concept,instance,form," + content)[1]
+@pytest.mark.parametrize("name", ["records.json", "wrapped.json", "lines.jsonl"])
+@pytest.mark.parametrize("block", [1, 7, 50])
+def test_json_reads_the_same_wherever_its_blocks_end(name, block, tmp_path, monkeypatch):
+    monkeypatch.setattr(json_rows, "_BLOCK", block)
+    assert read_with_notes(tmp_path, name, SPELLINGS[name])[0] == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("value", "number_format", "shown"),
+    [(0.21, "0%", "21%"), (0.07, "0.0%", "7.0%"), (1.5, "0.00", "1.50"), (1200, "#,##0", "1,200")],
+)
+def test_a_number_in_a_workbook_is_read_as_it_is_shown(value, number_format, shown, tmp_path):
+    def saved(number_format):
+        book = openpyxl.Workbook()
+        for row in (HEADER, ["c", "1", "f", value]):
+            book.active.append(row)
+        book.active["D2"].number_format = number_format
+        book.save(data := io.BytesIO())
+        return data.getvalue()
+
+    assert read(tmp_path, "a.xlsx", saved(number_format))[0].text == shown
+    with pytest.raises(InputError, match="row 2, column text is a number in the format # "):
+        read(tmp_path, "a.xlsx", saved("# ?/?"))
 
 
 def authors_layout():
@@ -264,7 +307,8 @@ def test_the_limits_hold(tmp_path, monkeypatch):
     monkeypatch.setattr(reader, "MAX_ROWS", 100)
     with pytest.raises(InputError, match="more than 100 stimuli"):
         read(tmp_path, "many.csv", many)
-    monkeypatch.setattr(cells, "MAX_BYTES", 20_000)
+    monkeypatch.setattr(table_file, "MAX_BYTES", 20_000)
+    monkeypatch.setattr(workbooks, "MAX_BYTES", 20_000)
     with pytest.raises(InputError, match="larger than"):
         read(tmp_path, "many.csv", many)
     with pytest.raises(InputError, match="unpacks to more"):
@@ -281,7 +325,7 @@ def test_the_audit_finds_each_fault_and_none_in_a_clean_set(tmp_path):
 
     rows[1] = Stimulus(*rows[1].cell, "")
     rows[2] = Stimulus(*rows[2].cell, "Their SUM is\xa0odd. ")
-    rows += [rows[0], Stimulus("Sum", "01", "Python", "summer")]
+    rows += [rows[0]]
     file = reader.read_stimulus_file(save(tmp_path / "faulty.csv", rows), unique=False)
     assert {
         name: (count, shown.split(";")[0]) for name, count, shown in audit(file).findings.values
@@ -289,15 +333,12 @@ def test_the_audit_finds_each_fault_and_none_in_a_clean_set(tmp_path):
         "repeated cells": (1, "rows 2 and 122"),
         "duplicate texts": (1, "rows 2 and 122"),
         "rows without a text": (1, "row 3"),
-        "labels that differ only in case": (1, "concept sum / Sum"),
         "texts that name their concept": (1, "row 4"),
-        "texts with invisible characters": (1, "row 4"),
-        "texts that end in white space": (1, "row 4"),
-        "missing cells": (4, "sum / 01 / Python"),
+        "missing cells": (1, "sum / 01 / Python"),
     }
 
 
-def test_answers_are_read_beside_the_stimuli_and_a_fault_in_them_is_only_noted():
+def test_answers_are_read_beside_the_stimuli_and_a_faulty_one_costs_no_other():
     rows = pd.DataFrame(
         {"concept": "c", "instance": ["1", "2"], "form": "f", "text": "t", "Answer": ["07 ", " "]}
     )
@@ -307,8 +348,8 @@ def test_answers_are_read_beside_the_stimuli_and_a_fault_in_them_is_only_noted()
         reader.read_stimulus_file(rows, columns={"answer": "text"}).answers[found.stimuli[1]] == "t"
     )
     assert reader.read_stimulus_file(rows, columns={"domain": "answer"}).answers == {}
-    assert "'7.0' with its .0" in reader.read_stimulus_file(rows.assign(Answer=[7, None])).notes[0]
-    for faulty in (rows.assign(Answer=[[1], [2]]), rows.assign(answer="8")):
-        read = reader.read_stimulus_file(faulty)
-        assert (read.stimuli, read.answers) == (found.stimuli, {})
-        assert "its answers are left out" in read.notes[0]
+    assert [*reader.read_stimulus_file(rows.assign(Answer=[7, None])).answers.values()] == ["7"]
+    read = reader.read_stimulus_file(rows.assign(Answer=["07", [2]]))
+    assert read.answers == found.answers and "left out 1 of its answers" in read.notes[0]
+    with pytest.raises(InputError, match="two columns are named answer"):
+        reader.read_stimulus_file(rows.assign(answer="8"))

@@ -9,9 +9,9 @@ from llm_bridge.forward.last_token import read_last_tokens
 from llm_bridge.forward.recall import Recall
 from stats.inputs import Inputs
 from tests.llm_bridge.test_patching import one_hooked_forward, patch_last_tokens, random_case
-from tests.tiny_models import FAMILIES, tiny_model
+from tests.tiny_models import FAMILIES, NOT_PACKED, tiny_model
 
-WITHOUT_KEYS_TO_SHARE = ("bloom", "gpt_neo", "mamba")
+WITHOUT_KEYS_TO_SHARE = (*NOT_PACKED, "gemma4_text")  # whose layers have keys of two sizes
 
 
 def having_read(model, prompts, room=1e9):

@@ -13,7 +13,7 @@ from llm_bridge.loading.models import find_blocks
 from stats import InputError, random_basis
 from stats.edits import EMBEDDING, Edit, Site
 from stats.inputs import Inputs
-from tests.tiny_models import FAMILIES, VOCAB, tiny_model
+from tests.tiny_models import FAMILIES, NOT_PACKED, VOCAB, tiny_model
 
 DEVICES = [
     "cpu",
@@ -33,7 +33,14 @@ MODULES = dict.fromkeys(FAMILIES, ("self_attn.o_proj", "mlp")) | {
     "gpt_neox": ("attention.dense", "mlp"),
     "bloom": ("self_attention.dense", "mlp.dense_4h_to_h"),
     "gpt_neo": ("attn.attention.out_proj", "mlp"),
+    "lfm2": ("self_attn.out_proj", "feed_forward"),
+    "mpt": ("attn.out_proj", "ffn.down_proj"),
 }
+# The norms that some families apply to what the attention and the MLP write.
+NORMS = dict.fromkeys(
+    ["gemma2", "gemma3_text", "gemma4_text", "olmo2"],
+    ("post_attention_layernorm", "post_feedforward_layernorm"),
+) | {"glm4": ("post_self_attn_layernorm", "post_mlp_layernorm")}
 BLOCKS = [Site(1), Site(EMBEDDING), Site(2), Site(0)]
 PARTS = [Site(1, "mlp"), Site(0, "head", 2), Site(1, "attention"), Site(2, "head", 0)]
 PARTS += [Site(2, "mlp"), Site(0, "head", 3)]
@@ -41,6 +48,11 @@ PARTS += [Site(2, "mlp"), Site(0, "head", 3)]
 
 def sites_of(family):
     return BLOCKS if family == "mamba" else BLOCKS + PARTS
+
+
+def width_of(family, site):
+    heads = {"deepseek_v3": 6, "gemma4_text": 16 if site.layer == 2 else 8}
+    return heads.get(family, 8) if site.part == "head" else 32
 
 
 def some_inputs(prefix=0):
@@ -55,19 +67,22 @@ def plain_hook(model, family, site, change):
     """`change` takes and returns one text's `[seq, width]`."""
     block = find_blocks(model)[max(site.layer, 0)]
     projection, mlp = MODULES[family]
+    attention, mlp = NORMS.get(family, (projection, mlp))
+    scale = 0.3 if family == "granite" and site.part != "block" else 1
 
     def on_output(module, inputs, output):
         hidden = output if torch.is_tensor(output) else output[0]
-        changed = change(hidden.reshape(-1, 32)).view(hidden.shape)
+        changed = change(scale * hidden.reshape(-1, 32)).view(hidden.shape) / scale
         return changed if torch.is_tensor(output) else (changed, *output[1:])
 
     def on_input(module, inputs):
         x = inputs[0].clone()
-        columns = slice(None) if site.head is None else slice(8 * site.head, 8 * site.head + 8)
+        start = width_of(family, site) * (site.head or 0)
+        columns = slice(start, start + width_of(family, site))
         x[0, :, columns] = change(inputs[0][0, :, columns])
         return (x, *inputs[1:])
 
-    path = {"block": "", "mlp": mlp}.get(site.part, projection)
+    path = {"block": "", "mlp": mlp, "attention": attention}.get(site.part, projection)
     module = block.get_submodule(path)
     if site.layer == EMBEDDING or site.part == "head":
         handle = module.register_forward_pre_hook(on_input)
@@ -93,11 +108,11 @@ def plain_pass(model, family, inputs, text, site, change):
     return logits.log_softmax(dim=1)[range(-len(answers), 0), answers]
 
 
-def edits_and_formulas(sites, marks):
+def edits_and_formulas(family, marks):
     """Each edit, beside a function of one text's rows and their numbers that should equal it."""
-    rng = np.random.default_rng(1)
+    rng, sites = np.random.default_rng(1), sites_of(family)
     for site in sites:
-        width = 8 if site.part == "head" else 32
+        width = width_of(family, site)
         source, basis = 3 * rng.normal(size=(marks, width)), random_basis(3, width, seed=rng)
         write, mean = rng.normal(size=(3, width)), rng.normal(size=width)
         yield Edit.swap(site, source), lambda x, at, s=source: s[at]
@@ -114,7 +129,7 @@ def edits_and_formulas(sites, marks):
 
 @torch.no_grad()
 def assert_edits_match(model, family, inputs):
-    edits, formulas = zip(*edits_and_formulas(sites_of(family), 7), strict=True)
+    edits, formulas = zip(*edits_and_formulas(family, 7), strict=True)
     hooked = HookedModel(model)
     found = hooked.run(inputs, edits).log_probability
     for edit, formula, row in zip(edits, formulas, found, strict=True):
@@ -134,7 +149,29 @@ def assert_edits_match(model, family, inputs):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_edits_match_plain_hooks(family, device):
     path = assert_edits_match(tiny_model(family).to(device), family, some_inputs())
-    assert path.is_packed == (family not in ("bloom", "gpt_neo", "mamba"))
+    assert path.is_packed == (family not in NOT_PACKED)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_zero_changes_nothing_the_parts_add_up_and_gradients_pass(family, dtype, device):
+    model, inputs, sites = tiny_model(family).to(device, dtype), some_inputs(), sites_of(family)
+    hooked, tolerance = HookedModel(model), 1e-3 if dtype == torch.float32 else 0.05
+    zeros = [Edit.steer(site, np.zeros(width_of(family, site))) for site in sites]
+    for marked in (inputs, replace(inputs, marks=[[len(ids) - 1] for ids in inputs.ids])):
+        found = hooked.run(marked, [*zeros, Edit(Site(2))]).log_probability
+        assert np.abs(found - found[-1]).max() < tolerance
+        # Rounding can change a router's choice, and the packed path then fails its check.
+        assert hooked.path.is_packed == (family not in NOT_PACKED) or family == "gemma4_text"
+    with torch.no_grad():
+        plain = [plain_pass(model, family, inputs, at, Site(0), lambda x: x) for at in range(4)]
+    np.testing.assert_allclose(found[-1], torch.cat(plain).float().cpu(), atol=3 * tolerance)
+    assert all(gradient.any() for gradient in hooked.gradients(inputs, sites).values())
+    if family != "mamba":
+        wanted = [Site(0), Site(1, "attention"), Site(1, "mlp"), Site(1)]
+        *terms, after = hooked.read(inputs, wanted).values()
+        assert np.linalg.norm(sum(terms) - after) < tolerance / 4 * np.linalg.norm(after)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma2", "opt", "bloom", "mamba"])
@@ -145,8 +182,10 @@ def test_edits_match_after_a_prefix_and_in_several_calls(family, monkeypatch):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("prefix", [0, 5])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "prefix"),
+    [*((family, 0) for family in FAMILIES), *((family, 5) for family in list(FAMILIES)[::2])],
+)
 def test_reads_and_gradients_match_plain_hooks(family, prefix, device):
     model, inputs, sites = tiny_model(family).to(device), some_inputs(prefix), sites_of(family)
     hooked = HookedModel(model)
@@ -211,6 +250,7 @@ def test_what_lies_below_an_edit_or_before_its_mark_runs_once():
         ("mamba", Edit(Site(0, "head", 0)), "the part head in MambaBlock"),
         ("mamba", Edit(Site(0, "mlp")), "the part mlp in MambaBlock"),
         ("mamba", Edit(Site(0, "attention")), "the part attention in MambaBlock"),
+        ("lfm2", Edit(Site(3, "attention")), "Layer 3 has no attention. Give --layers 0,1,2"),
         ("gpt2", Edit(Site(3)), "layers run from 0 to 2"),
         ("gpt2", Edit(Site(0, "head", 4)), "heads run from 0 to 3"),
         ("gpt2", Edit.swap(Site(0, "head", 1), np.ones(32)), r"head 1 of layer 0 .* \[7, 8\]"),

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import pandas as pd
 
 from experiments.fars.causal.summary import concept_intervals, with_totals
-from experiments.fars.claims import ALL_FORMS
+from experiments.fars.claims import ALL_FORMS, BEST_LAYER
 from experiments.fars.geometry.form_by_form import IN_FORM
 from experiments.fars.settings import Settings
 from experiments.method.checks import Evidence, Measure
@@ -27,11 +27,14 @@ def default_pairs(accuracy: pd.Series) -> Sequence[str]:
 
 
 def _evidence(gains: pd.DataFrame, forms: str) -> Evidence:
-    by_concept = gains.pivot_table("gain", "donor_concept", "method", sort=False)
-    return {
-        f"answer_{'gain' if method == 'fars' else method}/{forms}": Measure(values.to_numpy(), 0.0)
-        for method, values in by_concept.items()
-    }
+    best = gains.query("method == 'fars'").groupby("layer")["gain"].mean().idxmax()
+    evidence = {}
+    for prefix, rows in (("", gains), (BEST_LAYER, gains[gains["layer"] == best])):
+        by_concept = rows.pivot_table("gain", "donor_concept", "method", sort=False)
+        for method, values in by_concept.items():
+            name = f"{prefix}answer_{'gain' if method == 'fars' else method}/{forms}"
+            evidence[name] = Measure(values.to_numpy(), 0.0)
+    return evidence
 
 
 def _with_gains(patching: pd.DataFrame) -> pd.DataFrame:

@@ -1,15 +1,16 @@
 """The stimuli's answers as tokens, and whether the model writes them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import pandas as pd
 
 from experiments.console import progress
 from experiments.fars.design import Design, DesignError
+from experiments.resources.joining import Answered
 from experiments.resources.language_model import ModelSource
 from llm_bridge.forward.hooked_model import HookedModel
-from llm_bridge.loading.continuations import answer_tokens, runs_on
+from llm_bridge.loading.continuations import BY_TYPOGRAPHY, Joining, Lead, runs_on
 from llm_bridge.loading.models import Tokenizer
 from llm_bridge.loading.prompts import PromptFormat, TextError, require_runnable
 from stats.edits import Edit, Site
@@ -26,32 +27,46 @@ class Questions:
 
     design: Design
     source: ModelSource
-    written: Sequence[str]
-    """Each text with its suffix and chat template."""
+    joining: Joining
+    leads: Sequence[Lead]
     prompts: Ragged
     skipped: Mapping[int, int]
     """By form, how many tokens of its answers are in its prompts."""
+    moved: Sequence[int]
+    """The rows whose prompt does not end on the text's own last token."""
 
     @classmethod
     def of(
-        cls, design: Design, source: ModelSource, form: PromptFormat, prompts: Ragged
+        cls,
+        design: Design,
+        source: ModelSource,
+        form: PromptFormat,
+        prompts: Ragged,
+        settle: Callable[[list[Answered]], Joining] = lambda texts: BY_TYPOGRAPHY,
     ) -> "Questions":
-        tokenizer = source.tokenizer
-        written = form.write(tokenizer, [row.text for row in design.stimuli])
-        leads = {}
+        """`prompts` are those of the texts by themselves."""
+        tokenizer, texts = source.tokenizer, [row.text for row in design.stimuli]
+        leads, led = form.leads(tokenizer, texts), prompts
+        if (written := [lead.text for lead in leads]) != form.write(tokenizer, texts):
+            led = form.encode_written(tokenizer, written)
+        answered = {
+            row: Answered(leads[row], led[row], design.answers[stimulus])
+            for row, stimulus in enumerate(design.stimuli)
+            if stimulus in design.answers
+        }
+        joining, spaces = settle(list(answered.values())), {}
         for code, name in enumerate(design.forms):
-            answers = [
-                answer_tokens(tokenizer, written[row], design.answers[design.stimuli[row]])
-                for row in design.rows_of(name)
-                if design.stimuli[row] in design.answers
-            ]
-            leads[code] = _shared_space(answers, tokenizer)
-        longer = [[*ids, *leads[code]] for ids, code in zip(prompts, design.form, strict=True)]
-        return cls(design, source, written, longer, {code: len(leads[code]) for code in leads})
+            own = [answered[row] for row in design.rows_of(name) if row in answered]
+            answers = [joining.tokens(tokenizer, text.lead, text.answer) for text in own]
+            spaces[code] = _shared_space(answers, tokenizer)
+        longer = [[*ids, *spaces[code]] for ids, code in zip(led, design.form, strict=True)]
+        moved = [row for row, ids in enumerate(prompts) if list(ids) != longer[row]]
+        skipped = {code: len(tokens) for code, tokens in spaces.items()}
+        return cls(design, source, joining, leads, longer, skipped, moved)
 
     def tokens(self, row: int, answer: str) -> list[int]:
         """Of any answer, as it would follow this row's prompt."""
-        ids = answer_tokens(self.source.tokenizer, self.written[row], answer)
+        ids = self.joining.tokens(self.source.tokenizer, self.leads[row], answer)
         return ids[self.skipped[self.design.form[row]] :] or ids
 
     def inputs(self, rows: Sequence[int], answers: Ragged) -> Inputs:
@@ -91,4 +106,9 @@ def score_answers(model: HookedModel, questions: Questions) -> pd.DataFrame:
             correct[text] = likeliest == tokens[text] and not runs_on(answers[text], after)
             advance()
     labels = pd.DataFrame([design.stimuli[row] for row in rows])[["concept", "instance", "form"]]
-    return labels.assign(answer=answers, correct=correct)
+    seams = [
+        questions.joining.seam(questions.leads[row], at)
+        for row, at in zip(rows, answers, strict=True)
+    ]
+    joins = ["space" if seam.gap else "none" for seam in seams]
+    return labels.assign(answer=answers, join=joins, correct=correct)

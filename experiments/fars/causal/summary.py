@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy.stats import t as student_t
 
+from experiments.fars.claims import BEST_LAYER
 from experiments.fars.settings import Settings
 from experiments.method.checks import Evidence, Measure, single, unit_interval
 from experiments.method.findings import Findings
@@ -80,6 +81,12 @@ def _patch_evidence(patching: pd.DataFrame, shared: pd.DataFrame | None) -> Evid
         "donor_shift": measure("donor_shift", "fars_strict", "other"),
         "donor_shift_equal_norm": measure("donor_shift", "equal_norm", "other"),
     }
+    if found["donor_shift"]:
+        shifted = where(patching, method="fars_strict", donor="other")
+        best = shifted.groupby("layer")["donor_shift"].mean().idxmax()
+        for name, method in (("", "fars_strict"), ("_equal_norm", "equal_norm")):
+            values = _by_concept(patching, "donor_shift", method=method, donor="other", layer=best)
+            found[f"{BEST_LAYER}donor_shift{name}"] = Measure(values, null=0.0)
     if ratio := _ratio(_asymmetry(patching)):
         mismatched = _ratio(_asymmetry(patching, donor="other"))
         found["paper/asymmetry"] = single(

@@ -133,7 +133,7 @@ def _at_layers(claims: pd.DataFrame) -> str:
 
 
 def _best_layer(tables: Tables) -> str:
-    """The verdict rests on a mean over layers, which hides an effect that only a few have."""
+    """A mean over layers hides an effect that only a few have."""
     rows = _rows(tables, "answer_summary", method="fars", metric="gain")
     if rows.empty:
         return ""

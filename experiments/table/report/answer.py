@@ -5,6 +5,7 @@ from functools import partial
 
 import pandas as pd
 
+from experiments.method.checks import Check
 from experiments.method.maps.rivals import ANSWER
 from experiments.method.maps.verdicts import COMPUTED, FROM_EMBEDDING, FROM_READ_OUT, site_name
 from experiments.method.vocabulary import (
@@ -76,41 +77,50 @@ def _layers(layers: Sequence[int], studied: Sequence[int]) -> str:
     return f"layer{'s' if len(layers) > 1 else ''} {_joined(spans)}"
 
 
-def _strong(rows: pd.DataFrame, least: float) -> str:
-    """The sites that reach `least`, or else the best one."""
-    if rows["head"].notna().any() or rows["value"].max() < least:
+def _readable(rows: pd.DataFrame, chance: float) -> str:
+    """The layers whose probe is clearly above chance, or else the best site."""
+    is_readable = (rows["low"] > chance) & (rows["value"] >= chance + Check.smallest)
+    if rows["head"].notna().any() or not is_readable.any():
         return site_name(rows.iloc[rows["value"].argmax()])
-    return _layers(rows["layer"][rows["value"] >= least].tolist(), rows["layer"].tolist())
+    return _layers(rows["layer"][is_readable].tolist(), rows["layer"].tolist())
 
 
 def _reason(verdict: pd.Series) -> str:
     return verdict["note"].split(";")[0]
 
 
+def joins(examples: pd.DataFrame) -> str:
+    ways = {"space": "with a space", "none": "without a space"}
+    found = examples["join"].unique()
+    return ways[found[0]] if len(found) == 1 else "with a space in some rows"
+
+
 def _behaviour(tables: Tables) -> str:
-    model = tables["examples"]["model"].iloc[0]
+    examples = tables["examples"]
+    model = examples["model"].iloc[0]
+    if "behaviour" not in tables and "answer" in examples:
+        return f"Whether {model} uses the label is not tested, since it has no head to answer with."
     if "behaviour" not in tables:
         return (
             f"Whether {model} uses the label is not tested: to test it, add a column answer with "
             "what the model should write next."
         )
     found = tables["behaviour"].iloc[0]
-    sentence = (
-        f"{model} prefers the answer to its foil for {found['accuracy']:.0%} of {found['n']} texts"
-    )
-    if found["can_do_task"]:
-        return (
-            f"{sentence}, by {found['logit_difference']:.1f} logits on average. The answer is its "
-            f"first choice for {found['top_1']:.0%}, and the two have a probability of "
-            f"{found['probability']:.2g} together."
-        )
     untested = "use is not tested" + (" over the whole table" if "value_verdicts" in tables else "")
-    if found["failed_label"]:
-        return (
-            f"{sentence}, but for only {found['failed_accuracy']:.0%} of those labelled "
-            f"{found['failed_label']}. So it cannot do the task, and {untested}."
+    if found["can_do_task"]:
+        outcome = f"by {found['logit_difference']:.1f} logits on average"
+    elif found["failed_label"]:
+        outcome = (
+            f"but for only {found['failed_accuracy']:.0%} of those labelled "
+            f"{found['failed_label']}. So it cannot do the task, and {untested}"
         )
-    return f"{sentence}, which does not show that it can do the task, so {untested}."
+    else:
+        outcome = f"which does not show that it can do the task, so {untested}"
+    return (
+        f"{model} prefers the answer to its foil for {found['accuracy']:.0%} of {found['n']} "
+        f"texts, {outcome}. The answer, joined {joins(examples)}, is its first choice for "
+        f"{found['top_1']:.0%}, and with its foil has a probability of {found['probability']:.2g}."
+    )
 
 
 def _variable(examples: pd.DataFrame) -> str:
@@ -132,8 +142,7 @@ def _reading(tables: Tables, part: str) -> str:
     places = []
     for position in told:
         rows = where(tables["sites"], position=position, part=part, measure="probe")
-        halfway = (chance + rows["value"].max()) / 2
-        places.append(f"{_place(tables, position)} in {_strong(rows, halfway)}")
+        places.append(f"{_place(tables, position)} in {_readable(rows, chance)}")
     tested = where(tables["site_checks"], part=part, check="beats chance")
     best = chance + tested["value"][tested["position"].isin(told)].max()
     return (
@@ -243,7 +252,7 @@ def _other_parts(tables: Tables, main: str) -> list[str]:
 def answer(tables: Tables) -> list[str]:
     if "verdicts" not in tables:
         return ["This study is not finished. Run its command again to carry on."]
-    if has_earlier_rules(tables["verdicts"]):
+    if has_earlier_rules(tables["verdicts"]) or "label_code" not in tables["examples"]:
         return [EARLIER_RULES]
     part = main_part(tables)
     behaviour, reading = _behaviour(tables), _reading(tables, part)

@@ -16,7 +16,7 @@ from experiments.pages.wording import layer_list
 from experiments.run_folder.files import where
 from experiments.run_folder.folder import unique_slug
 from experiments.table.report import figures
-from experiments.table.report.answer import PART_NAMES, answer, main_part
+from experiments.table.report.answer import PART_NAMES, answer, joins, main_part
 from experiments.table.report.transfer import transfer_sections
 
 _MAP = (
@@ -73,6 +73,9 @@ def opening(tables: Tables) -> Opening:
     facts["its label"] = sample["label"]
     if sample.get("answer_tokens"):
         facts["its answer's tokens"] = sample["answer_tokens"]
+    if "join" in sample:
+        deciders = " and ".join(first["examples"]["joined_by"].unique())
+        facts["answers are joined"] = f"{joins(first['examples'])}, as decided by {deciders}"
     facts["layers"] = layer_list(first["sites"]["layer"])
     facts["parts"] = ", ".join(first["verdicts"]["part"].unique())
     figure = ("map", partial(figures.site_map, first, main_part(first)))

@@ -1,0 +1,174 @@
+"""The one step that tidies a table, so that what looks the same to its author is the same."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+import pandas as pd
+
+from stats.errors import InputError, require_choice
+
+KEEPS = ("spaces", "characters", "case", "numbers")
+
+# Joiners are left alone, since Persian and emoji need them.
+_INVISIBLE = re.compile(
+    "[\x01-\x08\x0e-\x1f\x7f\xad\u200b\u200e\u200f\u202a-\u202e\u2060\u2066-\u2069\ufeff]"
+)
+_ODD_SPACE = re.compile("[\xa0\u2000-\u200a\u202f\u205f]")
+_LOST = re.compile("[\ufffd\x80-\x9f]")
+_WHOLE_NUMBER = re.compile(r"(-?\d+)(\.00?)?")
+_CHANGES = {
+    "characters": "invisible characters or loose accents",
+    "spaces": "stray white space",
+    "case": "another spelling of a label",
+    "numbers": "a whole number written with .0",
+}
+
+
+def kept_kinds(keep: str | Sequence[str] | None) -> frozenset[str]:
+    """From a list, a comma list, or a list of comma lists."""
+    texts = [keep] if isinstance(keep, str) else keep or []
+    kinds = frozenset(kind.strip() for text in texts for kind in str(text).split(",")) - {""}
+    for kind in sorted(kinds):
+        require_choice("choice for --keep", kind, KEEPS)
+    return kinds
+
+
+def plain_characters(text: str) -> str:
+    if text.isascii() and text.isprintable():
+        return text
+    return unicodedata.normalize("NFC", _ODD_SPACE.sub(" ", _INVISIBLE.sub("", text)))
+
+
+def plain_spaces(text: str) -> str:
+    """A text of several lines has a layout, and keeps its indents.
+
+    >>> plain_spaces(" The  key \\n"), plain_spaces("  if x:\\n    y ")
+    ('The key', '  if x:\\n    y')
+    """
+    bare = text.strip()
+    if "\n" in bare:
+        return text.rstrip() if text.startswith(("  ", "\t")) else bare
+    return re.sub("  +", " ", bare) if "  " in bare else bare
+
+
+def _is_garbled(text: str) -> bool:
+    """Whether it has lost a character, or is UTF-8 that was once read as Windows-1252."""
+    if text.isascii():
+        return False
+    try:
+        return bool(_LOST.search(text) or text.encode("cp1252").decode("utf-8"))
+    except UnicodeError:
+        return False
+
+
+def _gist(keep: Collection[str], label: str) -> str:
+    """What the spellings of one label share."""
+    if "numbers" not in keep and (number := _WHOLE_NUMBER.fullmatch(label)):
+        return number[1]
+    if "case" in keep:
+        return label
+    folded = unicodedata.normalize("NFKC", label).casefold().strip("\u200c\u200d")
+    return re.sub(r"(?<=\w)\.$", "", folded)
+
+
+def _spelled_alike(labels: pd.Series, keep: Collection[str]) -> pd.Series:
+    """Each in its commonest spelling, and a whole number without its point."""
+    counts, spellings = Counter(labels), dict[str, str]()
+    gists = {label: _gist(keep, label) for label in counts}
+    for label in sorted(
+        counts, key=lambda at: (at.endswith((".0", ".00")), -counts[at], not at.islower(), at)
+    ):
+        spellings.setdefault(gists[label], label)
+    return labels.map(gists).map(spellings)
+
+
+def quotes_texts(cells: pd.Series, texts: pd.Series) -> bool:
+    """Whether every cell is a part of its text, as that of a position is."""
+    quotes = cells.str.replace(r"#\d+$", "", regex=True).str.strip()
+    return all(quote and quote in text for quote, text in zip(quotes, texts, strict=True))
+
+
+class Tidying:
+    """Of a table of strings that is indexed by the user's row numbers, which it changes."""
+
+    def __init__(self, table: pd.DataFrame, keep: Collection[str]) -> None:
+        self._table, self._keep = table, keep
+        self._changed: dict[str, list[tuple[int, str]]] = {}
+
+    def _put(self, column: str, cells: pd.Series, kind: str) -> None:
+        rows = cells.index[cells != self._table[column]]
+        self._changed.setdefault(kind, []).extend((row, column) for row in rows)
+        self._table[column] = cells
+
+    def _as_text(self, column: str, keep: Collection[str]) -> None:
+        for kind, plain in (("characters", plain_characters), ("spaces", plain_spaces)):
+            if kind not in keep:
+                self._put(column, self._table[column].map(plain), kind)
+
+    def _require_legible(self, column: str) -> None:
+        garbled = self._table[column].map(_is_garbled)
+        if "characters" not in self._keep and garbled.any():
+            row = garbled.idxmax()
+            raise InputError(
+                f"row {row}, column {column} is garbled by a wrong encoding: "
+                f"{self._table[column][row][:60]!r}. Export it again as UTF-8, or give --keep "
+                "characters to study it as it is."
+            )
+
+    def _as_label(self, column: str, *, is_used: bool) -> None:
+        written = self._table[column]
+        labels = _spelled_alike(written, self._keep)
+        changed = written[labels != written]
+        # Case may be the very thing that is studied.
+        is_doubtful = (changed.str.len() == 1) | (labels.nunique() == 1)
+        is_doubtful &= ~changed.str.fullmatch(_WHOLE_NUMBER.pattern).astype(bool)
+        if not is_doubtful.any():
+            self._put(column, labels, "case")
+        elif is_used:
+            row = is_doubtful.idxmax()
+            raise InputError(
+                f"column {column} has {written[row]!r} in row {row}, and also {labels[row]!r}. "
+                "Spell them alike, or give --keep case if they are two labels."
+            )
+
+    def _without_points(self, columns: Sequence[str], *, may_be_meant: bool) -> None:
+        """pandas writes 22 as 22.0 in a column with an empty cell."""
+        cells = pd.concat([self._table[column] for column in columns]).unique()
+        numbers = [_WHOLE_NUMBER.fullmatch(cell) for cell in cells if cell]
+        if "numbers" in self._keep or not all(numbers):
+            return
+        if not (may_be_meant and "" not in cells and all(found and found[2] for found in numbers)):
+            for column in columns:
+                self._put(column, self._table[column].str.split(".").str[0], "numbers")
+
+    def tidy_labels(self, labels: Sequence[str]) -> None:
+        for column in labels:
+            self._require_legible(column)
+            self._as_text(column, {"characters"} & {*self._keep})
+            self._put(column, self._table[column].str.split().str.join(" "), "spaces")
+            self._as_label(column, is_used=True)
+
+    def tidy_texts(self, text: str, answers: Sequence[str], others: Sequence[str]) -> None:
+        for column in (text, *answers):
+            self._require_legible(column)
+        for column in (text, *answers, *others):
+            self._as_text(column, self._keep)
+        texts = self._table[text]
+        if answers:
+            self._without_points(answers, may_be_meant=texts.str.contains(r"\d\.\d").any())
+        for column in others:
+            self._without_points([column], may_be_meant=True)
+            if not quotes_texts(self._table[column], texts):
+                self._as_label(column, is_used=False)
+
+    @property
+    def notes(self) -> list[str]:
+        """What was changed, and how to prevent it."""
+        return [
+            f"tidied {_CHANGES[kind]} in {len(set(cells)):,} of its cells, first in row "
+            f"{min(cells)[0]}, column {min(cells)[1]}. --keep {kind} would leave that."
+            for kind, cells in self._changed.items()
+            if cells
+        ]
