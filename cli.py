@@ -57,7 +57,7 @@ def command(
             from stats.errors import InputError, is_out_of_memory
 
             try:
-                if name not in _NEED_NO_FRAMEWORK:
+                if name not in _NEED_NO_FRAMEWORK and not arguments.get("activations"):
                     require_room_for_frameworks()
                 if distributed and arguments.get("model"):
                     raise click.UsageError("--model runs on one host. Leave out --distributed.")

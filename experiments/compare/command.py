@@ -40,7 +40,7 @@ def _open(folder: Path, loading: Loading) -> AskedRun:
     if run.kind == "model":
         raise InputError(f"{folder} is a run of an llm- command. Compare those with llm-compare.")
     run = read_run(folder, "ask")
-    if run.unfinished - {"steer"} or not (folder / "tables/verdicts.csv").exists():
+    if not (folder / "tables/verdicts.csv").exists():
         raise InputError(f"The study in {folder} is not finished. Run its ask command again.")
     return AskedRun(run, loading)
 

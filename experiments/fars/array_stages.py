@@ -16,9 +16,10 @@ from experiments.fars.geometry.full_space import SURFACE_COLUMNS
 from experiments.fars.geometry.spelling import spelling_scores
 from experiments.fars.settings import REVISIONS, Settings
 from experiments.method.findings import Findings
+from experiments.run_folder.edited_table import MEND
 from experiments.run_folder.files import write_arrays
 from experiments.run_folder.folder import RunFolder, Stage, unique_slug
-from llm_bridge.stimuli.stimulus import Stimulus
+from llm_bridge.stimuli.stimulus import Stimulus, digest
 from stats.errors import InputError
 
 ARRAYS = {"trained": "arrays/activations.safetensors", "untrained": "arrays/untrained.safetensors"}
@@ -42,6 +43,17 @@ def activations(run: RunFolder, features: str = "trained") -> Activations:
 def design(run: RunFolder) -> Design:
     rows = run.table("stimuli")[["concept", "instance", "form", "text", "domain"]]
     return Design.of([Stimulus(*row) for row in rows.itertuples(index=False)])
+
+
+def extracted_design(run: RunFolder) -> Design:
+    """The design, for work that pairs its rows with the activations."""
+    found, extracted = design(run), run.finished["extract"]["inputs"]["stimuli"]
+    if "tables/stimuli.csv" in run.edited_tables() and digest(found.stimuli) != extracted:
+        raise InputError(
+            f"{run.path / 'tables/stimuli.csv'} was sorted or changed, so its rows do not match "
+            f"the activations. {MEND}"
+        )
+    return found
 
 
 def _leaving_out(constant: Collection[int]) -> dict[str, Any]:

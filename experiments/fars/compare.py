@@ -18,10 +18,8 @@ from experiments.fars.settings import REVISIONS, Settings
 from experiments.fars.verdicts import judge
 from experiments.method.checks import evidence_table, read_evidence
 from experiments.method.findings import Findings
-from experiments.run_folder.edited_table import MEND
 from experiments.run_folder.folder import RunFolder, Stage
 from experiments.run_folder.gather import gather
-from llm_bridge.stimuli.stimulus import digest
 from stats.errors import InputError
 
 
@@ -36,16 +34,6 @@ def by_name(runs: Sequence[RunFolder]) -> dict[str, RunFolder]:
         name if names.count(name) == 1 else f"{name} ({run.path})": run
         for name, run in zip(names, runs, strict=True)
     }
-
-
-def _design(run: RunFolder) -> Design:
-    design, extracted = array_stages.design(run), run.finished["extract"]["inputs"]["stimuli"]
-    if "tables/stimuli.csv" in run.edited_tables() and digest(design.stimuli) != extracted:
-        raise InputError(
-            f"{run.path / 'tables/stimuli.csv'} was sorted or changed, so its rows do not match "
-            f"the activations. {MEND}"
-        )
-    return design
 
 
 def _side(run: RunFolder, design: Design, settings: Settings) -> Side:
@@ -68,7 +56,7 @@ def ensure_comparison(out: RunFolder, runs: Mapping[str, RunFolder], settings: S
     """Run the `compare` stage, which aligns every pair of runs, unless it is finished."""
 
     def compute() -> None:
-        design, *_ = map(_design, runs.values())
+        design, *_ = map(array_stages.extracted_design, runs.values())
         side = cache(lambda name: _side(runs[name], design, settings))
 
         def aligned(first: str, second: str) -> Findings:

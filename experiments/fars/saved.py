@@ -21,7 +21,7 @@ def concept_subspace(run: RunFolder, position: str, site: Site) -> Subspace:
         raise InputError(
             f"The layers run from 0 to {len(bases['fars_basis']) - 1}, not {site.layer}."
         )
-    design, x = array_stages.design(run), array_stages.activations(run)[:, site.layer]
+    design, x = array_stages.extracted_design(run), array_stages.activations(run)[:, site.layer]
     centroids = group_means(x.astype(np.float64), design.concept).astype(np.float32)
     means = dict(zip(design.concepts, centroids, strict=True))
     return Subspace(site, bases["fars_basis"][site.layer], means)

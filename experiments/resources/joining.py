@@ -74,7 +74,7 @@ def _prefers_other(source: ModelSource, doubt: str, spellings: Sequence[_Spellin
     (scores,) = source.trained().run(inputs, [Edit(Site(0))]).log_probability
     totals = np.add.reduceat(scores, inputs.answer_starts[:-1]).reshape(-1, 2)
     usual, other = logsumexp(totals, axis=0) - np.log(len(totals))
-    may_be_one_number = doubt[-1] == "0" and doubt[0] != "a"
+    may_be_one_number = doubt.endswith(" 0") and doubt[0] != "a"
     is_written = may_be_one_number or other >= np.log(_LEAST_PROBABILITY)
     return bool(is_written and other - usual >= np.log(_ODDS))
 

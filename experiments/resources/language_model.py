@@ -251,4 +251,7 @@ def source_of_stage(
             return source
     if not places:
         raise InputError(f"The model of {run.path} was in {folder}. Name its folder with --model.")
-    raise InputError(f"{name} has changed since {run.path} was made. Run that command again.")
+    raise InputError(
+        f"{name} has changed since {run.path} was made, or an earlier release made that. Run its "
+        "command again."
+    )

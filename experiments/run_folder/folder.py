@@ -93,11 +93,6 @@ class RunFolder:
         return {name: record for name, record in stages.items() if record["state"] == "done"}
 
     @property
-    def unfinished(self) -> set[str]:
-        """The stages that were started, and then interrupted."""
-        return self._manifest["stages"].keys() - self.finished.keys()
-
-    @property
     def kind(self) -> str | None:
         """The kind of study that the folder holds."""
         return self._manifest.get("kind")

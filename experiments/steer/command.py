@@ -154,6 +154,7 @@ def steer_command(folder: Path, options: SteerOptions) -> Outcome:
 
         settings = {
             "toward": options.toward,
+            "label_code": subject.labels.index(options.toward),  # a label may have been renamed
             "prompts": prompts,
             "layer": options.layer,
             "at": subject.position,

@@ -80,7 +80,7 @@ def _of_concepts(run: RunFolder, options: SteerOptions) -> Subject:
     if "bases" not in run.finished:
         raise InputError(f"{run.path} holds no activations. Run llm-extract with --out {run.path}.")
     require_choice("position", column_name(options.at or LAST), [LAST])
-    source, stimuli = _model_of_concepts(run, options), array_stages.design(run)
+    source, stimuli = _model_of_concepts(run, options), array_stages.extracted_design(run)
     if not stimuli.core[1].all() or len(stimuli.concepts) < 2:
         raise InputError(
             f"steer needs two concepts, and {PARTS} instances of each to hold some out."

@@ -63,6 +63,7 @@ def _suspect_rows(table: pd.DataFrame, design: Design) -> Iterator[Finding]:
     suspects = {
         "duplicate texts": table["text"].duplicated(),
         "texts with two labels": table.groupby("text")["label"].transform("nunique") > 1,
+        "labels that the fit never sees": ~np.isin(design.labels, design.labels[design.rows(FIT)]),
     }
     if "answer" in table:
         suspects["rows without a source, which are not swapped"] = design.sources == NO_SOURCE

@@ -121,9 +121,11 @@ class AskedRun:
 
     def require_unchanged(self, positions: Sequence[str], part: str) -> None:
         """An edited column, or another release, may take a position for other tokens."""
-        for name, tokens in {} if self._model else self._positions(positions).items():
+        tokens = token_digest(self.prompts, self.choices)
+        is_comparable = tokens == self.run.finished["examples"]["inputs"]["tokens"]
+        for name, found in self._positions(positions).items() if is_comparable else ():
             studied = self.run.finished[self.probed[name, part]]["inputs"]["position"]
-            if position_digest(tokens) != studied:
+            if position_digest(found) != studied:
                 raise InputError(
                     f"The position {name} no longer means the tokens that {self.run.path} "
                     "studied. Run its ask command again."

@@ -16,6 +16,7 @@ from llm_bridge.stimuli.table import (
     TableSource,
     column_name,
     given_headers,
+    path_of,
     reading,
     text_cell,
 )
@@ -122,14 +123,18 @@ def _require_contrasts(table: pd.DataFrame) -> None:
             )
 
 
-def _tidied(cells: pd.DataFrame, headers: Mapping[str, str], tidying: Tidying) -> pd.DataFrame:
+def _tidied(
+    cells: pd.DataFrame, headers: Mapping[str, str], tidying: Tidying, in_memory: bool
+) -> pd.DataFrame:
     """The known columns under their names, and then the others."""
     known = {name: header for name, header in headers.items() if header in cells}
     others = [header for header in cells if header not in known.values()]
-    tidying.tidy_labels([known[name] for name in _LABELS if name in known])
+    answers, labels = ([known[at] for at in names if at in known] for names in (_ANSWERS, _LABELS))
+    # A column may serve twice, and what the model reads must keep its case.
+    tidying.tidy_labels([header for header in labels if header not in (known["text"], *answers)])
     if cells[known["label"]].all():  # before the texts, which may be long
         _require_labels(cells[known["label"]])
-    tidying.tidy_texts(known["text"], [known[name] for name in _ANSWERS if name in known], others)
+    tidying.tidy_texts(known["text"], answers, others, in_memory=in_memory)
     named = known | {USER_COLUMN + header: header for header in others}
     table = pd.DataFrame({name: cells[header] for name, header in named.items()}).astype(str)
     return _without_empty_columns(table, known)
@@ -163,7 +168,7 @@ def read_texts(
             raise InputError("it has a header but no texts.")
         cells = pd.DataFrame(list(rows.values()), list(rows), dtype=object).fillna("")
         tidying = Tidying(cells, kept)
-        table = _tidied(cells, headers, tidying)
+        table = _tidied(cells, headers, tidying, path_of(source) is None)
         opened.add_notes(tidying.notes)
         for message in opened.notes:
             note(message)

@@ -19,8 +19,9 @@ from stats.inputs import Inputs
 
 _SITE = Site(EMBEDDING)
 _TOKENS = 4
-# As shares of the embeddings' norm. A long step meets curvature, and a short one rounding.
-_STEPS = np.geomspace(0.1, 1e-4, 7)
+# As shares of the embeddings' norm. A long step meets curvature or changes a router's choice, and
+# a short one drowns in rounding.
+_STEPS = np.geomspace(0.1, 1e-6, 11)
 _TOLERANCE, _HALF_TOLERANCE = 0.1, 0.5
 
 Vectors = Float[np.ndarray, "token width"]

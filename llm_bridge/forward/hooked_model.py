@@ -157,14 +157,13 @@ class HookedModel:
         restore: Any = slice(None) if (np.diff(order) > 0).all() else np.argsort(order).tolist()
         per_call, choice = min(edits_per_call(inputs), len(edits)), None
         recalls = not gradients and self.recall.holds(inputs)
-        longest_tail = max(*tail_lengths(inputs), *map(len, inputs.answers))
 
         def work(texts: list[int]) -> Tensor:
             nonlocal choice
             batch, marks = inputs.take(texts), inputs.marks_of(texts)
             ordered = [edits[at].at_marks(marks) for at in order]
             choice = choice or self._paths.choose(
-                _with_an_answer(batch), ordered, recalls=recalls, longest_tail=longest_tail
+                _with_an_answer(batch), ordered, recalls=recalls, among=inputs
             )
             self.path = choice
             # A cache is updated in place, which a backward pass cannot always follow.

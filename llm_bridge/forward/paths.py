@@ -180,21 +180,30 @@ class Paths:
         )
 
     def choose(
-        self, batch: Inputs, edits: Sequence[Edit], *, recalls: bool = False, longest_tail: int = 2
+        self,
+        batch: Inputs,
+        edits: Sequence[Edit],
+        *,
+        recalls: bool = False,
+        among: Inputs | None = None,
     ) -> PathChoice:
         """Compare each path with plain hooks, by large patches of the largest batch's first text.
 
         The packed path is checked again only for a call that asks more of it than one that passed.
-        With `recalls`, it is first tried with the texts' starts from `recall`. `longest_tail` is
-        that of all the batches.
+        With `recalls`, it is first tried with the texts' starts from `recall`. `among` has the
+        texts of all the batches, since a later one may hold a longer text or tail.
         """
         # Each place's last edit lies farthest from the text, where local attention goes wrong.
         checked = {(edit.site.layer, edit.site.part): at for at, edit in enumerate(edits)}.values()
         filler = [at for at in range(len(edits)) if at not in checked]
         tried = sorted([*checked, *filler[: max(0, edits_per_call(batch) - len(checked))]])
         reach = _Reach.of(batch, [edits[at] for at in tried], recalls)
+        among = among or batch
+        longest = len(among.prefix) + max(map(len, among.ids))
+        longest_tail = max(*tail_lengths(among), *map(len, among.answers))
+        not_packed = why_not_packed(self._model, self._sites, longest)
         for known, choice in self._passed.items():
-            if known.covers(reach):
+            if known.covers(reach) and not not_packed:
                 return choice
         first = replace(batch.take([0]), foils=None)
         places = [edits[at].site for at in checked]
@@ -212,13 +221,12 @@ class Paths:
         if recalls:
             candidates.insert(0, replace(candidates[0], recalls=True))
         for candidate in candidates:
-            name, path, longest = candidate.name, self[candidate], reach.prefix + reach.length
+            name, path = candidate.name, self[candidate]
             if rejected and recalls:
                 self.recall.forget()
             rejected.pop(name, None)
-            reason = candidate.is_packed and why_not_packed(self._model, self._sites, longest)
-            if reason:
-                rejected[name] = reason
+            if candidate.is_packed and not_packed:
+                rejected[name] = not_packed
                 continue
             try:
                 logits = path(replace(batch, foils=None), trial)

@@ -187,7 +187,7 @@ class PartsProof:
                 )
             if site.part != "head" and not block.adds_up(rounding):
                 raise InputError(
-                    f"The attention and the mlp of {name} do not add up to what layer {site.layer} "
-                    "changes, so they cannot be studied apart. Use the part block or head."
+                    f"The parts that were found in {name} do not add up to what layer "
+                    f"{site.layer} changes, so attention and mlp are refused. Use the part block."
                 )
             self._proved.add((site.layer, site.part))

@@ -35,9 +35,9 @@ def with_adapter(base: Any, name: str, place: Location) -> Any:
     # An adapter of a model without a head names its layers from the trunk on.
     with safe_open(weights, "pt") as file:
         names = file.keys()
-    prefix = f"base_model.model.{base.base_model_prefix}."
+    prefixes = tuple(f"base_model.model.{name}." for name, _ in base.named_children())
     is_of_trunk = config.task_type != "CAUSAL_LM" and not config.is_prompt_learning
-    is_of_trunk = is_of_trunk and not any(name.startswith(prefix) for name in names)
+    is_of_trunk = is_of_trunk and not any(name.startswith(prefixes) for name in names)
     target = base.base_model if is_of_trunk else base
     # peft would only warn, and leave those parts of the adapter as they were initialised.
     with warnings.catch_warnings():

@@ -16,7 +16,10 @@ JOINS = ("auto", "space", "none")
 UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u2e80-\u9fff\uff00-\uffef\U00020000-\U0003ffff]")
 
 _QUOTES = "\"'`“”„‘’‚«»‹›"
-_CLOSING = re.compile(r"[,;:!?%…]|\.(?!\w)|['’](s|t|d|m|re|ve|ll)\b|n['’]t\b")
+_CLOSING = re.compile(
+    rf"[,;:!?%…।؟،؛](?![=()])|\.(?!\w)|[{_QUOTES}](?!\w)|[-/_][^\W\d]"
+    r"|(['’](s|t|d|m|re|ve|ll)|n['’]t)\b(?!['’])"
+)
 _PREFIX = re.compile(r"(\w[-‐–/_@]|\s[#@]|\\)$")
 
 
@@ -36,7 +39,7 @@ class Lead(NamedTuple):
 class Seam(NamedTuple):
     gap: str
     doubt: str | None = None
-    """If typography cannot tell: a name that seams of the same kind share."""
+    """Where a writer could also do otherwise: a name that seams of the same kind share."""
 
 
 def _opens_a_quote(text: str) -> bool:
@@ -53,25 +56,16 @@ def typographic_seam(text: str, answer: str) -> Seam:
     >>> [typographic_seam(*both).gap for both in [("I pick (", "A"), ("I pick", "(A)")]]
     ['', ' ']
     >>> typographic_seam("the year 16", "40"), typographic_seam("It costs $", "40")
-    (Seam(gap=' ', doubt='0 0'), Seam(gap='', doubt=None))
+    (Seam(gap=' ', doubt='0 0'), Seam(gap='', doubt='$0'))
     """
     last, first = text[-1:] or " ", answer[0]
     before, after = unicodedata.category(last), unicodedata.category(first)
+    if last.isspace() or first.isspace() or (UNSPACED.match(last) and UNSPACED.match(first)):
+        return Seam("")
+    opens = before == "Ps" or last in "¿¡" or _opens_a_quote(text) or _PREFIX.search(text[-2:])
+    closes = after == "Pe" or after.startswith("M") or _CLOSING.match(answer)
     is_price = before == "Sc" and first.isdigit()
-    if last.isspace() or first.isspace() or before == "Ps" or last in "¿¡" or is_price:
-        return Seam("")
-    if after == "Pe" or after.startswith("M") or _CLOSING.match(answer):
-        return Seam("")
-    if UNSPACED.match(last) and UNSPACED.match(first):
-        return Seam("")
-    closes_a_quote = first in _QUOTES and not answer[1:2].isalnum()
-    is_tight = (
-        _opens_a_quote(text)
-        or closes_a_quote
-        or _PREFIX.search(text[-2:])
-        or UNSPACED.search(last + first)
-        or re.match(r"[-/_][^\W\d]", answer)
-    )
+    is_tight = opens or closes or is_price or UNSPACED.search(last + first)
     gap = "" if is_tight else " "
     return Seam(gap, _kind(last) + gap + _kind(first))
 

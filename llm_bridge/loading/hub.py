@@ -162,6 +162,8 @@ def _loaded_files(folder: Path) -> list[Path]:
     with suppress(OSError, ValueError, LookupError, TypeError):  # loading names a damaged index
         shards = json.loads((folder / _WEIGHTS[1]).read_bytes())["weight_map"]
         files |= {folder / shards[name] for name in shards}
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        files.add(folder / json.loads((folder / _CONFIG).read_bytes())["transformers_weights"])
     return sorted(filter(Path.is_file, files))
 
 

@@ -29,6 +29,7 @@ Model: TypeAlias = Any
 Tokenizer: TypeAlias = Any
 
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
+_OTHER_HEADS = ("Classification", "QuestionAnswering", "MultipleChoice")
 _NO_SAFETENSORS = (
     "no safetensors weights were found, and pickled ones (.bin) are never opened. If you trust "
     "those, load them with transformers, call save_pretrained, and name that folder. If a download "
@@ -174,9 +175,13 @@ def load_weights(
             output_loading_info=True,
         )
     model, loading = loaded
-    missing = sorted(loading["missing_keys"])
-    if missing and not any(name.startswith(f"{model.base_model_prefix}.") for name in missing):
-        model = model.base_model  # only the head is missing, and the rest can still be probed
+    missing, trunk = sorted(loading["missing_keys"]), f"{model.base_model_prefix}."
+    is_classifier = any(name.endswith(_OTHER_HEADS) for name in config.architectures or ())
+    is_trunk_whole = model.base_model is not model and not any(
+        at.startswith(trunk) for at in missing
+    )
+    if (missing or is_classifier) and is_trunk_whole:
+        model = model.base_model  # it has no language model's head, and can still be probed
     elif missing:
         kind = "masked" if is_encoder(config) else "causal"
         raise InputError(

@@ -52,6 +52,14 @@ def _shown(text: str) -> str:
     return before + re.split("[\r\n]", text[at : at + _SHOWN_SIDE])[0]
 
 
+def _mixes_alphabets(text: str) -> bool:
+    """As when the Italian città ends in a Cyrillic letter."""
+    words = [
+        word for word in re.findall(r"[^\W\d_]{2,}", text) if re.search("[\u0370-\u06ff]", word)
+    ]
+    return 4 * sum(bool(re.search("[a-z]", word)) for word in words) > len(words)
+
+
 def _detected(sample: bytes, advice: str) -> Encoding:
     allowed = (*_UTF_8, *_WIDE, *_WINDOWS, *_OTHERS)
     found = chardet.detect_all(sample, True, include_encodings=allowed, compat_names=False)
@@ -64,13 +72,15 @@ def _detected(sample: bytes, advice: str) -> Encoding:
     for guess in found:
         if guess["encoding"] and guess["confidence"] >= _TIE * confidence:
             readings.setdefault(sample.decode(guess["encoding"], "replace"), guess["encoding"])
-    shown = [f"in {encoding} it has {_shown(text)!r}" for text, encoding in readings.items()]
-    if len(readings) > 1 or confidence < _LEAST_CONFIDENCE:
+    text = next(iter(readings))
+    if len(readings) > 1 or confidence < _LEAST_CONFIDENCE or _mixes_alphabets(text):
+        readings.setdefault(sample.decode("cp1252", "replace"), "cp1252")  # the commonest
+        shown = [f"in {encoding} it has {_shown(text)!r}" for text, encoding in readings.items()]
         raise InputError(
-            f"it is not UTF-8, and its encoding cannot be told: {'; '.join(shown[:3])}. "
+            f"it is not UTF-8, and its encoding cannot be told: {'; '.join(shown[:4])}. "
             f"To settle that, {advice}."
         )
-    return Encoding(name, f"read as {name}, as in {_shown(next(iter(readings)))!r}.")
+    return Encoding(name, f"read as {name}, as in {_shown(text)!r}.")
 
 
 def _require_decodable(path: Path, name: str, advice: str) -> None:

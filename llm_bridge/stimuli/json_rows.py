@@ -20,7 +20,7 @@ from stats.errors import InputError
 
 _BLOCK = 2**20
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
-_NEXT_VALUE = re.compile(r"[^\s,]|\Z")
+_NEXT_VALUE = re.compile(r"[^\s,\ufeff]|\Z")
 
 
 def _syntax_error(opened: Opener, offset: int, problem: str) -> InputError:
@@ -60,7 +60,9 @@ def _unwrapped(whole: dict[str, Any], is_header: IsHeader) -> list[Any]:
         lists = [part for part in lists if isinstance(part[0], dict)]
         return lists[0] if len(lists) == 1 else [whole]
     if parts and all(isinstance(part, dict) for part in parts):  # pandas' default: by column
-        return [{name: whole[name].get(key) for name in whole} for key in parts[0]]
+        return [
+            {name: whole[name].get(key) for name in whole} for key in dict.fromkeys(chain(*parts))
+        ]
     if all(isinstance(part, list) and len(part) == len(parts[0]) for part in parts):
         return [dict(zip(whole, row, strict=True)) for row in zip(*parts, strict=True)]
     return [whole]

@@ -14,6 +14,7 @@ from llm_bridge.stimuli.table import (
     Table,
     TableSource,
     given_headers,
+    path_of,
     reading,
     text_cell,
 )
@@ -104,13 +105,17 @@ def _cells(table: Table, headers: Mapping[str, str], required: Sequence[str]) ->
     return pd.DataFrame(list(rows.values()), list(rows), dtype=object)
 
 
-def _collect(table: Table, given: Mapping[str, str], keep: frozenset[str]) -> StimulusFile:
+def _collect(
+    table: Table, given: Mapping[str, str], keep: frozenset[str], in_memory: bool
+) -> StimulusFile:
     headers = _headers(table, given)
     required = [header for name, header in headers.items() if name in REQUIRED or name in given]
     written = _cells(table, headers, required)
     tidying = Tidying(written, keep)
-    tidying.tidy_labels([header for name, header in headers.items() if name in _LABELS])
-    tidying.tidy_texts(headers["text"], [headers["answer"]] if "answer" in headers else [], [])
+    answer = [headers["answer"]] if "answer" in headers else []
+    labels = [headers[name] for name in _LABELS if name in headers]
+    tidying.tidy_labels([header for header in labels if header not in (headers["text"], *answer)])
+    tidying.tidy_texts(headers["text"], answer, [], in_memory=in_memory)
     table.add_notes(tidying.notes)
     cells = pd.DataFrame({name: written[header] for name, header in headers.items()})
     for name in ("concept", "instance", "form"):
@@ -145,7 +150,7 @@ def read_stimulus_file(
     kept = kept_kinds(keep)
     with reading(source):
         table = Table(source, expected, alternatives=alternatives, encoding=encoding)
-        found = _collect(table, given, kept)
+        found = _collect(table, given, kept, path_of(source) is None)
         if unique and (repeated := found.repeated_cells()):
             raise InputError(
                 "rows {} and {} have the same concept, instance and form. ".format(*repeated[0])

@@ -85,6 +85,8 @@ def _rows_in_memory(source: Any) -> Rows:
             )
         rows = [vars(row) if isinstance(row, Stimulus) else dict(row) for row in source]
         source = pd.DataFrame(rows, dtype=object)
+    # As a Python float, 0.1 in float32 has seventeen digits.
+    source = source.apply(lambda x: x.astype(str).where(x.notna()) if x.dtype == "float32" else x)
     yield -1, [str(name) for name in source.columns]
     for number, values in enumerate(source.itertuples(index=False, name=None)):
         yield number, [_cell_in_memory(value) for value in values]
@@ -127,11 +129,11 @@ class Table:
         self._path = path_of(source)
         self.remarks: list[str] = []
         """How the table was read."""
-        self._is_delimited = False
+        self._delimiter = None
         if self._path:
             file = TableFile(self._path, encoding)
             self._rows = _rows_in_file(file, expected, alternatives)
-            self.remarks, self._is_delimited = file.notes, file.is_delimited
+            self.remarks, self._delimiter = file.notes, file.delimiter
         elif encoding is None:
             self._rows = _rows_in_memory(source)
         else:
@@ -173,16 +175,17 @@ class Table:
         """
         used = self._used(required, optional)
         places = {name: self.names.index(name) for name in self.names if name}
-        cuts = CutTexts(self.names, text, answers)
+        named = [[name] for name in self.names]
+        cuts = CutTexts(self.names, text, answers, self._delimiter or "")
         for row, cells in self._rows:
             spelled = [column_name(cell) for cell in cells if len(str(cell)) <= MAX_LABEL]
-            if set(required) <= set(spelled):
+            if set(required) <= set(spelled) and _names(cells)[places[text] :][:1] in named:
                 if all(_names(cells)[places[name] :][:1] == [name] for name in used):
                     continue  # the header again, where files were joined
                 raise InputError(f"row {row} is a second header, with other columns. Keep one.")
             if len(spelled) == len(cells) and not any(spelled):
                 continue
-            if self._is_delimited:
+            if self._delimiter:
                 cuts.check(row, cells)
             record = {name: cells[at] if at < len(cells) else "" for name, at in places.items()}
             if any(str(record[name]).strip() for name in used):

@@ -8,7 +8,7 @@ from typing import TextIO
 
 from llm_bridge.stimuli.cells import MAX_BYTES, TITLE_ROWS, Cells, IsHeader, Rows
 from llm_bridge.stimuli.decoding import find_encoding
-from llm_bridge.stimuli.delimited import delimited_rows, first_delimited_rows
+from llm_bridge.stimuli.delimited import delimited_rows, find_header, first_delimited_rows
 from llm_bridge.stimuli.json_rows import json_rows
 from llm_bridge.stimuli.workbooks import workbook_rows
 from stats.errors import InputError, require_choice
@@ -28,7 +28,8 @@ class TableFile:
             raise InputError("there is no such file.")
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"it is larger than {MAX_BYTES // 2**20} MB, the limit.")
-        self.is_delimited = self._kind in _DELIMITED
+        self.delimiter: str | None = None
+        """Of delimited text, once its header is found."""
         self.notes: list[str] = []
         if self._kind != _EXCEL:
             advice = "give its --encoding, such as cp1252, or save it as UTF-8"
@@ -48,11 +49,15 @@ class TableFile:
         """The header and each later row, or None without a header."""
         if self._kind == _EXCEL:
             return workbook_rows(self._path.read_bytes(), is_header)
-        return (delimited_rows if self.is_delimited else json_rows)(self._opened, is_header)
+        if self._kind in _JSON:
+            return json_rows(self._opened, is_header)
+        if header := find_header(self._opened, is_header):
+            self.delimiter = header.delimiter
+        return header and delimited_rows(self._opened, header)
 
     def first_rows(self) -> list[Cells]:
         """Those among which a header was looked for, as far as they can be read."""
-        if self.is_delimited:
+        if self._kind in _DELIMITED:
             return first_delimited_rows(self._opened)
         with suppress(InputError):
             rows = self.rows(lambda cells: sum(map(bool, cells)) >= 2) or iter(())

@@ -5,6 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Collection, Sequence
 
+import ftfy
 import pandas as pd
 
 from stats.errors import InputError, require_choice
@@ -13,11 +14,13 @@ KEEPS = ("spaces", "characters", "case", "numbers")
 
 # Joiners are left alone, since Persian and emoji need them.
 _INVISIBLE = re.compile(
+    "\x1b\\[[0-9;]*m|"  # a terminal's colours
     "[\x01-\x08\x0e-\x1f\x7f\xad\u200b\u200e\u200f\u202a-\u202e\u2060\u2066-\u2069\ufeff]"
 )
 _ODD_SPACE = re.compile("[\xa0\u2000-\u200a\u202f\u205f]")
 _LOST = re.compile("[\ufffd\x80-\x9f]")
 _WHOLE_NUMBER = re.compile(r"(-?\d+)(\.00?)?")
+_LOOK_ALIKES = str.maketrans("’‘‐–", "''--", "\u200c\u200d")
 _CHANGES = {
     "characters": "invisible characters or loose accents",
     "spaces": "stray white space",
@@ -48,28 +51,26 @@ def plain_spaces(text: str) -> str:
     ('The key', '  if x:\\n    y')
     """
     bare = text.strip()
+    if ending := re.search(r"\n(  +|\t+)\Z", text):  # code that goes on at an indent
+        return text[: ending.start()].rstrip() + ending[0]
     if "\n" in bare:
-        return text.rstrip() if text.startswith(("  ", "\t")) else bare
+        lines = text.rstrip().lstrip("\n")
+        return lines if re.match(r"  |\t| .*\n ", lines) else bare
     return re.sub("  +", " ", bare) if "  " in bare else bare
 
 
 def _is_garbled(text: str) -> bool:
-    """Whether it has lost a character, or is UTF-8 that was once read as Windows-1252."""
-    if text.isascii():
-        return False
-    try:
-        return bool(_LOST.search(text) or text.encode("cp1252").decode("utf-8"))
-    except UnicodeError:
-        return False
+    """Whether it has lost a character, or is UTF-8 that was once read in another encoding."""
+    return not text.isascii() and bool(_LOST.search(text) or ftfy.fix_encoding(text) != text)
 
 
 def _gist(keep: Collection[str], label: str) -> str:
     """What the spellings of one label share."""
     if "numbers" not in keep and (number := _WHOLE_NUMBER.fullmatch(label)):
-        return number[1]
+        label = number[1]
     if "case" in keep:
         return label
-    folded = unicodedata.normalize("NFKC", label).casefold().strip("\u200c\u200d")
+    folded = unicodedata.normalize("NFKC", label).casefold().translate(_LOOK_ALIKES)
     return re.sub(r"(?<=\w)\.$", "", folded)
 
 
@@ -123,8 +124,10 @@ class Tidying:
         changed = written[labels != written]
         # Case may be the very thing that is studied.
         is_doubtful = (changed.str.len() == 1) | (labels.nunique() == 1)
-        is_doubtful &= ~changed.str.fullmatch(_WHOLE_NUMBER.pattern).astype(bool)
+        is_number = written.str.fullmatch(_WHOLE_NUMBER.pattern).astype(bool)
+        is_doubtful &= ~is_number[changed.index]
         if not is_doubtful.any():
+            self._put(column, labels.where(is_number, written), "numbers")
             self._put(column, labels, "case")
         elif is_used:
             row = is_doubtful.idxmax()
@@ -134,14 +137,23 @@ class Tidying:
             )
 
     def _without_points(self, columns: Sequence[str], *, may_be_meant: bool) -> None:
-        """pandas writes 22 as 22.0 in a column with an empty cell."""
-        cells = pd.concat([self._table[column] for column in columns]).unique()
-        numbers = [_WHOLE_NUMBER.fullmatch(cell) for cell in cells if cell]
-        if "numbers" in self._keep or not all(numbers):
+        """pandas writes 22 as 22.0 in a column with an empty cell. Such a cell, or a whole number
+        without its point, shows that the others' are not meant."""
+        filled = [self._table[column] for column in columns if self._table[column].any()]
+        if "numbers" in self._keep or not filled:
             return
-        if not (may_be_meant and "" not in cells and all(found and found[2] for found in numbers)):
+        if not may_be_meant or pd.concat(filled).str.fullmatch(r"(-?\d+)?").any():
             for column in columns:
-                self._put(column, self._table[column].str.split(".").str[0], "numbers")
+                cells = self._table[column].str.replace(r"^(-?\d+)\.0$", r"\1", regex=True)
+                self._put(column, cells, "numbers")
+
+    def _require_no_line_break(self, answers: str) -> None:
+        breaks = self._table[answers].str.match(r" *\n")
+        if "spaces" not in self._keep and breaks.any():
+            raise InputError(
+                f"row {breaks.idxmax()}, column {answers} starts with a line break. Remove it, or "
+                "give --keep spaces if the model should write it."
+            )
 
     def tidy_labels(self, labels: Sequence[str]) -> None:
         for column in labels:
@@ -150,14 +162,22 @@ class Tidying:
             self._put(column, self._table[column].str.split().str.join(" "), "spaces")
             self._as_label(column, is_used=True)
 
-    def tidy_texts(self, text: str, answers: Sequence[str], others: Sequence[str]) -> None:
+    def tidy_texts(
+        self, text: str, answers: Sequence[str], others: Sequence[str], *, in_memory: bool
+    ) -> None:
+        for column in answers:
+            self._require_no_line_break(column)
         for column in (text, *answers):
             self._require_legible(column)
-        for column in (text, *answers, *others):
+        # A prompt of several lines may well wait on a new one.
+        waits = all(cell.endswith("\n") and "\n" in cell.strip() for cell in self._table[text])
+        self._as_text(text, {*self._keep, "spaces"} if waits else self._keep)
+        for column in (*answers, *others):
             self._as_text(column, self._keep)
         texts = self._table[text]
-        if answers:
-            self._without_points(answers, may_be_meant=texts.str.contains(r"\d\.\d").any())
+        # A float in memory has no spelling, so there only decimals in the texts speak for one.
+        may_be_meant = not in_memory or texts.str.contains(r"\d\.\d").any()
+        self._without_points(answers, may_be_meant=may_be_meant)
         for column in others:
             self._without_points([column], may_be_meant=True)
             if not quotes_texts(self._table[column], texts):

@@ -14,9 +14,10 @@ from llm_bridge.stimuli.cells import MAX_BYTES, IsHeader, Rows, Unreadable, from
 from stats.errors import InputError
 
 _FORMAT = re.compile(
-    r'(?:["\\]?(?P<currency>[$€£¥])"?)?(?P<commas>#,##)?(?P<digits>0+)(?:\.(?P<decimals>0+))?'
-    r"(?P<percent>%?)"
+    r"(?P<before>[-($€£¥]*)(?=[#0])(?P<commas>#,)?#*(?P<digits>0*)"
+    r"(?:\.(?P<decimals>0*)(?P<optional>#*))?(?P<after>%?\)?)"
 )
+_LAYOUT = re.compile(r'[_*].|\[[A-Za-z]+\]|["\\ ]')  # padding, colours and escapes
 _RETYPE = "Format the column as text and retype it"
 
 
@@ -24,19 +25,25 @@ def shown_number(value: float, number_format: str) -> str | Unreadable:
     """
     >>> shown_number(0.215, "0%"), shown_number(7, "000"), shown_number(-1234.5, '"$"#,##0.00')
     ('22%', '007', '-$1,234.50')
+    >>> shown_number(12, "0.0#"), shown_number(-1200, "#,##0_);[Red](#,##0)")
+    ('12.0', '(1,200)')
     """
     number = Decimal(f"{value:.15g}")  # the digits that Excel keeps
     if number_format.casefold() in ("general", "@"):
         return str(value) if isinstance(value, int) else f"{number:f}"
-    form = _FORMAT.fullmatch(number_format)
+    sections = _LAYOUT.sub("", number_format).split(";")
+    negative = sections[1] if len(sections) > 1 else f"-{sections[0]}"
+    form = _FORMAT.fullmatch(negative if number < 0 else sections[0])
     if not form:
         return Unreadable(f"is a number in the format {number_format}. {_RETYPE}")
-    size = abs(number) * (100 if form["percent"] else 1)
+    size = abs(number) * (100 if "%" in form["after"] else 1)
+    fewest, optional = len(form["decimals"] or ""), len(form["optional"] or "")
     with localcontext(rounding=ROUND_HALF_UP):
-        written = f"{size:{',' if form['commas'] else ''}.{len(form['decimals'] or '')}f}"
-    whole, point, decimals = written.partition(".")
-    signs = ("-" if number < 0 else "") + (form["currency"] or "")
-    return signs + whole.zfill(len(form["digits"])) + point + decimals + form["percent"]
+        written = f"{size:{',' if form['commas'] else ''}.{fewest + optional}f}"
+    whole, _, decimals = written.partition(".")
+    decimals = decimals.rstrip("0").ljust(fewest, "0")
+    digits = whole.zfill(len(form["digits"])) + (f".{decimals}" if decimals else "")
+    return form["before"] + digits + form["after"]
 
 
 def _cell(cell: Any, written: Any) -> str | Unreadable:
@@ -69,7 +76,7 @@ def _sheets(content: bytes, *, results: bool) -> dict[str, Any]:
     book = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=results)
     for sheet in book.worksheets:
         sheet.reset_dimensions()  # some writers record a wrong size
-    return {sheet.title: sheet for sheet in book.worksheets}
+    return {sheet.title: sheet for sheet in book.worksheets if sheet.sheet_state == "visible"}
 
 
 def _sheet_rows(content: bytes, sheet: Any) -> Rows:

@@ -354,11 +354,3 @@ def test_a_text_that_is_too_long_is_refused_before_the_rest_is_read(kind, model_
         "xlsx": partial(table.to_excel, index=False),
     }[kind](path)
     assert "has 1200 tokens" in subspan("ask", path, "--model", model_folders[0]).err
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_a_rare_label_is_always_in_the_fit(seed):
-    table = pd.DataFrame({"text": [f"w{at}" for at in range(60)], "label": ["a", "b"] * 30})
-    table.loc[:5, "label"] = list("uvwxyz")
-    design = read(table, seed=seed).design
-    assert set(design.labels[design.rows(FIT)]) == set(range(8))

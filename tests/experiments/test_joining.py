@@ -37,7 +37,7 @@ WRITTEN = [
         "钥匙|是",
         "答案是|24",
     ),
-    *("Q:\n|yes", "Tom| & Jerry", "2 + 2 =| 4", "well|-known"),
+    *("Q:\n|yes", "Tom| & Jerry", "2 + 2 =| 4", "well|-known", "if x| != y", "It is| 'd'"),
 ]
 
 

@@ -1,8 +1,8 @@
 """`steer` and `compare` take up a run folder as it was meant, or say why they cannot."""
 
-import json
 import os
 import shutil
+from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
@@ -46,7 +46,9 @@ def test_renamed_labels_keep_their_directions_and_moved_ones_are_refused(run):
     np.testing.assert_array_equal(api.load(run).subspace(layer=0).direction("several"), plural)
     succeed("steer", run, "--toward=several", *STEER)
     np.testing.assert_allclose(api.load(run).tables["dose"]["value"], dose)
-    edit_examples(run, lambda rows: rows.assign(label=["several", *rows["label"][1:]]))
+    edit_examples(run, lambda rows: rows.replace({"one": "several", "several": "one"}))
+    assert "Reusing steer" not in succeed("steer", run, "--toward=several", *STEER).err
+    edit_examples(run, lambda rows: rows.assign(label=["one", *rows["label"][1:]]))
     assert "labels cannot be matched" in subspan("steer", run, "--toward=one", *STEER).err
 
 
@@ -81,6 +83,10 @@ def test_a_long_relative_model_path_serves_from_any_folder(command, tmp_path, mo
     monkeypatch.undo()  # which also has the figures drawn
     succeed("steer", tmp_path / "run", "--toward", toward, *STEER, "--prompt=The")
     assert len(list((tmp_path / "run/figures").glob("dose_*.png"))) == 1
+    if command == "llm-extract":
+        stimuli = pd.read_csv(path := tmp_path / "run/tables/stimuli.csv", dtype=str)
+        stimuli.sort_values("text").to_csv(path, index=False)
+        assert "was sorted" in subspan("steer", tmp_path / "run", "--toward", toward).err
     shutil.rmtree(tmp_path / model)
     assert "--model" in subspan("steer", tmp_path / "run", "--toward", toward).err
 
@@ -113,7 +119,9 @@ def test_any_generated_text_comes_back_from_its_table(tmp_path):
     assert found["value"].sum() == 28
 
 
-def test_compare_takes_one_table_in_any_format_but_not_other_tokens(run, model_folders, tmp_path):
+def test_compare_takes_one_table_in_any_format_but_not_other_tokens(
+    run, model_folders, tmp_path, monkeypatch
+):
     def compared(other, *options):
         return subspan("compare", run, other.path, "--out", tmp_path / "both", *options)
 
@@ -127,9 +135,9 @@ def test_compare_takes_one_table_in_any_format_but_not_other_tokens(run, model_f
     requoted = TABLE.assign(subject=TABLE["text"].str.split().str[2:].str.join(" "))
     other = ask(requoted, model_folders[0], tmp_path / "other")
     assert "different words at the position subject" in compared(other).err
-    manifest = json.loads((other.path / "manifest.json").read_text())
-    manifest["stages"]["probe-block-last"]["state"] = "started"
-    (other.path / "manifest.json").write_text(json.dumps(manifest))
+    monkeypatch.setattr("experiments.ask.ensure_report", Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        ask(TABLE, model_folders[0], other.path, seed=1)
     assert "is not finished" in compared(other).err
 
 

@@ -259,8 +259,8 @@ def test_a_syntax_error_in_a_helper_names_the_helper():
 def test_a_data_file_that_changes_what_the_task_gives_is_noticed(tmp_path, capsys):
     """It shows only in long inputs, or only in an intermediate."""
     Path("t.py").write_text(
-        "from jax_rasp.rasp import *\n"
-        "TOP, SHIFT = map(int, open('data.txt').read().split())\n"
+        "from pathlib import Path\nfrom jax_rasp.rasp import *\n"
+        "TOP, SHIFT = map(int, Path('data.txt').read_text().split())\n"
         "def sample(rng, size):\n    return rng.integers(TOP if size > 5 else 4, size=size)\n"
         "def answer(inputs):\n    return []\n"
         "def program(x):\n    named('shifted', x + SHIFT)\n    return full(x, EOS)\n"

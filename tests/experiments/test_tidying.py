@@ -102,3 +102,15 @@ def test_an_answer_keeps_its_point_where_the_texts_have_decimals():
 def test_tidying_twice_is_tidying_once_and_keeps_the_letters(text):
     once = plain_spaces(plain_characters(text))
     assert plain_spaces(plain_characters(once)) == once and once.count("b") == text.count("b")
+
+
+def test_an_answer_that_is_a_line_break_is_not_dropped():
+    table = SUMS.assign(foil="\n")
+    with pytest.raises(InputError, match="foil starts with a line break"):
+        tidied(table)
+    assert set(tidied(table, "spaces")["foil"]) == {"\n"}
+
+
+def test_a_column_that_is_both_answer_and_label_keeps_its_case():
+    table = SUMS[["text"]].assign(answer=["US", "us", "EU"] * 4)
+    assert read_texts(table, {"label": "answer", "answer": "answer"}).table["answer"][1] == "us"

@@ -116,3 +116,9 @@ def test_jax_leaves_room_for_what_pytorch_holds(monkeypatch):
     with devices.sharing_memory(lambda: 10):
         assert devices.memory_to_use() == (8 + 10 - 4) // 2
     assert devices.memory_to_use() == (60 - 4) // 2
+
+
+def test_a_classifier_gets_no_head_from_its_embeddings(model_folders, tokenizer, tmp_path):
+    for part in (AutoModelForSequenceClassification.from_pretrained(model_folders[0]), tokenizer):
+        part.save_pretrained(tmp_path)
+    assert llm_bridge.load_model(tmp_path)[0].get_output_embeddings() is None

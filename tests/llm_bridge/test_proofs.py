@@ -10,6 +10,7 @@ from llm_bridge.forward.hooked_model import HookedModel
 from llm_bridge.loading.models import find_blocks
 from stats import InputError
 from stats.edits import Edit, Site
+from stats.inputs import Inputs
 from tests.llm_bridge.test_sites import some_inputs
 from tests.tiny_models import ENCODERS, tiny_encoder, tiny_model
 
@@ -138,3 +139,11 @@ def test_a_compiled_model_and_inference_mode_give_the_plain_results():
         np.testing.assert_allclose(results(compiled), expected, atol=1e-5)
         with pytest.raises(InputError, match=r"loaded inside torch\.inference_mode"):
             results(tiny_model("llama"))
+
+
+def test_a_text_past_the_window_is_not_packed_even_in_a_later_batch():
+    model = tiny_model("mistral", sliding_window=450, max_position_embeddings=1024)
+    hooked, edits = HookedModel(model), [Edit.steer(Site(0), np.ones(32)), Edit(Site(0))]
+    ids = np.random.default_rng(0).integers(600, size=520).tolist()
+    hooked.run(Inputs([ids[:400], ids], [[5], [519]], [[7], [7]]), edits)
+    assert "window" in hooked.path.rejected["shared_prefix"]

@@ -132,6 +132,13 @@ FAULTS = {
     "cut-into-unnamed.csv": (TOP[:-1] + ",\na,1,f,x,\na,2,f,f(1,2)", r"row 3 has '2\)'"),
     "cut-at-end.csv": (TOP + "a,1,f,x\na,2,f,Well,", "row 3 has 5 cells"),
     "swallowed.csv": (TOP + 'a,1,f,"No\na,2,f,x\na,3,f,Oh"\na,4,f,y', "row 2 opens a quote"),
+    "swallowed-in-the-middle.csv": (NOTED + 'a,1,f,"No,p\na,2,f,Oh",q\na,3,f,y,p', "row 2 opens"),
+    "thousands.csv": (NOTED + "a,1,f,x\na,2,f,It costs 1,000 yen", "row 3 has '000 yen'"),
+    "mac-garbled.csv": (TOP + "a,1,f,it‚Äôs a caf√©", "garbled"),
+    "italian.csv": (
+        (TOP + "a,1,f,La città è bella e così è la verità").encode("cp1252"),
+        "be told",
+    ),
     "two-headers.csv": (TOP + "a,1,f,x\ntext,form,instance,concept\n", "row 3 is a second header"),
     "no-header.tsv": ("a\t1\tf\tWell, yes\n" * 3, "has: a, 1, f, well, yes.*add a header row"),
     "wide.csv": (",".join(f"column{at}" for at in range(50)), "column39, and 10 more"),
@@ -229,6 +236,7 @@ def test_a_given_encoding_replaces_the_guess(tmp_path):
         ['"Never, I said.', "It rains.", 'He left."'],
         ['"Yes," she said.', '"No."'],
         ['A 12" record', '"Wait'],
+        ['"Hello."', "Hello."],
     ],
 )
 def test_quotes_in_a_tab_separated_file_are_read_with_or_without_quoting(texts, tmp_path):
@@ -353,3 +361,19 @@ def test_answers_are_read_beside_the_stimuli_and_a_faulty_one_costs_no_other():
     assert read.answers == found.answers and "left out 1 of its answers" in read.notes[0]
     with pytest.raises(InputError, match="two columns are named answer"):
         reader.read_stimulus_file(rows.assign(answer="8"))
+
+
+@pytest.mark.parametrize("delimiter", ",\t")
+@pytest.mark.parametrize(
+    "texts",
+    [
+        [f"great,pos\tx\nawful,neg\ty\nfilm {at}," for at in range(4)],
+        ["Anna, did he come?\nYes, he did.", "Ich weiß…", "NESTLÉ®", "Pick: form, text, concept"],
+        ["def f():\n\treturn 1", "def g():\n    ", " 1\n 2"],
+        ["Q: a\nA:\n", "Q: b\nA:\n"],
+    ],
+)
+def test_a_text_that_only_looks_untidy_is_left_as_it_is(texts, delimiter, tmp_path):
+    rows = [HEADER, *(["pos", str(number), "Yes", text] for number, text in enumerate(texts))]
+    found = read(tmp_path, "a.txt", delimited(rows, delimiter=delimiter))
+    assert [row.text for row in found] == texts

@@ -11,7 +11,7 @@ from stats.inputs import Inputs
 from tests.llm_bridge.test_patching import one_hooked_forward, patch_last_tokens, random_case
 from tests.tiny_models import FAMILIES, NOT_PACKED, tiny_model
 
-WITHOUT_KEYS_TO_SHARE = (*NOT_PACKED, "gemma4_text")  # whose layers have keys of two sizes
+WITHOUT_KEYS_TO_SHARE = (*NOT_PACKED, "gemma4_text", "deepseek_v3")  # or with several sizes
 
 
 def having_read(model, prompts, room=1e9):

@@ -97,12 +97,7 @@ def _splits(labels: Codes, groups: Codes, rng: np.random.Generator) -> Codes:
     """Groups that hold the same labels are dealt in turn, so that every split has every label."""
     held = pd.Series(labels).groupby(groups).agg(lambda found: tuple(sorted(set(found))))
     order = np.lexsort([rng.random(len(held)), codes_of(held)])
-    splits = np.resize(_DEALING, len(held))[np.argsort(order)]
-    for label in np.unique(labels):  # a rare one would be tested, and never learned
-        holding = groups[labels == label]
-        if FIT not in splits[holding]:
-            splits[rng.choice(holding)] = FIT
-    return splits[groups]
+    return np.resize(_DEALING, len(held))[np.argsort(order)][groups]
 
 
 def _pick(candidates: np.ndarray, preferred: list[np.ndarray], rng: np.random.Generator) -> int:
