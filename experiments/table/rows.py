@@ -20,7 +20,7 @@ from llm_bridge.stimuli.table import (
     reading,
     text_cell,
 )
-from llm_bridge.stimuli.tidy import Tidying, kept_kinds, quotes_texts
+from llm_bridge.stimuli.tidy import Tidying, kept_kinds, label_gist, quotes_texts
 from stats.errors import InputError, require_choice
 
 REQUIRED = ("text", "label")
@@ -96,11 +96,11 @@ def _require_labels(labels: pd.Series) -> None:
             f"every row, from row {labels.index[0]} on, has the label {labels.iloc[0]!r}. "
             "Give at least two labels."
         )
-    if count > min(len(labels) / 2, MAX_LABELS):
+    if count > len(labels) / 2:
         rarest = labels.map(labels.value_counts()).idxmin()
         raise InputError(
             f"its {len(labels)} rows have {count} labels, such as {labels[rarest]!r} in row "
-            f"{rarest}. A label needs several rows, and there may be up to {MAX_LABELS} labels."
+            f"{rarest}. A label needs several rows."
         )
 
 
@@ -156,13 +156,19 @@ def read_texts(
     answers = [headers[name] for name in _ANSWERS if name in headers]
     with reading(source):
         opened = Table(source, required, encoding=encoding)
-        rows = {}
+        rows, labels = {}, set()
         for row, record in opened.records(
             required, [*headers.values(), *used], text=headers["text"], answers=answers
         ):
             rows[row] = _row(record, row, headers, used)
             if len(rows) > MAX_ROWS:
                 raise InputError(f"it has more than {MAX_ROWS:,} texts, the limit.")
+            labels.add(label_gist(rows[row][headers["label"]], kept))
+            if len(labels) > MAX_LABELS:
+                raise InputError(
+                    f"by row {row} it has more than {MAX_LABELS} labels, the limit. A label is a "
+                    "class that several rows share."
+                )
             on_text(rows[row][headers["text"]], row)
         if not rows:
             raise InputError("it has a header but no texts.")

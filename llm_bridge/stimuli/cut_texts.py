@@ -64,7 +64,9 @@ class CutTexts:
         """Whether each line of a row with line breaks would be a row by itself."""
         lines = [line.split(self._delimiter) for line in self._delimiter.join(cells).split("\n")]
         widths = set(map(len, lines))
-        if min(widths) < 2 or max(widths) > len(self._names):
+        # A text seldom has tabs, so there a line may also leave out its empty cells.
+        fewest = 2 if self._delimiter == "\t" else len(cells)
+        if min(widths) < fewest or max(widths) > len(self._names):
             return False
         if len(lines) > 2 and min(widths) > 2 and len(widths) == 1:
             return True

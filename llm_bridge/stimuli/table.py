@@ -101,12 +101,12 @@ def _rows_in_file(file: TableFile, required: Sequence[str], others: Sequence[str
     top = [_names(cells) for cells in file.first_rows()]
     if partly := [names for names in top if not set(required).isdisjoint(names)]:
         raise InputError(f"{problem} Its header has: {_listed(partly[0])}. {_RENAME}")
-    # A title has fewer cells than the rows below it.
+    # A title has far fewer cells than the rows below it.
     widths = [sum(map(bool, names)) for names in top]
     if max(widths, default=0) < 2:
         raise InputError(f"{problem} Add such a header above the rows.")
     first = next(
-        names for names, width in zip(top, widths, strict=True) if width >= max(2, mode(widths))
+        names for names, width in zip(top, widths, strict=True) if width >= max(2, mode(widths) - 1)
     )
     raise InputError(
         f"{problem} Its first row has: {_listed(first)}. If that is no header, add a header row "

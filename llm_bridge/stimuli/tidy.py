@@ -74,6 +74,11 @@ def _gist(keep: Collection[str], label: str) -> str:
     return re.sub(r"(?<=\w)\.$", "", folded)
 
 
+def label_gist(label: str, keep: Collection[str]) -> str:
+    """The same for any two cells that tidying makes one label."""
+    return _gist(keep, " ".join(plain_characters(label).split()))
+
+
 def _spelled_alike(labels: pd.Series, keep: Collection[str]) -> pd.Series:
     """Each in its commonest spelling, and a whole number without its point."""
     counts, spellings = Counter(labels), dict[str, str]()

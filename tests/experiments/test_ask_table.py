@@ -47,6 +47,11 @@ MISTAKES = {
         "row 2",
     ),
     "a label a row": (AGREEMENT.assign(label=AGREEMENT["text"]), "", "60 rows have 60 labels"),
+    "too many labels": (
+        pd.DataFrame({"text": range(900), "label": np.arange(900) % 201}),
+        "",
+        "by row 202 it has more than 200 labels",
+    ),
     "answer is foil": (changed(7, foil=" are"), "", "row 7 has the same answer and foil"),
     "answer begins foil": (changed(8, foil="is not"), "", "In row 8, the tokens"),
     "lone pair": (changed(9, label="singular"), "", "pair '4' of row 8 has only one label"),

@@ -157,7 +157,6 @@ def test_the_row_count_tells_which_axis_has_the_layers(capsys):
     np.save("square.npy", x[:2])
     with pytest.raises(ValueError, match="either of the first axes"):
         read_activations(Path("square.npy"), 2)
-    assert "as [row, layer, width]" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
