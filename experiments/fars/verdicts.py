@@ -1,6 +1,7 @@
 """The tables of verdicts: on each claim, on each form, and the checks behind them."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -42,20 +43,16 @@ def _is_testable(claim: Claim, evidence: Evidence, confounded: bool | None) -> b
 def _verdict(results: Sequence[CheckResult], evidence: Evidence, settings: Settings) -> str:
     """A mean over layers dilutes an effect that only a few have. So a claim is denied only if its
     best layer denies it too. That layer is picked by its result, and can support nothing."""
-    found = verdict(results)
-    at_best = {
+    if (found := verdict(results)) != NOT_SUPPORTED:
+        return found
+    at_best = dict(evidence) | {
         name.removeprefix(BEST_LAYER): measure
         for name, measure in evidence.items()
         if name.startswith(BEST_LAYER)
     }
-    again = [
-        run_check(
-            result.check, {**evidence, **at_best}, resamples=settings.resamples, seed=settings.seed
-        )
-        for result in results
-        if found == NOT_SUPPORTED and result.refutes
-    ]
-    return INCONCLUSIVE if again and verdict(again) != NOT_SUPPORTED else found
+    rerun = partial(run_check, evidence=at_best, resamples=settings.resamples, seed=settings.seed)
+    again = [rerun(result.check) for result in results if result.refutes]
+    return NOT_SUPPORTED if verdict(again) == NOT_SUPPORTED else INCONCLUSIVE
 
 
 def _test(

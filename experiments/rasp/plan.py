@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from hashlib import sha256
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 from experiments.rasp.presets import FIELDS, OWN_TASK, StudySizes, make_settings
 from experiments.rasp.task_file import TaskFile, read_task_file
 from experiments.rasp.token_names import TokenNames
+from experiments.run_folder.files import digest
 from experiments.run_folder.folder import Record, Stage
 from jax_rasp.compiler.layout import Layout
 from jax_rasp.decoder.settings import Settings
@@ -134,7 +134,7 @@ class Plan:
         if stage == "probe":
             traces = (trace(self.task.program, list(row)) for row in sizes[-1])
             values += [{at: x.tolist() for at, x in one.intermediates.items()} for one in traces]
-        return sha256(repr(values).encode()).hexdigest()
+        return digest(*values)
 
 
 def _is_file(argument: str) -> bool:

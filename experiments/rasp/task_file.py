@@ -1,7 +1,6 @@
 """Read a task from a user's Python file. docs/own-task.md describes the file."""
 
 import ast
-import hashlib
 import sys
 import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -18,6 +17,7 @@ import numpy as np
 from experiments.rasp.helpers import Helpers
 from experiments.rasp.time_limit import Overdue, call_within
 from experiments.rasp.token_names import TokenNames
+from experiments.run_folder.files import digest
 from jax_rasp.language.program import BOS, EOS, NULL, Program
 from jax_rasp.tasks.custom import MAX_ITEMS, MAX_SIZE, Recipe
 from stats.errors import InputError
@@ -151,10 +151,6 @@ def _recipe(path: Path, names: dict[str, Any], program: Program) -> Recipe:
     return Recipe(sample, answer, program, items, max_size)
 
 
-def _hash(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()
-
-
 def read_task_file(path: Path) -> TaskFile:
     """Runs the file, as Python would. Its hashes cover the helpers that it imports, but neither
     comments nor layout."""
@@ -180,8 +176,8 @@ def read_task_file(path: Path) -> TaskFile:
     # The samples stand in for whatever the sampler takes from libraries, data files or the program.
     samples = [recipe.survey(size) for size in range(1, min(recipe.max_size, 4) + 1)]
     overrides = {name: str(value) for name, value in settings.items()}
-    source_hash = _hash(ast.unparse(tree), *helpers.sources([tree]))
-    data_hash = _hash([ast.unparse(node) for node in rest], samples, *helpers.sources(rest))
+    source_hash = digest(ast.unparse(tree), *helpers.sources([tree]))
+    data_hash = digest([ast.unparse(node) for node in rest], samples, *helpers.sources(rest))
     token_names = TokenNames.of_single_ids(names.get("TOKENS", {}))
     text = decode_source(content)
     sources = {name: _program_source(text, tree, each) for name, each in functions.items()}

@@ -1,6 +1,5 @@
 """Let the model settle how answers join their texts, wherever typography cannot tell."""
 
-import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -9,6 +8,7 @@ import numpy as np
 from scipy.special import logsumexp
 
 from experiments.resources.language_model import ModelSource
+from experiments.run_folder.files import digest
 from experiments.run_folder.folder import RunFolder, Stage
 from llm_bridge.loading.continuations import Joining, Lead
 from llm_bridge.loading.models import has_head
@@ -94,10 +94,7 @@ def ensure_joining(
         name="join",
         settings={"dtype": source.dtype},
         seed=0,
-        inputs={
-            "model": source.version,
-            "texts": hashlib.sha256(repr(doubts).encode()).hexdigest(),
-        },
+        inputs={"model": source.version, "texts": digest(doubts)},
         outputs=[],
         device=str(source.device),
     )

@@ -93,6 +93,11 @@ def file_hash(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def digest(*parts: object) -> str:
+    """Of plain Python values, for a stage's inputs."""
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
 def is_label_column(name: str) -> bool:
     return name in _TEXT_COLUMNS or str(name).startswith(USER_COLUMN)
 

@@ -18,6 +18,7 @@ def bytes_needed(question: Question, source: ModelSource, *, with_weights: bool)
     # Both models' activations, and the copies that one position and part is worked on in.
     values = len(lengths) * per_part * (2 * len(positions) * len(question.sites) + 8)
     if MEAN in positions:
+        # A layer's heads are about one width together, so head 0 stands for them all.
         sites = [site for site in sites_for_mean(question.sites_to_read) if not site.head]
         values += min(sum(lengths), MARKS_A_READ + max(lengths)) * len(sites) * source.width
     if source.device.type == "cpu":

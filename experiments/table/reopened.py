@@ -42,7 +42,6 @@ class AskedRun:
         if not self.probed:
             raise InputError(f"The study in {run.path} is not finished. Run its ask command again.")
         self.examples = run.table("examples")
-        self.model_name = run.finished["examples"]["settings"]["model"]
         self.layers: Sequence[int] = run.finished["plan"]["settings"]["layers"]
         recorded = dict(run.finished.get("format", {}).get("settings", {}))
         self.was_loaded = recorded.pop("loaded", False)

@@ -1,7 +1,6 @@
 """The stages that fill the run folder of `ask`. Each position and part has its own, so that a
 later command can add more."""
 
-import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from functools import cached_property, partial
@@ -25,6 +24,7 @@ from experiments.method.maps.transfer import transfer_probes, transfer_swaps
 from experiments.method.model import Model
 from experiments.resources.joining import ensure_joining
 from experiments.resources.language_model import ModelSource
+from experiments.run_folder.files import digest
 from experiments.run_folder.folder import RunFolder, Stage, unique_slug
 from experiments.table.audit import words_are_right
 from experiments.table.positions import MEAN
@@ -39,10 +39,6 @@ REVISION = 2  # of the stage `examples`, on which all the others hang
 
 Measuring = Callable[[str, str], Findings]
 """Of a position and a part."""
-
-
-def digest(*parts: Any) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
 def token_digest(prompts: Ragged, choices: Choices | None) -> str:
@@ -110,13 +106,9 @@ class AskStages:
         if choices:
             spell = self._source.tokenizer.decode
             examples["answer_tokens"] = [repr([spell(at) for at in ids]) for ids in choices.answers]
-            rows = list(
-                zip([prompt.lead for prompt in question.written], table["answer"], strict=True)
-            )
-            examples["join"] = [
-                "space" if question.joining.seam(*row).gap else "none" for row in rows
-            ]
-            examples["joined_by"] = [question.joining.decided_by(*row) for row in rows]
+            leads = [prompt.lead for prompt in question.written]
+            examples["join"] = list(map(question.joining.name, leads, table["answer"]))
+            examples["joined_by"] = list(map(question.joining.decided_by, leads, table["answer"]))
             first = examples.iloc[0]
             note(f"The answer of row {first['row']} is tokenised as {first['answer_tokens']}")
         if choices and choices.masks is not None:

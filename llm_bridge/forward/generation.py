@@ -59,9 +59,7 @@ def editing(model: Model, edit: Edit) -> Iterator[None]:
     def change(hidden: Hidden) -> Hidden:
         return apply_edit(hidden, ready).to(hidden.dtype)
 
-    if edit.site.part != "block":
-        with frozen(model):
-            PartsProof(model, sites).require([edit.site])
+    PartsProof(model, sites).require([edit.site])
     with uncompiled(), sites.hook(edit.site, change, batch=1):
         _record_last(sites.module(edit.site))
         yield

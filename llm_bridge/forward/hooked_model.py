@@ -106,12 +106,6 @@ class HookedModel:
         with frozen(self.module, gradients=gradients):
             return next(in_batches([1], 1, lambda _: work()))[1]
 
-    def _require_sites(self, sites: Sequence[Site]) -> None:
-        if all(site.part == "block" for site in sites):
-            self._parts.require(sites)  # which runs nothing
-        else:
-            self._once(lambda: self._parts.require(sites))
-
     def may_batch(self, inputs: Inputs) -> bool:
         """A check covers every length that `inputs` spans, so it also serves any part of them."""
         require_runnable([[*inputs.prefix, *ids] for ids in inputs.ids], text_config(self.module))
@@ -150,7 +144,7 @@ class HookedModel:
             raise InputError("Give at least one edit. Edit(site) changes nothing.")
         require_head(self.module)
         widths = {site: self.sites.width(site) for site in {edit.site for edit in edits}}
-        self._require_sites(list(widths))
+        self._parts.require(widths)
         for edit in edits:
             edit.require_fit(inputs.mark_starts[-1], widths[edit.site])
         order = np.argsort([edit.site.last_untouched_layer for edit in edits], kind="stable")
@@ -250,7 +244,7 @@ class HookedModel:
     ) -> BySite:
         """The activations at the marks, as float32. `on_progress` is told of finished texts."""
         sites = list(dict.fromkeys(sites))
-        self._require_sites(sites)
+        self._parts.require(sites)
         is_safe = self.may_batch(inputs)
 
         def read(layout: layouts.Layout) -> list[Tensor]:
@@ -304,7 +298,7 @@ class HookedModel:
 
             return passes.mark_gradients(self.module, self.sites, layout, sites, objective)
 
-        self._require_sites(sites)
+        self._parts.require(sites)
         self._require_gradients(inputs)
         batches = self._single_passes(inputs, work, batched=self.may_batch(inputs), gradients=True)
         return _gather(inputs, sites, batches, lambda count: None)
@@ -333,7 +327,7 @@ class HookedModel:
 
     def search(self, inputs: Inputs, search: Search, ranks: Sequence[int]) -> list[Basis]:
         """A subspace of each rank."""
-        self._require_sites([search.site])
+        self._parts.require([search.site])
         self._require_gradients(inputs)
         with torch.inference_mode(False):
             return [self._search_rank(inputs, search, rank) for rank in ranks]

@@ -1,5 +1,5 @@
 """What a model proves before it is studied: its blocks carry the stream, edits act, and its parts
-add up. One that fails is refused by name. Call these inside `frozen`."""
+add up. One that fails is refused by name."""
 
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
@@ -22,7 +22,7 @@ from llm_bridge.forward.sites import (
     other_mixer,
     writers,
 )
-from llm_bridge.forward.state import input_device
+from llm_bridge.forward.state import frozen, input_device
 from llm_bridge.loading.models import Model
 from stats.edits import Site
 from stats.errors import InputError
@@ -71,7 +71,7 @@ def _negated_blocks(
 
 def prove_blocks(model: Model, sites: Sites) -> None:
     """Every block must return `[batch, seq, width]`, ending with the text's own tokens, and the
-    next one must take it. A soft prompt may come before them."""
+    next one must take it. A soft prompt may come before them. Call this inside `frozen`."""
     inputs, outputs = _negated_blocks(model, sites, _IDS)
     name = type(sites.blocks[0]).__name__
     if len(outputs) != len(sites.blocks):
@@ -166,7 +166,7 @@ class PartsProof:
     def _watched(self) -> list[_Block]:
         if not self._blocks:
             blocks = [_Block() for _ in self._sites.blocks]
-            with ExitStack() as undo:
+            with frozen(self._model), ExitStack() as undo:
                 for record, block in zip(blocks, self._sites.blocks, strict=True):
                     record.watch(block, undo)
                 _run_blocks(self._model, self._sites, _IDS)

@@ -88,6 +88,10 @@ class Joining:
         gap, doubt = typographic_seam(lead.text, answer)
         return Seam(("" if gap else " ") if doubt in self.overruled else gap, doubt)
 
+    def name(self, lead: Lead, answer: str) -> str:
+        """Of the seam, as `--join` spells it."""
+        return "space" if self.seam(lead, answer).gap else "none"
+
     def decided_by(self, lead: Lead, answer: str) -> str:
         if self.join != "auto":
             return "--join"

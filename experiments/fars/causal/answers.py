@@ -106,9 +106,5 @@ def score_answers(model: HookedModel, questions: Questions) -> pd.DataFrame:
             correct[text] = likeliest == tokens[text] and not runs_on(answers[text], after)
             advance()
     labels = pd.DataFrame([design.stimuli[row] for row in rows])[["concept", "instance", "form"]]
-    seams = [
-        questions.joining.seam(questions.leads[row], at)
-        for row, at in zip(rows, answers, strict=True)
-    ]
-    joins = ["space" if seam.gap else "none" for seam in seams]
+    joins = list(map(questions.joining.name, [questions.leads[row] for row in rows], answers))
     return labels.assign(answer=answers, join=joins, correct=correct)
