@@ -1,12 +1,14 @@
 """Small runs of each study, and a summary of their stage keys and tables.
 
-`python -m tests.pinned` rewrites tests/fixtures/pinned.json. Do that only for a change that is
-meant to move a result.
+`python -m tests.pinned [RUN...]` rewrites tests/fixtures/pinned.json. Do that only for a change
+that is meant to move a result.
 """
 
 import hashlib
 import json
+import sys
 import tempfile
+from contextlib import chdir
 from pathlib import Path
 from unittest.mock import patch
 
@@ -15,41 +17,70 @@ import pandas as pd
 import torch
 from huggingface_hub import constants
 
+import tests.conftest  # noqa: F401  Its compiler flags decide how JAX rounds.
+from experiments.calibrate.sentences import in_some_contexts
 from tests.command_line import intervening_on_any_model, succeed
+from tests.lexicon import lexicon_model
 from tests.tiny_models import tiny_model, tiny_tokenizer
 
 FIXTURE = Path(__file__).parent / "fixtures" / "pinned.json"
 
 _SHORT = "--set=vocab_size=24 --set=train_length=12 --set=test_length=16"
+_SMOKE = "--preset=smoke --device=cpu --out=run"
+_ASK = "ask table.csv --at=subject --device=cpu"
 RUNS = {
-    "rasp": f"rasp-study count {_SHORT}",
-    "fars": "llm-study --model=pinned/llama --pair=en-math --pair=en-code",
-    "pretrained": f"rasp-erase copy --model=pinned/llama --layers=1 --shots=2 {_SHORT}",
+    "rasp": [f"rasp-study count {_SHORT} {_SMOKE}"],
+    "fars": [f"llm-study --model=pinned/llama --pair=en-math --pair=en-code {_SMOKE}"],
+    "pretrained": [f"rasp-erase copy --model=pinned/llama --layers=1 --shots=2 {_SHORT} {_SMOKE}"],
+    "ask": [
+        f"{_ASK} --model=pinned/lexicon --layers=1,3,5 --across=context --out=run",
+        "steer run --toward=plural --prompt=The --strength=2 --max-new-tokens=2 --device=cpu",
+    ],
+    "compare": [
+        f"{_ASK} --model=pinned/noisy --layers=1,3,5 --out=first",
+        f"{_ASK} --model=pinned/lexicon --layers=1,3,5 --out=second",
+        "compare first second --device=cpu --out=run",
+    ],
 }
+"""The commands of each, which leave the folder `run`."""
 # t-SNE amplifies rounding without bound.
 _UNSTABLE_TABLES = {"tsne"}
 
 
-def _save_in_hub(hub):
-    """A hub model's version is its commit, and NumPy's weights are the same in every version of
-    transformers."""
-    model, rng = tiny_model("llama"), np.random.default_rng(0)
+def _add_noise(model, spread, *, keep):
+    """NumPy's draws are the same in every version of PyTorch and transformers."""
+    rng = np.random.default_rng(0)
     for _, weights in sorted(model.named_parameters()):
         if weights.ndim > 1:
-            weights.data = torch.tensor(rng.normal(0, 0.2, weights.shape), dtype=torch.float32)
-    cached, commit = hub / "models--pinned--llama", "0" * 40
-    model.save_pretrained(cached / "snapshots" / commit)
-    tiny_tokenizer().save_pretrained(cached / "snapshots" / commit)
-    (cached / "refs").mkdir()
-    (cached / "refs" / "main").write_text(commit)
+            noise = torch.tensor(rng.normal(0, spread, weights.shape), dtype=torch.float32)
+            weights.data = keep * weights.data + noise
+    return model
+
+
+def _save_in_hub(hub):
+    """A hub model's version is its commit."""
+    lexicon, words = lexicon_model()
+    models = {
+        "llama": (_add_noise(tiny_model("llama"), 0.2, keep=False), tiny_tokenizer()),
+        "lexicon": (lexicon, words),
+        "noisy": (_add_noise(lexicon_model()[0], 0.01, keep=True), words),
+    }
+    for name, parts in models.items():
+        cached, commit = hub / f"models--pinned--{name}", "0" * 40
+        for part in parts:
+            part.save_pretrained(cached / "snapshots" / commit)
+        (cached / "refs").mkdir()
+        (cached / "refs" / "main").write_text(commit)
 
 
 def run(name, folder):
     _save_in_hub(folder / "hub")
+    in_some_contexts(np.random.default_rng(0)).to_csv(folder / "table.csv", index=False)
     offline = patch.multiple(constants, HF_HUB_CACHE=str(folder / "hub"), HF_HUB_OFFLINE=True)
-    with offline, intervening_on_any_model():
-        succeed(*RUNS[name].split(), "--preset=smoke", "--device=cpu", "--out", folder / name)
-    return folder / name
+    with offline, intervening_on_any_model(), chdir(folder):
+        for command in RUNS[name]:
+            succeed(*command.split())
+    return folder / "run"
 
 
 def _column_summary(column):
@@ -76,8 +107,8 @@ def summarise(folder):
 
 
 if __name__ == "__main__":
-    summaries = {}
-    for name in RUNS:
+    summaries = json.loads(FIXTURE.read_text())
+    for name in sys.argv[1:] or RUNS:
         with tempfile.TemporaryDirectory() as folder:
             summaries[name] = summarise(run(name, Path(folder)))
     text = json.dumps(summaries, indent=1)

@@ -7,7 +7,7 @@ import pytest
 from tests import pinned
 
 # Rounding decides where a probe's fit stops, so another processor can turn a few close calls.
-TOLERANCES = {"rasp": 0.02, "pretrained": 0.02, "fars": 1e-4}
+TOLERANCES = {"rasp": 0.02, "pretrained": 0.02, "fars": 1e-4, "ask": 0.002, "compare": 0.002}
 CLOSE_CALLS = {
     (table, column)
     for table in ("probes", "refit")
