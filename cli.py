@@ -17,7 +17,7 @@ import click
 if TYPE_CHECKING:
     from experiments.console import Outcome
     from experiments.fars.options import Options
-    from experiments.steer.options import SteerOptions
+    from experiments.tools.steer.options import SteerOptions
 
 VERSION = "0.1.0"
 _NEED_NO_FRAMEWORK = ("report", "llm-stimuli", "llm-compare", "sweep")
@@ -53,7 +53,7 @@ def command(
         @functools.wraps(work)
         def run(as_json: bool, distributed: bool = False, **arguments: Any) -> None:
             from experiments.console import show
-            from experiments.resources.memory import require_room_for_frameworks
+            from experiments.language_models.memory import require_room_for_frameworks
             from stats.errors import InputError, is_out_of_memory
 
             try:
@@ -297,9 +297,9 @@ def ask(
     TABLE has the columns text and label. With answer, and optionally foil, pair and group, use is
     tested too.
     """
-    from experiments.ask import ask
+    from experiments.api.ask import ask
+    from experiments.ask.report.sections import short_verdicts
     from experiments.console import Outcome
-    from experiments.table.report.sections import short_verdicts
 
     result = ask(
         table,
@@ -331,7 +331,7 @@ def ask(
 
 
 def _steering_options() -> Callable[..., "SteerOptions"]:
-    from experiments.steer.options import SteerOptions
+    from experiments.tools.steer.options import SteerOptions
 
     return SteerOptions
 
@@ -374,7 +374,7 @@ def steer(run: Path, options: "SteerOptions") -> "Outcome":
 
     RUN is the folder of ask, or of an llm- command.
     """
-    from experiments.steer.command import steer_command
+    from experiments.tools.steer.command import steer_command
 
     return steer_command(run, options)
 
@@ -403,7 +403,7 @@ def compare(
 
     Give the runs in order, such as that of training or of size. Each is compared with the last.
     """
-    from experiments.compare.command import compare_command
+    from experiments.tools.compare.command import compare_command
 
     return compare_command(runs, at=at, out=out, device=device, device_map=device_map)
 
@@ -426,8 +426,8 @@ def rasp_check(task: str, preset: str, seed: int, changes: tuple[str, ...]) -> "
 
     TASK is copy, sort, count, dedup or a .py file.
     """
-    from experiments.rasp.check import check_plan
-    from experiments.rasp.plan import make_plan
+    from experiments.rasp.commands.check import check_plan
+    from experiments.rasp.plans.plan import make_plan
 
     return check_plan(make_plan(task, preset, _overrides(seed, changes)))
 
@@ -440,7 +440,7 @@ def rasp_train(
 
     TASK is copy, sort, count, dedup or a .py file.
     """
-    from experiments.rasp.train import train_task
+    from experiments.rasp.commands.train import train_task
 
     return train_task(
         task, preset=preset, overrides=_overrides(seed, changes), device=device, out=out
@@ -475,7 +475,7 @@ def rasp_compile(
     TASK is copy, sort, count, dedup or a .py file. The other rasp- commands take the folder with
     --out, and study it as they would a trained model.
     """
-    from experiments.rasp.train import compile_task
+    from experiments.rasp.commands.train import compile_task
 
     overrides = _overrides(seed, changes)
     return compile_task(task, program=program, overrides=overrides, device=device, out=out)
@@ -496,7 +496,7 @@ def rasp_generate(
     TASK is copy, sort, count, dedup or a .py file, and rasp-train must have been run on it. Each
     TOKEN is an input item: a whole number from 0, or a name from the file's TOKENS.
     """
-    from experiments.rasp.generate import generate_command
+    from experiments.rasp.commands.generate import generate_command
 
     return generate_command(task, tokens, out=out, step=step)
 
@@ -518,8 +518,8 @@ def _analysis_command(name: str, steps: tuple[str, ...], summary: str) -> None:
     ) -> "Outcome":
         overrides = _overrides(seed, changes)
         if model:
-            from experiments.rasp.pretrained import pretrained_command
-            from experiments.resources.loading import Loading
+            from experiments.language_models.loading import Loading
+            from experiments.rasp.commands.pretrained import pretrained_command
 
             return pretrained_command(
                 task,
@@ -535,7 +535,7 @@ def _analysis_command(name: str, steps: tuple[str, ...], summary: str) -> None:
             )
         if stray := [option for option in _PRETRAINED_OPTIONS if _given(option)]:
             raise click.UsageError(f"--{stray[0].replace('_', '-')} goes with --model NAME.")
-        from experiments.rasp.study import analyse_command
+        from experiments.rasp.commands.study import analyse_command
 
         return analyse_command(
             task,
@@ -598,7 +598,7 @@ def rasp_study(
     Each TASK is copy, sort, count, dedup or a .py file; by default, those four. Several tasks or
     seeds each get a run folder (under --out, if given), and one report gathers them.
     """
-    from experiments.rasp.study import study_command
+    from experiments.rasp.commands.study import study_command
 
     return study_command(
         tasks,
@@ -637,7 +637,7 @@ def rasp_compare(
     TASK is a .py file with PROGRAMS, or any task with --rival. Without --preset or --seed, a model
     that is already in the run folder is used as it was made.
     """
-    from experiments.rasp.compare import compare_command
+    from experiments.rasp.commands.compare import compare_command
 
     return compare_command(
         task,
@@ -760,7 +760,7 @@ def llm_compare(runs: tuple[Path, ...], options: "Options", out: Path | None) ->
 @command("report", click.argument("run", type=PATH))
 def report(run: Path) -> "Outcome":
     """Redraw a run folder's figures and report from its tables."""
-    from experiments.report import redraw
+    from experiments.tools.redraw import redraw
 
     return redraw(run)
 
@@ -783,7 +783,7 @@ def sweep(file: Path, out: Path | None) -> "Outcome":
 
     Finished runs are skipped, and a failed one stops no other. Slurm needs the cluster extra.
     """
-    from experiments.sweep.command import sweep_command
+    from experiments.tools.sweep.command import sweep_command
 
     return sweep_command(file, out, _check_arguments)
 
@@ -802,7 +802,7 @@ def sweep(file: Path, out: Path | None) -> "Outcome":
 )
 def calibrate(only: tuple[str, ...], seed: int, seeds: int, out: Path | None) -> "Outcome":
     """Measure how often the verdicts err, on models whose truth is known."""
-    from experiments.calibrate.command import calibrate_command
+    from experiments.tools.calibrate.command import calibrate_command
 
     return calibrate_command(only, seed=seed, seeds=seeds, out=out)
 
@@ -845,7 +845,7 @@ def bench(
 
     The peers come from the bench extra. One that is not installed is left out.
     """
-    from experiments.bench.command import bench_command
+    from experiments.tools.bench.command import bench_command
 
     return bench_command(
         only, preset=preset, device=device, repeats=repeats, seed=seed, model=model, out=out
@@ -870,7 +870,7 @@ def gpu_check(minutes: float, out: Path | None, preset: str, device: str) -> "Ou
     One call takes one turn, and ends with the status 3 if there is more to do. make gpu-check
     repeats it until the table is written.
     """
-    from experiments.bench.gpu_check import gpu_check_command
+    from experiments.tools.bench.gpu_check import gpu_check_command
 
     return gpu_check_command(preset=preset, device=device, minutes=minutes, out=out)
 

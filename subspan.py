@@ -11,19 +11,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from experiments.ask import ask as ask
+    from experiments.api.ask import ask as ask
+    from experiments.api.result import Result as Result
+    from experiments.api.result import load as load
     from experiments.fars.loaded import study_model as study_model
-    from experiments.result import Result as Result
-    from experiments.result import load as load
     from jax_rasp.probe import probe_sweep as probe_sweep
     from stats import *  # noqa: F403
     from stats.edits import Edit as Edit
     from stats.edits import Site as Site
 
 _HOMES = {
-    "ask": "experiments.ask",
-    "load": "experiments.result",
-    "Result": "experiments.result",
+    "ask": "experiments.api.ask",
+    "load": "experiments.api.result",
+    "Result": "experiments.api.result",
     "study_model": "experiments.fars.loaded",
     "probe_sweep": "jax_rasp.probe",
     "Edit": "stats.edits",
@@ -38,7 +38,7 @@ def _require_our_packages() -> None:
     """
     home = Path(__file__).resolve().parent
     # `experiments` is a namespace, which a user's folder of that name joins.
-    parts = {path.stem for path in (home / "experiments").glob("[a-z]*")} - {"bench", "sweep"}
+    parts = {path.stem for path in (home / "experiments").glob("[a-z]*")}
     names = ["stats", "jax_rasp", "llm_bridge", "experiments"]
     for name in [*names, *(f"experiments.{part}" for part in sorted(parts))]:
         spec = find_spec(name)

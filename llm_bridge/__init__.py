@@ -8,16 +8,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from llm_bridge.forward.last_token import extract, patched_logits
+    from llm_bridge.last_token import extract, patched_logits
     from llm_bridge.loading.models import load_model
     from llm_bridge.stimuli.reader import read_stimuli
 
 __all__ = ["extract", "load_model", "patched_logits", "read_stimuli"]
 
 _HOMES = {
-    "extract": "forward.last_token",
+    "extract": "last_token",
     "load_model": "loading.models",
-    "patched_logits": "forward.last_token",
+    "patched_logits": "last_token",
     "read_stimuli": "stimuli.reader",
 }
 

@@ -3,14 +3,14 @@
 Shapes are named as follows: `row` counts stimuli, `width` features, `k` a subspace's dimensions.
 """
 
-from stats.correlation import rsa
-from stats.distances import label_rdm, rdm
-from stats.entropy import agnostic_neurons, format_entropy
 from stats.erasure import ablate, leace, patch
 from stats.errors import InputError
+from stats.geometry.correlation import rsa
+from stats.geometry.distances import label_rdm, rdm
+from stats.geometry.entropy import agnostic_neurons, format_entropy
+from stats.geometry.similarity import cca, cka
 from stats.inference import bootstrap_ci, fdr
 from stats.probes import cross_form_probe
-from stats.similarity import cca, cka
 from stats.subspace import centroid_pca, pca, random_basis
 
 __all__ = [

@@ -30,7 +30,7 @@ def subspan(*arguments):
 
 def figures_only_in(*names):
     """Inside, only the run folders of these names get figures, which are slow to draw."""
-    from experiments.pages import page
+    from experiments.report import page
 
     def save(run, figures, save_all=page._save_figures):
         return save_all(run, figures) if run.path.name in names else {}

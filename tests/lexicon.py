@@ -9,7 +9,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
-from experiments.calibrate.sentences import _BEINGS, _PLACES, _PREPOSITIONS, _THINGS
+from experiments.tools.calibrate.sentences import _BEINGS, _PLACES, _PREPOSITIONS, _THINGS
 
 MOVER, NUMBER, ANIMACY = 3, -1, -2
 NOUNS = _BEINGS + _THINGS

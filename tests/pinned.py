@@ -18,7 +18,7 @@ import torch
 from huggingface_hub import constants
 
 import tests.conftest  # noqa: F401  Its compiler flags decide how JAX rounds.
-from experiments.calibrate.sentences import in_some_contexts
+from experiments.tools.calibrate.sentences import in_some_contexts
 from tests.command_line import intervening_on_any_model, succeed
 from tests.lexicon import lexicon_model
 from tests.tiny_models import tiny_model, tiny_tokenizer

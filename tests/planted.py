@@ -11,13 +11,13 @@ from types import SimpleNamespace
 import jax
 import numpy as np
 
-from experiments.rasp.plan import Plan
-from experiments.rasp.presets import make_settings
-from experiments.rasp.subject import Subject
+from experiments.rasp.method.subject import Subject
+from experiments.rasp.plans.plan import Plan
+from experiments.rasp.plans.presets import make_settings
 from jax_rasp.decoder.train import initial_params, initial_snapshot
 from jax_rasp.rasp import BOS, EOS, full, index_select, named, where
 from jax_rasp.tasks.custom import Recipe, make_task
-from llm_bridge.forward.hooked_model import HookedModel
+from llm_bridge.model import HookedModel
 from tests.as_gpt2 import as_gpt2
 
 

@@ -16,7 +16,7 @@ import pytest
 from huggingface_hub import constants
 
 import cli
-from experiments.rasp.presets import FIELDS
+from experiments.rasp.plans.presets import FIELDS
 from tests.command_line import succeed
 from tests.manual import DOCS, PAGES, ROOT, SCALE, TUTORIAL, blocks, commands
 from tests.tiny_models import save_adapter, save_tiny, tiny_encoder, tiny_tokenizer

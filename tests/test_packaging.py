@@ -42,7 +42,7 @@ def import_beside(file, folder):
 
 @pytest.mark.parametrize(
     "file",
-    ["stats.py", "stats/__init__.py", "experiments/__init__.py", "experiments/report.py"],
+    ["stats.py", "stats/__init__.py", "experiments/__init__.py", "experiments/console.py"],
 )
 def test_importing_subspan_names_the_file_that_is_in_the_way(file, tmp_path):
     assert f"ImportError: {tmp_path / file} hides" in import_beside(file, tmp_path).stderr

@@ -10,7 +10,7 @@ from transformers import (
     AutoModelForMaskedLM,
 )
 
-from experiments.bench.subjects import triform_tokenizer as tiny_tokenizer
+from experiments.tools.bench.subjects import triform_tokenizer as tiny_tokenizer
 
 VOCAB = 600
 _SHAPE = {"vocab_size": VOCAB, "hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4}

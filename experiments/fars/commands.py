@@ -9,9 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from experiments.console import Outcome, note
-from experiments.fars import array_stages, compare
 from experiments.fars.built_in import MATCHED
-from experiments.fars.derived import derive_tables
 from experiments.fars.design import Design
 from experiments.fars.forewarning import forewarn
 from experiments.fars.geometry.analysis import check_analysis_size, sharing_cores
@@ -20,9 +18,11 @@ from experiments.fars.report import views
 from experiments.fars.report.opening import opening
 from experiments.fars.report.sections import PRESENTATION
 from experiments.fars.settings import REVISIONS, Settings, is_outdated, make_settings
-from experiments.fars.user_arrays import UserArrays
-from experiments.pages.report import draw_report
-from experiments.pages.wording import counted
+from experiments.fars.stages import array_stages, compare
+from experiments.fars.stages.derived import derive_tables
+from experiments.fars.stages.user_arrays import UserArrays
+from experiments.report.presentation import draw_report
+from experiments.report.wording import counted
 from experiments.run_folder.folder import RUNS, RunFolder, open_run, slug
 from experiments.run_folder.manifest import Record
 from llm_bridge.loading.prompts import PromptFormat
@@ -30,12 +30,12 @@ from llm_bridge.stimuli.stimulus import digest
 from stats.errors import InputError
 
 if TYPE_CHECKING:
-    from experiments.fars.model_stages import ModelStages
+    from experiments.fars.stages.model_stages import ModelStages
 
 
 def _stages(model: str, options: Options, design: Design) -> "ModelStages":
     # It loads PyTorch, which analysing saved activations does not need.
-    from experiments.fars.model_stages import ModelStages
+    from experiments.fars.stages.model_stages import ModelStages
 
     return ModelStages(model, options, design)
 

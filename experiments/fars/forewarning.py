@@ -6,7 +6,7 @@ from experiments.console import note
 from experiments.fars.design import Design
 from experiments.fars.geometry.spelling import best_spelling, confounds, spelling_scores
 from experiments.fars.verdicts import FEWEST_CONCEPTS
-from experiments.pages.wording import counted
+from experiments.report.wording import counted
 
 _ADVICE = (
     "To mend that, give all concepts the same numbers, names and sentence frame within an "

@@ -7,10 +7,10 @@ from pathlib import Path
 from experiments.console import Outcome
 from experiments.fars.commands import default_folder, run_study
 from experiments.fars.geometry.analysis import check_analysis_size
-from experiments.fars.model_stages import ModelStages
 from experiments.fars.options import load_design, make_options
-from experiments.resources.language_model import Loaded
-from experiments.resources.loading import Layers
+from experiments.fars.stages.model_stages import ModelStages
+from experiments.language_models.language_model import Loaded
+from experiments.language_models.loading import Layers
 from experiments.run_folder.folder import slug
 from llm_bridge.loading.models import Model, Tokenizer
 from llm_bridge.stimuli.table import TableSource

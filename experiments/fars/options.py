@@ -9,7 +9,7 @@ from experiments.fars.built_in import BuiltIn, built_in_set
 from experiments.fars.design import Design
 from experiments.fars.published import MODELS
 from experiments.fars.settings import Settings, make_settings
-from experiments.resources.loading import DEFAULT_MODEL, Layers, Loading, with_revision
+from experiments.language_models.loading import DEFAULT_MODEL, Layers, Loading, with_revision
 from llm_bridge.loading.continuations import Joining
 from llm_bridge.loading.prompts import PromptFormat
 from llm_bridge.stimuli.reader import StimulusFile, read_stimulus_file

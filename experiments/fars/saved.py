@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from experiments.fars import array_stages
-from experiments.resources.subspace import Subspace
+from experiments.fars.stages import array_stages
+from experiments.language_models.steering import Subspace
 from experiments.run_folder.folder import RunFolder
 from stats.checks import group_means
 from stats.edits import Site

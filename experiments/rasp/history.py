@@ -11,12 +11,12 @@ from experiments.method.examples import Examples, Sample, all_correct, read_samp
 from experiments.method.findings import Findings
 from experiments.method.penalties import fit_each_layer
 from experiments.method.probe import correct_by_layer
-from experiments.rasp.plan import Plan
-from experiments.rasp.subject import Subject
+from experiments.rasp.method.subject import Subject
+from experiments.rasp.plans.plan import Plan
 from experiments.rasp.trained import snapshot_at
 from experiments.run_folder.folder import RunFolder
 from experiments.run_folder.pieces import Piece
-from jax_rasp.decoder.frozen import FrozenDecoder
+from jax_rasp.model import FrozenDecoder
 from stats.edits import Edit, Site
 from stats.lookup import LOOKUPS
 

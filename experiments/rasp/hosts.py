@@ -11,8 +11,8 @@ from dataclasses import replace
 import numpy as np
 
 from experiments.console import Outcome
-from experiments.rasp.plan import Plan, make_plan
-from experiments.rasp.subject import Subject
+from experiments.rasp.method.subject import Subject
+from experiments.rasp.plans.plan import Plan, make_plan
 from jax_rasp.decoder.train import Snapshot, initial_snapshot, train
 from jax_rasp.runtime import hosts
 from jax_rasp.runtime.compiling import keep_compiled

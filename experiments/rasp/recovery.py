@@ -8,9 +8,9 @@ from experiments.method.examples import read_samples
 from experiments.method.findings import Findings
 from experiments.method.probe import read_key
 from experiments.method.swap import mean_differences
-from experiments.rasp.compiled import TRUE_SUBSPACES
+from experiments.rasp.method.subject import Subject
+from experiments.rasp.plans.compiled import TRUE_SUBSPACES
 from experiments.rasp.results import PROBE_ARRAYS
-from experiments.rasp.subject import Subject
 from experiments.run_folder.folder import RunFolder
 from stats.checks import Matrix
 from stats.subspace import Basis

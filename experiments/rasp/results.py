@@ -11,12 +11,12 @@ from experiments.method.findings import Findings
 from experiments.method.swap_verdicts import interchange_verdicts
 from experiments.method.verdicts import COMPETENT, UNABLE, judge_variables
 from experiments.method.vocabulary import NOT_TESTED
-from experiments.pages.page import Tables
-from experiments.pages.report import draw_report
-from experiments.rasp.plan import REVISIONS, Plan
+from experiments.rasp.method.subject import Subject
+from experiments.rasp.plans.plan import REVISIONS, Plan
 from experiments.rasp.report.sections import PRESENTATION
 from experiments.rasp.show_program import program_tables
-from experiments.rasp.subject import Subject
+from experiments.report.page import Tables
+from experiments.report.presentation import draw_report
 from experiments.run_folder.folder import RunFolder
 from jax_rasp.tasks import TASKS
 

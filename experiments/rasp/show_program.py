@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import pandas as pd
 
 from experiments.console import Outcome, note
-from experiments.rasp.plan import Plan, make_plan
+from experiments.rasp.plans.plan import Plan, make_plan
 from jax_rasp.rasp import generate, trace
 from jax_rasp.tasks.check import spell
 from jax_rasp.tasks.task import EOS, prompt

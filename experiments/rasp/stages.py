@@ -10,16 +10,16 @@ import numpy as np
 import pandas as pd
 
 from experiments.console import note, progress
-from experiments.pages.page import Tables
-from experiments.rasp import compiled
 from experiments.rasp.history import probe_history
 from experiments.rasp.hosts import with_others
-from experiments.rasp.plan import Plan
+from experiments.rasp.method.rivals import compare_programs
+from experiments.rasp.method.subject import Subject
+from experiments.rasp.plans import compiled
+from experiments.rasp.plans.plan import Plan
 from experiments.rasp.recovery import measure_recovery
 from experiments.rasp.results import OUTPUTS, Results, task_source
-from experiments.rasp.rivals import compare_programs
-from experiments.rasp.subject import Subject
 from experiments.rasp.trained import snapshot_at
+from experiments.report.page import Tables
 from experiments.run_folder.folder import RunFolder, Stage, open_run, read_run
 from jax_rasp.decoder import checkpoint
 from jax_rasp.decoder.precision import training_precision

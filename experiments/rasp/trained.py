@@ -9,12 +9,12 @@ from jaxtyping import Int
 
 from experiments.method.probe import basis_key
 from experiments.rasp.results import PROBE_ARRAYS
-from experiments.rasp.token_names import TokenNames
+from experiments.rasp.tasks.token_names import TokenNames
 from experiments.run_folder.folder import RunFolder, read_run
 from jax_rasp.decoder import checkpoint
-from jax_rasp.decoder.frozen import FrozenDecoder, Pass
 from jax_rasp.decoder.settings import Settings
 from jax_rasp.decoder.train import Snapshot, initial_snapshot
+from jax_rasp.model import FrozenDecoder, Pass
 from jax_rasp.tasks.task import BOS, EOS, prompt
 from stats.checks import whole_number
 from stats.edits import EMBEDDING, Edit, Site

@@ -13,7 +13,7 @@ from transformers import GenerationConfig
 
 from llm_bridge.forward.batches import in_batches
 from llm_bridge.forward.passes import apply_edit
-from llm_bridge.forward.proof import PartsProof
+from llm_bridge.forward.proofs.structure import PartsProof
 from llm_bridge.forward.sites import Hidden, Sites
 from llm_bridge.forward.state import frozen, input_device, rows_per_call, uncompiled
 from llm_bridge.loading.models import Model, Tokenizer, require_head

@@ -14,10 +14,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from llm_bridge.forward import agreement, layouts
+from llm_bridge.forward import layouts
 from llm_bridge.forward.kernels import ArrangedWeights, faster_kernels
-from llm_bridge.forward.packing import why_not_packed
 from llm_bridge.forward.passes import Logits, edited_logits
+from llm_bridge.forward.proofs import agreement
+from llm_bridge.forward.proofs.packing import why_not_packed
 from llm_bridge.forward.recall import Recall
 from llm_bridge.forward.sites import Sites
 from llm_bridge.loading.models import Model

@@ -6,7 +6,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from experiments.rasp.plan import make_plan
+from experiments.rasp.plans.plan import make_plan
 from jax_rasp.decoder import checkpoint
 from jax_rasp.decoder.train import train
 from jax_rasp.probe import probe_sweep

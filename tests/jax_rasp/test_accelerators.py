@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 from jax._src import distributed
 
-from experiments.rasp.plan import make_plan
+from experiments.rasp.plans.plan import make_plan
+from jax_rasp import model as frozen
 from jax_rasp import probe
-from jax_rasp.decoder import frozen
 from jax_rasp.decoder.batches import as_batch
 from jax_rasp.decoder.train import Stepper, initial_params
 from jax_rasp.runtime import hosts

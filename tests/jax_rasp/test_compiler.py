@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from experiments.rasp.compiled import compiled_plan
+from experiments.rasp.plans.compiled import compiled_plan
 from jax_rasp import rasp
 from jax_rasp.compiler.layout import lay_out
 from jax_rasp.compiler.weights import UNIT, Compiled

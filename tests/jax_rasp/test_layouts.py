@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from experiments.rasp.plan import make_plan
+from experiments.rasp.plans.plan import make_plan
 from jax_rasp.decoder import checkpoint, precision
 from jax_rasp.decoder.batches import training_batches
 from jax_rasp.decoder.precision import Precision

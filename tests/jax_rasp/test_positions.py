@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
-from experiments.rasp.plan import make_plan
+from experiments.rasp.plans.plan import make_plan
 from jax_rasp.decoder.precision import Precision
 from jax_rasp.decoder.settings import POSITION_ENCODINGS
 from jax_rasp.decoder.train import decoder_builder, initial_params

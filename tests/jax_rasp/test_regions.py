@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from experiments.rasp.examples import regions_studied
-from experiments.rasp.plan import make_plan
+from experiments.rasp.examples.samples import regions_studied
+from experiments.rasp.plans.plan import make_plan
 from jax_rasp.rasp import BOS, EOS, named, tok_map
 from jax_rasp.tasks.corruptions import corrupt
 from jax_rasp.tasks.data import fitting_rows, is_scored

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from experiments.rasp.presets import make_settings
+from experiments.rasp.plans.presets import make_settings
 from jax_rasp import rasp
 from jax_rasp.decoder.batches import as_batch, training_batches
 from jax_rasp.tasks import TASKS, data

@@ -7,16 +7,16 @@ from scipy.spatial.distance import pdist
 from scipy.special import expit, log_softmax
 
 from experiments.method.examples import all_correct
-from experiments.rasp.encoding import AsIds, with_outputs
-from experiments.rasp.plan import make_plan
-from experiments.rasp.subject import Subject
+from experiments.rasp.examples.encoding import AsIds, with_outputs
+from experiments.rasp.method.subject import Subject
+from experiments.rasp.plans.plan import make_plan
 from jax_rasp.decoder import checkpoint
 from jax_rasp.decoder.batches import as_batch, training_batches
-from jax_rasp.decoder.frozen import FrozenDecoder
 from jax_rasp.decoder.model import stick_breaking_weights
 from jax_rasp.decoder.optimizer import learning_rate_schedule, make_optimizer, orthogonalise
 from jax_rasp.decoder.settings import Settings
 from jax_rasp.decoder.train import decoder_builder, initial_snapshot, output_loss, train
+from jax_rasp.model import FrozenDecoder
 from jax_rasp.tasks import TASKS, data
 from stats.edits import EMBEDDING, Edit, Site
 from stats.erasure import Eraser
@@ -173,7 +173,7 @@ def test_many_short_texts_score_as_they_do_in_small_batches(frozen):
 
 @pytest.mark.parametrize("layer", [EMBEDDING, 0, 1])
 def test_a_search_on_packed_tokens_equals_a_plain_loop(layer, frozen, model, monkeypatch):
-    monkeypatch.setattr("jax_rasp.decoder.frozen._TOKENS_STEP", 1)  # so that some are dropped
+    monkeypatch.setattr("jax_rasp.model._TOKENS_STEP", 1)  # so that some are dropped
     rng, lengths = np.random.default_rng(0), np.array([12, 4, 7, 5, 9, 6])
     ids, answers = rng.integers(14, size=(6, 12)), rng.integers(14, size=(6, 2))
     source, weights = rng.normal(size=(6, 2, 32)), rng.integers(3, size=(6, 2)).astype(float)

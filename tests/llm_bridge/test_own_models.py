@@ -13,12 +13,12 @@ from tokenizers import processors
 import llm_bridge
 from experiments.fars.loaded import study_model
 from experiments.fars.options import make_options
-from experiments.resources.language_model import Loaded, ModelSource
-from experiments.resources.loading import Loading
+from experiments.language_models.language_model import Loaded, ModelSource
+from experiments.language_models.loading import Loading
 from experiments.run_folder.files import read_arrays
 from llm_bridge.loading import models
 from llm_bridge.loading.prompts import PromptFormat
-from tests.llm_bridge.test_patching import assert_matches_plain_hooks, random_case
+from tests.llm_bridge.forward.test_patching import assert_matches_plain_hooks, random_case
 from tests.own_stimuli import arithmetic, save
 from tests.tiny_models import tiny_model
 

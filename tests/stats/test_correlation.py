@@ -8,7 +8,7 @@ from scipy.spatial.distance import pdist, squareform
 from scipy.stats import spearmanr
 
 import stats
-from stats.correlation import rsa_by_label
+from stats.geometry.correlation import rsa_by_label
 
 seeds = st.integers(0, 10_000)
 

@@ -16,7 +16,7 @@ from experiments.fars.causal.patch import as_large_as, in_subspace, strict_patch
 from experiments.fars.design import Activations, Design, DesignError
 from experiments.fars.settings import Settings
 from experiments.run_folder.pieces import Keep, Piece, keep_nothing
-from llm_bridge.forward.hooked_model import HookedModel
+from llm_bridge.model import HookedModel
 from stats.edits import Edit, Site
 
 METHODS = ("fars", "equal_norm", "third", "same", "full")

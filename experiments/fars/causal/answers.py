@@ -7,12 +7,12 @@ import pandas as pd
 
 from experiments.console import progress
 from experiments.fars.design import Design, DesignError
-from experiments.resources.joining import Answered
-from experiments.resources.language_model import ModelSource
-from llm_bridge.forward.hooked_model import HookedModel
+from experiments.language_models.joining import Answered
+from experiments.language_models.language_model import ModelSource
 from llm_bridge.loading.continuations import BY_TYPOGRAPHY, Joining, Lead, runs_on
 from llm_bridge.loading.models import Tokenizer
 from llm_bridge.loading.prompts import PromptFormat, TextError, require_runnable
+from llm_bridge.model import HookedModel
 from stats.edits import Edit, Site
 from stats.inputs import Inputs, Ragged
 

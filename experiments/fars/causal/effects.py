@@ -15,8 +15,8 @@ from experiments.fars.causal.donors import Rows
 from experiments.fars.design import Activations, Design
 from experiments.run_folder.pieces import Keep, Piece, keep_nothing
 from llm_bridge.forward.effects import measure_effects
-from llm_bridge.forward.hooked_model import HookedModel
 from llm_bridge.forward.paths import PathChoice
+from llm_bridge.model import HookedModel
 from stats.edits import Edit, Site
 from stats.inputs import Inputs
 

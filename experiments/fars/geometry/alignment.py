@@ -25,8 +25,8 @@ from experiments.fars.settings import Settings
 from experiments.method.checks import Measure, single
 from experiments.method.findings import Findings
 from stats.checks import Matrix, group_means, one_hot
-from stats.correlation import unit_ranks
 from stats.errors import InputError
+from stats.geometry.correlation import unit_ranks
 from stats.inference import shuffles
 
 FoldViews = Mapping[Fold, Matrix]

@@ -16,10 +16,10 @@ from experiments.fars.geometry import (
 )
 from experiments.fars.geometry.features import Features
 from experiments.fars.settings import Settings
+from experiments.language_models.memory import require_memory
 from experiments.method.checks import Measure
 from experiments.method.findings import Findings
-from experiments.resources.memory import require_memory
-from experiments.resources.workers import workers
+from experiments.workers import workers
 from llm_bridge.stimuli.spelling import ngram_features
 from stats.checks import Matrix
 from stats.errors import InputError

@@ -21,9 +21,9 @@ from experiments.fars.geometry.folds import (
 from experiments.fars.settings import Settings
 from experiments.method.checks import Measure, unit_interval
 from experiments.method.findings import Findings
-from experiments.resources.workers import each
+from experiments.workers import each
 from stats.checks import Matrix, group_means
-from stats.correlation import Rho
+from stats.geometry.correlation import Rho
 from stats.inference import p_value
 
 _EVERY_RANK_UP_TO = 20

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from experiments.fars.design import Activations, RowMask
-from experiments.resources.workers import each
+from experiments.workers import each
 from stats.checks import Matrix
 from stats.spectrum import GRAM_ACCURATE
 

@@ -18,9 +18,9 @@ from experiments.fars.geometry.folds import Fold
 from experiments.fars.settings import Settings
 from experiments.method.checks import Measure
 from stats.checks import Matrix
-from stats.correlation import LabelModel, Rho, unit_ranks
-from stats.distances import cosine_distances
 from stats.errors import InputError
+from stats.geometry.correlation import LabelModel, Rho, unit_ranks
+from stats.geometry.distances import cosine_distances
 from stats.inference import p_value, shuffles
 from stats.probes import Ridges
 

@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float
 
 import stats
 from experiments.fars.design import PARTS, Activations, Design, RowMask
-from experiments.resources.workers import each
+from experiments.workers import each
 from stats.checks import Matrix, group_means
 from stats.errors import InputError
 

@@ -17,8 +17,8 @@ from experiments.fars.geometry.folds import Choice, Fold
 from experiments.fars.settings import Settings
 from experiments.method.checks import Measure
 from experiments.method.findings import Findings
-from stats.correlation import unit_ranks
 from stats.errors import InputError
+from stats.geometry.correlation import unit_ranks
 
 IN_FORM = "in_form/"  # in the name of a measure, before the form that was hidden
 

@@ -18,10 +18,10 @@ from experiments.method.checks import Measure, single
 from experiments.method.findings import Findings
 from llm_bridge.triform.problem import NATURAL_FORMS
 from stats.checks import Matrix
-from stats.correlation import RSAResult, rsa_by_label, rsa_of_models
 from stats.errors import InputError
+from stats.geometry.correlation import RSAResult, rsa_by_label, rsa_of_models
+from stats.geometry.similarity import gram_alignment
 from stats.inference import jackknife_values, p_value
-from stats.similarity import gram_alignment
 
 SURFACE_COLUMNS = ["tokens", "token_entropy", "type_token_ratio"]
 

@@ -13,11 +13,11 @@ from experiments.fars.geometry.features import Features
 from experiments.fars.settings import Settings
 from experiments.method.checks import single
 from experiments.method.findings import Findings
-from experiments.resources.workers import each
 from experiments.run_folder.files import where
+from experiments.workers import each
 from stats.checks import Matrix, encode_classes
-from stats.correlation import LabelModel, Rho, unit_ranks
 from stats.errors import InputError
+from stats.geometry.correlation import LabelModel, Rho, unit_ranks
 from stats.probes import cross_form_accuracies
 
 

@@ -19,7 +19,7 @@ from experiments.fars.geometry.folds import centred_within_forms, choose_in_fold
 from experiments.fars.geometry.full_space import cross_instance_cka
 from experiments.fars.settings import Settings
 from experiments.method.checks import ALPHA, Check, run_check
-from experiments.resources.workers import each
+from experiments.workers import each
 from llm_bridge.stimuli.spelling import SPELLINGS
 from llm_bridge.stimuli.stimulus import Stimulus
 from stats.errors import InputError

@@ -17,7 +17,7 @@ from experiments.fars.geometry.paper_subspaces import label_rho, probe_accuracy
 from experiments.fars.settings import Settings
 from experiments.method.checks import Measure, single
 from experiments.method.findings import Findings
-from experiments.resources.workers import each
+from experiments.workers import each
 from stats.checks import Matrix, encode_classes, group_means
 from stats.errors import InputError
 

@@ -11,8 +11,8 @@ from experiments.fars.geometry.spelling import best_spelling
 from experiments.fars.report import views
 from experiments.fars.verdicts import FEWEST_CONCEPTS
 from experiments.method.vocabulary import EARLIER_RULES
-from experiments.pages.page import Tables
-from experiments.pages.wording import counted, listed, spanned
+from experiments.report.page import Tables
+from experiments.report.wording import counted, listed, spanned
 from experiments.run_folder.files import where
 
 FORM_NAMES = {

@@ -6,8 +6,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from experiments.fars.causal.summary import ALL
-from experiments.pages.page import Tables
-from experiments.pages.plotting import (
+from experiments.report.page import Tables
+from experiments.report.plotting import (
     BLUE,
     COLOURS,
     GREEN,

@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 
 from experiments.fars.causal.summary import ALL
-from experiments.pages.page import Tables
-from experiments.pages.plotting import (
+from experiments.report.page import Tables
+from experiments.report.plotting import (
     BLUE,
     GREEN,
     GREY,

@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 from experiments.fars.causal.summary import ALL
 from experiments.fars.report import figures, form_figures, views
 from experiments.fars.report.answer import answer, sizes
-from experiments.pages.page import Opening, Tables
-from experiments.pages.wording import layer_list, listed
+from experiments.report.page import Opening, Tables
+from experiments.report.wording import layer_list, listed
 from experiments.run_folder.files import where
 
 _LONGEST_SAMPLE = 200

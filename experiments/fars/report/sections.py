@@ -14,9 +14,9 @@ from experiments.fars.report import figures, form_figures, views
 from experiments.fars.report.opening import ALIGNMENT, FOUR_WAYS, PROTOCOLS, lead_figure, opening
 from experiments.method.checks import RULE
 from experiments.method.vocabulary import EARLIER_RULES
-from experiments.pages.dose import dose_sections
-from experiments.pages.page import Section, Tables
-from experiments.pages.report import Presentation
+from experiments.report.dose import dose_sections
+from experiments.report.page import Section, Tables
+from experiments.report.presentation import Presentation
 from experiments.run_folder.files import where
 
 _HOW_TO_READ = (

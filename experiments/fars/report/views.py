@@ -7,7 +7,7 @@ from experiments.fars.causal.summary import ALL
 from experiments.fars.geometry.paper_subspaces import best_layer
 from experiments.fars.published import published
 from experiments.method.vocabulary import NOT_TESTED, has_earlier_rules
-from experiments.pages.page import Tables
+from experiments.report.page import Tables
 from experiments.run_folder.files import where
 
 _METHOD_ORDER = (

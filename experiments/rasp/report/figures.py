@@ -7,9 +7,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from experiments.method.verdicts import near_width
-from experiments.pages import plotting
-from experiments.pages.plotting import Style, curve, log_scale, panels, shared_legend
 from experiments.rasp.report.views import by_seed, draw_means
+from experiments.report import plotting
+from experiments.report.plotting import Style, curve, log_scale, panels, shared_legend
 from experiments.run_folder.files import where
 from stats.edits import EMBEDDING
 from stats.lookup import LOOKUPS

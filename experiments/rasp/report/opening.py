@@ -19,10 +19,10 @@ from experiments.method.vocabulary import (
     USED,
     has_earlier_rules,
 )
-from experiments.pages.page import Opening, Tables
-from experiments.pages.wording import counted, layer_list, listed, spanned
+from experiments.rasp.method.rival_verdicts import has_one_comparison, judge_rivals
 from experiments.rasp.report import figures
-from experiments.rasp.rival_verdicts import has_one_comparison, judge_rivals
+from experiments.report.page import Opening, Tables
+from experiments.report.wording import counted, layer_list, listed, spanned
 from experiments.run_folder.files import where
 
 _MEANINGS = {

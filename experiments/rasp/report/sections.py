@@ -8,12 +8,12 @@ import pandas as pd
 from experiments.method.swap_verdicts import SWAP_RULE
 from experiments.method.verdicts import RULE
 from experiments.method.vocabulary import EARLIER_RULES, has_earlier_rules
-from experiments.pages.page import Section, Tables
-from experiments.pages.report import Presentation
+from experiments.rasp.method.rival_verdicts import RULE as RIVALS_RULE
 from experiments.rasp.report import figures, views
 from experiments.rasp.report.opening import opening
 from experiments.rasp.report.views import exact_match_summary
-from experiments.rasp.rival_verdicts import RULE as RIVALS_RULE
+from experiments.report.page import Section, Tables
+from experiments.report.presentation import Presentation
 from experiments.run_folder.files import where
 
 

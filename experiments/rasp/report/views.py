@@ -20,7 +20,7 @@ from experiments.method.verdicts import (
     near_width,
     why_erasure_fails,
 )
-from experiments.pages.page import Tables
+from experiments.report.page import Tables
 from experiments.run_folder.files import where
 from stats.inference import t_interval
 from stats.lookup import LOOKUPS

@@ -1,0 +1,1 @@
+"""What `import subspan` offers of the studies: `ask`, `load` and their result."""

@@ -1,0 +1,127 @@
+"""`ask`, for the shell and for Python: every check first, and then the study."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from experiments.api.result import Result, result_of
+from experiments.ask.derived import ensure_report
+from experiments.ask.footprint import bytes_needed
+from experiments.ask.question import Question, make_question, read_study_table
+from experiments.ask.stages import AskStages
+from experiments.console import note
+from experiments.language_models.language_model import Loaded, ModelSource
+from experiments.language_models.loading import DEFAULT_MODEL, Layers, Loading, with_revision
+from experiments.language_models.memory import require_memory
+from experiments.run_folder.folder import RUNS, open_run, slug
+from experiments.run_folder.manifest import MANIFEST
+from experiments.tables.tokens import LengthGuard
+from jax_rasp.runtime.compiling import keep_compiled
+from jax_rasp.runtime.devices import choose_devices, using
+from llm_bridge.loading.continuations import Joining
+from llm_bridge.loading.prompts import PromptFormat
+from llm_bridge.stimuli.table import TableSource, column_name, path_of
+from stats.edits import PARTS
+from stats.errors import InputError, require_choice, require_seed
+
+PRESETS = ("quick", "paper", "smoke")
+
+
+def _listed(given: str | Sequence[str] | None) -> list[str]:
+    """Names from a list, a comma list, or a list of comma lists."""
+    texts = [given] if isinstance(given, str) else given or []
+    names = [column_name(name) for text in texts for name in str(text).split(",")]
+    return list(dict.fromkeys(filter(None, names)))
+
+
+def _model(model: Any, tokenizer: Any, revision: str | None, name: str | None) -> str | Loaded:
+    if isinstance(model, str | PathLike):
+        if tokenizer is not None:
+            raise InputError("A model that is given by name brings its tokenizer. Leave that out.")
+        return with_revision([str(model)], revision)[0]
+    if tokenizer is None or not hasattr(model, "config"):
+        raise InputError("Give a model's name, or a loaded Hugging Face model and its tokenizer.")
+    return Loaded(model, tokenizer, name or model.config.name_or_path or "model")
+
+
+def _announce(question: Question) -> None:
+    note(f"Audit of {len(question.prompts)} texts")
+    for finding, detail in question.table.audit.itertuples(index=False):
+        note(f"  {finding}: {detail}")
+    if question.choices is None:
+        note("The table has no column answer, so use is not tested.")
+    elif not question.table.design.can_swap:
+        note("Too few rows have a source, so use is not tested.")
+
+
+def _remarks(question: Question, asked: PromptFormat) -> Iterator[str]:
+    yield from (remark[0].upper() + remark[1:] for remark in question.table.texts.notes)
+    if question.form != asked:
+        yield "Each text starts with BOS, since a position would be the first token of only some."
+
+
+def ask(
+    table: TableSource,
+    model: Any = DEFAULT_MODEL,
+    tokenizer: Any = None,
+    *,
+    at: str | Sequence[str] | None = None,
+    parts: str | Sequence[str] = "block",
+    layers: Layers | None = None,
+    columns: Mapping[str, str] | None = None,
+    encoding: str | None = None,
+    keep: str | Sequence[str] | None = None,
+    join: str = "auto",
+    match: str | None = None,
+    across: str | None = None,
+    out: str | PathLike[str] | None = None,
+    name: str | None = None,
+    preset: str = "quick",
+    seed: int = 0,
+    bos: str = "tokenizer",
+    chat_template: bool = False,
+    suffix: str = "",
+    revision: str | None = None,
+    device: str = "auto",
+    dtype: str = "auto",
+    device_map: str | None = None,
+) -> Result:
+    """Does the model hold the table's label in a linear subspace, and does it use it?
+
+    `table` is a path, a DataFrame or a list of dictionaries. `model` is a hub name, a folder, or a
+    loaded model, which comes with its `tokenizer`, is called `name`, and is left as it came. The
+    other arguments are the options of `subspan ask`, which docs/ask.md describes. The same call
+    again reuses what is finished.
+    """
+    require_choice("preset", preset, PRESETS)
+    chosen_parts, positions, seed = _listed(parts) or ["block"], _listed(at), require_seed(seed)
+    for part in chosen_parts:
+        require_choice("part", part, PARTS)
+    form = PromptFormat(bos=bos, chat_template=chat_template, suffix=suffix)
+    gpu_dtype = "float16" if preset == "paper" else "auto"
+    loading = Loading(device=device, dtype=dtype, gpu_dtype=gpu_dtype, device_map=device_map)
+    named = _model(model, tokenizer, revision, name)
+    source, joining = ModelSource(named, loading, seed, encoders=True), Joining(join)
+    studied = read_study_table(
+        table, columns, positions, match, seed, encoding, across, keep, LengthGuard(source)
+    )
+    question = make_question(
+        studied, source, form, chosen_parts, layers, smoke=preset == "smoke", joining=joining
+    )
+    path = path_of(table)
+    usual = RUNS / slug(f"{path.stem if path else 'table'}-{Path(source.name).resolve().name}")
+    folder = Path(out or usual)
+    # A study that is reused may load no weights. If it does, their room is checked then.
+    needed = bytes_needed(question, source, with_weights=not (folder / MANIFEST).exists())
+    mend = "Give fewer --layers or --at, or try --dtype bfloat16 or a smaller model."
+    require_memory(needed, f"The study of {len(question.prompts)} texts", mend)
+    _announce(question)
+    keep_compiled()
+    # The probes are small, and the model may need all of a GPU.
+    with open_run(folder, "ask") as run, using(choose_devices("cpu")):
+        run.describe({"input": path.name if path else "a table in memory", "preset": preset})
+        run.describe({"changes to the input": "\n".join(_remarks(question, form))})
+        AskStages(run, question, source).run_all()
+        ensure_report(run)
+        return result_of(run)

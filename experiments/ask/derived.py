@@ -1,0 +1,123 @@
+"""The tables that follow from the finished stages of `ask`: whole tables, and the verdicts."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from experiments.ask.method.learned import overreaching
+from experiments.ask.method.transfer import judge_transfer
+from experiments.ask.method.verdicts import Context, judge_places, site_name
+from experiments.ask.report.sections import PRESENTATION
+from experiments.ask.stages import REVISION
+from experiments.method.findings import Findings
+from experiments.method.verdicts import UNABLE
+from experiments.method.vocabulary import USED
+from experiments.report.presentation import draw_report
+from experiments.run_folder.files import where
+from experiments.run_folder.folder import RunFolder
+
+_SITE_COLUMNS = ["position", "part", "layer", "head", "measure", "value", "low", "high", "logits"]
+
+
+def _joined(run: RunFolder, stages: Sequence[str], table: str) -> pd.DataFrame:
+    """The shares of a table that some stages wrote."""
+    names = {stage: f"parts/{stage}-{table}" for stage in stages}
+    written = [
+        name for at, name in names.items() if f"tables/{name}.csv" in run.finished[at]["outputs"]
+    ]
+    found = pd.concat([pd.DataFrame(), *map(run.table, written)], ignore_index=True)
+    return found.astype({"head": "Int64"}) if "head" in found else found
+
+
+def _context(run: RunFolder, behaviour: pd.DataFrame | None, checks: pd.DataFrame) -> Context:
+    untested, is_headless = None, run.finished.get("behaviour", {}).get("outputs") == {}
+    if behaviour is None:
+        untested = "the model has no head" if is_headless else "the table has no answers"
+    elif not behaviour["can_do_task"].all():
+        untested = UNABLE
+    elif "use" not in set(checks["role"]) and set(checks["position"]) != {"mean"}:
+        untested = "too few rows have a source"
+    details = run.finished["examples"]["details"]
+    return Context(untested, details["held_out"], details["not_held_out"])
+
+
+def _with_overreach(verdicts: pd.DataFrame, sites: pd.DataFrame) -> pd.DataFrame:
+    notes, flagged = [], overreaching(sites)
+    for row in verdicts.itertuples():
+        here, more = where(flagged, position=row.position, part=row.part), ""
+        if row.verdict != USED and len(here):
+            most = here.iloc[0]
+            more = (
+                f"a learned direction moves the answer by {most['value']:.2f} at "
+                f"{site_name(most)}, where the whole vector gives {most['value_whole']:z.2f}: it "
+                "can reach what the model would read, though the model writes nothing there, and "
+                "so shows no use"
+            )
+        notes.append("; ".join(filter(None, [row.note, more])))
+    return verdicts.assign(note=notes)
+
+
+def _by_value(run: RunFolder, column: str, stages: Sequence[str]) -> Findings:
+    """The verdicts within each value of one column, and the transfer between its values."""
+    checks, behaviour = (_joined(run, stages, name) for name in ("site_checks", "behaviour"))
+    contexts = {}
+    for value, rows in checks.groupby("within"):
+        own = where(behaviour, within=value) if len(behaviour) else None
+        contexts[value] = _context(run, own, rows)
+    verdicts = judge_places(checks, ["within", "position", "part"], contexts)
+    verdicts.insert(0, "across", column)
+    tables = {"value_verdicts": verdicts, "value_checks": checks, "value_behaviour": behaviour}
+    return Findings(tables | {"transfer": judge_transfer(_joined(run, stages, "transfer"))})
+
+
+def _finished_places(run: RunFolder, key: str) -> list[str]:
+    """The stages of each position and part whose probes are finished. `key` is their setting that
+    names the position."""
+    stages = {name: stage for name, stage in run.finished.items() if key in stage["settings"]}
+    kinds = ("probe-", "across-probe-")
+    probed = [stage["settings"] for name, stage in stages.items() if name.startswith(kinds)]
+    names = [name for name, stage in stages.items() if stage["settings"] in probed]
+    return sorted(
+        names, key=lambda name: (stages[name]["details"]["mean_index"], not name.startswith(kinds))
+    )
+
+
+def derive_tables(run: RunFolder) -> None:
+    """Join the finished positions and parts, in the order of the text, and judge each."""
+    stages, names = run.finished, _finished_places(run, "position")
+    checks = _joined(run, names, "site_checks")
+    sites = _joined(run, names, "sites").reindex(columns=[*_SITE_COLUMNS, "estimated"])
+    sites["estimated"] = sites["estimated"].eq(True)
+    was_scored = stages.get("behaviour", {}).get("outputs")
+    context = _context(run, run.table("behaviour") if was_scored else None, checks)
+    verdicts = _with_overreach(judge_places(checks, ["position", "part"], context), sites)
+    positions = pd.DataFrame(
+        {"position": stages[name]["settings"]["position"], **stages[name]["details"]}
+        for name in names
+    )
+    settings = stages["examples"]["settings"]
+    verdicts.insert(0, "variable", settings["variable"])
+    tables = {"sites": sites, "site_checks": checks, "verdicts": verdicts}
+    findings = Findings(tables | {"positions": positions.drop_duplicates("position")})
+    crossed = _finished_places(run, "at")
+    for column in dict.fromkeys(stages[name]["settings"]["across"] for name in crossed):
+        scored = [name for name in stages if stages[name]["settings"] == {"across": column}]
+        own = [name for name in crossed if stages[name]["settings"]["across"] == column]
+        findings.add(_by_value(run, column, [*scored, *own]))
+    findings.write(run, {key: settings[key] for key in ("model", "variable")}, derived=True)
+
+
+def ensure_report(run: RunFolder) -> Path:
+    # Checks that earlier rules made cannot be judged again, so `steer` keeps what they gave.
+    is_current = run.finished["examples"].get("revision") == REVISION
+    kept = {} if is_current else run.derived_tables()
+
+    def make() -> None:
+        for name, table in kept.items():
+            run.write_table(name, table, derived=True)
+        if is_current:
+            derive_tables(run)
+        draw_report(run, PRESENTATION)
+
+    return run.ensure_derived(make)

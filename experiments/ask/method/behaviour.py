@@ -1,0 +1,64 @@
+"""Whether the model can do the task at all, which any test of use presupposes."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool
+from scipy.stats import binom
+
+from experiments.ask.method.choices import Choices
+from experiments.ask.method.design import NO_SPLIT, TEST, Codes, Design
+from experiments.method.checks import ALPHA, by_unit
+from experiments.method.model import Differentiable
+from stats.edits import Edit, Site
+
+
+def failed_labels(is_right: Bool[np.ndarray, " chosen"], labels: Codes) -> pd.Series:
+    """The accuracy of each label that gets at most half right. Among many small labels some do so
+    by chance, so it must also fall short of the whole table's accuracy by more than that."""
+    by_label = pd.Series(is_right).groupby(labels)
+    chance = binom.cdf(by_label.sum(), by_label.size(), is_right.mean())
+    return by_label.mean()[(by_label.mean() <= 0.5) & (chance <= ALPHA / by_label.ngroups)]
+
+
+def _judged(scores: pd.DataFrame, design: Design, names: Sequence[str]) -> dict[str, object]:
+    """`scores` is indexed by the design's rows."""
+    scores = scores[design.splits[scores.index] != NO_SPLIT]
+    margins, labels = scores["margin"].to_numpy(), design.labels[scores.index]
+    groups, is_right = design.groups[scores.index], margins > 0
+    accuracy = design.interval(by_unit(is_right.astype(float), groups))
+    margin = design.interval(by_unit(margins, groups))
+    on_test = margins[scores.index.isin(design.swappable(TEST))]
+    failed = failed_labels(is_right, labels).sort_values()
+    beats_a_coin = accuracy.low > 0.5 and margin.low > 0 and on_test.sum() > 0
+    return {
+        "accuracy": accuracy.estimate,
+        "logit_difference": margin.estimate,
+        "n": len(scores),
+        "low": max(accuracy.low, 0),
+        "high": min(accuracy.high, 1),
+        "top_1": scores["top_1"].mean(),
+        "probability": scores["probability"].mean(),
+        "failed_label": names[failed.index[0]] if len(failed) else "",
+        "failed_accuracy": failed.min(),
+        "can_do_task": beats_a_coin and failed.empty,
+    }
+
+
+def measure_behaviour(
+    model: Differentiable, choices: Choices, designs: Mapping[str, Design], names: Sequence[str]
+) -> pd.DataFrame:
+    """A row for each design, under its key. Nothing is fitted, so it is over all of its rows that
+    have a foil. `names` are the labels'.
+
+    The model can do the task if the intervals of its accuracy and of its mean margin rule out a
+    coin, and it fails for no label.
+    """
+    rows, clean = np.flatnonzero([len(foil) > 0 for foil in choices.foils]), [Edit(Site(0))]
+    (margins,) = choices.margins(model, rows, clean)
+    (top_1,), (answers,) = choices.likelihoods(model, rows, choices.answers, clean)
+    probability = np.exp(answers) + np.exp(answers - margins)
+    scores = pd.DataFrame({"margin": margins, "top_1": top_1, "probability": probability}, rows)
+    has_foils = {key: at for key, at in designs.items() if (at.splits[rows] != NO_SPLIT).any()}
+    return pd.DataFrame([_judged(scores, at, names) for at in has_foils.values()], list(has_foils))

@@ -1,0 +1,199 @@
+"""Fit the label's subspace on some values of a column, and test it on another.
+
+The fitted values alone give the direction and choose the layer. If the tested value chose it, a
+direction that reverses there would be hidden behind a layer that reads nothing.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool
+from scipy.spatial.distance import cdist
+
+from experiments.ask.method.design import (
+    FIT,
+    NO_SPLIT,
+    OTHERS,
+    TEST,
+    VALIDATION,
+    BySite,
+    Design,
+    Rows,
+)
+from experiments.ask.method.effects import LEAST_EFFECT, effect_columns, effect_of
+from experiments.ask.method.probes import reading_checks
+from experiments.ask.method.shifts import Place, Shifts
+from experiments.ask.method.subspaces import fit_subspace
+from experiments.ask.method.use import Candidate, direction_checks, use_checks
+from experiments.ask.method.verdicts import claim_p, site_checks
+from experiments.method.checks import ALPHA, Check
+from experiments.method.findings import Findings
+from experiments.method.verdicts import LEAST_MARGIN
+from experiments.method.vocabulary import DECODABLE, INCONCLUSIVE, NOT_DECODABLE, REVERSED
+from experiments.run_folder.files import where
+from stats.checks import Matrix
+from stats.edits import Site
+from stats.inference import holm
+
+RowMask = Bool[np.ndarray, " row"]
+Values = Mapping[str, RowMask]
+"""The rows that have each value of the column."""
+Correct = Bool[np.ndarray, " chosen"]
+Row = dict[str, object]
+
+_BASELINES = (
+    Check("beats an untrained model", "probe", "untrained"),
+    Check("beats the words alone", "probe", "words"),
+)
+_BACKWARD = Check("move the answer the other way", "backward", smallest=LEAST_EFFECT)
+
+
+class _Reading(NamedTuple):
+    correct: Correct
+    lead: float
+    """How much nearer a row is to its label's mean than to the next, as a share of both distances.
+    It still tells layers apart where the accuracy is full."""
+
+
+def _fits(values: Values, tested: str) -> Iterator[tuple[str, RowMask]]:
+    yield from values.items()
+    if len(values) > 2:
+        yield OTHERS, ~values[tested]
+
+
+def _centred(x: Matrix, design: Design, values: Values) -> Matrix:
+    """Each value's rows less their own mean, which takes no label. A language, say, moves all of
+    its texts alike, and that would put them all on one side of any threshold."""
+    centred = x.copy()
+    for rows in values.values():
+        centred[rows] -= x[design.within(rows).rows(FIT)].mean(axis=0)
+    return centred
+
+
+def _read(x: Matrix, fitted: Design, rows: Rows) -> _Reading:
+    """Whether the nearest mean in the subspace is each row's own."""
+    subspace, labels = fit_subspace(x, fitted), fitted.labels[rows]
+    distances = cdist(x[rows] @ subspace.basis.T, subspace.means @ subspace.basis.T)
+    is_own = subspace.labels == labels[:, None]
+    own, other = (distances * is_own).sum(axis=1), np.where(is_own, np.inf, distances).min(axis=1)
+    leads = (other - own) / (other + own).clip(1e-30)
+    correct = subspace.labels[distances.argmin(axis=1)] == labels
+    return _Reading(correct, leads[is_own.any(axis=1)].mean())
+
+
+def _best_site(x: BySite, fitted: Design) -> Site:
+    return max(x, key=lambda site: _read(x[site], fitted, fitted.rows(VALIDATION)).lead)
+
+
+def _probe_cell(
+    activations: Mapping[str, BySite], words: Correct, fitted: Design, tested: Design
+) -> Iterator[Row]:
+    chosen = {name: _best_site(x, fitted) for name, x in activations.items()}
+    found = {
+        (name, site): tested.above_chance(_read(x[site], fitted, tested.rows(TEST)).correct)
+        for name, x in activations.items()
+        for site in x
+    }
+    evidence = {name: found[name, site] for name, site in chosen.items()}
+    evidence["words"] = tested.above_chance(words)
+    reading = reading_checks(evidence["probe"], chosen["probe"], tested)
+    above, below = reading.iloc[:1], reading.iloc[1:]
+    baselines = site_checks("baseline", _BASELINES, evidence, chosen["probe"], tested)
+    outcome: dict[str, Row] = {row.rival: {"passed": row.passed} for row in baselines.itertuples()}
+    outcome["probe"] = {"passed": above["passed"].item(), "p": claim_p(above)}
+    outcome["probe"]["p_reversed"] = claim_p(below)
+    for (name, site), measure in found.items():
+        row = {"layer": site.layer, "measure": name, **tested.accuracy_columns(measure)}
+        yield row | (
+            {"chosen": True, **outcome[name]} if site == chosen[name] else {"chosen": False}
+        )
+    row = {"layer": None, "measure": "words", **tested.accuracy_columns(evidence["words"])}
+    yield row | {"chosen": True, **outcome["words"]}
+
+
+def transfer_probes(
+    trained: BySite,
+    untrained: BySite,
+    words_are_right: Callable[[Design], Correct],
+    design: Design,
+    values: Values,
+) -> pd.DataFrame:
+    """For each cell, `probe` and `untrained` at every layer, and `words`. In the `chosen` rows,
+    `passed` says that the probe beats chance, or for a baseline, that the probe beats it."""
+    rows = []
+    activations = {
+        name: {site: _centred(x, design, values) for site, x in by_site.items()}
+        for name, by_site in (("probe", trained), ("untrained", untrained))
+    }
+    for tested_on, in_test in values.items():
+        tested = design.within(in_test)
+        for fitted_on, in_fit in _fits(values, tested_on):
+            is_used = np.where(design.splits == TEST, in_test, in_fit)
+            both = replace(design, splits=np.where(is_used, design.splits, NO_SPLIT))
+            found = _probe_cell(activations, words_are_right(both), design.within(in_fit), tested)
+            cell = {"fitted_on": fitted_on, "tested_on": tested_on}
+            rows += [cell | row | {"chance": tested.chance} for row in found]
+    return pd.DataFrame(rows).astype({"layer": "Int64"})
+
+
+def _swap_cell(fitted: Shifts, tested: Shifts) -> Iterator[Row]:
+    chosen = fitted.best("shift") or fitted.sites[-1]
+    candidate, design = Candidate(tested, chosen, fitted.subspaces[chosen]), tested.design
+    wanted = [*(("shift", site) for site in tested.sites), ("subspace", chosen), ("random", chosen)]
+    edits = [tested.edit(name, at, candidate.rows, fitted.subspaces[at]) for name, at in wanted]
+    clean, found = tested.choices.drops(tested.place.model, candidate.rows, edits)
+    drops = dict(zip(wanted, found, strict=True))
+    use = where(direction_checks(candidate), role="use")
+    evidence = {"backward": effect_of(-drops["shift", chosen], clean, design)}
+    backward = candidate.checks("use", [_BACKWARD], evidence)
+    works = use["passed"].all() and chosen.layer != tested.place.last_block
+    outcome = {
+        "shift": {"passed": works, "p": claim_p(use), "p_reversed": claim_p(backward)},
+        "subspace": {"passed": works},
+        "random": {"passed": where(use, rival="random")["passed"].item()},
+    }
+    for (name, site), values in drops.items():
+        row = {"layer": site.layer, "measure": name, **effect_columns(values, clean, design)}
+        yield row | ({"chosen": True, **outcome[name]} if site == chosen else {"chosen": False})
+
+
+def transfer_swaps(
+    place: Place, sites: Sequence[Site], design: Design, values: Values, able: Sequence[str]
+) -> Findings:
+    """The table `transfer`, with `shift` at every layer, and `subspace` and `random` at the chosen
+    one. And `site_checks`, with each value's own test of use. Only the values that are `able` to
+    be swapped are tested."""
+    own = {
+        value: Shifts(place, sites, design.within(rows))
+        for value, rows in values.items()
+        if design.within(rows).can_swap
+    }
+    findings = Findings()
+    for tested_on in able:
+        rows = []
+        for fitted_on, in_fit in _fits(values, tested_on):
+            if (within := design.within(in_fit)).can_swap:
+                fitted = own.get(fitted_on) or Shifts(place, sites, within)
+                cell = {"fitted_on": fitted_on, "tested_on": tested_on}
+                rows += [cell | row for row in _swap_cell(fitted, own[tested_on])]
+        checks = use_checks(own[tested_on]).assign(within=tested_on)
+        findings.add(Findings({"transfer": pd.DataFrame(rows), "site_checks": checks}))
+    return findings
+
+
+def judge_transfer(table: pd.DataFrame) -> pd.DataFrame:
+    """Adds the `verdict` on each cell's probe, and marks a shift that is reversed. Holm's
+    correction is over the cells, positions and parts of a column."""
+    table = table.assign(verdict="")
+    for (_, measure), rows in table.dropna(subset="p").groupby(["across", "measure"]):
+        passes, reverses = (holm(rows[name].tolist()) <= ALPHA for name in ("p", "p_reversed"))
+        table.loc[rows.index, "passed"] = rows["passed"].eq(True) & passes
+        if measure == "probe":
+            is_ruled_out = rows["high"] - rows["chance"] < LEAST_MARGIN
+            words = np.select([passes, is_ruled_out], [DECODABLE, NOT_DECODABLE], INCONCLUSIVE)
+            table.loc[rows.index, "verdict"] = words
+        table.loc[rows.index[reverses], "verdict"] = REVERSED
+    return table

@@ -1,0 +1,210 @@
+"""From a user's table and options to all that the study needs. Mistakes are refused here, before
+any weights are loaded."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from experiments.ask.method.choices import Choices
+from experiments.ask.method.design import BySite, Codes, Design
+from experiments.ask.method.rivals import Rival
+from experiments.ask.method.shifts import Place
+from experiments.ask.method.use import origin_sites
+from experiments.language_models.joining import Answered
+from experiments.language_models.language_model import ModelSource
+from experiments.language_models.loading import Layers, choose_layers, evenly_spaced
+from experiments.tables.across import Across, read_across
+from experiments.tables.audit import audit_table
+from experiments.tables.positions import (
+    MEAN,
+    Positions,
+    default_positions,
+    find_positions,
+    on_first_token,
+    quoted_ends,
+)
+from experiments.tables.rivals import find_rivals
+from experiments.tables.rows import LabelledTexts, read_texts
+from experiments.tables.splits.dealing import Grouping, foil_texts, make_design, make_groups
+from experiments.tables.tokens import Prompt, tokenize_answers, tokenize_texts
+from llm_bridge.forward.sites import Sites
+from llm_bridge.loading.continuations import BY_TYPOGRAPHY, Joining
+from llm_bridge.loading.models import build_empty
+from llm_bridge.loading.prompts import PromptFormat
+from llm_bridge.model import HookedModel
+from llm_bridge.stimuli.table import TableSource
+from stats.edits import Site
+from stats.errors import InputError
+from stats.inputs import Ragged
+
+_LAYERS, _SMOKE_LAYERS = 16, 2
+
+
+@dataclass(frozen=True)
+class StudyTable:
+    """All that is known without a model."""
+
+    texts: LabelledTexts
+    design: Design
+    grouping: Grouping
+    foils: list[str] | None
+    rivals: Sequence[Rival]
+    position_names: Sequence[str]
+    quoted_ends: Mapping[str, Sequence[int]]
+    audit: pd.DataFrame
+    across: Across | None = None
+
+    def rivals_in(self, design: Design) -> Sequence[Rival]:
+        """`design` is the whole one, or that within a value of --across."""
+        return find_rivals(self.texts, design, self.foils, self.position_names)
+
+
+@dataclass(frozen=True)
+class Question:
+    table: StudyTable
+    written: Sequence[Prompt]
+    joining: Joining
+    choices: Choices | None
+    positions: Positions
+    sites: Mapping[str, Sequence[Site]]
+    """By part."""
+    layers: Sequence[int]
+    refine: bool
+    """Whether learned subspaces go beyond their closed form."""
+    form: PromptFormat
+
+    @cached_property
+    def prompts(self) -> Ragged:
+        return [prompt.ids for prompt in self.written]
+
+    def answered(self, source: ModelSource) -> Iterator[Answered]:
+        """Each text with its answer, and with its foil."""
+        if self.table.foils is None:
+            return
+        rows = zip(self.written, self.table.texts.table["answer"], self.table.foils, strict=True)
+        for prompt, *answers in rows:
+            mask = prompt.last if source.is_encoder else None
+            yield from (Answered(prompt.lead, prompt.ids, at, mask) for at in answers if at)
+
+    def joined(self, joining: Joining, source: ModelSource) -> "Question":
+        """With the answers and foils as that spells them."""
+        if self.table.foils is None:
+            return self
+        table, foils = self.table.texts.table, self.table.foils
+        choices = make_choices(table, foils, self.written, source, joining)
+        return replace(self, joining=joining, choices=choices)
+
+    @property
+    def sites_to_read(self) -> list[Site]:
+        studied = [site for of_part in self.sites.values() for site in of_part]
+        return list(dict.fromkeys([*studied, *origin_sites(studied)]))
+
+    def tokens_at(self, position: str) -> Codes | None:
+        if position == MEAN:
+            return None
+        places = zip(self.prompts, self.positions[position], strict=True)
+        return np.array([ids[at] for ids, (at,) in places])
+
+    def place(self, model: HookedModel, position: str, x: BySite) -> Place:
+        """`x` has the `sites_to_read` at that position."""
+        assert self.choices
+        there = replace(self.choices, positions=np.concatenate(self.positions[position]))
+        is_stated = not {"foil", "pair"}.isdisjoint(self.table.texts.table)
+        return Place(model, there, x, self.table.rivals_in, model.depth - 1, is_stated)
+
+
+def read_study_table(
+    source: TableSource,
+    columns: Mapping[str, str] | None,
+    positions: Sequence[str],
+    match: str | None,
+    seed: int,
+    encoding: str | None = None,
+    across: str | None = None,
+    keep: str | Sequence[str] | None = None,
+    on_text: Callable[[str, int], None] = lambda text, row: None,
+) -> StudyTable:
+    used = [*positions, *filter(None, [match, across])]
+    texts = read_texts(source, columns, used, encoding, keep, on_text)
+    if match and "pair" in texts.table:
+        raise InputError("--match draws sources, and this table's pairs already name them.")
+    ends, grouping = quoted_ends(texts, positions), make_groups(texts)
+    # A source with another value of `across` would bring that value along.
+    design = make_design(texts, grouping.groups, match or across, seed)
+    foils = foil_texts(texts.table, design) if "answer" in texts.table else None
+    rivals = find_rivals(texts, design, foils, positions)
+    audit = audit_table(texts.table, design, grouping, rivals)
+    values = read_across(texts, across, design) if across else None
+    return StudyTable(texts, design, grouping, foils, rivals, positions, ends, audit, values)
+
+
+def make_choices(
+    table: pd.DataFrame,
+    foil_of_row: Sequence[str],
+    prompts: Sequence[Prompt],
+    source: ModelSource,
+    joining: Joining,
+) -> Choices:
+    answers = tokenize_answers(table["answer"], prompts, source, "answer", joining)
+    foils = tokenize_answers(pd.Series(foil_of_row, table.index), prompts, source, "foil", joining)
+    for row, answer, foil in zip(table.index, answers, foils, strict=True):
+        shorter = min(len(answer), len(foil))
+        if foil and answer[:shorter] == foil[:shorter]:
+            raise InputError(
+                f"In row {row}, the tokens of the answer or the foil begin the other, which is "
+                "then never likelier. End both with the same sign, such as a full stop."
+            )
+    ids, last = [prompt.ids for prompt in prompts], np.array([prompt.last for prompt in prompts])
+    return Choices(ids, answers, foils, last, masks=last if source.is_encoder else None)
+
+
+def _sites(
+    source: ModelSource, parts: Sequence[str], layers: Sequence[int]
+) -> dict[str, list[Site]]:
+    """A part that the model lacks is refused, by the shape of a model that has no weights."""
+    found, sites = Sites(build_empty(source.config)), {}
+    for part in parts:
+        for layer in layers:
+            found.width(Site(layer, part, 0 if part == "head" else None))
+        heads: Sequence[int | None] = range(found.heads) if part == "head" else [None]
+        sites[part] = [Site(layer, part, head) for layer in layers for head in heads]
+    return sites
+
+
+def _located(
+    studied: StudyTable, source: ModelSource, form: PromptFormat
+) -> tuple[list[Prompt], Positions, PromptFormat]:
+    """A first token's activation is huge. So if a position is that token in only some texts, a
+    BOS takes its place."""
+    table = studied.texts.table
+    prompts = tokenize_texts(table["text"], source, form, has_answers=studied.foils is not None)
+    names = studied.position_names or default_positions(table, prompts)
+    positions = find_positions(names, table, prompts, studied.quoted_ends)
+    is_mixed = any(on_first_token(tokens) is not None for tokens in positions.values())
+    has_bos = source.tokenizer.bos_token_id is not None and not source.is_encoder
+    if is_mixed and has_bos and form.bos == "tokenizer":
+        return _located(studied, source, replace(form, bos="always"))
+    return prompts, positions, form
+
+
+def make_question(
+    studied: StudyTable,
+    source: ModelSource,
+    form: PromptFormat,
+    parts: Sequence[str],
+    layers: Layers | None,
+    *,
+    smoke: bool,
+    joining: Joining = BY_TYPOGRAPHY,
+) -> Question:
+    default_layers = evenly_spaced(source.depth, _SMOKE_LAYERS if smoke else _LAYERS)
+    chosen = choose_layers(layers, source.depth, default_layers)
+    prompts, positions, form = _located(studied, source, form)
+    sites = _sites(source, parts, chosen)
+    if studied.across and set(parts) == {"head"}:
+        raise InputError("--across takes no single heads. Add another part, such as block.")
+    question = Question(studied, prompts, joining, None, positions, sites, chosen, not smoke, form)
+    return question.joined(joining, source)

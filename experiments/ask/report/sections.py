@@ -1,0 +1,184 @@
+"""The report of `ask`: its opening, the evidence, and the method."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import pandas as pd
+
+from experiments.ask.method.learned import overreaching
+from experiments.ask.method.verdicts import RULE, site_name
+from experiments.ask.report import figures
+from experiments.ask.report.answer import PART_NAMES, answer, joins, main_part
+from experiments.ask.report.transfer import transfer_sections
+from experiments.console import with_interval
+from experiments.method.vocabulary import EARLIER_RULES, has_earlier_rules
+from experiments.report.dose import dose_sections
+from experiments.report.page import Opening, Section, Tables
+from experiments.report.presentation import Presentation
+from experiments.report.wording import layer_list
+from experiments.run_folder.files import where
+from experiments.run_folder.folder import unique_slug
+
+_MAP = (
+    "Each row is a position, named with its token in the sample text. A dark blue cell shows that "
+    "a linear probe reads the label there. A dark red one, where there are swaps, shows that "
+    "shifting a text toward another label there changes the model's answer. In the last layer, "
+    "that can set the answer directly, and so shows no use."
+)
+_METHOD = (
+    "The groups are dealt into three splits. The label's subspace is the span of the differences "
+    "between the labels' mean activations in the first, and never sees the model's output. The "
+    "second chooses the layer, and the third gives every number shown. A swap replaces a text's "
+    "part in the subspace by that of its source, a text with another label. A shift adds the mean "
+    "of the source's label less that of the text's own, and the verdict rests on it. The margin is "
+    "the log-probability of the answer less that of the foil, and an effect is the margin's drop "
+    "over twice its clean value. A probe is a logistic regression, fitted and chosen on the first "
+    "two splits. Near-copies stay in one split, and so does each word that carries the label."
+)
+_LEARNED = (
+    "At these sites a learned direction moves the answer, although swapping the whole vector does "
+    "far less. The search finds a direction halfway between one that differs with the label and "
+    "one that later layers would read. Swapping along it writes into the second, where the model "
+    "itself puts nothing about the label. So it shows what a site can be made to do, and earns no "
+    "verdict."
+)
+
+
+def short_verdicts(verdicts: pd.DataFrame) -> pd.DataFrame:
+    shown = verdicts.assign(site=[site_name(row) for _, row in verdicts.iterrows()])
+    return shown.filter(
+        ["across", "within", "position", "part", "site", "verdict", "origin", "note"]
+    )
+
+
+def _runs(tables: Tables) -> dict[str, Tables]:
+    """A sweep gathers several runs, which it tells apart by `model`."""
+    return {
+        model: {
+            name: rows
+            for name, table in tables.items()
+            if "model" in table and len(rows := where(table, model=model))
+        }
+        for model in tables["examples"]["model"].unique()
+    }
+
+
+def opening(tables: Tables) -> Opening:
+    runs = _runs(tables)
+    model, first = next(iter(runs.items()))
+    if "verdicts" not in first:
+        return Opening(answer(first))
+    sample = first["examples"].iloc[0]
+    facts = {"model": "\n".join(runs), "sample text": f"{sample['text']:.300}"}
+    facts["its label"] = sample["label"]
+    if sample.get("answer_tokens"):
+        facts["its answer's tokens"] = sample["answer_tokens"]
+    if "join" in sample:
+        deciders = " and ".join(first["examples"]["joined_by"].unique())
+        facts["answers are joined"] = f"{joins(first['examples'])}, as decided by {deciders}"
+    facts["layers"] = layer_list(first["sites"]["layer"])
+    facts["parts"] = ", ".join(first["verdicts"]["part"].unique())
+    figure = ("map", partial(figures.site_map, first, main_part(first)))
+    if len(runs) == 1:
+        return Opening(answer(first), facts, figure, _MAP)
+    sentences = [f"This gathers {len(runs)} runs, of which the first is {model}.", *answer(first)]
+    return Opening(sentences, facts, figure, _MAP)
+
+
+def _head_sections(tables: Tables, suffix: str) -> Iterator[Section]:
+    for position, rows in where(tables["sites"], part="head").groupby("position", sort=False):
+        exact = rows[~rows["estimated"] & rows["logits"].notna()]
+        text, table = "The balanced accuracy of a probe on each head's output.", None
+        if len(exact):
+            text = (
+                "The map has the effect of swapping each whole head. The heads in the table were "
+                "measured exactly, and the others are estimates from gradients."
+            )
+            named = exact.assign(site=[site_name(row) for _, row in exact.iterrows()])
+            table = named.pivot_table("value", "site", "measure", sort=False)
+            table = table.sort_values("whole", ascending=False).reset_index()
+        figure = (
+            f"heads_{unique_slug(position)}{suffix}",
+            partial(figures.head_map, tables, position),
+        )
+        yield Section(f"Heads at {position}{suffix}", text, table, figure)
+
+
+def _part_sections(tables: Tables, part: str, suffix: str) -> Iterator[Section]:
+    yield Section(
+        f"Reading the label from {PART_NAMES[part]}{suffix}",
+        "A probe above chance shows that the label can be read. Where the untrained model does as "
+        "well, the tokens alone give it away. Bands are 95% intervals over test groups.",
+        figure=(f"probes_{part}{suffix}", partial(figures.curves, tables, part, effects=False)),
+    )
+    if len(where(tables["sites"], part=part, measure="subspace")):
+        yield Section(
+            f"Swapping the label in {PART_NAMES[part]}{suffix}",
+            "Where the label's subspace matches the whole vector, it carries all that the site "
+            "passes on. The shift leaves out all but the label. The two controls should stay near "
+            "0. Erasing sets the subspace to the labels' common mean, and so gives about half the "
+            "effect of a swap.",
+            figure=(f"swaps_{part}{suffix}", partial(figures.curves, tables, part, effects=True)),
+        )
+
+
+def _evidence(tables: Tables, suffix: str) -> Iterator[Section]:
+    rule = EARLIER_RULES if has_earlier_rules(tables["verdicts"]) else RULE
+    yield Section(f"Verdicts{suffix}", rule, short_verdicts(tables["verdicts"]))
+    if "value_verdicts" in tables:
+        text = "The same study, on the rows of each value by themselves."
+        yield Section(f"Verdicts by value{suffix}", text, short_verdicts(tables["value_verdicts"]))
+    if "behaviour" in tables:
+        behaviour = pd.concat([tables["behaviour"], tables.get("value_behaviour")])
+        shown = ["within", "accuracy", "logit_difference", "top_1", "probability", "n"]
+        yield Section(
+            f"Can the model do the task?{suffix}",
+            "How often it prefers the answer to the foil, and by how many logits; how often the "
+            "answer is its first choice; and the probability that it gives the two together.",
+            behaviour.assign(accuracy=with_interval(behaviour, "accuracy")).filter(
+                [*shown, "can_do_task"]
+            ),
+        )
+    yield from transfer_sections(tables, suffix)
+    yield from dose_sections(tables)
+    parts = tables["verdicts"]["part"].unique()
+    for part in parts[parts != "head"]:
+        if part != main_part(tables):
+            figure = (f"map_{part}{suffix}", partial(figures.site_map, tables, part))
+            yield Section(f"The map of {PART_NAMES[part]}{suffix}", _MAP, figure=figure)
+        yield from _part_sections(tables, part, suffix)
+    yield from _head_sections(tables, suffix)
+    if len(flagged := overreaching(tables["sites"])):
+        table = flagged.assign(site=[site_name(row) for _, row in flagged.iterrows()])
+        table = table[["position", "part", "site", "value", "value_whole"]]
+        table = table.rename(columns={"value": "learned", "value_whole": "whole vector"})
+        yield Section(f"Why a learned direction earns nothing{suffix}", _LEARNED, table)
+    checks = tables["site_checks"]
+    checks = checks.assign(margin=with_interval(checks, "margin"))
+    yield Section(
+        f"Every check{suffix}",
+        "A margin is a measure less its baseline, with a 95% interval over test groups. These "
+        "p-values are not yet corrected.",
+        checks[["position", "part", "layer", "check", "margin", "p", "passed"]],
+        folded=True,
+    )
+
+
+def sections(tables: Tables) -> Iterator[Section]:
+    runs = _runs(tables)
+    for model, run in runs.items():
+        suffix = f": {model}" if len(runs) > 1 else ""
+        if suffix and "verdicts" in run:
+            figure = (f"map{suffix}", partial(figures.site_map, run, main_part(run)))
+            yield Section(f"The answer{suffix}", " ".join(answer(run)), figure=figure)
+        if "verdicts" in run:
+            yield from _evidence(run, suffix)
+        yield Section(
+            f"The table{suffix}",
+            "What was found in the table before any model ran.",
+            run["audit"][["finding", "detail"]],
+        )
+    yield Section("Method", _METHOD)
+
+
+PRESENTATION = Presentation(opening, sections)

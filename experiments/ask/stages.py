@@ -1,0 +1,289 @@
+"""The stages that fill the run folder of `ask`. Each position and part has its own, so that a
+later command can add more."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from functools import cached_property, partial
+from itertools import product
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from experiments.ask.method.behaviour import measure_behaviour
+from experiments.ask.method.choices import Choices
+from experiments.ask.method.design import SPLIT_NAMES, BySite, Design
+from experiments.ask.method.learned import search_rows
+from experiments.ask.method.probes import probe_sites
+from experiments.ask.method.shifts import Place
+from experiments.ask.method.subspaces import fit_subspace
+from experiments.ask.method.swaps import swap_sites
+from experiments.ask.method.transfer import transfer_probes, transfer_swaps
+from experiments.ask.question import Question
+from experiments.ask.reading import read_positions, require_like_tokens
+from experiments.ask.saved import subspace_arrays, subspace_file
+from experiments.console import note
+from experiments.language_models.joining import ensure_joining
+from experiments.language_models.language_model import ModelSource
+from experiments.method.findings import Findings
+from experiments.method.model import Model
+from experiments.run_folder.files import digest
+from experiments.run_folder.folder import RunFolder, Stage, unique_slug
+from experiments.tables.audit import words_are_right
+from experiments.tables.positions import MEAN
+from llm_bridge.loading.models import has_head
+from stats.edits import Site
+from stats.inputs import Ragged
+
+REVISION = 2  # of the stage `examples`, on which all the others hang
+
+Measuring = Callable[[str, str], Findings]
+"""Of a position and a part."""
+
+
+def token_digest(prompts: Ragged, choices: Choices | None) -> str:
+    return digest(prompts, choices and (choices.answers, choices.foils))
+
+
+def position_digest(tokens: Sequence[np.ndarray]) -> str:
+    return digest([at.tolist() for at in tokens])
+
+
+class AskStages:
+    def __init__(self, run: RunFolder, question: Question, source: ModelSource) -> None:
+        self._run, self._question, self._source = run, question, source
+        self._labels = {"model": source.name, "variable": question.table.texts.variable}
+        self._sites = [site for of_part in question.sites.values() for site in of_part]
+        self._stage = partial(Stage, seed=question.table.design.seed, device=str(source.device))
+
+    def _read(self, model: Model, sites: Sequence[Site]) -> dict[str, BySite]:
+        return read_positions(model, self._question.prompts, self._question.positions, sites)
+
+    @cached_property
+    def _gradients(self) -> dict[str, BySite]:
+        """What the learned subspaces start from, at every position that is edited."""
+        question, model = self._question, self._source.trained()
+        assert question.choices
+        edited = {
+            name: np.concatenate(at) for name, at in question.positions.items() if name != MEAN
+        }
+        rows = search_rows(question.table.design)
+        found = question.choices.gradients_at(model, rows, self._sites, list(edited.values()))
+        return dict(zip(edited, found, strict=True))
+
+    @cached_property
+    def _trained(self) -> dict[str, BySite]:
+        question = self._question
+        read = self._read(self._source.trained(), question.sites_to_read)
+        require_like_tokens(read, question.positions, question.table.texts.table.index)
+        return read
+
+    @cached_property
+    def _untrained(self) -> dict[str, BySite]:
+        return self._read(self._source.untrained(), self._sites)
+
+    def _at(self, activations: Mapping[str, BySite], position: str, part: str) -> BySite:
+        return {site: activations[position][site] for site in self._question.sites[part]}
+
+    def _ensure_examples(self) -> None:
+        question, design, choices = (
+            self._question,
+            self._question.table.design,
+            self._question.choices,
+        )
+        table = question.table.texts.table
+        row_numbers = pd.array([*table.index, None], "Int64")  # NO_SOURCE picks the last
+        examples = table.assign(
+            row=table.index,
+            label_code=design.labels,
+            split=np.take(SPLIT_NAMES, design.splits),
+            unit_of_resampling=design.groups,
+            source_row=row_numbers[design.sources],
+            same_label_row=row_numbers[design.same_label_sources],
+            tokens=[len(ids) for ids in question.prompts],
+            chance=design.chance,
+        )
+        if choices:
+            spell = self._source.tokenizer.decode
+            examples["answer_tokens"] = [repr([spell(at) for at in ids]) for ids in choices.answers]
+            leads = [prompt.lead for prompt in question.written]
+            examples["join"] = list(map(question.joining.name, leads, table["answer"]))
+            examples["joined_by"] = list(map(question.joining.decided_by, leads, table["answer"]))
+            first = examples.iloc[0]
+            note(f"The answer of row {first['row']} is tokenised as {first['answer_tokens']}")
+        if choices and choices.masks is not None:
+            examples["mask_index"] = choices.masks
+        findings = Findings({"examples": examples, "audit": question.table.audit})
+        stage = self._stage(
+            name="examples",
+            settings={**self._labels, "dtype": self._source.dtype},
+            inputs={
+                "model": self._source.version,
+                "table": digest(examples.to_dict("list")),
+                "tokens": token_digest(question.prompts, choices),
+            },
+            outputs=["tables/examples.csv", "tables/audit.csv"],
+            revision=REVISION,
+        )
+
+        def write() -> dict[str, str]:
+            findings.write(self._run, self._labels)
+            grouping = question.table.grouping
+            held = {"held_out": grouping.held_out, "not_held_out": grouping.not_held_out}
+            return held | self._source.whereabouts
+
+        self._run.ensure(stage, write)
+
+    def _record_format(self) -> None:
+        """What `steer` and `compare` need to load the model and write the texts once more."""
+        settings = asdict(self._question.form) | {
+            "headers": dict(self._question.table.texts.headers),
+            "depth": self._source.depth,
+            "join": self._question.joining.join,
+            "overruled": sorted(self._question.joining.overruled),
+            "loaded": self._source.given is not None,
+        }
+        stage = self._stage(name="format", settings=settings, needs=["examples"], outputs=[])
+        if not self._run.read_only:
+            self._run.ensure(stage, lambda: None)
+
+    @property
+    def _values(self) -> dict[str, Design]:
+        """The design within each value of --across."""
+        table = self._question.table
+        assert table.across
+        return {value: table.design.within(rows) for value, rows in table.across.values.items()}
+
+    def _behaviour(
+        self, name: str, table: str, designs: Mapping[str, Design], settings: dict[str, str]
+    ) -> list[str]:
+        """The keys of the designs whose task the model can do, and whose rows can be swapped."""
+        choices, names = (
+            self._question.choices,
+            sorted(set(self._question.table.texts.table["label"])),
+        )
+        if choices is None:
+            return []
+
+        def compute() -> None:
+            if not has_head(self._source.trained().module):
+                return
+            found = measure_behaviour(self._source.trained(), choices, designs, names)
+            found = found.assign(within=found.index) if settings else found
+            Findings({table: found}).write(self._run, settings | self._labels)
+
+        outputs = [f"tables/{table}.csv"]
+        stage = self._stage(name=name, settings=settings, needs=["examples"], outputs=outputs)
+        if not self._run.ensure(stage, compute)["outputs"]:
+            return []
+        found = self._run.table(table)
+        able = found.get("within", pd.Series(list(designs)))[found["can_do_task"]]
+        return [key for key in able if designs[key].can_swap]
+
+    def _place(self, position: str) -> Place:
+        return self._question.place(self._source.trained(), position, self._trained[position])
+
+    def _swap(self, position: str, part: str) -> Findings:
+        question, gradients = self._question, self._gradients[position]
+        place, sites = self._place(position), question.sites[part]
+        return swap_sites(place, sites, gradients, question.table.design, refine=question.refine)
+
+    def _swap_across(self, able: Sequence[str], position: str, part: str) -> Findings:
+        table, sites = self._question.table, self._question.sites[part]
+        assert table.across
+        return transfer_swaps(self._place(position), sites, table.design, table.across.values, able)
+
+    def _probe_within(self, design: Design, position: str, part: str) -> Findings:
+        trained, untrained = (self._at(x, position, part) for x in (self._trained, self._untrained))
+        words = words_are_right(self._question.table.texts.table["text"], design)
+        return probe_sites(trained, untrained, words, self._question.tokens_at(position), design)
+
+    def _probe(self, position: str, part: str) -> Findings:
+        design = self._question.table.design
+        findings = self._probe_within(design, position, part)
+        for site, x in self._at(self._trained, position, part).items():
+            findings.arrays |= subspace_arrays(site, fit_subspace(x, design))
+        return findings
+
+    def _probe_across(self, position: str, part: str) -> Findings:
+        table = self._question.table
+        assert table.across
+        trained, untrained = (self._at(x, position, part) for x in (self._trained, self._untrained))
+        words = partial(words_are_right, table.texts.table["text"])
+        cells = transfer_probes(trained, untrained, words, table.design, table.across.values)
+        findings = Findings({"transfer": cells})
+        for value, design in self._values.items():
+            checks = self._probe_within(design, position, part).tables["site_checks"]
+            findings.add(Findings({"site_checks": checks.assign(within=value)}))
+        return findings
+
+    def _ensure_each(
+        self, kind: str, positions: Sequence[str], measure: Measuring, across: str | None = None
+    ) -> None:
+        """A stage for each position and part, which writes its share of the tables."""
+        parts = [part for part in self._question.sites if not (across and part == "head")]
+        for position, part in product(positions, parts):
+            name = f"{kind}-{part}-{unique_slug(position)}"
+            settings, tables = {"position": position, "part": part}, ["sites", "site_checks"]
+            arrays = subspace_file(position, part) if kind == "probe" and not across else None
+            if across:
+                name = f"across-{kind}-{unique_slug(across)}-{part}-{unique_slug(position)}"
+                settings = {"across": across, "at": position, "part": part}
+                tables = ["transfer", "site_checks"]
+            inputs = {"position": position_digest(self._question.positions[position])}
+            if kind == "swap":  # a column that --at names can be the label's own wording
+                inputs["rivals"] = digest([at.may_be_label for at in self._question.table.rivals])
+            stage = self._stage(
+                name=name,
+                settings=settings,
+                inputs=inputs,
+                needs=["plan"],
+                outputs=[f"tables/parts/{name}-{table}.csv" for table in tables]
+                + ([arrays] if arrays else []),
+            )
+            labels = ({"across": across} if across else {}) | {"position": position, "part": part}
+            self._run.ensure(stage, partial(self._write, name, arrays, measure, labels))
+
+    def _write(
+        self, name: str, arrays: str | None, measure: Measuring, labels: dict[str, str]
+    ) -> dict[str, Any]:
+        position = labels["position"]
+        findings, tokens = measure(position, labels["part"]), self._question.positions[position]
+        findings.tables = {f"parts/{name}-{at}": table for at, table in findings.tables.items()}
+        findings.write(self._run, labels | self._labels, arrays=arrays)
+        first = [self._question.prompts[0][at] for at in tokens[0]]
+        return {
+            "token": "" if position == MEAN else self._source.tokenizer.decode(first),
+            "mean_index": -1 if position == MEAN else float(np.concatenate(tokens).mean()),
+        }
+
+    def run_all(self) -> None:
+        """The swaps come before the probes, whose control takes the trained model's place."""
+        source, question, across = self._source, self._question, self._question.table.across
+        source.adopt_dtype(self._run, "examples")
+        source.expect_control()
+        joining = ensure_joining(self._run, source, question.joining, question.answered(source))
+        if joining != question.joining:
+            question = self._question = question.joined(joining, source)
+        self._ensure_examples()
+        self._record_format()
+        is_able = self._behaviour("behaviour", "behaviour", {"": question.table.design}, {})
+        if question.choices and question.table.design.can_swap and not is_able:
+            scope = "only values that it can do are swapped" if across else "nothing is swapped"
+            note(f"{self._source.name} cannot do the task, so {scope}.")
+        # All of them hang on this stage, so that one table never mixes different layers.
+        settings = {"layers": question.layers, "refine": question.refine}
+        plan = self._stage(name="plan", settings=settings, needs=["examples"], outputs=[])
+        self._run.ensure(plan, lambda: None)
+        edited = [position for position in question.positions if position != MEAN]
+        if is_able:
+            self._ensure_each("swap", edited, self._swap)
+        if across:
+            name, column = f"across-task-{unique_slug(across.column)}", across.column
+            table = f"parts/{name}-behaviour"
+            if able := self._behaviour(name, table, self._values, {"across": column}):
+                self._ensure_each("swap", edited, partial(self._swap_across, able), column)
+        self._ensure_each("probe", list(question.positions), self._probe)
+        if across:
+            self._ensure_each("probe", list(question.positions), self._probe_across, across.column)
+        self._source.release()

@@ -1,0 +1,270 @@
+"""The stages that fill a language model's run folder."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from experiments.console import note, progress
+from experiments.fars.causal.ablate import ablate_form
+from experiments.fars.causal.answers import Questions
+from experiments.fars.causal.donors import Rows, find_donors
+from experiments.fars.causal.effects import Measured, Recording
+from experiments.fars.causal.patch import SHARED_ENDING, patch_pair, replace_whole
+from experiments.fars.causal.unembedding import unembedding_overlap
+from experiments.fars.design import Activations, Design, DesignError
+from experiments.fars.geometry.full_space import surface_features
+from experiments.fars.options import Options
+from experiments.fars.settings import REVISIONS
+from experiments.fars.stages import array_stages
+from experiments.fars.stages.answer_stages import AnswerStages
+from experiments.fars.stages.array_stages import stage_name
+from experiments.fars.stages.token_reuse import token_digest, token_inputs
+from experiments.language_models.joining import ensure_joining
+from experiments.language_models.language_model import Loaded, ModelSource
+from experiments.language_models.loading import choose_layers, evenly_spaced
+from experiments.language_models.memory import require_memory
+from experiments.run_folder.files import write_arrays
+from experiments.run_folder.folder import RunFolder, Stage
+from experiments.run_folder.pieces import Keep, Piece, keep_nothing
+from llm_bridge.last_token import read_last_tokens
+from llm_bridge.model import HookedModel
+from llm_bridge.stimuli.stimulus import digest
+from stats.errors import InputError
+from stats.inputs import Inputs, Ragged
+
+PAPER_PAIRS = ("en-math", "en-zh", "en-code", "code-math")
+
+_TEXTS_A_PIECE = 128
+_SHARE_TO_RECALL = 0.25  # of the free memory
+
+
+def choose_pairs(design: Design, options: Options) -> Sequence[str]:
+    """The pairs asked for. By default the paper's, or else the first form into a few others."""
+    for pair in options.pairs:
+        find_donors(design, pair, options.settings)
+    if options.pairs:
+        return options.pairs
+    if {"en", "zh", "code", "math"} <= set(design.forms):
+        return PAPER_PAIRS
+    return [f"{design.forms[0]}-{form}" for form in design.forms[1 : 1 + len(PAPER_PAIRS)]]
+
+
+def _pieces(prompts: Ragged) -> dict[int, Rows]:
+    """They are the same in every run, so that a resumed one gives the same values."""
+    order = np.argsort([-len(ids) for ids in prompts], kind="stable")
+    starts = range(0, len(order), _TEXTS_A_PIECE)
+    return {start: order[start : start + _TEXTS_A_PIECE] for start in starts}
+
+
+def _extract(model: HookedModel, prompts: Ragged, keep: Keep = keep_nothing) -> Activations:
+    def piece_of(rows: Rows) -> Piece:
+        return {"x": read_last_tokens(model, [prompts[row] for row in rows])}
+
+    model.may_batch(Inputs.at_last_tokens(prompts))  # one check, and not one for each piece
+    activations = np.empty(0, dtype=np.float32)
+    with progress("Extracting", len(prompts)) as advance:
+        for start, rows in _pieces(prompts).items():
+            piece = keep(start, partial(piece_of, rows))["x"]
+            if start == 0:
+                activations = np.empty((len(prompts), *piece.shape[1:]), dtype=np.float32)
+            activations[rows] = piece
+            advance(len(rows))
+    return activations
+
+
+class ModelStages:
+    """Checks the model, texts, pairs and layers when made, so before any folder is touched."""
+
+    def __init__(self, model: str | Loaded, options: Options, design: Design) -> None:
+        settings = options.settings
+        self.design, self.settings, self.options = design, settings, options
+        self.pairs = choose_pairs(design, options)
+        self.targets = [design.split_pair(pair)[1] for pair in self.pairs]
+        self.source = ModelSource(model, options.loading, settings.seed)
+        default_layers = evenly_spaced(self.source.depth, settings.patch_layers)
+        self.layers = choose_layers(options.layers, self.source.depth, default_layers)
+        self._stage = partial(Stage, seed=settings.seed, device=str(self.source.device))
+        self._texts = [stimulus.text for stimulus in self.design.stimuli]
+        self._ended: dict[str, Activations] = {}
+        self._to_recall: Ragged = []
+        self.values_a_row = self.source.depth * self.source.width
+        # Saving the activations takes two more copies of them.
+        needed = 3 * 4 * len(self._texts) * self.values_a_row
+        require_memory(needed, f"Extracting {len(self._texts)} stimuli", "Give fewer.")
+        self._prompts = self.source.tokenize(self._texts, options.form)
+
+    @property
+    def _has_control(self) -> bool:
+        return self.settings.controlled and not self.design.why_no_controls
+
+    def expect_analysis(self, run: RunFolder) -> None:
+        """Its untrained control comes last, and must not be found too large only then."""
+        if self._has_control and "untrained" not in run.finished:
+            self.source.expect_control()
+
+    def expect_patching(self, forms: Sequence[str]) -> None:
+        """The keys and values of the texts that `intervene` runs are then kept when they are
+        extracted, so that no later stage runs their prefixes."""
+        edited = {*forms, *(form for pair in self.pairs for form in self.design.split_pair(pair))}
+        self._to_recall = [
+            ids
+            for stimulus, ids in zip(self.design.stimuli, self._prompts, strict=True)
+            if stimulus.form in edited or stimulus in self.design.answers
+        ]
+
+    def _recalling_model(self) -> HookedModel:
+        model = self.source.trained()
+        if self._to_recall:
+            model.recall.expect(self._to_recall, _SHARE_TO_RECALL * self.source.free_memory())
+            self._to_recall = []
+        return model
+
+    def _keep_reused_texts(self) -> None:
+        """Texts whose activations were on disk run once more, in the same batches. That spares
+        every stage their prefixes, and a resumed run rounds as an unbroken one does."""
+        model = self._recalling_model()
+        for rows in _pieces(self._prompts).values():
+            prompts = [self._prompts[row] for row in rows]
+            if model.recall.awaits(prompts):
+                read_last_tokens(model, prompts)
+
+    def extract(self, run: RunFolder) -> None:
+        def compute() -> Mapping[str, Any]:
+            activations = _extract(self._recalling_model(), self._prompts, run.pieces("extract"))
+            write_arrays(run.path / array_stages.ARRAYS["trained"], {"activations": activations})
+            table = pd.DataFrame(map(vars, self.design.stimuli)).join(
+                surface_features(self._prompts)
+            )
+            run.write_table("stimuli", table.assign(model=self.source.name))
+            bos = self.source.tokenizer.bos_token_id
+            return {
+                "shape": list(activations.shape),
+                "adds_bos": all(ids[0] == bos for ids in self._prompts),
+                "tokens": token_digest(self._prompts),
+                **self.source.whereabouts,
+            }
+
+        self.source.adopt_dtype(run, "extract")
+        tokens = token_inputs(run, self._prompts, self.source, self.options.form)
+        settings = {"model": self.source.name, "dtype": self.source.dtype}
+        if self.source.given:
+            settings["source"] = "loaded"
+        # Listed only when set, so that a folder which never recorded them stays reusable.
+        given = asdict(self.options.form) | {"instances": self.options.instances}
+        stage = self._stage(
+            name="extract",
+            settings=settings | {name: value for name, value in given.items() if value},
+            inputs={"model": self.source.version, "stimuli": digest(self.design.stimuli)} | tokens,
+            outputs=[array_stages.ARRAYS["trained"], "tables/stimuli.csv"],
+        )
+        run.ensure(stage, compute)
+        array_stages.ensure_bases(run, self.settings)
+
+    def extract_untrained(self, run: RunFolder) -> None:
+        def compute() -> None:
+            activations = _extract(self.source.untrained(), self._prompts, run.pieces("untrained"))
+            write_arrays(run.path / array_stages.ARRAYS["untrained"], {"activations": activations})
+
+        if self._has_control:
+            outputs = [array_stages.ARRAYS["untrained"]]
+            run.ensure(
+                self._stage(name="untrained", settings={}, needs=["extract"], outputs=outputs),
+                compute,
+            )
+
+    def intervene(self, run: RunFolder, forms: Sequence[str]) -> None:
+        """Patch each pair and ablate in each of `forms`. Every one is a stage of its own."""
+        self.layers = array_stages.layers_to_patch(run, self.layers)
+        if self.settings.controlled and (reason := self.design.why_no_controls):
+            note(f"Skipping the held-out controls: {reason}.")
+        array_stages.ensure_spelling(run, self.settings)
+        variants = len(self.layers) * 2 * (8 + self.settings.random_draws)
+        largest = np.bincount(self.design.form).max()
+        needed = 4 * largest * variants * self.source.width
+        require_memory(needed, f"Patching {largest} texts of one form", "Give fewer --layers.")
+        # All of them hang on this stage, so that one table never mixes different settings.
+        shared = self.settings.pick("k", "random_draws", "protocol", "resamples")
+        plan = self._stage(
+            name="plan",
+            settings={"layers": self.layers, **shared},
+            needs=["extract"],
+            outputs=[],
+            revision=REVISIONS["plan"],
+        )
+        run.ensure(plan, lambda: None)
+        jobs: list[tuple[str, Callable[[Activations, str, Keep], Measured], str]]
+        jobs = [("patch", self._patch, pair) for pair in self.pairs]
+        if self.settings.controlled:
+            jobs += [("ending", self._patch_shared_ending, pair) for pair in self.pairs]
+        jobs += [("ablate", self._ablate, form) for form in forms]
+        if any(stage_name(kind, label) not in run.finished for kind, _, label in jobs):
+            self._keep_reused_texts()
+        if self.design.answers and self.settings.controlled:
+            settle = partial(ensure_joining, run, self.source, self.options.joining)
+            questions = Questions.of(
+                self.design, self.source, self.options.form, self._prompts, settle
+            )
+            AnswerStages(run, questions, self.layers, self.settings).ensure(self.options.pairs)
+        activations = array_stages.activations(run)
+        self._ended.clear()
+        for kind, compute, label in dict.fromkeys(jobs):
+            name = stage_name(kind, label)
+            stage = self._stage(
+                name=name, settings={}, needs=["plan"], outputs=[f"tables/parts/{name}.csv"]
+            )
+            run.ensure(
+                stage, partial(self._write_part, run, name, partial(compute, activations, label))
+            )
+        if self.settings.controlled:
+            outputs = ["tables/unembedding.csv"]
+            stage = self._stage(name="unembedding", settings={}, needs=["plan"], outputs=outputs)
+            run.ensure(stage, partial(self._write_overlap, run, activations))
+
+    def _write_overlap(self, run: RunFolder, activations: Activations) -> Mapping[str, Any]:
+        try:
+            table = unembedding_overlap(self._recording(activations), self.layers, self.settings.k)
+        except InputError as error:
+            return {"skipped": str(error)}
+        run.write_table("unembedding", table.assign(model=self.source.name))
+        return {}
+
+    def _write_part(
+        self, run: RunFolder, name: str, compute: Callable[[Keep], Measured]
+    ) -> Mapping[str, Any]:
+        try:
+            table, path = compute(run.pieces(name))
+        except DesignError as error:
+            note(f"  Skipped: {error}")
+            return {"skipped": str(error)}
+        for rejected, reason in path.rejected.items():
+            note(f"  Not on the {rejected} path: {reason}")
+        run.write_table(f"parts/{name}", table.assign(model=self.source.name))
+        return {"path": path.name, "check_error": path.error, "rejected": path.rejected}
+
+    def _recording(self, activations: Activations) -> Recording:
+        prompts = dict(enumerate(self._prompts))
+        return Recording(self.source.trained(), self.design, prompts, activations)
+
+    def _patch(self, activations: Activations, pair: str, keep: Keep) -> Measured:
+        return patch_pair(self._recording(activations), pair, self.layers, self.settings, keep)
+
+    def _ablate(self, activations: Activations, form: str, keep: Keep) -> Measured:
+        return ablate_form(self._recording(activations), form, self.layers, self.settings, keep)
+
+    def _patch_shared_ending(self, activations: Activations, pair: str, keep: Keep) -> Measured:
+        ended = np.full_like(activations, np.nan)
+        prompts: dict[int, Sequence[int]] = {}
+        for form in self.design.split_pair(pair):
+            rows = self.design.rows_of(form)
+            texts = [self._texts[row] + SHARED_ENDING for row in rows]
+            tokenized = self.source.tokenize(texts, self.options.form)
+            if form not in self._ended:
+                self._ended[form] = _extract(self.source.trained(), tokenized)
+            ended[rows] = self._ended[form]
+            prompts.update(zip(rows.tolist(), tokenized, strict=True))
+        recording = Recording(self.source.trained(), self.design, prompts, ended)
+        return replace_whole(recording, pair, self.layers, self.settings, keep)

@@ -1,0 +1,101 @@
+"""Let the model settle how answers join their texts, wherever typography cannot tell."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import logsumexp
+
+from experiments.language_models.language_model import ModelSource
+from experiments.run_folder.files import digest
+from experiments.run_folder.folder import RunFolder, Stage
+from llm_bridge.loading.continuations import Joining, Lead
+from llm_bridge.loading.models import has_head
+from llm_bridge.loading.prompts import TextError, require_runnable
+from stats.edits import Edit, Site
+from stats.inputs import Inputs
+
+_TEXTS_A_DOUBT = 24
+_ODDS = 10
+# Words stay apart unless the model really writes them together. Where it writes neither spelling,
+# the odds only count tokens.
+_LEAST_PROBABILITY = 0.05
+
+
+class Answered(NamedTuple):
+    lead: Lead
+    ids: Sequence[int]
+    answer: str
+    mask: int | None = None
+
+
+class _Spellings(NamedTuple):
+    text: Answered
+    usual: list[int]
+    other: list[int]
+
+
+def _can_score(source: ModelSource, text: Answered, tokens: list[int]) -> bool:
+    if text.mask is not None:
+        return len(tokens) == 1
+    try:
+        require_runnable([[*text.ids, *tokens]], source.text_config)
+    except TextError:
+        return False
+    return bool(tokens)
+
+
+def _doubts(
+    source: ModelSource, joining: Joining, texts: Iterable[Answered]
+) -> dict[str, list[_Spellings]]:
+    """For each kind of doubtful seam, some texts that the tokenizer spells in two ways."""
+    by_doubt: dict[str, list[Answered]] = {}
+    for text in texts:
+        if doubt := joining.seam(text.lead, text.answer).doubt:
+            by_doubt.setdefault(doubt, []).append(text)
+    found: dict[str, list[_Spellings]] = {}
+    for doubt, among in by_doubt.items():
+        ways = joining, replace(joining, overruled=frozenset([doubt]))
+        for at in np.random.default_rng(0).permutation(len(among))[:_TEXTS_A_DOUBT]:
+            text = among[at]
+            usual, other = (way.tokens(source.tokenizer, text.lead, text.answer) for way in ways)
+            if usual != other and all(_can_score(source, text, ids) for ids in (usual, other)):
+                found.setdefault(doubt, []).append(_Spellings(text, usual, other))
+    return found
+
+
+def _prefers_other(source: ModelSource, doubt: str, spellings: Sequence[_Spellings]) -> bool:
+    both = [(text, tokens) for text, *ways in spellings for tokens in ways]
+    ids = [[*text.ids, *tokens[:-1]] for text, tokens in both]
+    masks = [text.mask for text, _ in both if text.mask is not None] or None
+    marks = [[len(text.ids) - 1] for text, _ in both]
+    inputs = Inputs(ids, marks, [tokens for _, tokens in both], masks=masks)
+    (scores,) = source.trained().run(inputs, [Edit(Site(0))]).log_probability
+    totals = np.add.reduceat(scores, inputs.answer_starts[:-1]).reshape(-1, 2)
+    usual, other = logsumexp(totals, axis=0) - np.log(len(totals))
+    may_be_one_number = doubt.endswith(" 0") and doubt[0] != "a"
+    is_written = may_be_one_number or other >= np.log(_LEAST_PROBABILITY)
+    return bool(is_written and other - usual >= np.log(_ODDS))
+
+
+def ensure_joining(
+    run: RunFolder, source: ModelSource, joining: Joining, texts: Iterable[Answered]
+) -> Joining:
+    """It is a stage, so that a finished study is reused without loading the model."""
+    if not (doubts := _doubts(source, joining, texts)):
+        return joining
+
+    def settle() -> dict[str, list[str]]:
+        asked = doubts if has_head(source.trained().module) else {}
+        return {"overruled": [at for at in asked if _prefers_other(source, at, asked[at])]}
+
+    stage = Stage(
+        name="join",
+        settings={"dtype": source.dtype},
+        seed=0,
+        inputs={"model": source.version, "texts": digest(doubts)},
+        outputs=[],
+        device=str(source.device),
+    )
+    return replace(joining, overruled=frozenset(run.ensure(stage, settle)["details"]["overruled"]))

@@ -1,0 +1,257 @@
+"""A Hugging Face model under study, loaded when a stage first needs it and not before."""
+
+import gc
+import hashlib
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from experiments.console import note
+from experiments.language_models.loading import DTYPES, Loading
+from experiments.language_models.memory import free_memory, require_memory
+from experiments.run_folder.folder import RunFolder
+from llm_bridge.forward.state import input_device
+from llm_bridge.loading import models
+from llm_bridge.loading.hub import model_version
+from llm_bridge.loading.prompts import PromptFormat, TextError, require_runnable
+from llm_bridge.model import HookedModel
+from stats.errors import InputError
+
+_SHARE_FOR_WEIGHTS = 0.1  # of the free memory, for copies of them that multiply faster
+
+
+class Loaded(NamedTuple):
+    """A model that the caller loaded. It stays where it is, beside its untrained control."""
+
+    module: models.Model
+    tokenizer: models.Tokenizer
+    name: str
+
+
+def _plain_tensors(value: Any) -> Iterator[torch.Tensor]:
+    """A quantised model's state also holds packed tensors, tuples of them, and dtypes."""
+    if isinstance(value, tuple):
+        for part in value:
+            yield from _plain_tensors(part)
+    elif isinstance(value, torch.Tensor):
+        is_packed = value.is_quantized or type(value) not in (torch.Tensor, torch.nn.Parameter)
+        yield value.dequantize() if is_packed else value
+
+
+def _fingerprint(model: models.Model, tokenizer: models.Tokenizer) -> str:
+    """Changes with any weight, with the adapters in use, and with the tokenizer."""
+    switches = [
+        [
+            getattr(module, name, None)
+            for name in ("scaling", "_active_adapter", "_disable_adapters")
+        ]
+        for module in model.modules()
+    ]
+    words = sorted(tokenizer.get_vocab().items()), tokenizer.chat_template, tokenizer("a").input_ids
+    digest = hashlib.sha256(repr((model.config.to_json_string(), switches, words)).encode())
+    for name, value in model.state_dict().items():
+        for tensor in _plain_tensors(value):
+            if tensor.is_meta:
+                raise InputError(
+                    f"{name} is offloaded. Pass the model's name and a device_map instead."
+                )
+            as_bytes = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8)
+            digest.update(as_bytes.numpy().data)
+    return digest.hexdigest()
+
+
+def _hooked(module: models.Model) -> HookedModel:
+    return HookedModel(module, spare_memory=_SHARE_FOR_WEIGHTS * free_memory())
+
+
+class ModelSource:
+    """Gives the trained model or its untrained control, and holds at most one that it loaded."""
+
+    def __init__(
+        self,
+        model: str | Loaded,
+        loading: Loading,
+        seed: int,
+        *,
+        encoders: bool = False,
+        folder: str | None = None,
+    ) -> None:
+        """`folder` is where a model is loaded from, if its name does not lead there from here."""
+        self._loading, self._seed, self._encoders = loading, seed, encoders
+        self._held: dict[str, HookedModel] = {}
+        self.given = model if isinstance(model, Loaded) else None
+        if isinstance(model, Loaded):
+            self.name = model.name
+            self.device = models.choose_device(str(input_device(model.module)))
+            dtype = model.module.dtype
+        else:
+            self.name = model
+            self.device = models.choose_device(loading.device)
+            on_gpu = loading.dtype == "auto" and self.device.type == "cuda"
+            dtype = models.choose_dtype(loading.gpu_dtype if on_gpu else loading.dtype, self.device)
+        self.dtype = str(dtype).removeprefix("torch.")
+        self._needs_control = False
+        self._place = folder or self.name
+
+    @cached_property
+    def version(self) -> str:
+        if self.given:
+            return _fingerprint(self.given.module, self.given.tokenizer)
+        return model_version(self._place)
+
+    @property
+    def whereabouts(self) -> dict[str, str]:
+        """For a stage's details, so that `source_of_stage` works from any working folder."""
+        is_folder = not self.given and Path(self._place).is_dir()
+        return {"folder": str(Path(self._place).resolve())} if is_folder else {}
+
+    def adopt_dtype(self, run: RunFolder, stage: str) -> None:
+        """`auto` means the dtype of this model's finished stage, so that work done on a GPU is
+        not done again on a CPU."""
+        earlier = run.finished.get(stage, {}).get("settings", {})
+        asked = self._loading.gpu_dtype if self.device.type == "cuda" else "auto"
+        is_open = not self.given and self._loading.dtype == asked == "auto"
+        if is_open and earlier.get("model") == self.name and earlier.get("dtype") in DTYPES:
+            if earlier["dtype"] != self.dtype:
+                note(f"Keeping to {earlier['dtype']}, as in {run.path}. --dtype would change it.")
+            self.dtype = earlier["dtype"]
+
+    @property
+    def logits_revision(self) -> int:
+        """For a stage that takes logits. Revision 0 ran the head in the model's own dtype."""
+        return 0 if self.dtype == "float32" else 1
+
+    def expect_control(self) -> None:
+        """Room for the untrained control is then checked before the trained model does any work."""
+        self._needs_control = True
+
+    @cached_property
+    def config(self) -> Any:
+        if self.given is None:
+            return models.load_config(self._place, encoders=self._encoders)
+        if not self._encoders:
+            models.require_decoder(self.given.module.config, self.name)
+        return self.given.module.config
+
+    @property
+    def is_encoder(self) -> bool:
+        return models.is_encoder(self.config)
+
+    @cached_property
+    def tokenizer(self) -> models.Tokenizer:
+        return self.given.tokenizer if self.given else models.load_tokenizer(self._place)
+
+    @property
+    def text_config(self) -> Any:
+        return self.config.get_text_config(decoder=True)
+
+    @property
+    def depth(self) -> int:
+        return self.text_config.num_hidden_layers
+
+    @property
+    def width(self) -> int:
+        return self.text_config.hidden_size
+
+    def tokenize(self, texts: Sequence[str], form: PromptFormat) -> list[list[int]]:
+        """Needs no weights, so a text that is too long is refused before any are loaded."""
+        for some in ([max(texts, key=len)], texts):  # the longest alone is quickest to refuse
+            prompts = form.encode(self.tokenizer, some)
+            try:
+                require_runnable(prompts, self.text_config)
+            except TextError as error:
+                start = some[error.index][:40]
+                raise InputError(f"The text that starts {start!r} {error.problem}") from error
+        return prompts
+
+    def free_memory(self) -> int:
+        """In bytes, on the model's device."""
+        return (
+            torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else free_memory()
+        )
+
+    def bytes_on_host(self) -> int:
+        """Of the one model that this holds at a time. Random weights are never quantised."""
+        if self.device.type != "cpu" or self._loading.device_map:
+            return 0
+        return models.count_parameters(self.config) * getattr(torch, self.dtype).itemsize
+
+    def _require_room(self, *, trained: bool) -> None:
+        dtype = getattr(torch, self.dtype)
+        if trained:
+            what, needed = self.name, models.weight_bytes(self.config, dtype)
+        else:  # random weights are never quantised
+            what = f"The untrained control of {self.name}"
+            needed = models.count_parameters(self.config) * dtype.itemsize
+        gpus = [self.device] if self.device.type == "cuda" else []
+        if self._loading.device_map:  # random weights are made on the host, then spread
+            gpus = [torch.device(at) for at in range(torch.cuda.device_count())] if trained else []
+        free = sum(torch.cuda.mem_get_info(gpu)[0] for gpu in gpus)
+        if self._loading.device_map or not gpus:
+            free += free_memory()
+        mend = "Try --dtype bfloat16, --device-map auto or a smaller model."
+        require_memory(1.1 * needed, f"{what} in {self.dtype}", mend, free)
+
+    def trained(self) -> HookedModel:
+        if "trained" not in self._held:
+            self.release()
+            if self._needs_control:
+                self._require_room(trained=False)
+            self._held["trained"] = _hooked(self.given.module if self.given else self._load())
+        return self._held["trained"]
+
+    def _load(self) -> models.Model:
+        self._require_room(trained=True)
+        note(f"  Loading {self.name}")
+        return models.load_weights(
+            self._place,
+            device=str(self.device),
+            dtype=self.dtype,
+            device_map=self._loading.device_map,
+            encoders=self._encoders,
+        )
+
+    def untrained(self) -> HookedModel:
+        """The same architecture with random weights."""
+        if "untrained" not in self._held:
+            self.release()
+            self._require_room(trained=False)
+            note(f"  Loading {self.name} with random weights")
+            module = models.build_untrained(
+                self.config,
+                seed=self._seed,
+                device=str(self.device),
+                dtype=self.dtype,
+                device_map=self._loading.device_map,
+            )
+            self._held["untrained"] = _hooked(module)
+        return self._held["untrained"]
+
+    def release(self) -> None:
+        if self._held:
+            self._held.clear()
+            gc.collect()
+            torch.cuda.empty_cache()
+
+
+def source_of_stage(
+    run: RunFolder, stage: str, loading: Loading, other: str | None, *, encoders: bool = False
+) -> ModelSource:
+    """The very model that a finished stage ran, unless an `other` one is named."""
+    record = run.finished[stage]
+    name, folder = other or record["settings"]["model"], record["details"].get("folder")
+    places = [None] if other or not folder else [at for at in (folder, name) if Path(at).is_dir()]
+    for place in places:
+        source = ModelSource(name, loading, record["seed"], encoders=encoders, folder=place)
+        if other or source.version == record["inputs"]["model"]:
+            source.adopt_dtype(run, stage)
+            return source
+    if not places:
+        raise InputError(f"The model of {run.path} was in {folder}. Name its folder with --model.")
+    raise InputError(
+        f"{name} has changed since {run.path} was made, or an earlier release made that. Run its "
+        "command again."
+    )

@@ -1,0 +1,1 @@
+"""The `rasp-` commands."""

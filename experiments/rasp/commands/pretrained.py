@@ -1,0 +1,131 @@
+"""The `rasp-` commands with `--model`: the same steps on a pretrained model."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from experiments.console import Outcome, note
+from experiments.language_models.language_model import ModelSource
+from experiments.language_models.loading import Layers, Loading, choose_layers
+from experiments.method.controls import Effort
+from experiments.method.findings import Findings
+from experiments.method.verdicts import COMPETENT
+from experiments.rasp.commands.check import check_plan
+from experiments.rasp.examples.as_text import AsText, render, worked_examples
+from experiments.rasp.method.subject import Subject
+from experiments.rasp.plans.plan import Plan, make_plan
+from experiments.rasp.plans.presets import PRETRAINED_SETTINGS, pretrained_sizes
+from experiments.rasp.report import views
+from experiments.rasp.report.opening import opening
+from experiments.rasp.results import OUTPUTS, Results, task_source
+from experiments.run_folder.folder import RUNS, Stage, open_run, slug
+from jax_rasp.runtime.compiling import keep_compiled
+from jax_rasp.runtime.devices import choose_devices, sharing_memory, using
+from jax_rasp.tasks.data import fitting_rows
+from stats.errors import InputError, require_choice
+
+
+def _probe_devices(device: str) -> list[Any]:
+    """JAX shares the model's device if it can use it."""
+    try:
+        return choose_devices(device)
+    except InputError:
+        note(f"JAX cannot use {device}, so probes are fitted on the CPU.")
+        return choose_devices("cpu")
+
+
+def _prompt_stage(plan: Plan, source: ModelSource, examples: str, shots: int) -> Stage:
+    data = plan.settings.data
+    return Stage(
+        name="prompt",
+        settings={
+            "task": plan.task.name,
+            "model": source.name,
+            "dtype": source.dtype,
+            "shots": shots,
+            "train_length": data.train_length,
+            "vocab_size": data.vocab_size,
+            "holdout": data.holdout,
+        },
+        seed=data.seed,
+        inputs={
+            "model": source.version,
+            "examples": sha256(examples.encode()).hexdigest(),
+            **plan.hashes.get("train", {}),
+        },
+        outputs=OUTPUTS["prompt"],
+        revision=source.logits_revision,
+    )
+
+
+def pretrained_command(
+    task: str,
+    steps: Sequence[str],
+    *,
+    model: str,
+    preset: str,
+    overrides: Mapping[str, str],
+    layers: Layers | None,
+    shots: int,
+    loading: Loading,
+    out: Path | None,
+    stop_if_unable: bool = False,
+) -> Outcome:
+    for name in overrides:
+        require_choice("setting for a pretrained model", name, PRETRAINED_SETTINGS)
+    plan = make_plan(task, preset, pretrained_sizes(task, preset) | dict(overrides))
+    data = plan.settings.data
+    source = ModelSource(model, loading, data.seed)
+    # The first and last blocks say least: they hold the token, and the next one.
+    inner = np.unique(source.depth * np.arange(1, 4) // 4).tolist()
+    chosen = choose_layers(layers, source.depth, inner)
+    check_plan(plan, for_probing=True)
+    examples = worked_examples(plan.task, data, shots)
+    effort = Effort(rank_step=plan.sizes.rank_step, cut_draws=3, pairs_a_step=8)
+    subject = Subject(plan, source, AsText(source, examples), chosen, source.depth, effort)
+    folder = out or RUNS / slug(f"{plan.task.name}-{Path(model).resolve().name}")
+    keep_compiled()
+
+    with (
+        open_run(folder, "prompted task") as run,
+        using(_probe_devices(loading.device)),
+        sharing_memory(source.free_memory),
+    ):
+        results = Results(run, {"task": plan.task.name, "model": model})
+
+        def show_prompt() -> None:
+            text = examples + render(fitting_rows(plan.task, data, plan.sizes.probe_tokens)[0])[0]
+            lines = pd.DataFrame({"text": text.splitlines()})
+            Findings({"prompt": lines}).write(run, results.labels)
+
+        def evaluate() -> dict[str, bool]:
+            results.measure("evaluate", subject)
+            path = source.trained().path
+            return {"packed": path is not None and path.is_packed}
+
+        def stage(name: str) -> Stage:
+            planned = plan.stage(name, OUTPUTS[name], str(source.device))
+            if name == "probe":
+                planned = replace(planned, settings={**planned.settings, "layers": chosen})
+            return replace(planned, needs=["prompt"]) if planned.needs == ["train"] else planned
+
+        source.adopt_dtype(run, "prompt")
+        if "probe" in steps and "probe" not in run.finished:
+            source.expect_control()
+        run.ensure(_prompt_stage(plan, source, examples, shots), show_prompt)
+        run.ensure(stage("evaluate"), evaluate)
+        run.describe({"input": task_source(plan), "preset": preset})
+        if stop_if_unable and results.exact_match() < COMPETENT:
+            note(f"{results.inability()}. Stopping here, as --stop-if-unable asks.")
+            steps = []
+        for name in results.possible(steps):
+            run.ensure(stage(name), partial(results.measure, name, subject))
+        tables, report = results.report(plan)
+    shown = views.headlines(tables, erasure="erase" in steps, swaps="interchange" in steps)
+    return Outcome(shown, {"report": report}, answer=opening(tables).answer)

@@ -1,0 +1,100 @@
+"""The commands that analyse a decoder: which folders they fill, and what they print."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+from experiments.console import Outcome, note
+from experiments.rasp.commands.check import check_plan
+from experiments.rasp.plans.compiled import compiled_plan
+from experiments.rasp.plans.folder_plan import plan_for_folder, plan_if_compiled
+from experiments.rasp.plans.plan import make_plan, task_name
+from experiments.rasp.report import views
+from experiments.rasp.report.opening import opening
+from experiments.rasp.report.sections import PRESENTATION
+from experiments.rasp.stages import run_stages
+from experiments.report.presentation import draw_report
+from experiments.run_folder.folder import RUNS, RunFolder, open_run, slug
+from experiments.run_folder.gather import gather
+from jax_rasp.runtime.devices import choose_device
+from jax_rasp.tasks import TASKS
+from stats.errors import InputError
+
+
+def analyse_command(
+    task: str,
+    steps: Sequence[str],
+    *,
+    preset: str,
+    overrides: Mapping[str, str],
+    model_given: bool,
+    device: str,
+    out: Path | None,
+) -> Outcome:
+    """Unless a preset or seed was given, this works on the model that the folder holds."""
+    folder = out or RUNS / slug(task_name(task))
+    plan, named_preset = plan_for_folder(folder, task, preset, overrides, model_given=model_given)
+    check_plan(plan, for_probing=True)
+    tables, report = run_stages(plan, folder, device, steps, preset=named_preset)
+    shown = views.headlines(tables, erasure="erase" in steps, swaps="interchange" in steps)
+    return Outcome(shown, {"report": report}, answer=opening(tables).answer)
+
+
+def _gather(combined: RunFolder, runs: Sequence[RunFolder]) -> None:
+    gather(combined, [(run, {"seed": run.finished["train"]["seed"]}) for run in runs])
+    draw_report(combined, PRESENTATION)
+
+
+def study_command(
+    tasks: Sequence[str],
+    *,
+    preset: str,
+    overrides: Mapping[str, str],
+    seeds: int,
+    positive_control: bool = False,
+    device: str,
+    out: Path | None,
+) -> Outcome:
+    tasks = tasks or list(TASKS)
+    names = [slug(task_name(task)) for task in tasks]
+    if len(set(names)) < len(names):
+        raise InputError("Two of the tasks have one name. Give each once, and rename a task file.")
+    several, plans, controls = len(tasks) * seeds > 1, {}, {}
+    # All are checked first: a wrong fourth program should not surface after three studies.
+    for task, name in zip(tasks, names, strict=True):
+        compiled = plan_if_compiled(out, task, preset, overrides) if out and not several else None
+        first = compiled or make_plan(task, preset, overrides)
+        if positive_control and compiled:
+            raise InputError(f"{out} holds a compiled model, which is its own positive control.")
+        if positive_control:
+            controls[first.task.name] = compiled_plan(task, preset, {})
+        note(f"Checking {first.task.name}")
+        check_plan(first, for_probing=True)
+        for seed in range(first.settings.seed, first.settings.seed + seeds):
+            nested = (out or RUNS) / (f"{name}-seed-{seed}" if seed and several else name)
+            plans[out if out and not several else nested] = first.with_seed(seed)
+    choose_device(device)
+    gathered = out or RUNS / ("+".join(names) + (f"-{seeds}-seeds" if seeds > 1 else ""))
+    if several:
+        with open_run(gathered, "tasks"):
+            pass
+    steps = ("probe", "erase", "interchange")
+    for folder, plan in plans.items():
+        control = folder / "positive-control" if positive_control else None
+        if control:
+            note(f"Studying the compiled program of {plan.task.name} in {control}")
+            compiled = controls[plan.task.name].with_seed(plan.settings.seed)
+            run_stages(compiled, control, device, steps, preset=preset)
+        note(f"Studying {plan.task.name} in {folder}")
+        tables, report = run_stages(plan, folder, device, steps, preset=preset, control=control)
+    if several:
+        with ExitStack() as stack:
+            runs = [stack.enter_context(open_run(folder, "task")) for folder in plans]
+            combined = stack.enter_context(open_run(gathered, "tasks"))
+            sources = dict.fromkeys(run.about["input"] for run in runs)
+            combined.describe({"input": ", ".join(sources), "preset": preset})
+            report = combined.ensure_derived(partial(_gather, combined, runs), runs)
+            tables = combined.tables()
+    shown = views.headlines(tables, erasure=True, swaps=True)
+    return Outcome(shown, {"report": report}, answer=opening(tables).answer)

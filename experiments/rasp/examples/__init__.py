@@ -1,0 +1,1 @@
+"""A task's sequences as the engine's examples, for a decoder or a pretrained model."""

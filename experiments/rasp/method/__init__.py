@@ -1,0 +1,1 @@
+"""The paper's protocol and our controls, on the engine."""

@@ -1,0 +1,145 @@
+"""Score one model on the corrupted sequences and swaps where rival programs disagree."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Int
+
+from experiments.console import note, progress
+from experiments.method.checks import by_unit, unit_interval
+from experiments.method.correlates import held_apart
+from experiments.method.examples import all_correct, read_samples
+from experiments.method.findings import Findings
+from experiments.method.swap import mean_differences
+from experiments.rasp.examples.counterfactuals import encode_pairs
+from experiments.rasp.method.rival_verdicts import COLUMNS, CORRUPTED, FEWEST_SEQUENCES, SWAP
+from experiments.rasp.method.subject import Subject
+from jax_rasp.language.program import Program
+from jax_rasp.tasks.corruptions import corrupt
+from jax_rasp.tasks.disputes import disputed_outputs, disputed_swaps
+from jax_rasp.tasks.pairs import Pairing, Pairs, draw_pairs
+from jax_rasp.tasks.regions import INPUT, LATER_OUTPUT
+from jax_rasp.tasks.task import Rows, lengths_of
+from stats.edits import Edit, Site
+from stats.errors import InputError
+
+_RESAMPLES = 2000
+
+Row = dict[str, Any]
+Programs = Mapping[str, Program]
+
+
+def _agreement(
+    correct: Bool[np.ndarray, " outcome"], units: Int[np.ndarray, " outcome"], seed: int
+) -> Row:
+    """The share of tokens, with an interval from resampling sequences."""
+    measure = by_unit(correct.astype(float), units)
+    interval = unit_interval(measure.values, measure.sizes, resamples=_RESAMPLES, seed=seed)
+    found = {"agreement": interval.estimate, "low": interval.low, "high": interval.high}
+    return {"sequences": len(measure.values)} | found
+
+
+class _Contest:
+    """Of one program against each of its `rivals`."""
+
+    def __init__(self, subject: Subject, rivals: Programs) -> None:
+        self._subject, self._rivals, self._model = subject, rivals, subject.models.trained()
+        self._program, self._data = subject.plan.task.program, subject.plan.settings.data
+        unseen, longest = subject.sequences.test, self._data.train_length
+        self._rows = unseen[lengths_of(unseen) <= longest, :longest]
+        self._count = subject.plan.sizes.interchange_pairs
+
+    def _among_outcomes(self, rows: Rows, pairs: Pairs, marked: np.ndarray) -> np.ndarray:
+        only_marked = pairs._replace(changed=marked, kept=(pairs.changed | pairs.kept) & ~marked)
+        return encode_pairs(self._subject.encoding, rows, only_marked, self._data.items).changed
+
+    def corruptions(self, side: str, region: str) -> Iterator[Row]:
+        # Every program meets the same corrupted sequences.
+        rng, items = np.random.default_rng(self._data.seed), self._data.items
+        corrupted = corrupt(self._program, self._rows, region, items, self._count, rng)
+        if corrupted is None:
+            return
+        texts = encode_pairs(self._subject.encoding, *corrupted, items)
+        scores = self._model.run(texts.base, [Edit(Site(self._subject.layers[-1]))])
+        (correct,) = all_correct(scores, texts.outcomes, len(texts.units))
+        for name, rival in self._rivals.items():
+            disputed = self._among_outcomes(*corrupted, disputed_outputs(rival, *corrupted))
+            if len(set(texts.units[disputed])) >= FEWEST_SEQUENCES:
+                labels = {"rival": name, "test": CORRUPTED, "of": side}
+                yield labels | _agreement(correct[disputed], texts.units[disputed], self._data.seed)
+
+    def _swaps_of(self, variable: str, source: Mapping[Site, np.ndarray]) -> list[Edit]:
+        """In the subspace of the labels' means, at several ranks. No search is used, since one can
+        find a subspace that works by illusion."""
+        subject, sample = self._subject, self._subject.samples[0][variable]
+        x = read_samples(self._model, [sample], [site.layer for site in source])[sample.place].fit
+        apart, edits = held_apart(x, sample, variable, self._data.seed), []
+        for column, site in enumerate(source):
+            means = mean_differences(apart[:, column], sample.fit.labels[variable])
+            ranks = subject.effort.ranks(len(means))
+            edits += [Edit.swap(site, source[site], means[:rank]) for rank in ranks]
+        return edits
+
+    def swaps(self, variable: str) -> Iterator[Row]:
+        """A third of the sequences choose the layer and rank, and the rest are scored."""
+        subject, rng, items = (
+            self._subject,
+            np.random.default_rng(self._data.seed),
+            self._data.items,
+        )
+        pairing, rows = Pairing(subject.regions[variable]), self._rows
+        pairs = draw_pairs(self._program, variable, rows, items, self._count // 2, rng, pairing)
+        # After the last block, a swap could simply set the output.
+        sites = [Site(layer) for layer in subject.layers[:-1]]
+        if not (len(pairs.base) and sites):
+            return
+        texts = encode_pairs(subject.encoding, rows, pairs, items)
+        if not (edits := self._swaps_of(variable, self._model.read(texts.source, sites))):
+            return
+        correct = all_correct(self._model.run(texts.base, edits), texts.outcomes, len(texts.units))
+        for name, rival in self._rivals.items():
+            disputed = self._among_outcomes(rows, pairs, disputed_swaps(rival, rows, pairs))
+            chooses, scored = disputed & (texts.units % 3 == 0), disputed & (texts.units % 3 > 0)
+            if chooses.any() and len(set(texts.units[scored])) >= FEWEST_SEQUENCES:
+                best = correct[:, chooses].mean(axis=1).argmax()
+                labels = {
+                    "rival": name,
+                    "test": SWAP,
+                    "of": variable,
+                    "layer": edits[best].site.layer,
+                }
+                yield labels | _agreement(
+                    correct[best, scored], texts.units[scored], self._data.seed
+                )
+
+    def rows(self) -> Iterator[Row]:
+        yield from self.corruptions("the input", INPUT)
+        yield from self.corruptions("the output so far", LATER_OUTPUT)
+        for variable in self._subject.regions:
+            yield from self.swaps(variable)
+
+
+def compare_programs(subject: Subject, programs: Programs) -> Findings:
+    """The table `rivals`: a row for each program, rival and test on which the two disagree."""
+    rows = []
+    with progress("Programs", len(programs)) as advance:
+        for name, program in programs.items():
+            plan = replace(subject.plan, task=replace(subject.plan.task, program=program))
+            rivals = {other: programs[other] for other in programs if other != name}
+            contest = _Contest(replace(subject, plan=plan), rivals)
+            try:
+                found = list(contest.rows())
+            except InputError as error:
+                raise InputError(
+                    f"A program fails on a corrupted or swapped sequence, so {name} cannot be "
+                    f"compared. {error}"
+                ) from error
+            if not found:
+                note(f"  No test was found on which {name} disagrees with a rival.")
+            rows += [{"program": name} | row for row in found]
+            advance()
+    tables = {"rivals": pd.DataFrame(rows).reindex(columns=COLUMNS).astype({"layer": "Int64"})}
+    return Findings(tables | {"rival_programs": pd.DataFrame({"program": list(programs)})})

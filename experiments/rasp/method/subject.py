@@ -1,0 +1,150 @@
+"""A task and a model, put through each step of the shared method."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import pandas as pd
+from jaxtyping import PyTree
+
+from experiments.console import progress
+from experiments.method.controls import Effort
+from experiments.method.erase import erase_variables
+from experiments.method.examples import Sample, all_correct
+from experiments.method.findings import Findings
+from experiments.method.model import Models
+from experiments.method.probe import probe_variables
+from experiments.method.swap import swap_variables
+from experiments.rasp.examples.counterfactuals import corrupted_texts, swap_pairs
+from experiments.rasp.examples.encoding import AsIds, Encoding, with_outputs
+from experiments.rasp.examples.samples import (
+    Sequences,
+    draw_sequences,
+    erasure_trials,
+    probe_samples,
+    regions_studied,
+)
+from experiments.rasp.plans.plan import Plan
+from jax_rasp.decoder.settings import Settings
+from jax_rasp.decoder.train import initial_snapshot
+from jax_rasp.model import FrozenDecoder
+from jax_rasp.tasks.data import lengths_up_to, unseen_rows
+from jax_rasp.tasks.regions import Regions
+from stats.edits import Edit, Site
+from stats.subspace import Basis
+
+
+@dataclass(frozen=True)
+class Decoders:
+    """`Models` for one of our decoders, whose control is its weights before training."""
+
+    settings: Settings
+    params: PyTree
+
+    def trained(self) -> FrozenDecoder:
+        return FrozenDecoder(self.settings.decoder, self.params)
+
+    def untrained(self) -> FrozenDecoder:
+        return FrozenDecoder(self.settings.decoder, self._initial_params)
+
+    @cached_property
+    def _initial_params(self) -> PyTree:
+        return initial_snapshot(self.settings).params
+
+
+@dataclass(frozen=True)
+class Subject:
+    plan: Plan
+    models: Models
+    encoding: Encoding
+    layers: Sequence[int]
+    depth: int
+    effort: Effort
+
+    @classmethod
+    def decoder(cls, plan: Plan, params: PyTree) -> "Subject":
+        config = plan.settings.decoder
+        models = Decoders(plan.settings, params)
+        effort = Effort(rank_step=plan.sizes.rank_step)
+        return cls(
+            plan, models, AsIds(config.vocab_size), range(config.depth), config.depth, effort
+        )
+
+    @cached_property
+    def sequences(self) -> Sequences:
+        return draw_sequences(self.plan)
+
+    @cached_property
+    def regions(self) -> dict[str, Regions]:
+        return regions_studied(self.plan)
+
+    @cached_property
+    def samples(self) -> tuple[dict[str, Sample], Sample]:
+        """Each intermediate's, and that of the output positions."""
+        return probe_samples(self.plan, self.encoding, self.sequences, self.regions)
+
+    def evaluate(self) -> Findings:
+        """Exact match on the unseen sequences of each length that has some."""
+        task, data, model = self.plan.task, self.plan.settings.data, self.models.trained()
+        lengths, rows = lengths_up_to(task, data, data.test_length), []
+        with progress("Scoring lengths", len(lengths)) as advance:
+            # The longest come first, so that a prompt that is too long is refused at once.
+            for length in reversed(lengths):
+                if len(sequences := unseen_rows(task, data, length)):
+                    inputs, n = with_outputs(self.encoding, sequences), len(sequences)
+                    scores = model.run(inputs, [Edit(Site(self.layers[-1]))])
+                    share = all_correct(scores, inputs.text_of_answer, n).mean()
+                    rows.append((length, share, n, (share * (1 - share) / n) ** 0.5))
+                advance()
+        table = pd.DataFrame(rows[::-1], columns=["length", "exact_match", "n", "standard_error"])
+        table = table.assign(task=task.name, train_length=data.train_length)
+        return Findings({"exact_match": table})
+
+    def probe(self) -> Findings:
+        splits, seed = self.plan.sizes.probe_splits, self.plan.settings.seed
+        return probe_variables(self.models, *self.samples, self.layers, splits=splits, seed=seed)
+
+    def erase(self, probes: Mapping[str, Basis]) -> Findings:
+        trials, use_trials = erasure_trials(self.plan, self.encoding, set(self.regions.values()))
+        findings = erase_variables(
+            self.models.trained(),
+            self.samples[0],
+            trials=trials,
+            use_trials=use_trials,
+            layers=self.layers,
+            last_block=self.depth - 1,
+            probes=probes,
+            effort=self.effort,
+            seed=self.plan.settings.seed,
+        )
+        findings.tables["erasure"]["train_length"] = self.plan.settings.data.train_length
+        return findings
+
+    def corruptions(self) -> pd.DataFrame:
+        """How often the model writes all that the program does, from a wrong token on."""
+        rows = []
+        for side, texts in corrupted_texts(self.plan, self.encoding, self.sequences).items():
+            scores = self.models.trained().run(texts.base, [Edit(Site(self.layers[-1]))])
+            (correct,) = all_correct(scores, texts.outcomes, len(texts.units))
+            agrees = pd.Series(correct[texts.kept]).groupby(texts.units[texts.kept]).all()
+            rows.append((side, agrees.mean(), len(agrees)))
+        return pd.DataFrame(rows, columns=["corrupted", "agreement", "n"])
+
+    def interchange(self, probes: Mapping[str, Basis]) -> Findings:
+        pairs, summary = swap_pairs(self.plan, self.encoding, self.sequences, self.regions)
+        corruptions = self.corruptions()
+        findings = swap_variables(
+            self.models,
+            pairs,
+            self.samples[0],
+            layers=self.layers,
+            last_block=self.depth - 1,
+            probes=probes,
+            steps=self.plan.sizes.interchange_steps,
+            effort=self.effort,
+            seed=self.plan.settings.seed,
+        )
+        findings.tables["interchange_pairs"] = summary
+        if len(corruptions):
+            findings.tables["corruptions"] = corruptions
+        return findings

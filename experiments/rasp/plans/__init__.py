@@ -1,0 +1,1 @@
+"""What a command works on: a task, its settings and its stages' keys."""

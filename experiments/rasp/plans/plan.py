@@ -1,0 +1,201 @@
+"""What a command works on: a built-in task or a user's file, its settings, and their stages."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+from experiments.rasp.plans.presets import FIELDS, OWN_TASK, StudySizes, make_settings
+from experiments.rasp.tasks.task_file import TaskFile, read_task_file
+from experiments.rasp.tasks.token_names import TokenNames
+from experiments.run_folder.files import digest
+from experiments.run_folder.folder import Record, Stage
+from jax_rasp.compiler.layout import Layout
+from jax_rasp.decoder.settings import Settings
+from jax_rasp.language.program import Program, trace
+from jax_rasp.tasks import TASKS
+from jax_rasp.tasks.custom import make_task
+from jax_rasp.tasks.data import lengths_up_to
+from jax_rasp.tasks.task import Task
+from stats.errors import InputError, require_choice
+
+_STAGE_SETTINGS = {
+    "evaluate": ("test_length", "test_samples"),
+    "probe": ("test_length", "test_samples", "probe_tokens", "probe_splits"),
+    "history": (),
+    "erase": ("erase_lengths", "erase_samples", "rank_step"),
+    "interchange": ("interchange_pairs", "interchange_steps", "rank_step"),
+    "recovery": (),
+    "rivals": ("test_samples", "probe_tokens", "interchange_pairs", "rank_step"),
+}
+# One changes no result, and the other is recorded apart.
+_NOT_TRAINING = {"checkpoint_every", "seed"}.union(*_STAGE_SETTINGS.values())
+# Recorded only when not at their default. A manifest that lacks one stays reusable.
+_SWITCHES = (
+    "muon",
+    "position_decay",
+    "position_gaps",
+    "fixed_tokens",
+    "spread_tokens",
+    "matching_head",
+    "length_scaling",
+    "stick_breaking",
+    "full_precision",
+    "position_encoding",
+    "keep_every",
+)
+REVISIONS = {"probe": 2, "erase": 2, "interchange": 2}
+_NEEDS = {
+    "train": [],
+    "rivals": ["train"],
+    "evaluate": ["train"],
+    "probe": ["train"],
+    "history": ["probe"],
+    "erase": ["probe"],
+    "interchange": ["probe"],
+    "recovery": ["probe"],
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    task: Task
+    settings: Settings
+    sizes: StudySizes
+    hashes: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    """For a task file: the hashes that each stage depends on."""
+    argument: str = ""
+    """The task's name or file, from which another host makes the same plan."""
+    file: TaskFile | None = None
+    program_name: str = ""
+    """Which of the file's programs the task has, if it is not the first."""
+    layout: Layout | None = None
+    """Set if the model is compiled from the program, and not trained."""
+    rivals: Mapping[str, Program] = field(default_factory=dict)
+    """The programs to compare, by name."""
+
+    @property
+    def names(self) -> TokenNames:
+        return self.file.names if self.file else TokenNames()
+
+    @property
+    def source(self) -> str:
+        """The text of the program."""
+        if self.file is None:
+            return inspect.getsource(self.task.program)
+        return self.file.program_sources[self.program_name or next(iter(self.file.programs))]
+
+    @property
+    def values(self) -> dict[str, Any]:
+        """Every setting by name."""
+        return self.settings.values | asdict(self.sizes)
+
+    def with_seed(self, seed: int) -> "Plan":
+        return replace(self, settings=Settings.of(self.settings.values | {"seed": seed}))
+
+    def with_program(self, name: str) -> "Plan":
+        programs = self.file.programs if self.file else {self.task.name: self.task.program}
+        require_choice("program", name, programs)
+        return replace(self, task=replace(self.task, program=programs[name]), program_name=name)
+
+    def stage(self, name: str, outputs: Sequence[str], device: str) -> Stage:
+        values, inputs = self.values, self.hashes.get(name, {})
+        if name == "train":
+            at_default = {key for key in _SWITCHES if values[key] == FIELDS[key].default}
+            unlisted = _NOT_TRAINING | at_default
+            listed = {key: value for key, value in values.items() if key not in unlisted}
+            recorded = {"task": self.task.name} | listed
+            if self.layout:  # whose weights change with the program
+                recorded["compiled"] = self.program_name
+                inputs = {**inputs, **self.hashes.get("probe", {})}
+        else:
+            recorded = {key: values[key] for key in _STAGE_SETTINGS[name]}
+        return Stage(
+            name=name,
+            settings=recorded,
+            seed=self.settings.seed,
+            outputs=outputs,
+            inputs=inputs,
+            needs=_NEEDS[name],
+            device=device,
+            revision=REVISIONS.get(name, 0),
+            witness=self._witness(name),
+        )
+
+    def _witness(self, stage: str) -> str:
+        """What a task file gives, which a library or a data file can change without any edit."""
+        longest = self.settings.data.train_length
+        sizes = list(takewhile(lambda rows: min(map(len, rows)) <= longest, self.task.survey))
+        if not sizes or stage not in ("train", "evaluate", "probe"):
+            return ""
+        values: list[Any] = [sizes]
+        if stage == "probe":
+            traces = (trace(self.task.program, list(row)) for row in sizes[-1])
+            values += [{at: x.tolist() for at, x in one.intermediates.items()} for one in traces]
+        return digest(*values)
+
+
+def _is_file(argument: str) -> bool:
+    return argument.lower().endswith(".py")
+
+
+def task_name(argument: str) -> str:
+    if _is_file(argument):
+        return Path(argument).stem
+    if argument not in TASKS:
+        raise InputError(
+            f"Unknown task {argument!r}. Choose from: {', '.join(TASKS)}, or name a .py file."
+        )
+    return argument
+
+
+def _file_plan(name: str, file: TaskFile, preset: str, overrides: Mapping[str, str]) -> Plan:
+    # The file tunes the quick model. Only the lengths that it asks for hold in every preset.
+    lengths = {"train_length", "positions", "test_length"}
+    taken = {"quick": set(file.settings), "smoke": lengths - {"test_length"}}.get(preset, lengths)
+    if {"steps", "dataset_size"} & set(overrides):
+        taken -= {"steps", "dataset_size"}
+    changes = {key: text for key, text in file.settings.items() if key in taken} | dict(overrides)
+    longest = make_settings(OWN_TASK, preset, changes)[0].data.longest
+    task, items = make_task(name, file.recipe, longest)
+    vocabulary = {"vocab_size": str(max(items + 2, 4))}
+    settings, sizes = make_settings(OWN_TASK, preset, vocabulary | changes)
+    if settings.data.items < items:
+        raise InputError(
+            f"{name} has {items} tokens, so their ids collide with BOS and EOS unless vocab_size "
+            f"is at least {items + 2}."
+        )
+    hashes = {"train": {"task_data": file.data_hash}, "probe": {"task_file": file.source_hash}}
+    return Plan(task, settings, sizes, hashes, file=file)
+
+
+def make_plan(argument: str, preset: str = "quick", overrides: Mapping[str, str] = {}) -> Plan:
+    name = task_name(argument)
+    if _is_file(argument):
+        plan = _file_plan(name, read_task_file(Path(argument)), preset, overrides)
+    else:
+        plan = Plan(TASKS[name], *make_settings(name, preset, overrides))
+    for longest in (plan.settings.data.train_length, plan.settings.data.test_length):
+        lengths_up_to(plan.task, plan.settings.data, longest)  # refuse before anything is trained
+    return replace(plan, argument=argument)
+
+
+def was_trained_on(argument: str, stages: Mapping[str, Record]) -> bool:
+    """Whether a folder's finished stages hold a model of this task, as its file now stands."""
+    if "train" not in stages or stages["train"]["settings"]["task"] != task_name(argument):
+        return False
+    data_hash = read_task_file(Path(argument)).data_hash if _is_file(argument) else None
+    return stages["train"]["inputs"].get("task_data") == data_hash
+
+
+def recorded_settings(stages: Mapping[str, Record]) -> dict[str, str]:
+    """Overrides that give back the settings of a folder's finished stages."""
+    values: dict[str, Any] = {name: FIELDS[name].default for name in _SWITCHES}
+    for name in _NEEDS:
+        values |= stages.get(name, {}).get("settings", {})
+    values = {name: value for name, value in values.items() if name in FIELDS}
+    return {
+        name: str(value) for name, value in (values | {"seed": stages["train"]["seed"]}).items()
+    }

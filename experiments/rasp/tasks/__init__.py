@@ -1,0 +1,1 @@
+"""Read a task from a user's Python file."""

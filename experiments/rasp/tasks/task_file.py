@@ -1,0 +1,199 @@
+"""Read a task from a user's Python file. docs/own-task.md describes the file."""
+
+import ast
+import sys
+import traceback
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import decode_source
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from experiments.rasp.tasks.helpers import Helpers
+from experiments.rasp.tasks.time_limit import Overdue, call_within
+from experiments.rasp.tasks.token_names import TokenNames
+from experiments.run_folder.files import digest
+from jax_rasp.language.program import BOS, EOS, NULL, Program
+from jax_rasp.tasks.custom import MAX_ITEMS, MAX_SIZE, Recipe
+from stats.errors import InputError
+
+MAX_BYTES = 2**20
+CALL_SECONDS = 10
+LOAD_SECONDS = 60  # importing a large library from a network disk is slow
+_FUNCTIONS = {"sample": "rng, size", "answer": "inputs"}
+
+
+@dataclass(frozen=True)
+class TaskFile:
+    """What a task file defines, and the hashes that tell when it has changed."""
+
+    recipe: Recipe
+    settings: dict[str, str]
+    source_hash: str
+    data_hash: str
+    """Leaves the program out, so that naming another intermediate does not retrain the model."""
+    names: TokenNames
+    programs: Mapping[str, Program]
+    """By name. The task's own comes first. Without `PROGRAMS`, it has the file's name."""
+    program_sources: Mapping[str, str]
+
+
+def _place(path: Path, error: BaseException) -> str:
+    """The task file, and the last of its lines that was running."""
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [frame.lineno for frame in frames if frame.filename == str(path)]
+    return f"{path}, line {lines[-1]}" if lines else str(path)
+
+
+@contextmanager
+def _blamed(path: Path, doing: str, seconds: float) -> Iterator[None]:
+    """Turn whatever the user's code raises into one line that says where."""
+    try:
+        yield
+    except SyntaxError as error:  # it may be a helper's
+        raise InputError(
+            f"{error.filename or path}, line {error.lineno or 1}: {error.msg}."
+        ) from error
+    except Overdue as error:
+        raise InputError(
+            f"{_place(path, error)}, {doing}: it did not finish within the limit of {seconds} "
+            "seconds. Look for a loop that cannot end."
+        ) from None
+    except (Exception, SystemExit) as error:
+        kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
+        cause = " ".join(str(error).split())[:300]
+        raise InputError(f"{_place(path, error)}, {doing}: {kind}{cause}") from error
+
+
+def _guarded(path: Path, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*arguments: Any) -> Any:
+        try:
+            result = call_within(CALL_SECONDS, partial(function, *arguments))
+            if result is None:
+                raise InputError("it returned nothing.")
+            return result
+        except (Exception, SystemExit, Overdue):
+            doing = f"in sample at size {arguments[1]}" if name == "sample" else f"in {name}"
+            with _blamed(path, doing, CALL_SECONDS):
+                raise
+
+    return call
+
+
+def _run(path: Path, tree: ast.Module, helpers: Helpers) -> dict[str, Any]:
+    module = ModuleType("subspan_task_file")
+    vars(module).update(__file__=str(path), __builtins__=helpers.builtins)
+    sys.modules[module.__name__] = module  # dataclasses look their module up
+    with helpers.loading():
+        call_within(LOAD_SECONDS, partial(exec, compile(tree, str(path), "exec"), vars(module)))
+    return vars(module)
+
+
+def _count_items(tokens: Any) -> int:
+    if not isinstance(tokens, Mapping) or not tokens:
+        raise InputError('TOKENS must map names to ids, such as {"digit": range(10), "plus": 10}.')
+    owners: dict[int, str] = {BOS: "BOS", EOS: "EOS"}
+    for name, ids in tokens.items():
+        group = ids if isinstance(ids, range | list | tuple | set | np.ndarray) else [ids]
+        for token in group:
+            if isinstance(token, int | np.integer) and token in owners:
+                raise InputError(
+                    f"Token ids collide in TOKENS: {owners[int(token)]!r} and {name!r} both have "
+                    f"{token}. Give each its own."
+                )
+            if not isinstance(token, int | np.integer) or not 0 <= token < MAX_ITEMS:
+                raise InputError(
+                    f"{name!r} in TOKENS must be from 0 to {MAX_ITEMS - 1}, not {token!r}."
+                )
+            owners[int(token)] = name
+    return max(owners) + 1
+
+
+def _programs(path: Path, names: dict[str, Any]) -> dict[str, Any]:
+    """`program` comes first, if there is one."""
+    offered, own = names.get("PROGRAMS"), names.get("program")
+    is_listing = isinstance(offered, Mapping) and all(
+        isinstance(name, str) and name and callable(program) for name, program in offered.items()
+    )
+    if callable(own) and not is_listing:
+        return {path.stem: own}
+    if not (offered and is_listing):
+        raise InputError(
+            f"{path} must define the function program(x), or PROGRAMS as a dictionary from names "
+            "to such functions."
+        )
+    if not callable(own):
+        return dict(offered)
+    name = next((name for name in offered if offered[name] is own), path.stem)
+    return {name: own} | {other: offered[other] for other in offered if other != name}
+
+
+def _recipe(path: Path, names: dict[str, Any], program: Program) -> Recipe:
+    for name, arguments in _FUNCTIONS.items():
+        if not callable(names.get(name)):
+            raise InputError(f"{path} must define the function {name}({arguments}).")
+    for name, value in {"BOS": BOS, "EOS": EOS, "NULL": NULL}.items():
+        if names.get(name, value) != value:
+            raise InputError(
+                f"{path} sets {name} to {names[name]}, which can collide with a token's id. "
+                f"Import it from jax_rasp.rasp, where it is {value}."
+            )
+    max_size = names.get("MAX_SIZE", MAX_SIZE)
+    if not isinstance(max_size, int) or not 1 <= max_size <= MAX_SIZE:
+        raise InputError(f"MAX_SIZE in {path} must be a whole number from 1 to {MAX_SIZE}.")
+    sample, answer = (_guarded(path, name, names[name]) for name in _FUNCTIONS)
+    items = _count_items(names["TOKENS"]) if "TOKENS" in names else None
+    return Recipe(sample, answer, program, items, max_size)
+
+
+def read_task_file(path: Path) -> TaskFile:
+    """Runs the file, as Python would. Its hashes cover the helpers that it imports, but neither
+    comments nor layout."""
+    if not path.is_file():
+        raise InputError(f"The task file {path} does not exist.")
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError(f"{path} is larger than 1 MB, the limit for a task file.")
+    with _blamed(path, "on loading", LOAD_SECONDS):
+        content = path.read_bytes()
+        tree = ast.parse(content, str(path))
+        helpers = Helpers(path.resolve().parent)
+        names = _run(path, tree, helpers)
+    functions = _programs(path, names)
+    programs = {name: _guarded(path, "program", program) for name, program in functions.items()}
+    recipe = _recipe(path, names, next(iter(programs.values())))
+    settings = names.get("SETTINGS", {})
+    if not isinstance(settings, Mapping):
+        raise InputError(f'SETTINGS in {path} must be a dictionary, such as {{"depth": 3}}.')
+    defined = {"program"}
+    if len(functions) > 1 or "program" not in names:
+        defined |= {"PROGRAMS", *(getattr(each, "__name__", "") for each in functions.values())}
+    rest = [node for node in tree.body if not _is_program_or_import(node, defined)]
+    # The samples stand in for whatever the sampler takes from libraries, data files or the program.
+    samples = [recipe.survey(size) for size in range(1, min(recipe.max_size, 4) + 1)]
+    overrides = {name: str(value) for name, value in settings.items()}
+    source_hash = digest(ast.unparse(tree), *helpers.sources([tree]))
+    data_hash = digest([ast.unparse(node) for node in rest], samples, *helpers.sources(rest))
+    token_names = TokenNames.of_single_ids(names.get("TOKENS", {}))
+    text = decode_source(content)
+    sources = {name: _program_source(text, tree, each) for name, each in functions.items()}
+    return TaskFile(recipe, overrides, source_hash, data_hash, token_names, programs, sources)
+
+
+def _program_source(text: str, tree: ast.Module, program: object) -> str:
+    """The function's own lines, or the whole file if that gets it in another way."""
+    functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
+    node = functions.get(getattr(program, "__name__", ""), functions.get("program"))
+    return (ast.get_source_segment(text, node) if node else None) or text
+
+
+def _is_program_or_import(node: ast.stmt, programs: Collection[str]) -> bool:
+    if isinstance(node, ast.ImportFrom):
+        return node.module == "jax_rasp.rasp"
+    if isinstance(node, ast.Assign):
+        return "PROGRAMS" in programs and ast.unparse(node.targets[0]) in programs
+    return isinstance(node, ast.FunctionDef) and node.name in programs

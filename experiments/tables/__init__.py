@@ -1,0 +1,1 @@
+"""Read, audit and split a user's table of labelled texts."""

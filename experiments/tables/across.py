@@ -1,0 +1,43 @@
+"""The column that `--across` names, checked before any model loads."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from experiments.ask.method.design import FIT, OTHERS, SPLIT_NAMES, Design
+from experiments.ask.method.transfer import Values
+from experiments.tables.rows import LabelledTexts
+from llm_bridge.stimuli.table import column_name
+from stats.errors import InputError
+
+MAX_VALUES = 12
+
+
+class Across(NamedTuple):
+    column: str
+    values: Values
+
+
+def read_across(texts: LabelledTexts, header: str, design: Design) -> Across:
+    column, cells = column_name(header), texts.column(header).str.strip()
+    if (cells == "").any():
+        raise InputError(f"Row {(cells == '').idxmax()}, column {column} is empty. Fill it.")
+    if not 2 <= cells.nunique() <= MAX_VALUES:
+        raise InputError(
+            f"--across takes a column of 2 to {MAX_VALUES} values, and {column} has "
+            f"{cells.nunique()}."
+        )
+    if (cells == OTHERS).any():
+        raise InputError(f"The report uses {OTHERS!r} itself. Rename that value of {column}.")
+    values = {value: (cells == value).to_numpy() for value in cells.unique()}
+    for value, rows in values.items():
+        within = design.within(rows)
+        fitted = design.labels[within.rows(FIT)]
+        for split, name in enumerate(SPLIT_NAMES):
+            if len(np.intersect1d(fitted, design.labels[within.rows(split)])) < 2:
+                raise InputError(
+                    f"The rows whose {column} is {value!r} have fewer than two labels in the "
+                    f"{name} split. Each value needs several groups of each label: add rows, or "
+                    "let the groups span the values."
+                )
+    return Across(column, values)

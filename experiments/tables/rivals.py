@@ -1,0 +1,74 @@
+"""The columns of a table that the model might be using in the label's place."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pandas as pd
+
+from experiments.ask.method.design import NO_SOURCE, Codes, Design, Rows
+from experiments.ask.method.rivals import ANSWER, UNNAMED, Rival
+from experiments.run_folder.files import USER_COLUMN
+from experiments.tables.rows import LabelledTexts
+from experiments.tables.splits.links import codes_of
+from experiments.tables.splits.lookups import lookup_accuracy
+
+_BINS = 10
+
+
+def _values(cells: pd.Series) -> Codes:
+    """A column of many numbers, such as a length, counts by its deciles."""
+    numbers = pd.to_numeric(cells, errors="coerce")
+    if np.isfinite(numbers).all() and numbers.nunique() > 2 * _BINS:
+        return codes_of(pd.qcut(numbers, _BINS, labels=False, duplicates="drop"))
+    return codes_of(cells.str.strip())
+
+
+def _fixes(keys: Sequence[Codes], values: Codes) -> bool:
+    return bool(pd.Series(values).groupby(list(keys)).nunique().max() == 1)
+
+
+def _with_sources(design: Design) -> Rows:
+    return design.all_rows[design.sources[design.all_rows] != NO_SOURCE]
+
+
+def _answer(table: pd.DataFrame, design: Design, answers: Codes, foils: Codes) -> Rival:
+    """The label may be the answer under another name. But not if it lumps answers together, so
+    that the source's label leaves open which is the foil. Nor if one label holds both ways of a
+    choice, since something else then makes that choice."""
+    labels, rows = design.labels, _with_sources(design)
+    # A foil that the table states may depend on the row's own answer too, as was does on were.
+    own = [answers[rows]] if "foil" in table or "pair" in table else []
+    leaves_open = not _fixes([*own, labels[design.sources[rows]]], foils[rows])
+    lumps = leaves_open and not _fixes([labels[rows]], answers[rows])
+    choices = pd.MultiIndex.from_arrays([labels[rows], answers[rows], foils[rows]])
+    both_ways = choices.isin(choices.swaplevel(1, 2)).mean() > 0.25
+    strata = pd.Series(answers * (foils.max() + 1) + foils if "foil" in table else answers)
+    return Rival(
+        ANSWER, codes_of(strata), lookup_accuracy(answers, design), not (lumps or both_ways)
+    )
+
+
+def _of_answers(table: pd.DataFrame, design: Design, foil_texts: Sequence[str]) -> Iterator[Rival]:
+    written = pd.concat([table["answer"], pd.Series(foil_texts)]).str.strip()
+    answers, foils = np.split(codes_of(written), 2)
+    yield _answer(table, design, answers, foils)
+    # A correlate shows in the answers that it changes. If none changes, only pairs rule one out.
+    shared = (answers == answers[design.sources]) & (foils == foils[design.sources])
+    if "pair" not in table and shared[_with_sources(design)].mean() > 0.5:
+        yield Rival(UNNAMED, design.labels, None, may_be_label=False)
+
+
+def find_rivals(
+    texts: LabelledTexts, design: Design, foils: Sequence[str] | None, positions: Sequence[str]
+) -> list[Rival]:
+    """The answer, and each other column that predicts the label in groups that it has not seen."""
+    table = texts.table
+    rivals = list(_of_answers(table, design, foils)) if foils and design.can_swap else []
+    for column in texts.other_columns:
+        name, values = column.removeprefix(USER_COLUMN), _values(table[column])
+        if (accuracy := lookup_accuracy(values, design)) is not None:
+            # A quote may be the very words that state the label, as those in which a pair differs.
+            is_meant = "pair" in table or name in positions or table[column].equals(table["label"])
+            is_wording = is_meant and column in texts.quoting_columns
+            rivals.append(Rival(name, values, accuracy, may_be_label=is_wording))
+    return rivals

@@ -1,0 +1,55 @@
+"""What a table's cells, or the words at one place of its texts, give away across the splits."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import pandas as pd
+
+from experiments.ask.method.design import RESAMPLES, SPLIT_NAMES, Codes, Design
+from experiments.method.checks import Check, Measure, by_unit, run_check
+from experiments.tables.splits.carriers import Carriers
+from experiments.tables.splits.links import LARGEST_SHARE, WORD
+
+_LEAST_LEAK = 0.15  # in accuracy above chance
+_SLOTS = 6  # from either end of a text
+
+
+def lookup_accuracy(values: Codes, design: Design, least: float = Check.smallest) -> float | None:
+    """The balanced accuracy of a lookup, on each split from the other two, if it beats chance."""
+    rows = design.all_rows
+    values, labels = values[rows], np.unique(design.labels[rows], return_inverse=True)[1]
+    counts, right = np.bincount(labels), np.zeros(len(rows))
+    for split in range(len(SPLIT_NAMES)):
+        is_new = design.splits[rows] == split
+        seen = np.zeros((values.max() + 1, len(counts)))
+        np.add.at(seen, (values[~is_new], labels[~is_new]), 1 / counts[labels[~is_new]])
+        is_best = seen == seen.max(axis=1, keepdims=True)
+        right[is_new] = (is_best / is_best.sum(axis=1, keepdims=True))[values, labels][is_new]
+    chance = 1 / len(counts)
+    lead = by_unit((right - chance) * chance * len(labels) / counts[labels], design.groups[rows])
+    if lead.estimate < least:
+        return None
+    evidence = {"lookup": Measure(lead.values, null=0.0)}
+    found = run_check(Check("", "lookup"), evidence, resamples=RESAMPLES, seed=design.seed)
+    return chance + lead.estimate if found.passed else None
+
+
+def slots(texts: pd.Series) -> Iterator[pd.Series]:
+    """The first word of each text, the second, and so on, and the same from the end."""
+    words = texts.str.findall(WORD)
+    return (words.str.get(at).astype(object).fillna("") for at in range(-_SLOTS, _SLOTS))
+
+
+def leaking(columns: Iterable[pd.Series], design: Design) -> Carriers | None:
+    """The cells of the column that best predicts the label, among those with many small values.
+    Unlike `find_carriers`, this also finds words that only incline to a label."""
+    best, found = 0.0, None
+    for cells in columns:
+        values, words = pd.factorize(cells.str.strip(), sort=True)
+        sizes = np.bincount(values)
+        if sizes.max() > LARGEST_SHARE * len(values) or len(words) < 3 * (design.labels.max() + 1):
+            continue
+        if (accuracy := lookup_accuracy(values, design, _LEAST_LEAK) or 0) > best:
+            labels = pd.crosstab(values, design.labels).to_numpy().argmax(axis=1)
+            best, found = accuracy, Carriers(list(words), labels, values)
+    return found

@@ -1,0 +1,1 @@
+"""The commands that are no study: they start from finished runs, or test subspan itself."""

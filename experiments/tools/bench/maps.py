@@ -1,0 +1,168 @@
+"""The contests on the work of `ask`: its map of swaps, every head, and a whole study."""
+
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import groupby
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from experiments.api.ask import ask as run_ask
+from experiments.ask.method.choices import Choices
+from experiments.tools.bench import hook_peers
+from experiments.tools.bench.agreement import agreement_table
+from experiments.tools.bench.contest import Contest, Entry, Peer, Setup
+from experiments.tools.bench.subjects import gpt2, logit_tolerance, random_model
+from llm_bridge.forward.state import input_device
+from llm_bridge.loading.models import tokenize
+from llm_bridge.model import HookedModel
+from llm_bridge.triform import build_triform
+from stats.edits import Edit, Site
+from stats.inputs import Inputs
+from stats.subspace import Basis, random_basis
+
+_CPU_ROWS, _GPU_ROWS = 48, 1536  # in a peer's batch: more are no faster
+
+
+@dataclass(frozen=True)
+class _Swap:
+    """From each text's source, at one site and position: the whole vector, or a subspace."""
+
+    site: Site
+    position: int
+    source: Float[np.ndarray, "text width"]
+    basis: Basis | None
+
+
+def _write(rows: slice, swaps: Sequence[_Swap], text: int, hidden: Tensor) -> None:
+    """One swap for each of the rows, all by one indexed write."""
+    width = swaps[0].source.shape[1]
+    slices = hidden.flatten(2).unflatten(2, (-1, width))  # a block has one slice
+    index = (
+        list(range(rows.start, rows.stop)),
+        [swap.position for swap in swaps],
+        [swap.site.head or 0 for swap in swaps],
+    )
+    x, source = slices[index], hidden.new_tensor(np.stack([swap.source[text] for swap in swaps]))
+    directions = [np.zeros(width) if swap.basis is None else swap.basis[0] for swap in swaps]
+    direction = hidden.new_tensor(np.stack(directions))
+    partly = x + ((source - x) * direction).sum(dim=1, keepdim=True) * direction
+    slices[index] = torch.where(direction.any(dim=1, keepdim=True), partly, source)
+
+
+@torch.no_grad()
+def _margins_in_batches(
+    forward: hook_peers.Forward, ids: Int[Tensor, "text seq"], swaps: Sequence[_Swap], size: int
+) -> Float[np.ndarray, "text swap"]:
+    """One copy of the text for each swap, `size` of them a pass. The swaps' layers ascend."""
+    logits = []
+    for text, tokens in enumerate(ids):
+        for start in range(0, len(swaps), size):
+            writes: dict[hook_peers.Place, hook_peers.Write] = {}
+            rows = slice(0, 0)
+            for site, of_layer in groupby(
+                swaps[start : start + size], lambda swap: (swap.site.layer, swap.site.part)
+            ):
+                here = list(of_layer)
+                rows = slice(rows.stop, rows.stop + len(here))
+                writes[site] = partial(_write, rows, here, text)
+            logits.append(forward(tokens.repeat(rows.stop, 1), writes))
+    return -torch.cat(logits).float().diff().reshape(len(ids), -1).cpu().numpy()
+
+
+def _swapping(setup: Setup, part: str, count: int, target: float) -> Contest:
+    """The answers are the margins under each swap. The peers do the first of the texts."""
+    model, tokenizer = gpt2(setup)
+    count, length = (2, 4) if setup.small else (count if setup.on_cpu else 8 * count, 16)
+    every = tokenize(model, tokenizer, [row.text for row in build_triform()])
+    prompts, hooked = [ids[:length] for ids in every[:count]], HookedModel(model)
+    heads: Sequence[int | None] = range(hooked.sites.heads) if part == "head" else [None]
+    sites = [Site(layer, part, head) for layer in range(hooked.depth) for head in heads]
+    positions = [length - 1] if part == "head" else range(length)
+    bases = [None] if part == "head" else [None, random_basis(1, hooked.sites.width(sites[0]))]
+    x = hooked.read(Inputs.at_last_tokens(prompts).marked_everywhere(), sites)
+    sources = {site: np.roll(x[site].reshape(count, length, -1), 1, axis=0) for site in sites}
+    swaps = [
+        _Swap(site, position, sources[site][:, position], basis)
+        for site in sites
+        for position in positions
+        for basis in bases
+    ]
+    answer, foil = prompts[0][:2]
+    choices = Choices(prompts, [[answer]] * count, [[foil]] * count, None)
+
+    def ours() -> np.ndarray:
+        found = np.empty((count, len(swaps)))
+        for position in positions:
+            here = [at for at, swap in enumerate(swaps) if swap.position == position]
+            edits = [Edit.swap(swaps[at].site, swaps[at].source, swaps[at].basis) for at in here]
+            there = replace(choices, positions=np.full(count, position))
+            found[:, here] = there.margins(hooked, np.arange(count), edits).T
+        return found
+
+    narrow = hook_peers.with_two_logits(model, [answer, foil])
+    ids = torch.tensor(prompts[: max(1, count // 4)], device=input_device(model))
+    size = _CPU_ROWS if setup.on_cpu else _GPU_ROWS
+
+    def peer(make: Callable[[], hook_peers.Forward]) -> Entry:
+        run = partial(_margins_in_batches, make(), size=size)
+        return Entry(
+            partial(run, ids, swaps), partial(run, ids[:1], swaps[:size]), len(ids) / count
+        )
+
+    with torch.no_grad():
+        tolerance = logit_tolerance(model, narrow(ids).logits.float().cpu().numpy())
+    return Contest(
+        size=f"{count} texts of {length} tokens, {len(swaps)} swaps each",
+        ours=Entry(ours),
+        peers=[
+            Peer("nnsight", partial(peer, partial(hook_peers.nnsight_forward, narrow)), target),
+            Peer(
+                "TransformerLens",
+                partial(peer, partial(hook_peers.lens_forward, narrow, tokenizer)),
+                target,
+            ),
+        ],
+        tolerance=tolerance,
+    )
+
+
+def swap_map(setup: Setup) -> Contest:
+    """The whole vector and a subspace, at every layer and position."""
+    return _swapping(setup, "block", 4, 3)
+
+
+def heads(setup: Setup) -> Contest:
+    """Every head at the last token, with no estimate."""
+    return _swapping(setup, "head", 8, 20)
+
+
+def ask(setup: Setup) -> Contest:
+    """`ask` from an empty folder to the report. Each text's answer is the one that the random
+    model prefers, so that it can do the task and every swap runs."""
+    model, tokenizer = random_model("llama", setup)
+    table = agreement_table(40 if setup.small else 200, setup.seed)
+    words, prompts = np.array(["is", "a"]), tokenize(model, tokenizer, table["text"].tolist())
+    first, second = (tokenizer(f" {word}").input_ids for word in words)
+    last = np.array([len(ids) - 1 for ids in prompts])
+    choices = Choices(prompts, [first] * len(table), [second] * len(table), last)
+    margins = partial(choices.margins, HookedModel(model), np.arange(len(table)), [Edit(Site(0))])
+    prefers_second = (margins()[0] < 0).astype(int)
+    table = table.assign(answer=words[prefers_second], foil=words[1 - prefers_second])
+
+    def ours() -> np.ndarray:
+        with tempfile.TemporaryDirectory(dir=setup.scratch) as folder:
+            preset, at = ("smoke", "last") if setup.small else ("quick", None)
+            result = run_ask(table, model, tokenizer, at=at, out=folder, preset=preset)
+        if "subspace" not in set(result.sites["measure"]):
+            raise RuntimeError("Nothing was swapped, so the time would mean nothing.")
+        return np.empty(0)
+
+    return Contest(
+        size=f"{len(table)} texts, a Llama of {model.num_parameters():,} random weights",
+        ours=Entry(ours, warm_up=margins),
+    )

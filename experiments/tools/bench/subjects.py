@@ -1,0 +1,77 @@
+"""The language models that are benchmarked. Those with random weights need no download."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer, decoders, pre_tokenizers, trainers
+from tokenizers.models import BPE
+from transformers import AutoConfig, PreTrainedTokenizerFast
+
+from experiments.language_models.loading import DEFAULT_MODEL
+from experiments.language_models.memory import require_memory
+from experiments.tools.bench.contest import Setup, product_rate
+from llm_bridge.forward.state import input_device
+from llm_bridge.loading import models
+from llm_bridge.triform import build_triform
+
+PYTHIA = "EleutherAI/pythia-70m"
+
+_VOCAB = 600
+_TINY = {"vocab_size": _VOCAB, "hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4}
+
+Loaded = tuple[models.Model, models.Tokenizer]
+
+
+def triform_tokenizer() -> models.Tokenizer:
+    """Byte pairs learned from TriForm."""
+    core = Tokenizer(BPE())
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=_VOCAB, initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False
+    )
+    core.train_from_iterator([row.text for row in build_triform()], trainer)
+    return PreTrainedTokenizerFast(tokenizer_object=core)
+
+
+def random_model(family: str, setup: Setup) -> Loaded:
+    """The family's default shape is GPT-2 small, or Llama 7B."""
+    tiny = _TINY | {"intermediate_size": 48, "bos_token_id": 0, "eos_token_id": 0}
+    config = AutoConfig.for_model(family, **(tiny if setup.small else {}))
+    if setup.on_cpu:
+        require_memory(4 * models.count_parameters(config), f"A random {family}", "Use a GPU.")
+    model = models.build_untrained(config, seed=setup.seed, device=setup.device, dtype="auto")
+    return model, triform_tokenizer()
+
+
+def gpt2(setup: Setup) -> Loaded:
+    """The real one on a CPU, unless another model was named."""
+    if not setup.model and setup.has_random_weights:
+        return random_model("gpt2", setup)
+    return models.load_model(setup.model or DEFAULT_MODEL, device=setup.device)
+
+
+def pythia(setup: Setup) -> Loaded:
+    if setup.small:
+        return random_model("gpt_neox", setup)
+    return models.load_model(PYTHIA, device=setup.device, dtype="float32")
+
+
+def saved(loaded: Loaded, folder: Path) -> Path:
+    """For a command, which takes a model by its folder."""
+    for part in loaded:
+        part.save_pretrained(folder)
+    return folder
+
+
+def logit_tolerance(model: models.Model, values: np.ndarray) -> float:
+    """What rounding in the model's dtype may change, among values of this size."""
+    return max(1e-3, 16 * torch.finfo(model.dtype).eps * float(np.abs(values).max()))
+
+
+def torch_rate(model: models.Model, setup: Setup) -> float:
+    size = 128 if setup.small else 2048 if setup.on_cpu else 8192
+    square = torch.randn(size, size, dtype=model.dtype, device=input_device(model))
+    out = torch.empty_like(square)
+    return product_rate(lambda: torch.mm(square, square, out=out)[0, 0].item(), size)

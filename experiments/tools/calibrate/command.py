@@ -1,0 +1,55 @@
+"""Run each study's cases under each seed, as a stage apiece."""
+
+from collections.abc import Sequence
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+
+import pandas as pd
+
+from experiments.console import Outcome, quietly
+from experiments.method.vocabulary import RULES
+from experiments.report.presentation import draw_report
+from experiments.run_folder.folder import RUNS, RunFolder, Stage, open_run
+from experiments.tools.calibrate import report
+from jax_rasp.runtime.compiling import keep_compiled
+from jax_rasp.runtime.devices import choose_devices, using
+from stats.errors import require_choice
+
+_MODULES = {"rasp": "programs", "ask": "tables", "fars": "concepts"}
+_TRUTH = {True: "yes", False: "no", None: "open"}
+
+
+def _run_cases(run: RunFolder, study: str, seed: int) -> None:
+    cases = import_module(f"{__package__}.{_MODULES[study]}")
+    with quietly():
+        trials = [trial._replace(truth=_TRUTH[trial.truth]) for trial in cases.trials(seed)]
+    run.write_table(f"parts/{study}-{seed}", pd.DataFrame(trials).assign(study=study, seed=seed))
+
+
+def _summarise(run: RunFolder) -> None:
+    current = [name for name, stage in run.finished.items() if stage.get("revision") == RULES]
+    trials = pd.concat([run.table(f"parts/{name}") for name in current], ignore_index=True)
+    run.write_table("trials", trials, derived=True)
+    run.write_table("calibration", report.rates(trials), derived=True)
+    draw_report(run, report.PRESENTATION)
+
+
+def calibrate_command(only: Sequence[str], *, seed: int, seeds: int, out: Path | None) -> Outcome:
+    """The result covers every seed that the folder holds under these rules, so a later call can
+    add to it."""
+    for study in only:
+        require_choice("study", study, _MODULES)
+    keep_compiled()
+    with open_run(out or RUNS / "calibration", "calibration") as run, using(choose_devices("cpu")):
+        for study in only or _MODULES:
+            for each in range(seed, seed + seeds):
+                name = f"{study}-{each}"
+                outputs = [f"tables/parts/{name}.csv"]
+                stage = Stage(name=name, settings={}, seed=each, outputs=outputs, revision=RULES)
+                run.ensure(stage, partial(_run_cases, run, study, each))
+        page = run.ensure_derived(partial(_summarise, run))
+        tables = run.tables()
+    sections = [part for part in report.sections(tables) if not part.folded]
+    shown = {part.title: part.table for part in sections if part.table is not None}
+    return Outcome(shown, {"report": page}, answer=report.opening(tables).answer)

@@ -1,0 +1,198 @@
+"""`compare`: check that the runs are of one table, and set each beside the last."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+import pandas as pd
+
+from experiments.ask.reopened import AskedRun
+from experiments.console import Outcome, note
+from experiments.language_models.loading import Loading
+from experiments.method.findings import Findings
+from experiments.method.vocabulary import DECODABLE, RULES, USED, has_earlier_rules
+from experiments.report.presentation import draw_report
+from experiments.run_folder.files import where
+from experiments.run_folder.folder import (
+    RUNS,
+    RunFolder,
+    Stage,
+    open_run,
+    read_run,
+    slug,
+    unique_slug,
+)
+from experiments.tables.positions import LAST, quoted_ends
+from experiments.tools.compare import report
+from experiments.tools.compare.pairs import Member, compare_pair
+from jax_rasp.runtime.compiling import keep_compiled
+from jax_rasp.runtime.devices import choose_devices, using
+from llm_bridge.stimuli.table import column_name
+from stats.edits import PARTS
+from stats.errors import InputError, require_choice
+
+_LONGEST_NAME = 100
+
+
+def _open(folder: Path, loading: Loading) -> AskedRun:
+    run = read_run(folder)
+    if run.kind == "model":
+        raise InputError(f"{folder} is a run of an llm- command. Compare those with llm-compare.")
+    run = read_run(folder, "ask")
+    if not (folder / "tables/verdicts.csv").exists():
+        raise InputError(f"The study in {folder} is not finished. Run its ask command again.")
+    return AskedRun(run, loading)
+
+
+def _shared(asked: AskedRun) -> dict[str, object]:
+    """What runs must agree in, by the words for a difference. Row numbers are not among that."""
+    table = asked.examples.reindex(columns=["text", "label", "answer", "foil"])
+    splits = asked.design.splits.tolist(), asked.design.sources.tolist()
+    return {
+        "tables": table.astype(object).fillna("").to_dict("list"),
+        "splits or sources. Give ask the same --seed, groups and --match": splits,
+    }
+
+
+def _meanings(asked: AskedRun, positions: Sequence[str]) -> dict[str, object]:
+    """What fixes the place of each position in the texts."""
+    other = "Give --at the other positions, or run ask on them alike"
+    found: dict[str, object] = {
+        f"words at the position {name}. {other}": ends
+        for name, ends in quoted_ends(asked.texts, positions).items()
+    }
+    if LAST in positions:
+        found[f"last tokens, because of --suffix. {other}"] = asked.form.suffix
+        found[f"last tokens, because of --chat-template. {other}"] = asked.form.chat_template
+    return found
+
+
+def _require_alike(
+    runs: Sequence[AskedRun], traits: Callable[[AskedRun], dict[str, object]]
+) -> None:
+    wanted = traits(runs[-1])
+    for asked in runs[:-1]:
+        for difference, value in traits(asked).items():
+            if value != wanted[difference]:
+                raise InputError(
+                    f"{asked.run.path} and {runs[-1].run.path} have different {difference}."
+                )
+
+
+def _places(runs: Sequence[AskedRun], at: Sequence[str]) -> tuple[list[str], str]:
+    """The positions to compare, in the order of the text, and the first part that all have."""
+    shared = set.intersection(*(set(asked.probed) for asked in runs))
+    parts = [part for part in PARTS if part != "head" and part in {found for _, found in shared}]
+    if not parts:
+        raise InputError(
+            "The runs share no position of a block, an attention or an MLP. Run ask on each with "
+            "the same --at and --parts."
+        )
+    ordered = runs[-1].run.table("positions")["position"]
+    positions = [position for position in ordered if (position, parts[0]) in shared]
+    wanted = [column_name(name) for names in at for name in names.split(",")]
+    for position in wanted:
+        require_choice("position", position, positions)
+    wanted = wanted or [name for name in positions if not name.startswith("changed+")] or positions
+    return [position for position in positions if position in wanted], parts[0]
+
+
+def _names(folders: Sequence[Path]) -> list[str]:
+    names = [folder.resolve().name for folder in folders]
+    return names if len(set(names)) == len(names) else [folder.as_posix() for folder in folders]
+
+
+def _appearance(member: Member) -> pd.DataFrame:
+    """A run's own probes and swaps, and its verdicts."""
+    asked = member.asked
+    sites = where(asked.run.table("sites"), part=member.part)
+    is_shown = sites["measure"].isin(["probe", "untrained", "subspace"])
+    sites = sites[is_shown & sites["position"].isin(member.positions)]
+    verdicts = where(asked.run.table("verdicts"), part=member.part).filter(
+        ["position", "verdict", "rules"]
+    )
+    if has_earlier_rules(verdicts):  # whose probes still stand
+        note(f"{member.name} was judged by earlier rules, so its use counts as not tested.")
+        verdicts = verdicts.replace({"verdict": {USED: DECODABLE}})
+    columns = ["position", "part", "layer", "measure", "value", "low", "high", "model", "variable"]
+    table = sites[columns].merge(verdicts, on="position")
+    table.insert(0, "run", member.name)
+    depth = table["layer"].map(asked.share_of_depth)
+    return table.assign(share_of_depth=depth, chance=asked.design.chance)
+
+
+def _ensure_pair(combined: RunFolder, member: Member, reference: Member) -> str:
+    name = f"compare-{unique_slug(member.name)}"
+
+    def compute() -> None:
+        Findings({f"parts/{name}": compare_pair(member, reference)}).write(combined, {})
+
+    def identity(asked: AskedRun) -> str:
+        keys = [asked.run.finished[asked.probed[at, member.part]]["key"] for at in member.positions]
+        return hashlib.sha256(repr((keys, asked.can_swap)).encode()).hexdigest()
+
+    stage = Stage(
+        name=name,
+        settings={"positions": member.positions, "part": member.part, "with": reference.name},
+        seed=member.asked.design.seed,
+        inputs={"run": identity(member.asked), "reference": identity(reference.asked)},
+        outputs=[f"tables/parts/{name}.csv"],
+    )
+    combined.ensure(stage, compute)
+    return name
+
+
+def _derive(combined: RunFolder, members: Sequence[Member], stages: Sequence[str]) -> None:
+    tables = {"appearance": pd.concat(map(_appearance, members), ignore_index=True)}
+    if written := [name for name in stages if combined.finished[name]["outputs"]]:
+        parts = [combined.table(f"parts/{name}") for name in written]
+        tables["comparison"] = pd.concat(parts, ignore_index=True)
+    Findings(tables).write(combined, {}, derived=True)
+    draw_report(combined, report.PRESENTATION)
+
+
+def compare_command(
+    folders: Sequence[Path],
+    *,
+    at: Sequence[str],
+    out: Path | None,
+    device: str,
+    device_map: str | None,
+) -> Outcome:
+    places = {folder.resolve() for folder in folders}
+    if len(places) < max(2, len(folders)):
+        raise InputError("Name two or more different run folders to compare.")
+    runs = [_open(folder, Loading(device=device, device_map=device_map)) for folder in folders]
+    _require_alike(runs, _shared)
+    names, (positions, part) = _names(folders), _places(runs, at)
+    _require_alike(runs, partial(_meanings, positions=positions))
+    joined = "+".join(names)
+    if len(joined) > _LONGEST_NAME:
+        joined = f"{names[0]:.45}+{len(names) - 2}+{names[-1]:.45}"
+    out = out or RUNS / slug(joined)
+    if out.resolve() in places:
+        raise InputError(f"{out} is one of the runs to compare. Choose another --out.")
+    members = [
+        Member(name, asked, positions, part) for name, asked in zip(names, runs, strict=True)
+    ]
+    for member in members:
+        if member.asked.was_loaded:
+            note(f"{member.name} is of a model that was loaded in Python, so it is only drawn.")
+    loadable = [member for member in members if not member.asked.was_loaded]
+    keep_compiled()
+    with open_run(out, "ask comparison") as combined, using(choose_devices("cpu")):
+        stages = [_ensure_pair(combined, member, loadable[-1]) for member in loadable[:-1]]
+        presets = {asked.run.about.get("preset") for asked in runs}
+        about = runs[-1].run.about | ({"preset": "smoke"} if "smoke" in presets else {})
+        combined.describe(about)
+        path = combined.ensure_derived(
+            partial(_derive, combined, members, stages),
+            [asked.run for asked in runs],
+            also=repr((names, positions, RULES)),
+        )
+        tables = combined.tables()
+    shown = {"Where the variable appears": report.summary(tables["appearance"])}
+    if "comparison" in tables:
+        shown["At the clearest layer"] = report.at_best_layers(tables["comparison"])
+    return Outcome(shown, {"report": path}, answer=report.opening(tables).answer)

@@ -1,0 +1,193 @@
+"""The report of `compare`: where the variable appears, and how alike the models hold it."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from experiments.method.vocabulary import READABLE, TRIVIAL, USED, has_earlier_rules
+from experiments.report.page import Opening, Section, Tables
+from experiments.report.plotting import BLUE, GREY, curve, panels, shared_legend
+from experiments.report.presentation import Presentation
+from experiments.report.wording import listed, spanned
+from experiments.run_folder.files import where
+from experiments.run_folder.folder import unique_slug
+
+_MEASURES = {
+    "cosine": "Mean cosine of the principal angles",
+    "cka": "CKA in the label's subspace",
+    "whole_cka": "CKA of the whole activations",
+    "probe": "Accuracy of the other's probe",
+    "swap": "Effect of the other's subspace",
+}
+_MOST_DRAWN_PAIRS = 6
+_CAPTION = (
+    "Each row is a model, from its first layer on the left to its last on the right. Dark blue "
+    "shows where a probe reads the label, and dark red where swapping its subspace moves the "
+    "answer (1 reverses it). A grey row has no swaps, because that model cannot do the task."
+)
+_METHOD = (
+    "Each run is compared with the last, and each of its layers with the one at the nearest share "
+    "of the depth. The groups are cut into two halves, and the two models' subspaces are fitted "
+    "on different halves. A ceiling is the same measure within one model, so a model and its own "
+    "copy reach it. The floor of the angles and of CKA in the subspace comes from shuffled "
+    "labels, that of the whole activations from shuffled texts, that of a probe is chance, and "
+    "that of a swap is a random change of equal norm. Angles, probes and swaps need two models of "
+    "one width, and say something only if one was trained from the other or both from the same "
+    "start."
+)
+
+
+def summary(appearance: pd.DataFrame) -> pd.DataFrame:
+    """Each run's verdict at each position, and the layer of its highest probe and swap."""
+    rows = []
+    for (run, position), found in appearance.groupby(["run", "position"], sort=False):
+        row = {"run": run, "position": position, "verdict": found["verdict"].iloc[0]}
+        for name, measure in (("highest probe", "probe"), ("highest swap", "subspace")):
+            if len(values := where(found, measure=measure)):
+                best = values.iloc[values["value"].argmax()]
+                row[name] = f"{best['value']:z.2f} at layer {best['layer']}"
+        rows.append(row)
+    return pd.DataFrame(rows)
+
+
+def at_best_layers(comparison: pd.DataFrame) -> pd.DataFrame:
+    """The layer is picked by how far the ceiling lies above the floor, and never by the value."""
+    rows = comparison.dropna(subset=["value", "ceiling", "floor"])
+    keys = ["run", "other_run", "position", "measure"]
+    room = rows["ceiling"] - rows["floor"]
+    # Its ceiling is 1 at every layer, so whole_cka is shown at the layer that cka picks.
+    places = [rows[key] for key in ("run", "other_run", "position", "layer")]
+    room_of_cka = room.where(rows["measure"] == "cka").groupby(places).transform("max")
+    room = room.where(rows["measure"] != "whole_cka", room_of_cka.fillna(-1))
+    best = room.groupby([rows[key] for key in keys], sort=False).idxmax()
+    return rows.loc[best, [*keys, "layer", "value", "ceiling", "floor"]]
+
+
+def _holders(appearance: pd.DataFrame, verdicts: list[str]) -> str:
+    runs, found = appearance["run"].unique(), appearance[appearance["verdict"].isin(verdicts)]
+    holders = found["run"].unique()
+    if len(holders) in (0, len(runs)):
+        return f"{'all' if len(holders) else 'none'} of them"
+    return f"{len(holders)} of them, first in {holders[0]}"
+
+
+def _likeness(comparison: pd.DataFrame) -> Iterator[str]:
+    best = at_best_layers(comparison)
+    openings = {
+        "cka": "the label's subspaces have a CKA of",
+        "cosine": "their principal angles have a mean cosine of",
+        "probe": "one model's probe reads the other with an accuracy of",
+        "swap": "one model's subspace, swapped in the other, has an effect of",
+    }
+    clauses = []
+    for measure, words in openings.items():
+        if len(rows := where(best, measure=measure)):
+            value, ceiling, floor = (
+                spanned(rows[column], "{:z.2f}") for column in ("value", "ceiling", "floor")
+            )
+            clauses.append(f"{words} {value} (ceiling {ceiling}, floor {floor})")
+    reference = comparison["other_run"].iloc[0]
+    if clauses:
+        geometry = " and ".join(clauses[:2])
+        yield f"Beside {reference}, at the clearest layers, {geometry}."
+    if clauses[2:]:
+        yield f"There, {' and '.join(clauses[2:])}."
+
+
+def _strips(axes: Axes, rows: pd.DataFrame, runs: list[str], colours: str, low: float) -> None:
+    """A layer's cell reaches back to the studied layer before it, so that any depths line up."""
+    axes.set_facecolor("#DDDDDD")
+    for run, layers in rows.groupby("run", sort=False):
+        layers, place = layers.sort_values("layer"), runs.index(run)
+        edges, values = np.r_[0, layers["share_of_depth"]], layers["value"].to_numpy()[None]
+        mesh = axes.pcolormesh(
+            edges, [place - 0.47, place + 0.47], values, cmap=colours, vmin=low, vmax=1
+        )
+    if len(rows):
+        axes.figure.colorbar(mesh, ax=axes, pad=0.02, aspect=12)
+    axes.set_yticks(range(len(runs)), runs)
+    axes.set(xlim=(0, 1), ylim=(len(runs) - 0.5, -0.5))
+    axes.spines[:].set_visible(False)
+
+
+def appearance_figure(appearance: pd.DataFrame) -> Figure:
+    runs, positions = appearance["run"].unique().tolist(), appearance["position"].unique()
+    kinds = [("probe", "Read", "Blues", appearance["chance"].iloc[0])]
+    if "subspace" in set(appearance["measure"]):
+        kinds.append(("subspace", "Swapped", "RdBu_r", -1))
+    figure, grid = panels(len(kinds), len(positions), sharex=True, sharey=True)
+    figure.set_size_inches(9, 0.5 + len(positions) * (0.5 + 0.25 * len(runs)))
+    cells = [(position, *kind) for position in positions for kind in kinds]
+    for axes, (position, measure, title, colours, low) in zip(grid, cells, strict=True):
+        _strips(axes, where(appearance, position=position, measure=measure), runs, colours, low)
+        axes.set_title(f"{title} at {position}", loc="left")
+    for axes in grid[-len(kinds) :]:
+        axes.set_xlabel("Share of the depth")
+    return figure
+
+
+def _curves(rows: pd.DataFrame) -> Figure:
+    measures = [measure for measure in _MEASURES if measure in set(rows["measure"])]
+    columns = min(3, len(measures))
+    figure, grid = panels(columns, -(-len(measures) // columns))
+    for spare in grid[len(measures) :]:
+        spare.remove()
+    for axes, measure in zip(grid, measures, strict=False):
+        found = where(rows, measure=measure)
+        curve(axes, found, "layer", color=BLUE, marker="o", label="between the models")
+        curve(axes, found, "layer", "ceiling", color="black", ls="--", label="ceiling")
+        curve(axes, found, "layer", "floor", color=GREY, ls=":", label="floor")
+        axes.set(title=_MEASURES[measure], xlabel="Layer")
+    return shared_legend(figure, grid[: len(measures)])
+
+
+def opening(tables: Tables) -> Opening:
+    appearance = tables["appearance"]
+    runs = appearance["run"].unique()
+    first = f"Of {len(runs)} models, the label can be read in "
+    first += _holders(appearance, [*READABLE, TRIVIAL])
+    if "subspace" in set(appearance["measure"]) and not has_earlier_rules(appearance):
+        first += f", and is used in {_holders(appearance, [USED])}"
+    answer = [f"{first}."]
+    if "comparison" in tables:
+        answer += _likeness(tables["comparison"])
+    facts = {
+        "models": listed(appearance["model"]),
+        "variable": appearance["variable"].iloc[0],
+        "part": appearance["part"].iloc[0],
+    }
+    return Opening(answer, facts, ("appearance", partial(appearance_figure, appearance)), _CAPTION)
+
+
+def sections(tables: Tables) -> Iterator[Section]:
+    yield Section(
+        "Where the variable appears",
+        "The verdicts are those of each run. The highest values are picked on the test groups, and "
+        "so run a little high.",
+        summary(tables["appearance"]),
+    )
+    if "comparison" in tables:
+        comparison = tables["comparison"]
+        yield Section(
+            "How alike the models hold it",
+            "In each row, the probe or the subspace of the other run is tried in the run. The "
+            "table comparison.csv has every layer, and each principal angle.",
+            at_best_layers(comparison),
+        )
+        shown = comparison[comparison["run"] != comparison["other_run"].iloc[0]]
+        pairs = list(shown.groupby(["run", "other_run", "position"], sort=False))
+        for (run, other, position), rows in pairs[:: -(-len(pairs) // _MOST_DRAWN_PAIRS)]:
+            yield Section(
+                f"{run} beside {other}, at {position}",
+                "A line that meets its ceiling shows two models that hold the label as alike as "
+                "one model does on two halves of the table.",
+                figure=(f"likeness_{unique_slug(f'{run}-{position}')}", partial(_curves, rows)),
+            )
+    yield Section("Method", _METHOD)
+
+
+PRESENTATION = Presentation(opening, sections)

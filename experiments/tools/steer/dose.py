@@ -1,0 +1,81 @@
+"""How far a push at every position shifts a model toward a label, on texts that were not fitted."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from experiments.ask.method.design import Rows
+from experiments.method.checks import Measure, by_unit
+from experiments.tools.steer.subject import Subject
+from stats.edits import Edit
+from stats.errors import InputError
+from stats.inputs import Inputs, Ragged
+
+_MOST_TEXTS = 48  # of the label, and as many of the others
+
+
+class Response(NamedTuple):
+    """To one push."""
+
+    shift: Measure
+    """With answers, in logits of the margin. Otherwise in nats a token: how much likelier the
+    label's texts become than the others."""
+    cost: float
+    """How many nats a token less likely the texts of both kinds become."""
+
+
+def _each_side(subject: Subject, toward: int, split: int) -> tuple[Rows, Rows]:
+    """Texts of the label, and texts of others. With answers, those whose foil is the label's."""
+    design, rng = subject.design, np.random.default_rng(subject.design.seed)
+    if subject.choices:
+        rows = design.swappable(split)
+        others = rows[design.labels[design.sources[rows]] == toward]
+    else:
+        rows = np.array([row for row in design.rows(split) if len(subject.tokens[row]) > 1], int)
+        others = rows[design.labels[rows] != toward]
+    own = rows[design.labels[rows] == toward]
+    if not (len(own) and len(others)):
+        raise InputError(
+            "The run has too few held-out texts to measure a shift toward "
+            f"{subject.labels[toward]!r}. It needs texts of two tokens or more, in several groups "
+            "of each label."
+        )
+    return rng.permutation(own)[:_MOST_TEXTS], rng.permutation(others)[:_MOST_TEXTS]
+
+
+def log_likelihoods(
+    subject: Subject, starts: Ragged, endings: Ragged, edits: Sequence[Edit]
+) -> Float[np.ndarray, "edit text"]:
+    """The mean over each ending's tokens, with the edit at every position."""
+    ids = [[*start, *ending[:-1]] for start, ending in zip(starts, endings, strict=True)]
+    inputs = Inputs(ids, [range(len(text)) for text in ids], endings)
+    found = subject.source.trained().run(inputs, edits).log_probability
+    return np.add.reduceat(found, inputs.answer_starts[:-1], axis=1) / np.diff(inputs.answer_starts)
+
+
+def respond(subject: Subject, toward: str, split: int, pushes: Sequence[Edit]) -> list[Response]:
+    own, others = _each_side(subject, subject.labels.index(toward), split)
+    rows, signs = np.r_[own, others], np.repeat([1, -1], [len(own), len(others)])
+    texts = [subject.tokens[row] for row in rows if len(subject.tokens[row]) > 1]
+    costs = np.full(len(pushes), np.nan)
+    if texts:
+        starts, endings = [ids[:1] for ids in texts], [ids[1:] for ids in texts]
+        found = log_likelihoods(subject, starts, endings, [*pushes, Edit(pushes[-1].site)])
+        changes = found[:-1] - found[-1]
+        costs = -changes.mean(axis=1)
+    if subject.choices:
+        everywhere = replace(subject.choices, positions=None)
+        shifts = -signs * everywhere.drops(subject.source.trained(), rows, pushes)[1]
+        weights = len(rows) / 2 / np.where(signs > 0, len(own), len(others))
+    else:
+        # What all the texts lose alike is no shift, and would only widen the interval.
+        shifts = signs * (changes + costs[:, None])
+        weights = len(rows) / np.where(signs > 0, len(own), len(others))
+    groups = subject.design.groups[rows]
+    return [
+        Response(Measure(by_unit(shift * weights, groups).values, null=0.0), cost)
+        for shift, cost in zip(shifts, costs, strict=True)
+    ]

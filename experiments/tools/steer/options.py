@@ -1,0 +1,46 @@
+"""What a user asks of `steer`. docs/steer.md has each option."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from experiments.language_models.loading import Loading
+from experiments.language_models.steering import MOST_STRENGTH
+from stats.checks import real_number
+from stats.errors import InputError
+
+STRENGTHS = (-4.0, -2.0, -1.0, 1.0, 2.0, 4.0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SteerOptions:
+    toward: str
+    prompts: Sequence[str]
+    layer: int | None
+    at: str | None
+    strengths: Sequence[float]
+    max_new_tokens: int
+    temperature: float
+    model: str | None
+    seed: int
+    device: str
+    dtype: str
+    device_map: str | None
+
+    def __post_init__(self) -> None:
+        for strength in self.strengths:
+            real_number(strength, "--strength", -MOST_STRENGTH, MOST_STRENGTH)
+        real_number(self.temperature, "--temperature", 0, 100)
+        if not all(self.prompts):
+            raise InputError("A --prompt is empty. Give the model a text to continue.")
+        if any(re.search("[\0\ud800-\udfff]", prompt) for prompt in self.prompts):
+            raise InputError("A --prompt holds a null, or bytes that are not UTF-8. Remove them.")
+
+    @property
+    def doses(self) -> list[float]:
+        """The strengths in rising order. 0 is always one, since it is the plain model."""
+        return sorted({0.0, *(self.strengths or STRENGTHS)})
+
+    @property
+    def loading(self) -> Loading:
+        return Loading(device=self.device, dtype=self.dtype, device_map=self.device_map)

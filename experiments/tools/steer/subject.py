@@ -1,0 +1,139 @@
+"""What `steer` takes from a run of `ask` or of an `llm-` command."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from experiments.ask.method.choices import Choices
+from experiments.ask.method.design import FIT, NO_SOURCE, Design
+from experiments.ask.method.subspaces import fit_subspace
+from experiments.ask.reopened import AskedRun
+from experiments.ask.saved import label_codes, load_subspace
+from experiments.fars.design import PARTS
+from experiments.fars.stages import array_stages
+from experiments.fars.stages.constant_layers import constant_layers
+from experiments.language_models.language_model import ModelSource, source_of_stage
+from experiments.language_models.steering import Subspace
+from experiments.run_folder.folder import RunFolder
+from experiments.tables.positions import LAST, MEAN
+from experiments.tools.steer.options import SteerOptions
+from llm_bridge.loading.models import require_decoder
+from llm_bridge.loading.prompts import PromptFormat
+from llm_bridge.stimuli.table import column_name
+from stats.edits import Site
+from stats.errors import InputError, require_choice
+from stats.inputs import Ragged
+
+
+@dataclass(frozen=True, kw_only=True)
+class Subject:
+    source: ModelSource
+    form: PromptFormat
+    texts: Sequence[str]
+    tokens: Ragged
+    design: Design
+    labels: Sequence[str]
+    """The name of each of the design's labels."""
+    choices: Choices | None
+    """If the model can do the task that the table's answers set."""
+    position: str
+    subspaces: Mapping[int, Subspace]
+    """By layer. They were fitted on the design's first split."""
+    stage: str
+    """The one that the subspaces come from."""
+
+
+def _of_ask(run: RunFolder, options: SteerOptions) -> Subject:
+    asked = AskedRun(run, options.loading, options.model)
+    stages = {at: name for (at, part), name in asked.probed.items() if part == "block"}
+    if not stages:
+        raise InputError(f"{run.path} has no subspace of a block. Run ask with --parts block.")
+    usual = next(name for name in (MEAN, LAST, *stages) if name in stages)
+    position = column_name(options.at) if options.at else usual
+    require_choice("position", position, stages)
+    require_decoder(asked.source.config, asked.source.name)
+    asked.require_unchanged([position], "block")
+    return Subject(
+        source=asked.source,
+        form=asked.form,
+        texts=asked.examples["text"].tolist(),
+        tokens=asked.prompts,
+        design=asked.design,
+        labels=label_codes(run)[1],
+        choices=asked.choices if asked.can_swap else None,
+        position=position,
+        subspaces={layer: load_subspace(run, position, Site(layer)) for layer in asked.layers},
+        stage=stages[position],
+    )
+
+
+def _model_of_concepts(run: RunFolder, options: SteerOptions) -> ModelSource:
+    extraction = run.finished["extract"]
+    if "source" in extraction["settings"] and not options.model:
+        raise InputError(f"{run.path} names no model that can be loaded. Name one with --model.")
+    return source_of_stage(run, "extract", options.loading, options.model)
+
+
+def _of_concepts(run: RunFolder, options: SteerOptions) -> Subject:
+    """The saved basis has seen every text, so one is fitted here on a third of the instances."""
+    if "bases" not in run.finished:
+        raise InputError(f"{run.path} holds no activations. Run llm-extract with --out {run.path}.")
+    require_choice("position", column_name(options.at or LAST), [LAST])
+    source, stimuli = _model_of_concepts(run, options), array_stages.extracted_design(run)
+    if not stimuli.core[1].all() or len(stimuli.concepts) < 2:
+        raise InputError(
+            f"steer needs two concepts, and {PARTS} instances of each to hold some out."
+        )
+    recorded = run.finished["extract"]["settings"]
+    form = PromptFormat(
+        bos=recorded.get("bos", "tokenizer"),
+        chat_template=recorded.get("chat_template", False),
+        suffix=recorded.get("suffix", ""),
+    )
+    texts, x = [row.text for row in stimuli.stimuli], array_stages.activations(run)
+    if x.shape[1] != source.depth:
+        raise InputError(
+            f"{run.path} holds {x.shape[1]} layers and {source.name} has {source.depth}, so they "
+            "cannot be matched. Give activations of every block, and of no embedding."
+        )
+    no_sources = np.full(len(texts), NO_SOURCE)
+    design = Design(
+        stimuli.concept, stimuli.item, stimuli.part, no_sources, no_sources, options.seed
+    )
+    subspaces, k = {}, run.finished["bases"]["settings"]["k"]
+    for layer in sorted(set(range(x.shape[1])) - set(constant_layers(x, stimuli))):
+        fit = fit_subspace(x[:, layer], design, FIT)
+        means = dict(zip(stimuli.concepts, fit.means, strict=True))
+        subspaces[layer] = Subspace(Site(layer), fit.basis[:k], means)
+    return Subject(
+        source=source,
+        form=form,
+        texts=texts,
+        tokens=source.tokenize(texts, form),
+        design=design,
+        labels=stimuli.concepts,
+        choices=None,
+        position=LAST,
+        subspaces=subspaces,
+        stage="bases",
+    )
+
+
+def find_subject(run: RunFolder, options: SteerOptions) -> Subject:
+    if run.kind not in ("ask", "model"):
+        raise InputError(f"{run.path} is no run of ask, nor of an llm- command on one model.")
+    subject = _of_ask(run, options) if run.kind == "ask" else _of_concepts(run, options)
+    require_choice("label", options.toward, subject.labels)
+    if options.layer is not None and options.layer not in subject.subspaces:
+        raise InputError(
+            f"{run.path} has subspaces at the layers {', '.join(map(str, subject.subspaces))}, "
+            f"and none at {options.layer}."
+        )
+    width = len(next(iter(subject.subspaces.values())).basis.T)
+    if width != subject.source.width or max(subject.subspaces) >= subject.source.depth:
+        raise InputError(
+            f"The subspaces of {run.path} have the width {width} and reach layer "
+            f"{max(subject.subspaces)}, so they do not fit {subject.source.name}."
+        )
+    return subject

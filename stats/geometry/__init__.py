@@ -1,0 +1,1 @@
+"""How representations are arranged: distances, RSA, CKA, CCA and entropy."""
