@@ -91,7 +91,7 @@ def ask(
 
     `table` is a path, a DataFrame or a list of dictionaries. `model` is a hub name, a folder, or a
     loaded model, which comes with its `tokenizer`, is called `name`, and is left as it came. The
-    other arguments are the options of `subspan ask`, which docs/ask.md describes. The same call
+    other arguments are the options of `subspan ask`, in docs/reference.md. The same call
     again reuses what is finished.
     """
     require_choice("preset", preset, PRESETS)

@@ -66,7 +66,7 @@ def make_options(
     chat_template: bool = False,
     suffix: str = "",
 ) -> Options:
-    """Refuses what is wrong whatever the model and the stimuli. docs/fars.md has each option."""
+    """Refuses what is wrong whatever the model and the stimuli."""
     built_in = built_in_set(stimuli)
     if not built_in and instances is not None:
         raise InputError("--instances sizes a built-in set, so it cannot go with --stimuli FILE.")

@@ -1,4 +1,4 @@
-"""The words that every study gives its verdicts in. docs/verdicts.md defines them."""
+"""The words that every study gives its verdicts in. docs/method.md defines them."""
 
 import pandas as pd
 

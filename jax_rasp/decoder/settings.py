@@ -1,4 +1,4 @@
-"""How a decoder is built, and how it is trained. docs/rasp.md describes each field."""
+"""How a decoder is built, and how it is trained. docs/reference.md describes each field."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass

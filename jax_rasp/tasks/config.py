@@ -45,7 +45,7 @@ def require_numbers(config: Any, limits: Mapping[str, float]) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class DataConfig:
-    """docs/rasp.md describes each field."""
+    """docs/reference.md describes each field."""
 
     vocab_size: int
     test_length: int

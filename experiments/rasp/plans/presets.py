@@ -23,7 +23,7 @@ _STUDY_LIMITS = {
 
 @dataclass(frozen=True, kw_only=True)
 class StudySizes:
-    """How much each step of the study measures. docs/rasp-study.md describes each field."""
+    """How much each step of the study measures. docs/reference.md describes each field."""
 
     probe_tokens: int = 6000
     probe_splits: int = 2

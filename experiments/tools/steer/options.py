@@ -1,4 +1,4 @@
-"""What a user asks of `steer`. docs/steer.md has each option."""
+"""What a user asks of `steer`. docs/reference.md has each option."""
 
 import re
 from collections.abc import Sequence
