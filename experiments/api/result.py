@@ -13,7 +13,7 @@ import pandas as pd
 from experiments.ask.saved import load_subspace
 from experiments.fars.saved import concept_subspace
 from experiments.language_models.steering import Subspace
-from experiments.report.presentation import tables_to_show
+from experiments.report.presentation import opening_of, tables_to_show
 from experiments.run_folder.folder import RunFolder, read_run, slug
 from experiments.run_folder.manifest import REPORT
 from experiments.tools.redraw import ANY_STUDY
@@ -84,8 +84,7 @@ class Result:
 
 def result_of(run: RunFolder) -> Result:
     tables = tables_to_show(run)
-    with run.naming_edits():
-        opening = ANY_STUDY.opening(tables)
+    opening = opening_of(run, ANY_STUDY, tables)
     figure = run.path / f"figures/{slug(opening.figure[0])}.png" if opening.figure else None
     return Result(run.path, opening.answer, tables, figure)
 

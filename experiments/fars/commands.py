@@ -15,13 +15,12 @@ from experiments.fars.forewarning import forewarn
 from experiments.fars.geometry.analysis import check_analysis_size, sharing_cores
 from experiments.fars.options import Options, load_design
 from experiments.fars.report import views
-from experiments.fars.report.opening import opening
 from experiments.fars.report.sections import PRESENTATION
 from experiments.fars.settings import REVISIONS, Settings, is_outdated, make_settings
 from experiments.fars.stages import array_stages, compare
 from experiments.fars.stages.derived import derive_tables
 from experiments.fars.stages.user_arrays import UserArrays
-from experiments.report.presentation import draw_report
+from experiments.report.presentation import draw_report, opening_of
 from experiments.report.wording import counted
 from experiments.run_folder.folder import RUNS, RunFolder, open_run, slug
 from experiments.run_folder.manifest import Record
@@ -117,7 +116,12 @@ def _verdicts(run: RunFolder, paths: dict[str, Path]) -> Outcome:
         more["Form by form"] = by_form
     if len(skipped := views.skipped(tables)):
         more["Skipped"] = skipped[["analysis", "reason"]].drop_duplicates()
-    return Outcome(named | more, paths, answer=opening(tables).answer, printed=worded | more)
+    return Outcome(
+        named | more,
+        paths,
+        answer=opening_of(run, PRESENTATION, tables).answer,
+        printed=worded | more,
+    )
 
 
 def _forewarn(run: RunFolder, design: Design, settings: Settings) -> None:
@@ -137,7 +141,7 @@ def extract_command(options: Options, out: Path | None) -> Outcome:
         paths = {"activations": run.path / array_stages.ARRAYS["trained"]}
         paths |= ensure_report(run, stages.settings)
         shown = {"Stimuli": views.forms(run.table("stimuli"))}
-        return Outcome(shown, paths, answer=opening(run.tables()).answer)
+        return Outcome(shown, paths, answer=opening_of(run, PRESENTATION).answer)
 
 
 def analyze_arrays_command(
@@ -177,7 +181,7 @@ def patch_command(options: Options, out: Path | None) -> Outcome:
                 tables[title] = views.short_patching(run.table("patch_summary"), pair)
         if len(by_form := views.form_by_form(run.tables())):
             tables["Form by form"] = by_form
-        return Outcome(tables, paths, answer=opening(run.tables()).answer)
+        return Outcome(tables, paths, answer=opening_of(run, PRESENTATION).answer)
 
 
 def run_study(stages: "ModelStages", folder: Path) -> Outcome:

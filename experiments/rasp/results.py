@@ -15,7 +15,6 @@ from experiments.rasp.method.subject import Subject
 from experiments.rasp.plans.plan import REVISIONS, Plan
 from experiments.rasp.report.sections import PRESENTATION
 from experiments.rasp.show_program import program_tables
-from experiments.report.page import Tables
 from experiments.report.presentation import draw_report
 from experiments.run_folder.folder import RunFolder
 from jax_rasp.tasks import TASKS
@@ -98,7 +97,7 @@ class Results:
             return verdicts.assign(interchange=NOT_TESTED, interchange_reason=UNABLE)
         return verdicts
 
-    def report(self, plan: Plan) -> tuple[Tables, Path]:
+    def report(self, plan: Plan) -> None:
         # The later stages hang on the probes. What earlier rules made cannot be judged again.
         probe = self.run.finished.get("probe")
         is_outdated = probe is not None and probe.get("revision") != REVISIONS["probe"]
@@ -111,7 +110,4 @@ class Results:
                 Findings({"verdicts": verdicts}).write(self.run, self.labels, derived=True)
             draw_report(self.run, PRESENTATION)
 
-        path = self.run.ensure_derived(
-            judge_and_draw, also=repr((plan.source, plan.names, plan.hashes))
-        )
-        return self.run.tables(), path
+        self.run.ensure_derived(judge_and_draw, also=repr((plan.source, plan.names, plan.hashes)))

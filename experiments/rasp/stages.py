@@ -19,7 +19,6 @@ from experiments.rasp.plans.plan import Plan
 from experiments.rasp.recovery import measure_recovery
 from experiments.rasp.results import OUTPUTS, Results, task_source
 from experiments.rasp.trained import snapshot_at
-from experiments.report.page import Tables
 from experiments.run_folder.folder import RunFolder, Stage, open_run, read_run
 from jax_rasp.decoder import checkpoint
 from jax_rasp.decoder.precision import training_precision
@@ -93,8 +92,8 @@ def run_stages(
     *,
     preset: str | None,
     control: Path | None = None,
-) -> tuple[Tables, Path]:
-    """Run or reuse training, scoring and `steps`. Returns the folder's tables and its report.
+) -> RunFolder:
+    """Run or reuse training, scoring and `steps`.
 
     `preset` is None where the plan has the folder's settings, whose preset then still holds.
     `control` is the finished folder of the same study on the compiled program.
@@ -125,4 +124,5 @@ def run_stages(
             run.ensure(stage, partial(_history_stage, results, plan))
         if control:
             _ensure_control(run, read_run(control))
-        return results.report(plan)
+        results.report(plan)
+    return run

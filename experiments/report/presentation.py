@@ -1,13 +1,19 @@
 """Draw a run folder's figures and report from its tables alone."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from experiments.console import note
+from experiments.console import Outcome, note
 from experiments.report.page import Opening, Section, Tables, write_page
 from experiments.run_folder.folder import RunFolder
 from stats.errors import InputError
+
+OUTDATED = (
+    "These results come from an earlier method, whose verdicts could affirm a false claim. Run the "
+    "commands that made this folder again: they keep any trained model and saved activations."
+)
 
 
 class Presentation(NamedTuple):
@@ -37,7 +43,20 @@ def tables_to_show(run: RunFolder) -> Tables:
     return tables
 
 
+def opening_of(run: RunFolder, study: Presentation, tables: Tables | None = None) -> Opening:
+    """The study's opening, after a warning if the folder is outdated."""
+    with run.naming_edits():
+        opening = study.opening(run.tables() if tables is None else tables)
+    return replace(opening, answer=[OUTDATED, *opening.answer]) if run.is_outdated else opening
+
+
+def outcome_of(run: RunFolder, study: Presentation, shown: Tables) -> Outcome:
+    """What a command ends with: the tables `shown`, the report's opening, and its path."""
+    return Outcome(shown, {"report": run.report}, answer=opening_of(run, study).answer)
+
+
 def draw_report(run: RunFolder, study: Presentation) -> Path:
     tables = tables_to_show(run)
+    opening = opening_of(run, study, tables)
     with run.naming_edits():
-        return write_page(run, _title(tables), study.opening(tables), study.sections(tables))
+        return write_page(run, _title(tables), opening, study.sections(tables))

@@ -30,6 +30,7 @@ from experiments.run_folder.manifest import (
     read_manifest,
 )
 from experiments.run_folder.pieces import Keep, keep_in
+from experiments.run_folder.revisions import current_revision
 from stats.errors import InputError
 
 RUNS = Path("runs")  # holds the run folders that --out does not place
@@ -101,6 +102,20 @@ class RunFolder:
     def about(self) -> dict[str, str]:
         """What the command was given that no stage records, such as a preset or a file's name."""
         return self._manifest.get("about", {})
+
+    @property
+    def report(self) -> Path:
+        return self.path / REPORT
+
+    def _revisions(self) -> list[tuple[str | None, str, int]]:
+        """The kind of folder, name and revision of each stage here, and of each one gathered."""
+        own = [(self.kind, name, at.get("revision", 0)) for name, at in self.finished.items()]
+        return [*own, *self._manifest.get("gathered", [])]
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether some results, its own or gathered, are of a method that was corrected since."""
+        return any(found < current_revision(kind, name) for kind, name, found in self._revisions())
 
     def describe(self, about: Mapping[str, str]) -> None:
         """Add to `about`, or with an empty text take away. The report shows it, so a change has
@@ -259,6 +274,7 @@ class RunFolder:
         sources += map(file_hash, edited)
         whole = REPORT in names and all(map(self._is_as_written, names))
         if not whole or self._manifest.get("derived_from") != sources:
+            self._manifest["gathered"] = [at for run in others for at in run._revisions()]
             self.forget_derived()
             self.make_way(names)
             with self._replacing_derived(), self.naming_edits(others):

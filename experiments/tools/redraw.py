@@ -10,7 +10,7 @@ from experiments.fars.report import sections as fars
 from experiments.rasp.report import sections as rasp
 from experiments.report import timings
 from experiments.report.page import Opening, Section, Tables
-from experiments.report.presentation import Presentation, draw_report
+from experiments.report.presentation import Presentation, draw_report, outcome_of
 from experiments.run_folder.folder import open_run
 from experiments.tools.calibrate import report as calibration
 from experiments.tools.compare import report as comparison
@@ -55,5 +55,5 @@ def redraw(path: Path) -> Outcome:
     with open_run(path, create=False) as run:
         if run.edited_tables():  # a report of edited tables must not outlast the edits
             run.forget_derived()
-        report = draw_report(run, ANY_STUDY)
-        return Outcome({}, {"report": report}, answer=_opening(run.tables()).answer)
+        draw_report(run, ANY_STUDY)
+        return outcome_of(run, ANY_STUDY, {})

@@ -9,9 +9,10 @@ from experiments.rasp.commands.check import check_plan
 from experiments.rasp.plans.folder_plan import plan_for_folder
 from experiments.rasp.plans.plan import Plan, task_name
 from experiments.rasp.report import views
-from experiments.rasp.report.opening import opening
+from experiments.rasp.report.sections import PRESENTATION
 from experiments.rasp.stages import run_stages
 from experiments.rasp.tasks.task_file import read_task_file
+from experiments.report.presentation import outcome_of
 from experiments.run_folder.folder import RUNS, slug
 from stats.errors import InputError
 
@@ -52,12 +53,11 @@ def compare_command(
 ) -> Outcome:
     folder = out or RUNS / slug(task_name(task))
     plan, named_preset = plan_for_folder(folder, task, preset, overrides, model_given=model_given)
-    tables, report = run_stages(
-        _with_rivals(plan, rivals), folder, device, ["rivals"], preset=named_preset
-    )
+    run = run_stages(_with_rivals(plan, rivals), folder, device, ["rivals"], preset=named_preset)
+    tables = run.tables()
     shown = (
         {"Agreement where the programs disagree": views.rivals(tables["rivals"])}
         if "rivals" in tables
         else {}
     )
-    return Outcome(shown, {"report": report}, answer=opening(tables).answer)
+    return outcome_of(run, PRESENTATION, shown)

@@ -22,8 +22,9 @@ from experiments.rasp.method.subject import Subject
 from experiments.rasp.plans.plan import Plan, make_plan
 from experiments.rasp.plans.presets import PRETRAINED_SETTINGS, pretrained_sizes
 from experiments.rasp.report import views
-from experiments.rasp.report.opening import opening
+from experiments.rasp.report.sections import PRESENTATION
 from experiments.rasp.results import OUTPUTS, Results, task_source
+from experiments.report.presentation import outcome_of
 from experiments.run_folder.folder import RUNS, Stage, open_run, slug
 from jax_rasp.runtime.compiling import keep_compiled
 from jax_rasp.runtime.devices import choose_devices, sharing_memory, using
@@ -126,6 +127,6 @@ def pretrained_command(
             steps = []
         for name in results.possible(steps):
             run.ensure(stage(name), partial(results.measure, name, subject))
-        tables, report = results.report(plan)
-    shown = views.headlines(tables, erasure="erase" in steps, swaps="interchange" in steps)
-    return Outcome(shown, {"report": report}, answer=opening(tables).answer)
+        results.report(plan)
+    shown = views.headlines(run.tables(), erasure="erase" in steps, swaps="interchange" in steps)
+    return outcome_of(run, PRESENTATION, shown)

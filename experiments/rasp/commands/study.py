@@ -11,10 +11,9 @@ from experiments.rasp.plans.compiled import compiled_plan
 from experiments.rasp.plans.folder_plan import plan_for_folder, plan_if_compiled
 from experiments.rasp.plans.plan import make_plan, task_name
 from experiments.rasp.report import views
-from experiments.rasp.report.opening import opening
 from experiments.rasp.report.sections import PRESENTATION
 from experiments.rasp.stages import run_stages
-from experiments.report.presentation import draw_report
+from experiments.report.presentation import draw_report, outcome_of
 from experiments.run_folder.folder import RUNS, RunFolder, open_run, slug
 from experiments.run_folder.gather import gather
 from jax_rasp.runtime.devices import choose_device
@@ -36,9 +35,9 @@ def analyse_command(
     folder = out or RUNS / slug(task_name(task))
     plan, named_preset = plan_for_folder(folder, task, preset, overrides, model_given=model_given)
     check_plan(plan, for_probing=True)
-    tables, report = run_stages(plan, folder, device, steps, preset=named_preset)
-    shown = views.headlines(tables, erasure="erase" in steps, swaps="interchange" in steps)
-    return Outcome(shown, {"report": report}, answer=opening(tables).answer)
+    run = run_stages(plan, folder, device, steps, preset=named_preset)
+    shown = views.headlines(run.tables(), erasure="erase" in steps, swaps="interchange" in steps)
+    return outcome_of(run, PRESENTATION, shown)
 
 
 def _gather(combined: RunFolder, runs: Sequence[RunFolder]) -> None:
@@ -87,14 +86,13 @@ def study_command(
             compiled = controls[plan.task.name].with_seed(plan.settings.seed)
             run_stages(compiled, control, device, steps, preset=preset)
         note(f"Studying {plan.task.name} in {folder}")
-        tables, report = run_stages(plan, folder, device, steps, preset=preset, control=control)
+        run = run_stages(plan, folder, device, steps, preset=preset, control=control)
     if several:
         with ExitStack() as stack:
             runs = [stack.enter_context(open_run(folder, "task")) for folder in plans]
-            combined = stack.enter_context(open_run(gathered, "tasks"))
-            sources = dict.fromkeys(run.about["input"] for run in runs)
-            combined.describe({"input": ", ".join(sources), "preset": preset})
-            report = combined.ensure_derived(partial(_gather, combined, runs), runs)
-            tables = combined.tables()
-    shown = views.headlines(tables, erasure=True, swaps=True)
-    return Outcome(shown, {"report": report}, answer=opening(tables).answer)
+            run = stack.enter_context(open_run(gathered, "tasks"))
+            sources = dict.fromkeys(each.about["input"] for each in runs)
+            run.describe({"input": ", ".join(sources), "preset": preset})
+            run.ensure_derived(partial(_gather, run, runs), runs)
+    shown = views.headlines(run.tables(), erasure=True, swaps=True)
+    return outcome_of(run, PRESENTATION, shown)

@@ -7,8 +7,9 @@ from experiments.console import Outcome
 from experiments.rasp.plans.compiled import compiled_plan
 from experiments.rasp.plans.plan import make_plan
 from experiments.rasp.report import views
-from experiments.rasp.report.opening import opening
+from experiments.rasp.report.sections import PRESENTATION
 from experiments.rasp.stages import run_stages
+from experiments.report.presentation import outcome_of
 from experiments.run_folder.folder import RUNS, slug
 
 
@@ -17,10 +18,10 @@ def train_task(
 ) -> Outcome:
     plan = make_plan(task_name, preset, overrides)
     folder = out or RUNS / slug(plan.task.name)
-    tables, report = run_stages(plan, folder, device, steps=(), preset=preset)
-    summary = views.exact_match_summary(tables["exact_match"])
+    run = run_stages(plan, folder, device, steps=(), preset=preset)
+    summary = views.exact_match_summary(run.table("exact_match"))
     shown = {"Exact match on unseen sequences": summary}
-    return Outcome(shown, {"report": report}, answer=opening(tables).answer)
+    return outcome_of(run, PRESENTATION, shown)
 
 
 def compile_task(
@@ -33,8 +34,9 @@ def compile_task(
 ) -> Outcome:
     plan = compiled_plan(task_name, "quick", overrides, program)
     folder = out or RUNS / slug("-".join(filter(None, [plan.task.name, program, "compiled"])))
-    tables, report = run_stages(plan, folder, device, steps=(), preset="compiled")
+    run = run_stages(plan, folder, device, steps=(), preset="compiled")
+    tables = run.tables()
     shown = {"Exact match on unseen sequences": views.exact_match_summary(tables["exact_match"])}
     if "compiled" in tables:
         shown["Where each variable is"] = views.compiled(tables)
-    return Outcome(shown, {"report": report}, answer=opening(tables).answer)
+    return outcome_of(run, PRESENTATION, shown)

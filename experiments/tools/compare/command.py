@@ -12,7 +12,7 @@ from experiments.console import Outcome, note
 from experiments.language_models.loading import Loading
 from experiments.method.findings import Findings
 from experiments.method.vocabulary import DECODABLE, RULES, USED, has_earlier_rules
-from experiments.report.presentation import draw_report
+from experiments.report.presentation import draw_report, opening_of
 from experiments.run_folder.files import where
 from experiments.run_folder.folder import (
     RUNS,
@@ -195,4 +195,4 @@ def compare_command(
     shown = {"Where the variable appears": report.summary(tables["appearance"])}
     if "comparison" in tables:
         shown["At the clearest layer"] = report.at_best_layers(tables["comparison"])
-    return Outcome(shown, {"report": path}, answer=report.opening(tables).answer)
+    return Outcome(shown, {"report": path}, answer=opening_of(combined, report.PRESENTATION).answer)

@@ -11,7 +11,7 @@ import pandas as pd
 
 from experiments.console import Outcome, note
 from experiments.method.vocabulary import RULES
-from experiments.report.presentation import draw_report
+from experiments.report.presentation import draw_report, opening_of
 from experiments.report.wording import listed
 from experiments.run_folder.files import file_hash
 from experiments.run_folder.folder import RUNS, RunFolder, open_run, read_run, slug
@@ -142,4 +142,4 @@ def sweep_command(file: Path, out: Path | None, check: Callable[[Sequence[str]],
     paths = {"table": out / "tables" / "runs.csv", "report": report}
     status = 1 if reasons else 0
     shown = shown[["run", "state", "ran", "seconds", "reason"]]
-    return Outcome({"Runs": shown}, paths, status, ANY_STUDY.opening(combined.tables()).answer)
+    return Outcome({"Runs": shown}, paths, status, opening_of(combined, ANY_STUDY).answer)
