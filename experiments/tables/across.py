@@ -19,7 +19,7 @@ class Across(NamedTuple):
 
 
 def read_across(texts: LabelledTexts, header: str, design: Design) -> Across:
-    column, cells = column_name(header), texts.column(header).str.strip()
+    column, cells = column_name(header), texts.column(header)
     if (cells == "").any():
         raise InputError(f"Row {(cells == '').idxmax()}, column {column} is empty. Fill it.")
     if not 2 <= cells.nunique() <= MAX_VALUES:

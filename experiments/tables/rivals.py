@@ -9,7 +9,7 @@ from experiments.ask.method.design import NO_SOURCE, Codes, Design, Rows
 from experiments.ask.method.rivals import ANSWER, UNNAMED, Rival
 from experiments.run_folder.files import USER_COLUMN
 from experiments.tables.rows import LabelledTexts
-from experiments.tables.splits.links import codes_of
+from experiments.tables.splits.links import answer_codes, codes_of
 from experiments.tables.splits.lookups import lookup_accuracy
 
 _BINS = 10
@@ -20,7 +20,7 @@ def _values(cells: pd.Series) -> Codes:
     numbers = pd.to_numeric(cells, errors="coerce")
     if np.isfinite(numbers).all() and numbers.nunique() > 2 * _BINS:
         return codes_of(pd.qcut(numbers, _BINS, labels=False, duplicates="drop"))
-    return codes_of(cells.str.strip())
+    return codes_of(cells)
 
 
 def _fixes(keys: Sequence[Codes], values: Codes) -> bool:
@@ -49,8 +49,7 @@ def _answer(table: pd.DataFrame, design: Design, answers: Codes, foils: Codes) -
 
 
 def _of_answers(table: pd.DataFrame, design: Design, foil_texts: Sequence[str]) -> Iterator[Rival]:
-    written = pd.concat([table["answer"], pd.Series(foil_texts)]).str.strip()
-    answers, foils = np.split(codes_of(written), 2)
+    answers, foils = answer_codes(table["answer"], pd.Series(foil_texts))
     yield _answer(table, design, answers, foils)
     # A correlate shows in the answers that it changes. If none changes, only pairs rule one out.
     shared = (answers == answers[design.sources]) & (foils == foils[design.sources])

@@ -10,7 +10,7 @@ from experiments.ask.method.verdicts import FEWEST_TEST_GROUPS
 from experiments.report.wording import listed
 from experiments.tables.rows import LabelledTexts
 from experiments.tables.splits.carriers import Carriers, find_carriers
-from experiments.tables.splits.links import codes_of, joined
+from experiments.tables.splits.links import answer_codes, codes_of, joined
 from experiments.tables.splits.lookups import leaking, slots
 from experiments.tables.splits.near_copies import with_near_copies
 from stats.errors import InputError
@@ -36,11 +36,8 @@ def _given(table: pd.DataFrame, *columns: str) -> Codes:
 
 def _trial_design(labels: Codes, groups: Codes) -> Design:
     """Its seed is fixed, so that a table has the same groups in every run."""
-    splits, none = (
-        _splits(labels, groups, np.random.default_rng(0)),
-        np.full_like(labels, NO_SOURCE),
-    )
-    return Design(labels, groups, splits, none, none, 0)
+    none = np.full_like(labels, NO_SOURCE)
+    return Design(labels, groups, _splits(labels, groups, 0), none, none, 0)
 
 
 def _with_enough_groups(by_word: Codes, *kept: Codes) -> Codes | None:
@@ -93,10 +90,10 @@ def make_groups(texts: LabelledTexts) -> Grouping:
     return _holding_out_words(texts, labels, found)
 
 
-def _splits(labels: Codes, groups: Codes, rng: np.random.Generator) -> Codes:
+def _splits(labels: Codes, groups: Codes, seed: int) -> Codes:
     """Groups that hold the same labels are dealt in turn, so that every split has every label."""
     held = pd.Series(labels).groupby(groups).agg(lambda found: tuple(sorted(set(found))))
-    order = np.lexsort([rng.random(len(held)), codes_of(held)])
+    order = np.lexsort([np.random.default_rng(seed).random(len(held)), codes_of(held)])
     return np.resize(_DEALING, len(held))[np.argsort(order)][groups]
 
 
@@ -115,7 +112,7 @@ def _sources(
     """For each row, one with another label, and one with the same label in another group."""
     rng = np.random.default_rng([seed, 1])
     foils = table["foil"] if "foil" in table else pd.Series("", index=table.index)
-    answer, foil = np.split(codes_of(pd.concat([table["answer"], foils]).str.strip()), 2)
+    answer, foil = answer_codes(table["answer"], foils)
     pair = codes_of(table["pair"]) if "pair" in table else match
     sources, same_label = np.empty_like(labels), np.empty_like(labels)
     of_pair, of_match, of_label = (
@@ -138,7 +135,7 @@ def _sources(
 def make_design(texts: LabelledTexts, groups: Codes, match: str | None, seed: int) -> Design:
     """Labels are numbered in sorted order. Without answers, no row has a source."""
     table, first_row = texts.table, texts.table.index[0]
-    matched = codes_of(texts.column(match).str.strip()) if match else np.zeros(len(table), int)
+    matched = codes_of(texts.column(match)) if match else np.zeros(len(table), int)
     labels = pd.factorize(table["label"], sort=True)[0]
     if groups.max() < 2:
         raise InputError(
@@ -146,7 +143,7 @@ def make_design(texts: LabelledTexts, groups: Codes, match: str | None, seed: in
             "that fitting, choosing and testing need. Rows that share a group, a pair or a text "
             "count as one group."
         )
-    splits = _splits(labels, groups, np.random.default_rng(seed))
+    splits = _splits(labels, groups, seed)
     if len(set(labels[splits == FIT]) & set(labels[splits == TEST])) < 2:
         raise InputError(
             f"The labels lie in too few groups to be fitted on some and tested on others. Spread "

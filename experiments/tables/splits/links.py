@@ -15,6 +15,11 @@ def codes_of(values: pd.Series) -> Codes:
     return pd.factorize(values)[0]
 
 
+def answer_codes(answers: pd.Series, foils: pd.Series) -> list[Codes]:
+    """In one numbering. Under --keep spaces, " was" and "was" are still one answer."""
+    return np.split(codes_of(pd.concat([answers, foils]).str.strip()), 2)
+
+
 def linked(rows: Rows, others: Rows, count: int) -> Codes:
     links = coo_array((np.ones(len(rows)), (rows, others)), (count, count))
     return connected_components(links, directed=False)[1]

@@ -45,7 +45,7 @@ def leaking(columns: Iterable[pd.Series], design: Design) -> Carriers | None:
     Unlike `find_carriers`, this also finds words that only incline to a label."""
     best, found = 0.0, None
     for cells in columns:
-        values, words = pd.factorize(cells.str.strip(), sort=True)
+        values, words = pd.factorize(cells, sort=True)
         sizes = np.bincount(values)
         if sizes.max() > LARGEST_SHARE * len(values) or len(words) < 3 * (design.labels.max() + 1):
             continue
