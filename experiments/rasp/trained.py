@@ -12,7 +12,7 @@ from experiments.rasp.results import PROBE_ARRAYS
 from experiments.rasp.tasks.token_names import TokenNames
 from experiments.run_folder.folder import RunFolder, read_run
 from jax_rasp.decoder import checkpoint
-from jax_rasp.decoder.settings import Settings
+from jax_rasp.decoder.settings import DecoderSettings
 from jax_rasp.decoder.train import Snapshot, initial_snapshot
 from jax_rasp.model import FrozenDecoder, Pass
 from jax_rasp.tasks.task import BOS, EOS, prompt
@@ -29,7 +29,7 @@ Where = Literal["all", "output"] | Sequence[int]
 _NO_EDIT = Edit(Site(EMBEDDING))
 
 
-def snapshot_at(run: RunFolder, settings: Settings, step: int) -> Snapshot:
+def snapshot_at(run: RunFolder, settings: DecoderSettings, step: int) -> Snapshot:
     """Step 0 is not saved, since the seed gives it."""
     if step == 0:
         return initial_snapshot(settings)
@@ -40,7 +40,7 @@ def snapshot_at(run: RunFolder, settings: Settings, step: int) -> Snapshot:
     return found
 
 
-def _settings_of(run: RunFolder) -> Settings:
+def _settings_of(run: RunFolder) -> DecoderSettings:
     if "train" not in run.finished:
         raise InputError(
             f"{run.path} holds no trained decoder. Name the folder of one task and seed, in which "
@@ -48,7 +48,7 @@ def _settings_of(run: RunFolder) -> Settings:
         )
     trained = run.finished["train"]
     untested = {"test_length": trained["settings"]["train_length"]}
-    return Settings.of(trained["settings"] | untested | {"seed": trained["seed"]})
+    return DecoderSettings.of(trained["settings"] | untested | {"seed": trained["seed"]})
 
 
 class TrainedDecoder:

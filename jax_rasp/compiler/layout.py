@@ -49,7 +49,7 @@ def _earliest(wanted: Iterable[Variable]) -> Times:
 
 
 @dataclass(frozen=True)
-class Layout:
+class StreamLayout:
     graph: Graph
     output: Variable
 
@@ -152,7 +152,7 @@ class Layout:
         )
 
 
-def lay_out(program: Program, vocab_size: int, positions: int) -> Layout:
+def lay_out(program: Program, vocab_size: int, positions: int) -> StreamLayout:
     """For every sequence that starts with BOS and has up to `positions` tokens. It makes no
     weights, so a program that does not fit is refused at once."""
     if vocab_size + positions > math.isqrt(MAX_WEIGHTS // 6):
@@ -160,4 +160,4 @@ def lay_out(program: Program, vocab_size: int, positions: int) -> Layout:
             f"A compiled program needs a width above {vocab_size + positions:,} for its tokens and "
             f"positions alone, which passes the limit of {MAX_WEIGHTS:,} weights. {SMALLER}"
         )
-    return Layout(*build_graph(program, vocab_size, positions))
+    return StreamLayout(*build_graph(program, vocab_size, positions))

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from jax_rasp.compiler.layout import Layout
+from jax_rasp.compiler.layout import StreamLayout
 from jax_rasp.compiler.variables import Head, Linear, Steps
 from stats.subspace import Basis
 
@@ -25,7 +25,7 @@ _LOGIT = 12.0
 class Compiled:
     """`seed` chooses the rotation."""
 
-    def __init__(self, layout: Layout, seed: int) -> None:
+    def __init__(self, layout: StreamLayout, seed: int) -> None:
         self._layout, self._config = layout, layout.config
         rng, width = np.random.default_rng(seed), self._config.width
         # Orthogonal to the all-ones direction, so that every activation has a mean of zero.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int
 
-from jax_rasp.decoder.settings import Settings
+from jax_rasp.decoder.settings import DecoderSettings
 from jax_rasp.tasks.data import TRAIN_STREAM, is_scored, token_ids, training_rows
 from jax_rasp.tasks.task import BOS, Rows, Task, lengths_of
 
@@ -31,7 +31,7 @@ def as_batch(rows: Rows, vocab_size: int) -> Batch:
     return Batch(ids[:, :-1], ids[:, 1:], scored, positions)
 
 
-def _training_chunk(task: Task, settings: Settings, index: int, size: int) -> Batch:
+def _training_chunk(task: Task, settings: DecoderSettings, index: int, size: int) -> Batch:
     rng = np.random.default_rng([settings.seed, TRAIN_STREAM, index])
     rows = training_rows(task, settings.data, rng, size)
     lengths = lengths_of(rows)
@@ -49,7 +49,7 @@ def _training_chunk(task: Task, settings: Settings, index: int, size: int) -> Ba
     return batch._replace(positions=positions % settings.decoder.positions)
 
 
-def training_batches(task: Task, settings: Settings, first_step: int = 0) -> Iterator[Batch]:
+def training_batches(task: Task, settings: DecoderSettings, first_step: int = 0) -> Iterator[Batch]:
     """The batch of every step from `first_step` on; a step's batch is the same from any start.
 
     Sequences are drawn in large chunks, the next one in a thread while this one is trained on.

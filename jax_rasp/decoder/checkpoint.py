@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from jax_rasp.decoder.settings import Settings
+from jax_rasp.decoder.settings import DecoderSettings
 from jax_rasp.decoder.train import Snapshot, initial_params
 from stats.errors import InputError
 
@@ -65,7 +65,7 @@ def save(folder: Path, snapshot: Snapshot, keep_every: int = 0) -> None:
     partial.replace(partial.with_name(_DIGEST))
 
 
-def restore(folder: Path, settings: Settings, step: int | None = None) -> Snapshot | None:
+def restore(folder: Path, settings: DecoderSettings, step: int | None = None) -> Snapshot | None:
     """The snapshot of `step`, or else the latest, as NumPy arrays so that it loads on any devices.
     None if there is no such snapshot."""
     if not folder.exists():

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PyTree
 
-from jax_rasp.decoder.settings import Settings
+from jax_rasp.decoder.settings import DecoderSettings
 
 # The quintic Newton-Schulz iteration of Keller Jordan's Muon optimizer.
 NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
 NEWTON_SCHULZ_STEPS = 5
 
 
-def learning_rate_schedule(settings: Settings) -> optax.Schedule:
+def learning_rate_schedule(settings: DecoderSettings) -> optax.Schedule:
     return optax.warmup_cosine_decay_schedule(
         init_value=0.0,
         peak_value=settings.training.learning_rate,
@@ -55,7 +55,7 @@ def _only(part: str) -> Callable[[PyTree], PyTree]:
     return lambda params: {name: name == part for name in params}
 
 
-def make_optimizer(settings: Settings) -> optax.GradientTransformation:
+def make_optimizer(settings: DecoderSettings) -> optax.GradientTransformation:
     is_matrix = partial(jax.tree.map, lambda param: param.ndim > 1)  # spares biases and norms
     training, steps = settings.training, []
     if training.clip_norm:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jax_rasp.decoder.settings import Settings
+from jax_rasp.decoder.settings import DecoderSettings
 from jax_rasp.runtime.devices import active_devices, current_device, spans_hosts
 
 Heads = Float[Array, "batch head seq size"]
@@ -66,7 +66,7 @@ def cudnn_is_faster(shape: tuple[int, ...]) -> bool:
     return seconds < plain_seconds and bool(abs(found - truth).max() < 0.05 * abs(truth).max())
 
 
-def training_precision(settings: Settings) -> Precision:
+def training_precision(settings: DecoderSettings) -> Precision:
     device = current_device()
     has_bfloat16 = device.platform == "tpu" or float(getattr(device, "compute_capability", 0)) >= 8
     if settings.training.full_precision or settings.decoder.width < _WIDE or not has_bfloat16:

@@ -91,7 +91,7 @@ class TrainingConfig:
 
 
 @dataclass(frozen=True)
-class Settings:
+class DecoderSettings:
     """All that one training run needs."""
 
     decoder: DecoderConfig
@@ -113,7 +113,7 @@ class Settings:
             )
 
     @classmethod
-    def of(cls, values: Mapping[str, Any]) -> "Settings":
+    def of(cls, values: Mapping[str, Any]) -> "DecoderSettings":
         """From settings by name, as presets, `--set` and manifests have them."""
         return cls(
             from_values(DecoderConfig, values),

@@ -16,7 +16,7 @@ from jax_rasp.decoder.batches import Batch, training_batches
 from jax_rasp.decoder.model import Decoder
 from jax_rasp.decoder.optimizer import make_optimizer
 from jax_rasp.decoder.precision import FULL, Precision, float32_products, training_precision
-from jax_rasp.decoder.settings import DecoderConfig, Settings
+from jax_rasp.decoder.settings import DecoderConfig, DecoderSettings
 from jax_rasp.runtime.compiling import options_for_width
 from jax_rasp.runtime.devices import active_devices, place
 from jax_rasp.tasks.task import Task
@@ -39,7 +39,7 @@ class Snapshot:
         return len(self.losses)
 
 
-def initial_params(settings: Settings) -> PyTree:
+def initial_params(settings: DecoderSettings) -> PyTree:
     """Weights as nested dictionaries with string keys, which is how checkpoints hold them."""
     with float32_products():
         decoder = Decoder(settings.decoder, rngs=nnx.Rngs(settings.seed))
@@ -50,7 +50,7 @@ def _rekeyed(params: PyTree, key_type: type) -> PyTree:
     return params | {"blocks": {key_type(key): block for key, block in params["blocks"].items()}}
 
 
-def initial_snapshot(settings: Settings) -> Snapshot:
+def initial_snapshot(settings: DecoderSettings) -> Snapshot:
     params = jax.jit(partial(initial_params, settings))()
     first, second = (jax.tree.map(lambda p: np.zeros(p.shape, p.dtype), params) for _ in range(2))
     return Snapshot(params, first, second, np.zeros(0, dtype=np.float32))
@@ -78,7 +78,7 @@ def output_loss(model: Decoder, batch: Batch) -> Float[Array, ""]:
 class Stepper:
     """Weights and optimizer state on every active device, which each take a part of a batch."""
 
-    def __init__(self, settings: Settings, precision: Precision | None = None) -> None:
+    def __init__(self, settings: DecoderSettings, precision: Precision | None = None) -> None:
         build = decoder_builder(settings.decoder, precision or training_precision(settings))
         self._optimizer = optimizer = make_optimizer(settings)
         products = float32_products if settings.training.full_precision else nullcontext
@@ -122,7 +122,7 @@ class Stepper:
 
 def train(
     task: Task,
-    settings: Settings,
+    settings: DecoderSettings,
     start: Snapshot | None = None,
     *,
     on_progress: Callable[[int, float], None] = lambda steps, loss: None,

@@ -3,7 +3,7 @@
 import numpy as np
 
 from jax_rasp.language.program import Program
-from jax_rasp.tasks.pairs import Pairs, writable
+from jax_rasp.tasks.pairs import SequencePairs, writable
 from jax_rasp.tasks.regions import in_regions, one_of_each_row
 from jax_rasp.tasks.task import Rows, lengths_of
 from jax_rasp.tasks.tracing import trace_rows
@@ -11,7 +11,7 @@ from jax_rasp.tasks.tracing import trace_rows
 
 def corrupt(
     program: Program, rows: Rows, region: str, items: int, count: int, rng: np.random.Generator
-) -> tuple[Rows, Pairs] | None:
+) -> tuple[Rows, SequencePairs] | None:
     """Up to `count` sequences, each with a token of `region` replaced by another that occurs there.
 
     Each is paired with itself, and `kept` marks the outputs from the wrong token on.
@@ -29,7 +29,7 @@ def corrupt(
     if not len(numbers):
         return None
     whole = (np.arange(rows.shape[1]) < lengths_of(corrupted)[:, None] - 1)[numbers]
-    return corrupted, Pairs(
+    return corrupted, SequencePairs(
         base=numbers,
         source=numbers,
         wrong_source=numbers,

@@ -17,7 +17,7 @@ Mask = Bool[np.ndarray, "pair seq"]
 Numbers = Int[np.ndarray, " pair"]
 
 
-class Pairs(NamedTuple):
+class SequencePairs(NamedTuple):
     """Row numbers of sequences, and what the program does on each base."""
 
     base: Numbers
@@ -77,7 +77,7 @@ def draw_pairs(
     count: int,
     rng: np.random.Generator,
     pairing: Pairing,
-) -> Pairs:
+) -> SequencePairs:
     """Up to `count` distinct pairs whose swap of `name` changes the output.
 
     Up to half are picked because the wrong source would give another output. Without them, a swap
@@ -107,4 +107,4 @@ def draw_pairs(
     telling = usable[(changed & (expected != rival))[usable].any(axis=1)][: count // 2]
     picked = np.concatenate([telling, usable[~np.isin(usable, telling)]])[:count]
     parts = (base, source, wrong, reach, swapped, expected, changed, kept)
-    return Pairs(*(part[picked] for part in parts))
+    return SequencePairs(*(part[picked] for part in parts))

@@ -14,7 +14,7 @@ from jax_rasp.decoder import checkpoint
 from jax_rasp.decoder.batches import as_batch, training_batches
 from jax_rasp.decoder.model import stick_breaking_weights
 from jax_rasp.decoder.optimizer import learning_rate_schedule, make_optimizer, orthogonalise
-from jax_rasp.decoder.settings import Settings
+from jax_rasp.decoder.settings import DecoderSettings
 from jax_rasp.decoder.train import decoder_builder, initial_snapshot, output_loss, train
 from jax_rasp.model import FrozenDecoder
 from jax_rasp.tasks import TASKS, data
@@ -32,7 +32,7 @@ SETTINGS = PLAN.settings
 
 
 def changed(**values):
-    return Settings.of(SETTINGS.values | values)
+    return DecoderSettings.of(SETTINGS.values | values)
 
 
 def hooked_logits(model, ids, edit):

@@ -24,7 +24,7 @@ from stats.inputs import Inputs
 # Of interchange_pairs.
 _SHARES = {"fit": 1, "validation": 1 / 8, "test": 1 / 4, "longer": 1 / 16, "single": 1 / 8}
 
-Drawn = Mapping[str, program_pairs.Pairs]
+Drawn = Mapping[str, program_pairs.SequencePairs]
 
 
 def _sequences(plan: Plan, rows: Sequences) -> dict[str, Rows]:
@@ -80,7 +80,9 @@ def _cut(
     return Inputs(ids, marks, [[] for _ in ids], whole.prefix)
 
 
-def encode_pairs(encoding: Encoding, rows: Rows, pairs: program_pairs.Pairs, items: int) -> Pairs:
+def encode_pairs(
+    encoding: Encoding, rows: Rows, pairs: program_pairs.SequencePairs, items: int
+) -> Pairs:
     """The base's own tokens are fed throughout, and each output position is an outcome.
 
     Where items take several tokens, the expected item has to be fed to be scored. Each position

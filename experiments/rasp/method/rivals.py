@@ -20,7 +20,7 @@ from experiments.rasp.method.subject import Subject
 from jax_rasp.language.program import Program
 from jax_rasp.tasks.corruptions import corrupt
 from jax_rasp.tasks.disputes import disputed_outputs, disputed_swaps
-from jax_rasp.tasks.pairs import Pairing, Pairs, draw_pairs
+from jax_rasp.tasks.pairs import Pairing, SequencePairs, draw_pairs
 from jax_rasp.tasks.regions import INPUT, LATER_OUTPUT
 from jax_rasp.tasks.task import Rows, lengths_of
 from stats.edits import Edit, Site
@@ -52,7 +52,7 @@ class _Contest:
         self._rows = unseen[lengths_of(unseen) <= longest, :longest]
         self._count = subject.plan.sizes.interchange_pairs
 
-    def _among_outcomes(self, rows: Rows, pairs: Pairs, marked: np.ndarray) -> np.ndarray:
+    def _among_outcomes(self, rows: Rows, pairs: SequencePairs, marked: np.ndarray) -> np.ndarray:
         only_marked = pairs._replace(changed=marked, kept=(pairs.changed | pairs.kept) & ~marked)
         return encode_pairs(self._subject.encoding, rows, only_marked, self._data.items).changed
 

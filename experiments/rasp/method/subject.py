@@ -25,7 +25,7 @@ from experiments.rasp.examples.samples import (
     regions_studied,
 )
 from experiments.rasp.plans.plan import Plan
-from jax_rasp.decoder.settings import Settings
+from jax_rasp.decoder.settings import DecoderSettings
 from jax_rasp.decoder.train import initial_snapshot
 from jax_rasp.model import FrozenDecoder
 from jax_rasp.tasks.data import lengths_up_to, unseen_rows
@@ -38,7 +38,7 @@ from stats.subspace import Basis
 class Decoders:
     """`Models` for one of our decoders, whose control is its weights before training."""
 
-    settings: Settings
+    settings: DecoderSettings
     params: PyTree
 
     def trained(self) -> FrozenDecoder:

@@ -16,7 +16,7 @@ from experiments.run_folder.folder import RunFolder
 from jax_rasp.compiler.layout import lay_out
 from jax_rasp.compiler.weights import Compiled
 from jax_rasp.decoder import checkpoint
-from jax_rasp.decoder.settings import Settings, TrainingConfig
+from jax_rasp.decoder.settings import DecoderSettings, TrainingConfig
 from jax_rasp.decoder.train import Snapshot
 from stats.errors import InputError
 
@@ -57,7 +57,7 @@ def with_compiled_model(plan: Plan) -> Plan:
     data = plan.settings.data
     layout = lay_out(plan.task.program, data.vocab_size, data.longest)
     training = replace(_ONE_STEP, dataset_size=round(1 / (1 - data.holdout)))
-    return replace(plan, settings=Settings(layout.config, data, training), layout=layout)
+    return replace(plan, settings=DecoderSettings(layout.config, data, training), layout=layout)
 
 
 def compiled_plan(

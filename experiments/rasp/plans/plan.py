@@ -12,8 +12,8 @@ from experiments.rasp.tasks.task_file import TaskFile, read_task_file
 from experiments.rasp.tasks.token_names import TokenNames
 from experiments.run_folder.files import digest
 from experiments.run_folder.folder import Record, Stage
-from jax_rasp.compiler.layout import Layout
-from jax_rasp.decoder.settings import Settings
+from jax_rasp.compiler.layout import StreamLayout
+from jax_rasp.decoder.settings import DecoderSettings
 from jax_rasp.language.program import Program, trace
 from jax_rasp.tasks import TASKS
 from jax_rasp.tasks.custom import make_task
@@ -62,7 +62,7 @@ _NEEDS = {
 @dataclass(frozen=True)
 class Plan:
     task: Task
-    settings: Settings
+    settings: DecoderSettings
     sizes: StudySizes
     hashes: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     """For a task file: the hashes that each stage depends on."""
@@ -71,7 +71,7 @@ class Plan:
     file: TaskFile | None = None
     program_name: str = ""
     """Which of the file's programs the task has, if it is not the first."""
-    layout: Layout | None = None
+    layout: StreamLayout | None = None
     """Set if the model is compiled from the program, and not trained."""
     rivals: Mapping[str, Program] = field(default_factory=dict)
     """The programs to compare, by name."""
@@ -93,7 +93,7 @@ class Plan:
         return self.settings.values | asdict(self.sizes)
 
     def with_seed(self, seed: int) -> "Plan":
-        return replace(self, settings=Settings.of(self.settings.values | {"seed": seed}))
+        return replace(self, settings=DecoderSettings.of(self.settings.values | {"seed": seed}))
 
     def with_program(self, name: str) -> "Plan":
         programs = self.file.programs if self.file else {self.task.name: self.task.program}

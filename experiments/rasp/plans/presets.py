@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from jax_rasp.decoder.settings import MAX_STEPS, DecoderConfig, Settings, TrainingConfig
+from jax_rasp.decoder.settings import MAX_STEPS, DecoderConfig, DecoderSettings, TrainingConfig
 from jax_rasp.tasks.config import DataConfig, from_values, require_at_most, require_numbers
 from stats.errors import InputError, require_choice
 
@@ -180,7 +180,7 @@ def _parse(name: str, kind: Any, text: str) -> Any:
 
 def make_settings(
     task: str, preset: str, overrides: Mapping[str, str]
-) -> tuple[Settings, StudySizes]:
+) -> tuple[DecoderSettings, StudySizes]:
     """A preset with some values replaced. `steps` sets `dataset_size` to give that many."""
     kinds = {name: field.type for name, field in FIELDS.items()} | {"steps": int}
     values = _preset_values(task, preset)
@@ -194,4 +194,4 @@ def make_settings(
         batch_size = from_values(TrainingConfig, values).batch_size
         holdout = from_values(DataConfig, values).holdout
         values["dataset_size"] = round(values["steps"] * batch_size / (1 - holdout))
-    return Settings.of(values), from_values(StudySizes, values)
+    return DecoderSettings.of(values), from_values(StudySizes, values)

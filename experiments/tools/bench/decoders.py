@@ -18,7 +18,7 @@ from experiments.tools.bench.contest import Contest, Entry, Peer, Setup, product
 from jax_rasp.decoder.batches import training_batches
 from jax_rasp.decoder.optimizer import NEWTON_SCHULZ_STEPS
 from jax_rasp.decoder.precision import training_precision
-from jax_rasp.decoder.settings import Settings
+from jax_rasp.decoder.settings import DecoderSettings
 from jax_rasp.decoder.train import Stepper, initial_snapshot, train
 from jax_rasp.language.program import trace
 from jax_rasp.probe import fitted_rows
@@ -39,7 +39,7 @@ def _count(setup: Setup, preset: str = "quick", steps: int | None = None) -> Pla
     return make_plan("count", preset, changes)
 
 
-def _step_flops(settings: Settings) -> float:
+def _step_flops(settings: DecoderSettings) -> float:
     """The matrix products of one step: forward, twice that backward, and Muon's."""
     width, seq = settings.decoder.width, settings.data.train_length - 1
     sides = (
@@ -57,7 +57,7 @@ def _step_flops(settings: Settings) -> float:
     )
 
 
-def _jax_rate(settings: Settings, setup: Setup) -> float:
+def _jax_rate(settings: DecoderSettings, setup: Setup) -> float:
     size = 128 if setup.small else 2048 if setup.on_cpu else 8192
     square = jax.random.normal(jax.random.key(0), (size, size), training_precision(settings).dtype)
     return product_rate(lambda: jnp.matmul(square, square).block_until_ready(), size)

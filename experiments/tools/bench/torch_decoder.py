@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from jax_rasp.decoder.batches import Batch
 from jax_rasp.decoder.optimizer import NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS, learning_rate_schedule
-from jax_rasp.decoder.settings import Settings
+from jax_rasp.decoder.settings import DecoderSettings
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8
 
@@ -28,7 +28,7 @@ def _norm(x: Tensor, layer: PyTree) -> Tensor:
     return functional.layer_norm(x, x.shape[-1:], layer["scale"], layer["bias"], 1e-6)
 
 
-def _loss(settings: Settings, params: PyTree, batch: Any) -> Tensor:
+def _loss(settings: DecoderSettings, params: PyTree, batch: Any) -> Tensor:
     inputs, targets, scored, positions = batch
     x = functional.embedding(inputs, params["tokens"]["embedding"])
     x = (x + functional.embedding(positions, params["positions"]["embedding"])).flatten(0, 1)
@@ -61,7 +61,7 @@ def _orthogonalise(matrix: Tensor) -> Tensor:
 
 
 def trainer(
-    settings: Settings, start: PyTree, device: str, *, compiled: bool
+    settings: DecoderSettings, start: PyTree, device: str, *, compiled: bool
 ) -> Callable[[Sequence[Batch]], Float[np.ndarray, " step"]]:
     """A function that trains from `start` on some batches, and gives each step's loss."""
     params = jax.tree.map(lambda leaf: torch.tensor(np.asarray(leaf), device=device), start)
