@@ -12,7 +12,7 @@ import pandas as pd
 
 from experiments.ask.saved import load_subspace
 from experiments.fars.saved import concept_subspace
-from experiments.language_models.steering import Subspace
+from experiments.language_models.steering import FoundSubspace
 from experiments.report.presentation import opening_of, tables_to_show
 from experiments.run_folder.folder import RunFolder, read_run, slug
 from experiments.run_folder.manifest import REPORT
@@ -55,7 +55,7 @@ class Result:
 
     def subspace(
         self, *, at: str = "last", layer: int, part: str = "block", head: int | None = None
-    ) -> Subspace:
+    ) -> FoundSubspace:
         """The label's subspace at one position and site, or of an `llm-` run, the concepts'."""
         run, site = read_run(self.path), Site(layer, part, head)
         with run.naming_edits():

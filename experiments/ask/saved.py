@@ -5,7 +5,7 @@ import pandas as pd
 
 from experiments.ask.method.design import Codes
 from experiments.ask.method.subspaces import LabelSubspace
-from experiments.language_models.steering import Subspace
+from experiments.language_models.steering import FoundSubspace
 from experiments.run_folder.folder import RunFolder, unique_slug
 from stats.edits import Site
 from stats.errors import InputError
@@ -42,7 +42,7 @@ def label_codes(run: RunFolder) -> tuple[Codes, list[str]]:
     return examples["label_code"].to_numpy(), named["label"].tolist()
 
 
-def load_subspace(run: RunFolder, position: str, site: Site) -> Subspace:
+def load_subspace(run: RunFolder, position: str, site: Site) -> FoundSubspace:
     file = subspace_file(position, site.part)
     is_there = any(file in stage["outputs"] for stage in run.finished.values())
     arrays = run.arrays(file) if is_there else {}
@@ -54,4 +54,4 @@ def load_subspace(run: RunFolder, position: str, site: Site) -> Subspace:
     _, names = label_codes(run)
     labels = [names[code] for code in arrays["labels"]]
     means = dict(zip(labels, arrays[_key(site, "means")], strict=True))
-    return Subspace(site, arrays[_key(site, "basis")], means)
+    return FoundSubspace(site, arrays[_key(site, "basis")], means)

@@ -3,14 +3,14 @@
 import numpy as np
 
 from experiments.fars.stages import array_stages
-from experiments.language_models.steering import Subspace
+from experiments.language_models.steering import FoundSubspace
 from experiments.run_folder.folder import RunFolder
 from stats.checks import group_means
 from stats.edits import Site
 from stats.errors import InputError
 
 
-def concept_subspace(run: RunFolder, position: str, site: Site) -> Subspace:
+def concept_subspace(run: RunFolder, position: str, site: Site) -> FoundSubspace:
     """The saved basis, which was fitted on all the stimuli, with each concept's centroid."""
     if (position, site.part) != ("last", "block"):
         raise InputError(f"{run.path} has subspaces only of blocks, at the last token.")
@@ -24,4 +24,4 @@ def concept_subspace(run: RunFolder, position: str, site: Site) -> Subspace:
     design, x = array_stages.extracted_design(run), array_stages.activations(run)[:, site.layer]
     centroids = group_means(x.astype(np.float64), design.concept).astype(np.float32)
     means = dict(zip(design.concepts, centroids, strict=True))
-    return Subspace(site, bases["fars_basis"][site.layer], means)
+    return FoundSubspace(site, bases["fars_basis"][site.layer], means)

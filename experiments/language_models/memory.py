@@ -12,7 +12,7 @@ from stats.errors import InputError
 _ADDRESSES_FOR_FRAMEWORKS = 2.7e9  # with their threads on two cores
 
 
-class _Layout(NamedTuple):
+class _Cgroups(NamedTuple):
     """Where a version of cgroups keeps a group's memory."""
 
     mount: str
@@ -21,11 +21,11 @@ class _Layout(NamedTuple):
     """The lines of `memory.stat` that count memory which, unlike cached files, cannot be freed."""
 
 
-_V1 = _Layout("sys/fs/cgroup/memory", "memory.limit_in_bytes", ("total_rss", "total_shmem"))
-_V2 = _Layout("sys/fs/cgroup", "memory.max", ("anon", "shmem"))
+_V1 = _Cgroups("sys/fs/cgroup/memory", "memory.limit_in_bytes", ("total_rss", "total_shmem"))
+_V2 = _Cgroups("sys/fs/cgroup", "memory.max", ("anon", "shmem"))
 
 
-def _groups(root: Path) -> Iterator[tuple[Path, _Layout]]:
+def _groups(root: Path) -> Iterator[tuple[Path, _Cgroups]]:
     """This process's groups, and their ancestors. Slurm sets a job's limit a few levels up."""
     places = {_V1: Path(), _V2: Path()}
     with suppress(OSError):  # only Linux has the file
@@ -35,18 +35,18 @@ def _groups(root: Path) -> Iterator[tuple[Path, _Layout]]:
                 places[_V2] = Path(place.lstrip("/"))
             elif "memory" in controllers.split(","):
                 places[_V1] = Path(place.lstrip("/"))
-    for layout, own in places.items():
+    for version, own in places.items():
         for group in (own, *own.parents):
-            yield root / layout.mount / group, layout
+            yield root / version.mount / group, version
 
 
-def _held(group: Path, layout: _Layout) -> int:
+def _held(group: Path, version: _Cgroups) -> int:
     """By every process under the group's limit, or by this one if the group does not say."""
     try:
         counts = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
     except OSError:
         return psutil.Process().memory_info().rss
-    return sum(int(counts.get(name, 0)) for name in layout.held)
+    return sum(int(counts.get(name, 0)) for name in version.held)
 
 
 def _address_limit() -> int | None:
@@ -67,9 +67,9 @@ def require_room_for_frameworks() -> None:
 def free_memory(root: Path = Path("/")) -> int:
     """In bytes. psutil sees the host, and not the limit of a container or of a cluster's job."""
     free = psutil.virtual_memory().available
-    for group, layout in _groups(root):
+    for group, version in _groups(root):
         with suppress(OSError, ValueError):  # a group without a limit has no file, or says "max"
-            free = min(free, int((group / layout.limit).read_text()) - _held(group, layout))
+            free = min(free, int((group / version.limit).read_text()) - _held(group, version))
     if limit := _address_limit():
         free = min(free, limit - psutil.Process().memory_info().vms)
     return max(free, 0)

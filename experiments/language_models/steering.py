@@ -22,7 +22,7 @@ def _editing(model: Any, edit: Edit) -> AbstractContextManager[None]:
 
 
 @dataclass(frozen=True)
-class Subspace:
+class FoundSubspace:
     site: Site
     basis: Basis
     """Orthonormal rows. With two labels it is one row, which points from the mean of the first in

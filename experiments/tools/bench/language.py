@@ -14,7 +14,7 @@ from experiments.fars.options import load_design, make_options
 from experiments.fars.stages.model_stages import ModelStages
 from experiments.language_models.language_model import Loaded
 from experiments.language_models.loading import evenly_spaced
-from experiments.language_models.steering import Subspace
+from experiments.language_models.steering import FoundSubspace
 from experiments.tools.bench import hook_peers
 from experiments.tools.bench.contest import Contest, Entry, Peer, Setup
 from experiments.tools.bench.subjects import gpt2, logit_tolerance, random_model, torch_rate
@@ -144,7 +144,7 @@ def steering(setup: Setup) -> Contest:
     prompts = [ids[:8] for ids in tokenize(model, tokenizer, texts)]
     basis = random_basis(1, text_config(model).hidden_size, seed=setup.seed)
     site = Site(len(find_blocks(model)) // 2)
-    subspace = Subspace(site, basis, {"one": basis[0], "other": -basis[0]})
+    subspace = FoundSubspace(site, basis, {"one": basis[0], "other": -basis[0]})
 
     def plain() -> np.ndarray:
         written = continue_prompts(model, prompts, new_tokens=new_tokens, temperature=0, seed=0)

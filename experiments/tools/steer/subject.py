@@ -14,7 +14,7 @@ from experiments.fars.design import PARTS
 from experiments.fars.stages import array_stages
 from experiments.fars.stages.constant_layers import constant_layers
 from experiments.language_models.language_model import ModelSource, source_of_stage
-from experiments.language_models.steering import Subspace
+from experiments.language_models.steering import FoundSubspace
 from experiments.run_folder.folder import RunFolder
 from experiments.tables.positions import LAST, MEAN
 from experiments.tools.steer.options import SteerOptions
@@ -38,7 +38,7 @@ class Subject:
     choices: Choices | None
     """If the model can do the task that the table's answers set."""
     position: str
-    subspaces: Mapping[int, Subspace]
+    subspaces: Mapping[int, FoundSubspace]
     """By layer. They were fitted on the design's first split."""
     stage: str
     """The one that the subspaces come from."""
@@ -105,7 +105,7 @@ def _of_concepts(run: RunFolder, options: SteerOptions) -> Subject:
     for layer in sorted(set(range(x.shape[1])) - set(constant_layers(x, stimuli))):
         fit = fit_subspace(x[:, layer], design, FIT)
         means = dict(zip(stimuli.concepts, fit.means, strict=True))
-        subspaces[layer] = Subspace(Site(layer), fit.basis[:k], means)
+        subspaces[layer] = FoundSubspace(Site(layer), fit.basis[:k], means)
     return Subject(
         source=source,
         form=form,

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import GenerationConfig
 
-from experiments.language_models.steering import Subspace
+from experiments.language_models.steering import FoundSubspace
 from llm_bridge.forward.generation import continue_prompts
 from llm_bridge.loading.models import find_blocks
 from stats import InputError, random_basis
@@ -16,7 +16,7 @@ from tests.tiny_models import tiny_model
 PROMPTS = [[5, 6, 7, 8, 9, 10, 11], [12], [13, 14, 15]]
 DIRECTION = random_basis(1, 32)
 MEANS = {"low": np.full(32, 0.5), "high": 0.5 + 6 * DIRECTION[0]}
-NUMBER = Subspace(Site(1), DIRECTION, MEANS)
+NUMBER = FoundSubspace(Site(1), DIRECTION, MEANS)
 
 
 @torch.no_grad()
@@ -71,7 +71,7 @@ def test_a_part_is_steered_too(site):
     model, width = tiny_model("opt"), 8 if site.part == "head" else 32
     basis = random_basis(1, width)
     plain = generated(model)
-    with Subspace(site, basis, {"a": 0 * basis[0], "b": 50 * basis[0]}).steer(model, "b"):
+    with FoundSubspace(site, basis, {"a": 0 * basis[0], "b": 50 * basis[0]}).steer(model, "b"):
         assert generated(model) != plain
 
 
@@ -84,7 +84,7 @@ def test_the_model_is_left_as_it_came_after_an_error():
 
 def test_among_several_labels_the_gap_is_to_the_mean_of_the_others_within_the_subspace():
     means = {"a": np.array([4.0, 0, 7]), "b": np.array([0.0, 2, 0]), "c": np.array([2.0, 4, 0])}
-    assert Subspace(Site(0), np.eye(3)[:2], means).direction("a").tolist() == [3, -3, 0]
+    assert FoundSubspace(Site(0), np.eye(3)[:2], means).direction("a").tolist() == [3, -3, 0]
 
 
 @pytest.mark.parametrize(
