@@ -1,13 +1,18 @@
 import csv
+import inspect
 import json
 import subprocess
 import sys
 from dataclasses import asdict
 from pathlib import Path
+from pkgutil import resolve_name
+from unittest.mock import create_autospec
 
 import pandas as pd
 import pytest
 
+import cli
+from experiments.console import Outcome
 from jax_rasp.decoder import checkpoint
 from llm_bridge.triform import build_triform
 from tests.command_line import subspan, succeed
@@ -35,6 +40,20 @@ def test_a_command_imports_only_what_it_needs(arguments, unwanted):
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
     assert "click" in imported
     assert not imported & unwanted
+
+
+REQUIRED = {"steer": "run --toward a", "calibrate": "", "bench": "", "gpu-check": ""}
+
+
+@pytest.mark.parametrize("name", [*cli.subspan.commands, "rasp-erase --model=m"])
+def test_the_options_of_a_command_fit_the_function_that_does_its_work(name, monkeypatch):
+    def stand_in(target):
+        found = resolve_name(target)
+        return found if inspect.isclass(found) else create_autospec(found, return_value=Outcome({}))
+
+    monkeypatch.setattr(cli, "resolve_name", stand_in)
+    needs_none = name.startswith("llm-") and name != "llm-compare"
+    succeed(*name.split(), *REQUIRED.get(name, "" if needs_none else "argument").split())
 
 
 def test_rasp_run_prints_each_intermediate_under_the_tokens():
@@ -148,7 +167,7 @@ def test_divergence_is_reported_not_saved():
     "words", ["CUDA out of memory. Tried to allocate 2 GiB", "RESOURCE_EXHAUSTED: Out of memory"]
 )
 def test_a_full_gpu_is_a_message_and_no_traceback(words, monkeypatch):
-    def fail(*arguments):
+    def fail(options, out):
         raise RuntimeError(words)
 
     monkeypatch.setattr("experiments.fars.commands.patch_command", fail)

@@ -1,6 +1,6 @@
 """`ask`, for the shell and for Python: every check first, and then the study."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -9,23 +9,22 @@ from experiments.api.result import Result, result_of
 from experiments.ask.derived import ensure_report
 from experiments.ask.footprint import bytes_needed
 from experiments.ask.question import Question, make_question, read_study_table
+from experiments.ask.report.sections import short_verdicts
 from experiments.ask.stages import AskStages
-from experiments.console import note
+from experiments.console import Outcome, note
 from experiments.language_models.language_model import Loaded, ModelSource
-from experiments.language_models.loading import DEFAULT_MODEL, Layers, Loading, with_revision
+from experiments.language_models.loading import DEFAULT_MODEL, with_revision
 from experiments.language_models.memory import require_memory
+from experiments.language_models.options import StudyOptions
 from experiments.run_folder.folder import RUNS, open_run, slug
 from experiments.run_folder.manifest import MANIFEST
 from experiments.tables.tokens import LengthGuard
 from jax_rasp.runtime.compiling import keep_compiled
 from jax_rasp.runtime.devices import choose_devices, using
-from llm_bridge.loading.continuations import Joining
 from llm_bridge.loading.prompts import PromptFormat
 from llm_bridge.stimuli.table import TableSource, column_name, path_of
 from stats.edits import PARTS
-from stats.errors import InputError, require_choice, require_seed
-
-PRESETS = ("quick", "paper", "smoke")
+from stats.errors import InputError, require_choice
 
 
 def _listed(given: str | Sequence[str] | None) -> list[str]:
@@ -68,46 +67,34 @@ def ask(
     *,
     at: str | Sequence[str] | None = None,
     parts: str | Sequence[str] = "block",
-    layers: Layers | None = None,
-    columns: Mapping[str, str] | None = None,
-    encoding: str | None = None,
-    keep: str | Sequence[str] | None = None,
-    join: str = "auto",
     match: str | None = None,
     across: str | None = None,
     out: str | PathLike[str] | None = None,
     name: str | None = None,
-    preset: str = "quick",
-    seed: int = 0,
-    bos: str = "tokenizer",
-    chat_template: bool = False,
-    suffix: str = "",
-    revision: str | None = None,
-    device: str = "auto",
-    dtype: str = "auto",
-    device_map: str | None = None,
+    **options: Any,
 ) -> Result:
     """Does the model hold the table's label in a linear subspace, and does it use it?
 
     `table` is a path, a DataFrame or a list of dictionaries. `model` is a hub name, a folder, or a
     loaded model, which comes with its `tokenizer`, is called `name`, and is left as it came. The
-    other arguments are the options of `subspan ask`, in docs/reference.md. The same call
-    again reuses what is finished.
+    same call again reuses what is finished.
+
+    The other arguments are the options of `subspan ask`, in docs/reference.md. `options` are
+    preset, seed, layers, columns, encoding, keep, join, bos, chat_template, suffix, revision,
+    device, dtype and device_map.
     """
-    require_choice("preset", preset, PRESETS)
-    chosen_parts, positions, seed = _listed(parts) or ["block"], _listed(at), require_seed(seed)
+    how = StudyOptions(**options)
+    chosen_parts, positions = _listed(parts) or ["block"], _listed(at)
     for part in chosen_parts:
         require_choice("part", part, PARTS)
-    form = PromptFormat(bos=bos, chat_template=chat_template, suffix=suffix)
-    gpu_dtype = "float16" if preset == "paper" else "auto"
-    loading = Loading(device=device, dtype=dtype, gpu_dtype=gpu_dtype, device_map=device_map)
-    named = _model(model, tokenizer, revision, name)
-    source, joining = ModelSource(named, loading, seed, encoders=True), Joining(join)
+    named = _model(model, tokenizer, how.revision, name)
+    source = ModelSource(named, how.loading, how.seed, encoders=True)
+    guard, smoke = LengthGuard(source), how.preset == "smoke"
     studied = read_study_table(
-        table, columns, positions, match, seed, encoding, across, keep, LengthGuard(source)
+        table, how.columns, positions, match, how.seed, how.encoding, across, how.keep, guard
     )
     question = make_question(
-        studied, source, form, chosen_parts, layers, smoke=preset == "smoke", joining=joining
+        studied, source, how.form, chosen_parts, how.layers, smoke=smoke, joining=how.joining
     )
     path = path_of(table)
     usual = RUNS / slug(f"{path.stem if path else 'table'}-{Path(source.name).resolve().name}")
@@ -120,8 +107,16 @@ def ask(
     keep_compiled()
     # The probes are small, and the model may need all of a GPU.
     with open_run(folder, "ask") as run, using(choose_devices("cpu")):
-        run.describe({"input": path.name if path else "a table in memory", "preset": preset})
-        run.describe({"changes to the input": "\n".join(_remarks(question, form))})
+        run.describe({"input": path.name if path else "a table in memory", "preset": how.preset})
+        run.describe({"changes to the input": "\n".join(_remarks(question, how.form))})
         AskStages(run, question, source).run_all()
         ensure_report(run)
         return result_of(run)
+
+
+def ask_command(**options: Any) -> Outcome:
+    result = ask(**options)
+    shown = {"Verdicts": short_verdicts(result.verdicts)}
+    if "value_verdicts" in result.tables:
+        shown["Verdicts by value"] = short_verdicts(result.tables["value_verdicts"])
+    return Outcome(shown, {"report": result.report}, answer=result.answer)

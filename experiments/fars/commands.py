@@ -24,7 +24,7 @@ from experiments.report.presentation import draw_report, opening_of
 from experiments.report.wording import counted
 from experiments.run_folder.folder import RUNS, RunFolder, open_run, slug
 from experiments.run_folder.manifest import Record
-from llm_bridge.loading.prompts import PromptFormat
+from llm_bridge.loading.prompts import PLAIN
 from llm_bridge.stimuli.stimulus import digest
 from stats.errors import InputError
 
@@ -39,6 +39,15 @@ def _stages(model: str, options: Options, design: Design) -> "ModelStages":
     return ModelStages(model, options, design)
 
 
+def _analysable(models: Sequence[str], options: Options) -> list["ModelStages"]:
+    """All are checked first: a misspelt fifth model should not surface after four studies."""
+    design = load_design(options)
+    check_analysis_size(design)
+    prepared = [_stages(model, options, design) for model in models]
+    check_analysis_size(design, max(stages.values_a_row for stages in prepared))
+    return prepared
+
+
 def _folder_name(model: str) -> str:
     return slug(Path(model).resolve().name)
 
@@ -48,28 +57,6 @@ def default_folder(name: str, options: Options) -> Path:
     return RUNS / (f"{name}-matched" if options.built_in is MATCHED else name)
 
 
-@contextmanager
-def _extracted(
-    options: Options, out: Path | None, *, analysing: bool = False, judging: bool = True
-) -> Iterator[tuple["ModelStages", RunFolder]]:
-    design = load_design(options)
-    if analysing:
-        check_analysis_size(design)
-    stages = _stages(options.models[0], options, design)
-    if analysing:
-        check_analysis_size(design, stages.values_a_row)
-    folder = out or default_folder(_folder_name(stages.source.name), options)
-    with open_run(folder, "model") as run, sharing_cores(design, stages.values_a_row):
-        if analysing:
-            stages.expect_analysis(run)
-        if judging:
-            _forewarn(run, design, options.settings)
-        if judging and not analysing:
-            stages.expect_patching(stages.targets)
-        stages.extract(run)
-        yield stages, run
-
-
 def _preset(runs: Sequence[RunFolder], options: Options) -> str:
     """Commands with different presets may fill one folder, and one smoke stage makes it rough."""
     stages = [stage["settings"] for run in runs for stage in run.finished.values()]
@@ -77,7 +64,7 @@ def _preset(runs: Sequence[RunFolder], options: Options) -> str:
     if make_settings("smoke").resamples in (resamples or [options.settings.resamples]):
         return "smoke"
     # The other two have the same sizes, and differ in their precision on a GPU.
-    return "paper" if options.loading.gpu_dtype == "float16" else "quick"
+    return "paper" if options.preset == "paper" else "quick"
 
 
 def _stimuli_name(options: Options) -> str:
@@ -135,18 +122,42 @@ def _analyse(stages: "ModelStages", run: RunFolder) -> None:
     array_stages.ensure_analysis(run, stages.settings)
 
 
+@contextmanager
+def _filled(
+    stages: "ModelStages", out: Path | None, *, analyse: bool = False, patch: Sequence[str] = ()
+) -> Iterator[RunFolder]:
+    """The model's folder, after extraction and what else is asked. `patch` has the target forms."""
+    folder = out or default_folder(_folder_name(stages.source.name), stages.options)
+    with open_run(folder, "model") as run, sharing_cores(stages.design, stages.values_a_row):
+        if analyse:
+            stages.expect_analysis(run)
+        if analyse or patch:
+            _forewarn(run, stages.design, stages.settings)
+        if patch:
+            stages.expect_patching(patch)
+        stages.extract(run)
+        if patch:
+            stages.intervene(run, patch)
+        if analyse:
+            _analyse(stages, run)
+        _describe(run, stages.options)
+        yield run
+
+
 def extract_command(options: Options, out: Path | None) -> Outcome:
-    with _extracted(options, out, judging=False) as (stages, run):
-        _describe(run, options)
+    stages = _stages(options.model_names[0], options, load_design(options))
+    with _filled(stages, out) as run:
         paths = {"activations": run.path / array_stages.ARRAYS["trained"]}
         paths |= ensure_report(run, stages.settings)
         shown = {"Stimuli": views.forms(run.table("stimuli"))}
         return Outcome(shown, paths, answer=opening_of(run, PRESENTATION).answer)
 
 
-def analyze_arrays_command(
+def _analyze_arrays(
     activations: Path, untrained: Path | None, options: Options, out: Path | None
 ) -> Outcome:
+    if options.models or options.suffix or options.chat_template:
+        raise InputError("--activations takes the place of a model, and of its options.")
     settings, design = options.settings, load_design(options)
     check_analysis_size(design)
     arrays = UserArrays(activations, untrained, design)
@@ -160,19 +171,23 @@ def analyze_arrays_command(
         return _verdicts(run, ensure_report(run, settings))
 
 
-def analyze_command(options: Options, out: Path | None) -> Outcome:
-    with _extracted(options, out, analysing=True) as (stages, run):
-        _analyse(stages, run)
-        _describe(run, options)
+def analyze_command(
+    activations: Path | None, untrained: Path | None, options: Options, out: Path | None
+) -> Outcome:
+    if activations:
+        return _analyze_arrays(activations, untrained, options, out)
+    if untrained:
+        raise InputError("--untrained goes with --activations. A model's control is made for you.")
+    (stages,) = _analysable(options.model_names[:1], options)
+    with _filled(stages, out, analyse=True) as run:
         return _verdicts(run, ensure_report(run, stages.settings))
 
 
 def patch_command(options: Options, out: Path | None) -> Outcome:
-    with _extracted(options, out) as (stages, run):
-        if not stages.pairs:
-            raise InputError("Patching needs two forms, and the stimuli have only one.")
-        stages.intervene(run, stages.targets)
-        _describe(run, options)
+    stages = _stages(options.model_names[0], options, load_design(options))
+    if not stages.pairs:
+        raise InputError("Patching needs two forms, and the stimuli have only one.")
+    with _filled(stages, out, patch=stages.targets) as run:
         paths, tables = ensure_report(run, stages.settings), {}
         for pair in stages.pairs:
             stage = array_stages.stage_name("patch", pair)
@@ -186,30 +201,19 @@ def patch_command(options: Options, out: Path | None) -> Outcome:
 
 def run_study(stages: "ModelStages", folder: Path) -> Outcome:
     note(f"Studying {stages.source.name} in {folder}")
-    with open_run(folder, "model") as run, sharing_cores(stages.design, stages.values_a_row):
-        stages.expect_analysis(run)
-        _forewarn(run, stages.design, stages.settings)
-        stages.expect_patching(stages.design.forms)
-        stages.extract(run)
-        stages.intervene(run, stages.design.forms)
-        _analyse(stages, run)
-        _describe(run, stages.options)
+    with _filled(stages, folder, analyse=True, patch=stages.design.forms) as run:
         return _verdicts(run, ensure_report(run, stages.settings))
 
 
 def study_command(options: Options, out: Path | None) -> Outcome:
-    models = list(dict.fromkeys(options.models))
+    models = list(dict.fromkeys(options.model_names))
     names = [_folder_name(model) for model in models]
     if len(set(names)) < len(names):
         names = [slug(model) for model in models]
     folders = [out / name if out else default_folder(name, options) for name in names]
     if out and len(models) == 1:
         folders = [out]
-    # All are checked first: a misspelt fifth model should not surface after four studies.
-    design = load_design(options)
-    check_analysis_size(design)
-    prepared = [_stages(model, options, design) for model in models]
-    check_analysis_size(design, max(stages.values_a_row for stages in prepared))
+    prepared = _analysable(models, options)
     if out and len(models) > 1:
         with open_run(out, "comparison"):
             pass
@@ -243,17 +247,9 @@ def _ensure_analysed(run: RunFolder, options: Options) -> None:
         with sharing_cores(design, values_a_row):
             array_stages.ensure_analysis(run, settings)
         return
-    as_extracted = replace(
-        options,
-        settings=replace(settings, seed=extraction["seed"]),
-        loading=replace(options.loading, dtype=recorded["dtype"]),
-        form=PromptFormat(
-            bos=recorded.get("bos", "tokenizer"),
-            chat_template=recorded.get("chat_template", False),
-            suffix=recorded.get("suffix", ""),
-        ),
-        instances=recorded.get("instances"),
-    )
+    written = {name: recorded.get(name, default) for name, default in vars(PLAIN).items()}
+    as_extracted = replace(options, seed=extraction["seed"], dtype=recorded["dtype"], **written)
+    as_extracted.instances = recorded.get("instances")  # even if the run's stimuli were a table
     stages = _stages(recorded["model"], as_extracted, design)
     stages.extract(run)
     with sharing_cores(design, values_a_row):

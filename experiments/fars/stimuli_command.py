@@ -26,10 +26,10 @@ def _as_file(options: Options) -> StimulusFile:
     return StimulusFile(list(design.stimuli), rows, [], [], dict(design.answers))
 
 
-def audit_stimuli(options: Options) -> Outcome:
+def _audit(options: Options) -> Outcome:
     """Describe the design of some stimuli, and what in it could mislead."""
     file = _as_file(options)
-    found = audit(file, options.settings.seed)
+    found = audit(file, options.seed)
     design = Design.of(file.stimuli)
     shape = {
         "stimuli": len(file.stimuli),
@@ -53,9 +53,10 @@ def audit_stimuli(options: Options) -> Outcome:
     return Outcome({title: table for title, table in tables.items() if len(table)}, answer=answer)
 
 
-def export_stimuli(options: Options, out: Path) -> Outcome:
+def _export(options: Options, out: Path) -> Outcome:
     """Write a built-in set as CSV. A file with other content is never overwritten."""
-    assert options.built_in
+    if not options.built_in:
+        raise InputError("--out exports a built-in set. An audit writes nothing.")
     if out.suffix.lower() != ".csv" or out.is_dir():
         raise InputError(f"--out must name a .csv file, not {out}.")
     design = load_design(options)
@@ -80,3 +81,9 @@ def export_stimuli(options: Options, out: Path) -> Outcome:
     )
     title = f"{options.built_in.title}: {len(table)} stimuli"
     return Outcome({title: counts.reset_index()}, {"stimuli": out})
+
+
+def stimuli_command(options: Options, out: Path | None) -> Outcome:
+    if options.stimuli is not None and out is None:
+        return _audit(options)
+    return _export(options, out or Path("triform.csv"))

@@ -44,29 +44,29 @@ def program_tables(plan: Plan) -> dict[str, pd.DataFrame]:
     return tables | {"trace": pd.DataFrame(cells, columns=["variable", "index", "text"])}
 
 
-def run_program(task_name: str, items: Sequence[int | str]) -> Outcome:
-    """Every intermediate at every position, on `items` or else on the task's example."""
-    plan = make_plan(task_name)
-    task, names = plan.task, plan.names
-    inputs = list(map(names.read, items or task.example))
+def run_program(task: str, tokens: Sequence[int | str]) -> Outcome:
+    """Every intermediate at every position, on `tokens` or else on the task's example."""
+    plan = make_plan(task)
+    names = plan.names
+    inputs = list(map(names.read, tokens or plan.task.example))
     if not all(0 <= item <= MAX_ITEM for item in inputs):
         raise InputError(f"Tokens are whole numbers from 0 to {MAX_ITEM}.")
     too_long = f"The whole sequence would pass {MAX_LENGTH} tokens. Give a shorter input."
     if len(inputs) > MAX_LENGTH:  # before the answer, which may be slow to compute
         raise InputError(too_long)
-    answer = task.answer(inputs)
+    answer = plan.task.answer(inputs)
     start = len(prompt(inputs))
     if start + len(answer) >= MAX_LENGTH:
         raise InputError(too_long)
     # A wrong program may never write EOS.
-    tokens = generate(task.program, prompt(inputs), eos=EOS, max_length=start + len(answer) + 3)
+    longest = start + len(answer) + 3
+    sequence = generate(plan.task.program, prompt(inputs), eos=EOS, max_length=longest).tolist()
     table = pd.DataFrame(
-        [[name, *row] for name, row in _spelled_trace(plan, tokens.tolist()).items()],
-        columns=["position", *range(len(tokens))],
+        [[name, *row] for name, row in _spelled_trace(plan, sequence).items()],
+        columns=["position", *range(len(sequence))],
     )
-    end = -1 if tokens[-1] == EOS else None
-    written = tokens[start:end].tolist()
+    written = sequence[start : -1 if sequence[-1] == EOS else None]
     output = pd.DataFrame({"output": [names.spelled(written)]})
     if written != answer:
         output["right answer"] = names.spelled(answer)
-    return Outcome({f"The {task.name} program": table, "Result": output})
+    return Outcome({f"The {plan.task.name} program": table, "Result": output})

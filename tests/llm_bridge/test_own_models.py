@@ -12,7 +12,7 @@ from tokenizers import processors
 
 import llm_bridge
 from experiments.fars.loaded import study_model
-from experiments.fars.options import make_options
+from experiments.fars.options import Options
 from experiments.language_models.language_model import Loaded, ModelSource
 from experiments.language_models.loading import Loading
 from experiments.run_folder.files import read_arrays
@@ -71,7 +71,7 @@ def test_a_template_writes_the_same_date_on_any_day(tokenizer):
 
 
 def test_the_option_revision_joins_the_name():
-    assert make_options(models=("owner/model",), revision="v2").models == ["owner/model@v2"]
+    assert Options(models=("owner/model",), revision="v2").model_names == ["owner/model@v2"]
 
 
 def test_a_model_spread_over_devices_gives_the_same_results(model_folders, tokenizer, tmp_path):

@@ -4,8 +4,9 @@ import numpy as np
 import pandas as pd
 
 from experiments.console import Outcome
+from experiments.rasp.commands.options import Options
 from experiments.rasp.examples.samples import regions_studied
-from experiments.rasp.plans.plan import Plan
+from experiments.rasp.plans.plan import Plan, make_plan
 from jax_rasp.tasks.check import check_program
 from jax_rasp.tasks.data import lengths_up_to
 from jax_rasp.tasks.labels import Tokens, baseline_guesses, label_tokens, require_few_classes
@@ -67,3 +68,7 @@ def check_plan(plan: Plan, *, for_probing: bool = False) -> Outcome:
     if rows:
         tables["Accuracy without a model"] = pd.DataFrame(rows)
     return Outcome(tables)
+
+
+def check_command(task: str, options: Options) -> Outcome:
+    return check_plan(make_plan(task, options.preset, options.overrides))

@@ -1,19 +1,18 @@
 """`rasp-compare`: which of a task's programs a model follows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from experiments.console import Outcome
 from experiments.rasp.commands.check import check_plan
-from experiments.rasp.plans.folder_plan import plan_for_folder
-from experiments.rasp.plans.plan import Plan, task_name
+from experiments.rasp.commands.options import Options
+from experiments.rasp.plans.plan import Plan
 from experiments.rasp.report import views
 from experiments.rasp.report.sections import PRESENTATION
 from experiments.rasp.stages import run_stages
 from experiments.rasp.tasks.task_file import read_task_file
 from experiments.report.presentation import outcome_of
-from experiments.run_folder.folder import RUNS, slug
 from stats.errors import InputError
 
 MAX_PROGRAMS = 12
@@ -41,19 +40,11 @@ def _with_rivals(plan: Plan, files: Sequence[Path]) -> Plan:
     return replace(plan, rivals=programs, hashes={**plan.hashes, "rivals": hashes})
 
 
-def compare_command(
-    task: str,
-    rivals: Sequence[Path],
-    *,
-    preset: str,
-    overrides: Mapping[str, str],
-    model_given: bool,
-    device: str,
-    out: Path | None,
-) -> Outcome:
-    folder = out or RUNS / slug(task_name(task))
-    plan, named_preset = plan_for_folder(folder, task, preset, overrides, model_given=model_given)
-    run = run_stages(_with_rivals(plan, rivals), folder, device, ["rivals"], preset=named_preset)
+def compare_command(task: str, rivals: Sequence[Path], options: Options) -> Outcome:
+    plan, preset = options.plan_for_folder(task)
+    run = run_stages(
+        _with_rivals(plan, rivals), options.folder(task), options.device, ["rivals"], preset=preset
+    )
     tables = run.tables()
     shown = (
         {"Agreement where the programs disagree": views.rivals(tables["rivals"])}

@@ -17,7 +17,7 @@ from stats.errors import InputError
 
 
 def generate_command(
-    task: str, words: Sequence[str], *, out: Path | None, step: int | None
+    task: str, tokens: Sequence[str], out: Path | None, step: int | None
 ) -> Outcome:
     folder = out or RUNS / slug(task_name(task))
     if not (folder / MANIFEST).exists() or not was_trained_on(task, read_run(folder).finished):
@@ -27,13 +27,13 @@ def generate_command(
         )
     plan = make_plan(task)
     names = plan.names
-    inputs = list(map(names.read, words or plan.task.example))
+    inputs = list(map(names.read, tokens or plan.task.example))
     keep_compiled()
     decoder = TrainedDecoder(folder, step)
     sequence, start = decoder.generate(inputs), len(prompt(inputs))
     written = sequence[start:].tolist()
     chances = softmax(decoder.run(sequence[:-1]).logits[start - 1 :], axis=1)
-    tokens = pd.DataFrame(
+    table = pd.DataFrame(
         {
             "position": range(start, len(sequence)),
             "token": list(map(names.spell, written)),
@@ -53,5 +53,5 @@ def generate_command(
         sentences = [f"The output is {'right' if written == [*answer, EOS] else 'wrong'}."]
     if not has_ended:
         sentences.append(f"The model wrote no EOS within its {len(sequence)} positions.")
-    tables = {f"What the model writes at step {decoder.step}": tokens}
+    tables = {f"What the model writes at step {decoder.step}": table}
     return Outcome(tables | {"Result": pd.DataFrame([result])}, answer=sentences)

@@ -1,6 +1,6 @@
 """The `rasp-` commands with `--model`: the same steps on a pretrained model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from hashlib import sha256
@@ -17,6 +17,7 @@ from experiments.method.controls import Effort
 from experiments.method.findings import Findings
 from experiments.method.verdicts import COMPETENT
 from experiments.rasp.commands.check import check_plan
+from experiments.rasp.commands.options import Options
 from experiments.rasp.examples.as_text import AsText, render, worked_examples
 from experiments.rasp.method.subject import Subject
 from experiments.rasp.plans.plan import Plan, make_plan
@@ -25,7 +26,7 @@ from experiments.rasp.report import views
 from experiments.rasp.report.sections import PRESENTATION
 from experiments.rasp.results import OUTPUTS, Results, task_source
 from experiments.report.presentation import outcome_of
-from experiments.run_folder.folder import RUNS, Stage, open_run, slug
+from experiments.run_folder.folder import Stage, open_run
 from jax_rasp.runtime.compiling import keep_compiled
 from jax_rasp.runtime.devices import choose_devices, sharing_memory, using
 from jax_rasp.tasks.data import fitting_rows
@@ -68,19 +69,19 @@ def _prompt_stage(plan: Plan, source: ModelSource, examples: str, shots: int) ->
 def pretrained_command(
     task: str,
     steps: Sequence[str],
-    *,
     model: str,
-    preset: str,
-    overrides: Mapping[str, str],
     layers: Layers | None,
     shots: int,
-    loading: Loading,
-    out: Path | None,
-    stop_if_unable: bool = False,
+    stop_if_unable: bool,
+    dtype: str,
+    device_map: str | None,
+    options: Options,
 ) -> Outcome:
+    preset, overrides = options.preset, dict(options.overrides)
+    loading = Loading(device=options.device, dtype=dtype, device_map=device_map)
     for name in overrides:
         require_choice("setting for a pretrained model", name, PRETRAINED_SETTINGS)
-    plan = make_plan(task, preset, pretrained_sizes(task, preset) | dict(overrides))
+    plan = make_plan(task, preset, pretrained_sizes(task, preset) | overrides)
     data = plan.settings.data
     source = ModelSource(model, loading, data.seed)
     # The first and last blocks say least: they hold the token, and the next one.
@@ -90,7 +91,7 @@ def pretrained_command(
     examples = worked_examples(plan.task, data, shots)
     effort = Effort(rank_step=plan.sizes.rank_step, cut_draws=3, pairs_a_step=8)
     subject = Subject(plan, source, AsText(source, examples), chosen, source.depth, effort)
-    folder = out or RUNS / slug(f"{plan.task.name}-{Path(model).resolve().name}")
+    folder = options.folder(task, Path(model).resolve().name)
     keep_compiled()
 
     with (

@@ -1,14 +1,14 @@
-"""The commands that analyse a decoder: which folders they fill, and what they print."""
+"""The commands that make or analyse a decoder: which folders they fill, and what they print."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 
 from experiments.console import Outcome, note
 from experiments.rasp.commands.check import check_plan
+from experiments.rasp.commands.options import Options
 from experiments.rasp.plans.compiled import compiled_plan
-from experiments.rasp.plans.folder_plan import plan_for_folder, plan_if_compiled
+from experiments.rasp.plans.folder_plan import plan_if_compiled
 from experiments.rasp.plans.plan import make_plan, task_name
 from experiments.rasp.report import views
 from experiments.rasp.report.sections import PRESENTATION
@@ -21,21 +21,29 @@ from jax_rasp.tasks import TASKS
 from stats.errors import InputError
 
 
-def analyse_command(
-    task: str,
-    steps: Sequence[str],
-    *,
-    preset: str,
-    overrides: Mapping[str, str],
-    model_given: bool,
-    device: str,
-    out: Path | None,
-) -> Outcome:
-    """Unless a preset or seed was given, this works on the model that the folder holds."""
-    folder = out or RUNS / slug(task_name(task))
-    plan, named_preset = plan_for_folder(folder, task, preset, overrides, model_given=model_given)
+def _scores(run: RunFolder) -> Outcome:
+    tables = run.tables()
+    shown = {"Exact match on unseen sequences": views.exact_match_summary(tables["exact_match"])}
+    if "compiled" in tables:
+        shown["Where each variable is"] = views.compiled(tables)
+    return outcome_of(run, PRESENTATION, shown)
+
+
+def train_command(task: str, options: Options) -> Outcome:
+    plan, folder = make_plan(task, options.preset, options.overrides), options.folder(task)
+    return _scores(run_stages(plan, folder, options.device, steps=(), preset=options.preset))
+
+
+def compile_command(task: str, program: str | None, options: Options) -> Outcome:
+    plan = compiled_plan(task, "quick", options.overrides, program)
+    folder = options.folder(task, program, "compiled")
+    return _scores(run_stages(plan, folder, options.device, steps=(), preset="compiled"))
+
+
+def analyse_command(task: str, steps: Sequence[str], options: Options) -> Outcome:
+    plan, preset = options.plan_for_folder(task)
     check_plan(plan, for_probing=True)
-    run = run_stages(plan, folder, device, steps, preset=named_preset)
+    run = run_stages(plan, options.folder(task), options.device, steps, preset=preset)
     shown = views.headlines(run.tables(), erasure="erase" in steps, swaps="interchange" in steps)
     return outcome_of(run, PRESENTATION, shown)
 
@@ -46,15 +54,9 @@ def _gather(combined: RunFolder, runs: Sequence[RunFolder]) -> None:
 
 
 def study_command(
-    tasks: Sequence[str],
-    *,
-    preset: str,
-    overrides: Mapping[str, str],
-    seeds: int,
-    positive_control: bool = False,
-    device: str,
-    out: Path | None,
+    tasks: Sequence[str], options: Options, seeds: int = 1, positive_control: bool = False
 ) -> Outcome:
+    preset, overrides, device, out = options.preset, options.overrides, options.device, options.out
     tasks = tasks or list(TASKS)
     names = [slug(task_name(task)) for task in tasks]
     if len(set(names)) < len(names):

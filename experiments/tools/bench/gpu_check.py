@@ -14,8 +14,9 @@ import pandas as pd
 
 from experiments.console import Outcome, note
 from experiments.fars import commands as fars
-from experiments.fars.options import make_options
+from experiments.fars.options import Options
 from experiments.rasp.commands import study as rasp
+from experiments.rasp.commands.options import Options as RaspOptions
 from experiments.report.presentation import draw_report
 from experiments.report.timings import PRESENTATION
 from experiments.run_folder.folder import RUNS, Stage, open_run
@@ -56,9 +57,8 @@ def _contest(name: str, setup: Setup, folder: Path) -> pd.DataFrame:
 
 def _rasp_study(task: str, setup: Setup, folder: Path) -> str:
     preset, overrides = ("smoke", _SMOKE_DECODER) if setup.small else ("paper", {})
-    rasp.study_command(
-        [task], preset=preset, overrides=overrides, seeds=1, device=setup.device, out=folder
-    )
+    options = RaspOptions(preset=preset, overrides=overrides, device=setup.device, out=folder)
+    rasp.study_command([task], options)
     return "ran"
 
 
@@ -67,9 +67,9 @@ def _llm_study(setup: Setup, folder: Path) -> str:
     model = folder / "random-gpt2"
     if not (model / "tokenizer.json").exists():  # saved again, it would count as another model
         saved(random_model("gpt2", setup), model)
-    options = make_options(models=[str(model)], preset="paper", device=setup.device)
+    options = Options(models=[str(model)], preset="paper", device=setup.device)
     if setup.small:
-        options = make_options(
+        options = Options(
             models=[str(model)],
             preset="smoke",
             device=setup.device,

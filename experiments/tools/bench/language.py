@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from experiments.fars.commands import run_study
-from experiments.fars.options import load_design, make_options
+from experiments.fars.options import Options, load_design
 from experiments.fars.stages.model_stages import ModelStages
 from experiments.language_models.language_model import Loaded
 from experiments.language_models.loading import evenly_spaced
@@ -165,9 +165,9 @@ def steering(setup: Setup) -> Contest:
 def study(setup: Setup) -> Contest:
     """`llm-study` from an empty folder to the report, with its untrained control."""
     model, tokenizer = random_model("llama", setup)
-    options = make_options(seed=setup.seed)
+    options = Options(seed=setup.seed)
     if setup.small:
-        options = make_options(
+        options = Options(
             seed=setup.seed, preset="smoke", pairs="en-math", layers=1, protocol="paper"
         )
     stages = ModelStages(Loaded(model, tokenizer, "random-llama"), options, load_design(options))

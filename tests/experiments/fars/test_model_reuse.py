@@ -7,7 +7,7 @@ import shutil
 import pandas as pd
 import pytest
 
-from experiments.fars.options import load_design, make_options
+from experiments.fars.options import Options, load_design
 from experiments.fars.stages.model_stages import ModelStages
 from experiments.run_folder.folder import Stage, open_run
 from llm_bridge.loading.prompts import PromptFormat
@@ -22,7 +22,7 @@ def model(model_folders, tmp_path):
 
 
 def extracts_again(model, capsys, **changes):
-    options = make_options(stimuli=arithmetic()[:24], preset="smoke", device="cpu", **changes)
+    options = Options(stimuli=arithmetic()[:24], preset="smoke", device="cpu", **changes)
     with open_run(model.parent / "run", "model") as run:
         ModelStages(str(model), options, load_design(options)).extract(run)
     return "Reusing extract" not in capsys.readouterr().err
