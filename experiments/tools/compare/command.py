@@ -1,7 +1,7 @@
 """`compare`: check that the runs are of one table, and set each beside the last."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -45,39 +45,28 @@ def _open(folder: Path, loading: Loading) -> AskedRun:
     return AskedRun(run, loading)
 
 
-def _shared(asked: AskedRun) -> dict[str, object]:
+def _traits(asked: AskedRun, positions: Sequence[str]) -> dict[str, object]:
     """What runs must agree in, by the words for a difference. Row numbers are not among that."""
     table = asked.examples.reindex(columns=["text", "label", "answer", "foil"])
     splits = asked.design.splits.tolist(), asked.design.sources.tolist()
-    return {
+    found: dict[str, object] = {
         "tables": table.astype(object).fillna("").to_dict("list"),
         "splits or sources. Give ask the same --seed, groups and --match": splits,
     }
-
-
-def _meanings(asked: AskedRun, positions: Sequence[str]) -> dict[str, object]:
-    """What fixes the place of each position in the texts."""
     other = "Give --at the other positions, or run ask on them alike"
-    found: dict[str, object] = {
-        f"words at the position {name}. {other}": ends
-        for name, ends in quoted_ends(asked.texts, positions).items()
-    }
+    for name, ends in quoted_ends(asked.texts, positions).items():
+        found[f"words at the position {name}. {other}"] = ends
     if LAST in positions:
         found[f"last tokens, because of --suffix. {other}"] = asked.form.suffix
         found[f"last tokens, because of --chat-template. {other}"] = asked.form.chat_template
     return found
 
 
-def _require_alike(
-    runs: Sequence[AskedRun], traits: Callable[[AskedRun], dict[str, object]]
-) -> None:
-    wanted = traits(runs[-1])
-    for asked in runs[:-1]:
-        for difference, value in traits(asked).items():
-            if value != wanted[difference]:
-                raise InputError(
-                    f"{asked.run.path} and {runs[-1].run.path} have different {difference}."
-                )
+def _require_alike(asked: AskedRun, last: AskedRun, positions: Sequence[str]) -> None:
+    wanted = _traits(last, positions)
+    for difference, value in _traits(asked, positions).items():
+        if value != wanted[difference]:
+            raise InputError(f"{asked.run.path} and {last.run.path} have different {difference}.")
 
 
 def _places(runs: Sequence[AskedRun], at: Sequence[str]) -> tuple[list[str], str]:
@@ -164,9 +153,9 @@ def compare_command(
     if len(places) < max(2, len(folders)):
         raise InputError("Name two or more different run folders to compare.")
     runs = [_open(folder, Loading(device=device, device_map=device_map)) for folder in folders]
-    _require_alike(runs, _shared)
     names, (positions, part) = _names(folders), _places(runs, at)
-    _require_alike(runs, partial(_meanings, positions=positions))
+    for asked in runs[:-1]:
+        _require_alike(asked, runs[-1], positions)
     joined = "+".join(names)
     if len(joined) > _LONGEST_NAME:
         joined = f"{names[0]:.45}+{len(names) - 2}+{names[-1]:.45}"
@@ -183,9 +172,8 @@ def compare_command(
     keep_compiled()
     with open_run(out, "ask comparison") as combined, using(choose_devices("cpu")):
         stages = [_ensure_pair(combined, member, loadable[-1]) for member in loadable[:-1]]
-        presets = {asked.run.about.get("preset") for asked in runs}
-        about = runs[-1].run.about | ({"preset": "smoke"} if "smoke" in presets else {})
-        combined.describe(about)
+        is_rough = any(asked.run.about.get("preset") == "smoke" for asked in runs)
+        combined.describe(runs[-1].run.about | ({"preset": "smoke"} if is_rough else {}))
         path = combined.ensure_derived(
             partial(_derive, combined, members, stages),
             [asked.run for asked in runs],

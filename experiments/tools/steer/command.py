@@ -1,7 +1,6 @@
 """`steer`: choose a layer, generate at each strength, and add both tables to the run's report."""
 
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -22,13 +21,11 @@ from llm_bridge.forward.generation import continuation_text, continue_prompts, e
 from llm_bridge.loading.prompts import TextError, require_runnable
 from stats.edits import Edit, Site
 from stats.errors import InputError
+from stats.inputs import Ragged
 from stats.subspace import random_basis
 
 _DEFAULT_PROMPTS, _OPENING_WORDS = 8, 3
 _MOST_CANDIDATES = 12  # layers to choose among
-
-Pushes = Mapping[tuple[str, float], Edit]
-"""By direction and strength."""
 
 
 def _default_prompts(subject: Subject) -> list[str]:
@@ -71,87 +68,69 @@ def _choose_layer(subject: Subject, toward: str) -> int:
     shifts = np.array(
         [found.shift.estimate for found in respond(subject, toward, VALIDATION, pushes)]
     )
-    return layers[int(np.argmax(shifts[::2] - shifts[1::2]))]
+    layer = layers[int(np.argmax(shifts[::2] - shifts[1::2]))]
+    note(f"  Chose layer {layer} on the validation texts")
+    return layer
 
 
-def _pushes(subject: Subject, layer: int, options: SteerOptions) -> Pushes:
+def _generate(subject: Subject, tokens: Ragged, push: Edit, options: SteerOptions) -> pd.DataFrame:
+    """Every push samples with the same seed. `surprise` is the plain model's, in nats a token."""
+    model, tokenizer = subject.source.trained().module, subject.source.tokenizer
+    with editing(model, push):
+        written = continue_prompts(
+            model,
+            tokens,
+            new_tokens=options.max_new_tokens,
+            temperature=options.temperature,
+            seed=options.seed,
+        )
+    texts = [continuation_text(tokenizer, *parts) for parts in zip(tokens, written, strict=True)]
+    surprise = -log_likelihoods(subject, tokens, written, [Edit(push.site)])[0]
+    return pd.DataFrame({"text": texts, "surprise": surprise})
+
+
+def _steer(subject: Subject, prompts: list[str], tokens: Ragged, options: SteerOptions) -> Findings:
+    """Push at each strength, along the label's direction and a random one of the same length."""
+    layer = _choose_layer(subject, options.toward) if options.layer is None else options.layer
     direction = subject.subspaces[layer].direction(options.toward)
     random = np.linalg.norm(direction) * random_basis(1, len(direction), seed=options.seed)[0]
-    return {
+    pushes = {
         (name, strength): Edit.steer(Site(layer), strength * vector)
         for name, vector in (("subspace", direction), ("random", random))
         for strength in options.doses
     }
-
-
-def _generate(
-    subject: Subject, prompts: Sequence[str], pushes: Pushes, options: SteerOptions
-) -> pd.DataFrame:
-    """Every push samples with the same seed. `surprise` is the plain model's, in nats a token."""
-    model, tokenizer = subject.source.trained().module, subject.source.tokenizer
-    tokens = _tokenize(subject, prompts, options.max_new_tokens)
-    tables: list[pd.DataFrame] = []
+    responses = respond(subject, options.toward, TEST, list(pushes.values()))
+    plain = _generate(subject, tokens, pushes["subspace", 0], options)
+    generations, rows = [], []
     with progress("Generating", len(pushes)) as advance:
-        for (direction, strength), push in pushes.items():
-            if strength == 0 and direction == "random":  # the plain model has written it already
-                plain = tables[options.doses.index(0)]
-                tables.append(plain.assign(direction=direction))
-                advance()
-                continue
-            with editing(model, push):
-                written = continue_prompts(
-                    model,
-                    tokens,
-                    new_tokens=options.max_new_tokens,
-                    temperature=options.temperature,
-                    seed=options.seed,
-                )
-            columns = {
-                "prompt": prompts,
-                "direction": direction,
-                "strength": strength,
-                "text": list(map(partial(continuation_text, tokenizer), tokens, written)),
-                "surprise": -log_likelihoods(subject, tokens, written, [Edit(push.site)])[0],
-            }
-            tables.append(pd.DataFrame(columns))
+        for ((name, strength), push), response in zip(pushes.items(), responses, strict=True):
+            written = _generate(subject, tokens, push, options) if strength else plain
+            key = {"direction": name, "strength": strength}
+            generations.append(pd.DataFrame({"prompt": prompts, **key}).join(written))
+            interval = subject.design.interval(response.shift)
+            rows.append(
+                key
+                | {"value": interval.estimate, "low": interval.low, "high": interval.high}
+                | {"fluency_cost": written["surprise"].mean() - plain["surprise"].mean()}
+                | {"text_cost": response.cost}
+            )
             advance()
-    return pd.concat(tables, ignore_index=True)
-
-
-def _dose(subject: Subject, toward: str, pushes: Pushes, generations: pd.DataFrame) -> pd.DataFrame:
-    surprise = generations.groupby(["direction", "strength"])["surprise"].mean()
-    responses, rows = respond(subject, toward, TEST, list(pushes.values())), []
-    for (direction, strength), response in zip(pushes, responses, strict=True):
-        interval = subject.design.interval(response.shift)
-        rows.append(
-            {"direction": direction, "strength": strength}
-            | {"value": interval.estimate, "low": interval.low, "high": interval.high}
-            | {"fluency_cost": surprise[direction, strength] - surprise[direction, 0.0]}
-            | {"text_cost": response.cost}
-        )
-    return pd.DataFrame(rows).assign(measure="margin" if subject.choices else "likelihood")
+    marks = {"toward": options.toward, "layer": layer, "steered": subject.source.name}
+    dose = pd.DataFrame(rows).assign(
+        measure="margin" if subject.choices else "likelihood",
+        position=subject.position,
+        layer_was_chosen=options.layer is None,
+        **marks,
+    )
+    return Findings({"generations": pd.concat(generations).assign(**marks), "dose": dose})
 
 
 def steer_command(folder: Path, options: SteerOptions) -> Outcome:
     with open_run(folder, create=False) as run:
         subject = find_subject(run, options)
         prompts = list(dict.fromkeys(options.prompts)) or _default_prompts(subject)
-        _tokenize(subject, prompts, options.max_new_tokens)
-
-        def compute() -> None:
-            layer = options.layer
-            if layer is None:
-                layer = _choose_layer(subject, options.toward)
-                note(f"  Chose layer {layer} on the validation texts")
-            pushes = _pushes(subject, layer, options)
-            generations = _generate(subject, prompts, pushes, options)
-            dose = _dose(subject, options.toward, pushes, generations)
-            dose = dose.assign(position=subject.position, layer_was_chosen=options.layer is None)
-            marks = {"toward": options.toward, "layer": layer, "steered": subject.source.name}
-            tables = {"generations": generations.assign(**marks), "dose": dose.assign(**marks)}
-            first_stage = run.finished["examples" if run.kind == "ask" else "extract"]
-            Findings(tables).write(run, {"model": first_stage["settings"]["model"]})
-
+        tokens = _tokenize(subject, prompts, options.max_new_tokens)
+        model = run.finished["examples" if run.kind == "ask" else "extract"]["settings"]["model"]
         settings = {
             "toward": options.toward,
             "label_code": subject.labels.index(options.toward),  # a label may have been renamed
@@ -173,7 +152,9 @@ def steer_command(folder: Path, options: SteerOptions) -> Outcome:
             device=str(subject.source.device),
             revision=1,
         )
-        run.ensure(stage, compute)
+        run.ensure(
+            stage, lambda: _steer(subject, prompts, tokens, options).write(run, {"model": model})
+        )
         if run.kind == "ask":
             paths = {"report": ask.ensure_report(run)}
         else:

@@ -68,24 +68,20 @@ def _of_ask(run: RunFolder, options: SteerOptions) -> Subject:
     )
 
 
-def _model_of_concepts(run: RunFolder, options: SteerOptions) -> ModelSource:
-    extraction = run.finished["extract"]
-    if "source" in extraction["settings"] and not options.model:
-        raise InputError(f"{run.path} names no model that can be loaded. Name one with --model.")
-    return source_of_stage(run, "extract", options.loading, options.model)
-
-
 def _of_concepts(run: RunFolder, options: SteerOptions) -> Subject:
     """The saved basis has seen every text, so one is fitted here on a third of the instances."""
     if "bases" not in run.finished:
         raise InputError(f"{run.path} holds no activations. Run llm-extract with --out {run.path}.")
     require_choice("position", column_name(options.at or LAST), [LAST])
-    source, stimuli = _model_of_concepts(run, options), array_stages.extracted_design(run)
+    recorded = run.finished["extract"]["settings"]
+    if "source" in recorded and not options.model:
+        raise InputError(f"{run.path} names no model that can be loaded. Name one with --model.")
+    source = source_of_stage(run, "extract", options.loading, options.model)
+    stimuli = array_stages.extracted_design(run)
     if not stimuli.core[1].all() or len(stimuli.concepts) < 2:
         raise InputError(
             f"steer needs two concepts, and {PARTS} instances of each to hold some out."
         )
-    recorded = run.finished["extract"]["settings"]
     form = PromptFormat(
         bos=recorded.get("bos", "tokenizer"),
         chat_template=recorded.get("chat_template", False),

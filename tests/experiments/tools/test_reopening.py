@@ -12,7 +12,7 @@ import subspan as api
 from experiments.ask.report.answer import answer
 from experiments.run_folder.files import read_table, write_table
 from llm_bridge.loading.hub import model_version
-from tests.command_line import subspan, succeed
+from tests.command_line import figures_only_in, subspan, succeed
 from tests.manual import DOCS
 from tests.tiny_models import save_tiny
 
@@ -28,9 +28,15 @@ def ask(table, model, out, **options):
     return api.ask(table, model, out=out, **{"at": "subject,last", "preset": "smoke"} | options)
 
 
+@pytest.fixture(scope="module")
+def asked(model_folders, tmp_path_factory):
+    with figures_only_in():
+        return ask(TABLE, model_folders[0], tmp_path_factory.mktemp("asked")).path
+
+
 @pytest.fixture
-def run(model_folders, tmp_path):
-    return ask(TABLE, model_folders[0], tmp_path / "run").path
+def run(asked, tmp_path):
+    return shutil.copytree(asked, tmp_path / "run")
 
 
 def edit_examples(run, change):
