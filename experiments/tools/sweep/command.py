@@ -18,9 +18,8 @@ from experiments.run_folder.folder import RUNS, RunFolder, open_run, read_run, s
 from experiments.run_folder.gather import gather
 from experiments.tools.redraw import ANY_STUDY
 from experiments.tools.sweep.grid import Job, Sweep, read_sweep
-from experiments.tools.sweep.job import Launch
-from experiments.tools.sweep.launch import Launcher, LocalLauncher, run_all
-from experiments.tools.sweep.slurm import SlurmLauncher
+from experiments.tools.sweep.job import Launch, run_here
+from experiments.tools.sweep.slurm import SlurmQueue
 from stats.errors import InputError
 
 _PROGRAM = Path(__file__).parents[3] / "cli.py"
@@ -42,19 +41,9 @@ def _key(job: Job, folder: Path) -> str:
 
 
 def _launch(job: Job, sweep: Sweep, out: Path) -> Launch:
-    command, *rest = job.arguments
-    return Launch(
-        (
-            sys.executable,
-            str(_PROGRAM),
-            command,
-            f"--out={(out / 'runs' / job.name).resolve()}",
-            *rest,
-        ),
-        sweep.folder,
-        (out / "jobs" / f"{job.name}.json").resolve(),
-        _key(job, sweep.folder),
-    )
+    name, *rest = job.arguments
+    command = [sys.executable, str(_PROGRAM), name, f"--out={out / 'runs' / job.name}", *rest]
+    return Launch(command, sweep.folder, out / "jobs" / f"{job.name}.json", _key(job, sweep.folder))
 
 
 def _is_finished(launch: Launch, folder: Path) -> bool:
@@ -98,13 +87,11 @@ def sweep_command(file: Path, out: Path | None, check: Callable[[Sequence[str]],
     out = out or RUNS / slug(file.stem)
     for job in sweep.jobs:
         check(job.arguments)
-    launches = {job.name: _launch(job, sweep, out) for job in sweep.jobs}
+    launches = {job.name: _launch(job, sweep, out.resolve()) for job in sweep.jobs}
     folders = {name: out / "runs" / name for name in launches}
     with open_run(out, "sweep") as combined:
         (out / "jobs").mkdir(exist_ok=True)
-        launcher: Launcher = LocalLauncher(launches)
-        if sweep.on_slurm:
-            launcher = SlurmLauncher(launches, out / "jobs" / "submitit", sweep.slurm)
+        queue = SlurmQueue(launches, out / "jobs/submitit", sweep.slurm) if sweep.on_slurm else None
         pending = [name for name in launches if not _is_finished(launches[name], folders[name])]
         note(f"Running {len(pending)} of {len(launches)} jobs. Their logs are in {out / 'jobs'}")
         reasons: dict[str, str] = {}
@@ -114,7 +101,10 @@ def sweep_command(file: Path, out: Path | None, check: Callable[[Sequence[str]],
                 reasons[name] = _why_failed(launches[name], state)
             note(f"  {name}: " + (f"failed: {reasons[name]}" if name in reasons else "done"))
 
-        run_all(launcher, pending, sweep.parallel, on_end)
+        if queue:
+            queue.run(pending, sweep.parallel, on_end)
+        else:
+            run_here({name: launches[name] for name in pending}, sweep.parallel, on_end)
         table = pd.DataFrame(
             {
                 "run": job.name,
@@ -130,9 +120,7 @@ def sweep_command(file: Path, out: Path | None, check: Callable[[Sequence[str]],
 
         def make() -> None:
             combined.write_table("runs", table, derived=True)
-            gather(
-                combined, [(run, _labels(job, run)) for job, run in zip(done, runs, strict=True)]
-            )
+            gather(combined, zip(runs, map(_labels, done, runs), strict=True))
             draw_report(combined, ANY_STUDY)
 
         presets = {run.about["preset"] for run in runs if "preset" in run.about}

@@ -1,19 +1,23 @@
 """One job of a sweep: run its command, and record how it ended.
 
-Launchers run this file by its path, and it imports only the standard library, so that no file in
-a user's working folder can stand in for a module that it needs.
+Each job runs this file by its path. It imports only the standard library, so that no file in a
+user's working folder can stand in for a module that it needs.
 """
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+OnEnd = Callable[[str, str | None], None]
+"""Takes the name of a job that has ended, and its last state in Slurm if that is known."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,25 @@ class Launch:
             return found if found["key"] == self.key else {}
         except (OSError, ValueError, LookupError, TypeError):
             return {}
+
+
+def run_here(launches: Mapping[str, Launch], parallel: int, on_end: OnEnd) -> None:
+    waiting = list(launches)
+    running: dict[str, subprocess.Popen[bytes]] = {}
+    try:
+        while waiting or running:
+            while waiting and len(running) < parallel:
+                name = waiting.pop(0)
+                launches[name].record.unlink(missing_ok=True)
+                running[name] = subprocess.Popen(launches[name].command_line)
+            time.sleep(0.1)
+            for name in [name for name in running if running[name].poll() is not None]:
+                del running[name]
+                on_end(name, None)
+    finally:
+        for process in running.values():
+            process.send_signal(signal.SIGINT)
+            process.wait()
 
 
 if __name__ == "__main__":
