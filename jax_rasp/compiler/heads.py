@@ -88,17 +88,9 @@ def extreme(selection: Selection, values: Expression, default: Any, *, largest: 
     if ranks.any():
         queries.bias[-1] = _STEP
         keys.of(value)[:, -1] = ranks
-    found = graph.stored.setdefault(
-        (
-            selection.key,
-            selection.query,
-            selection.selects.tobytes(),
-            value,
-            codes.tobytes(),
-            largest,
-        ),
-        Variable(np.arange(len(written)), len(distinct), Head(queries, keys, written)),
-    )
+    key = selection.key, selection.query, selection.selects.tobytes(), value, codes.tobytes()
+    fresh = Variable(np.arange(len(written)), len(distinct), Head(queries, keys, written))
+    found = graph.stored.setdefault((*key, largest), fresh)
 
     def result(code: np.ndarray, takes_start: np.ndarray, default: Any) -> np.ndarray:
         at_start = np.where(takes_start, values.start, default)

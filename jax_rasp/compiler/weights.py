@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jax_rasp.compiler.layout import StreamLayout
-from jax_rasp.compiler.variables import Head, Linear, Steps
+from jax_rasp.compiler.variables import Head, Linear, Steps, Variable
 from stats.subspace import Basis
 
 Params = dict[str, Any]
@@ -32,14 +32,17 @@ class Compiled:
         columns = np.column_stack([np.ones(width), rng.normal(size=(width, layout.size))])
         self._directions = np.linalg.qr(columns)[0].T[1:]
 
+    def _directions_of(self, variable: Variable) -> Basis:
+        return self._directions[self._layout.coordinates[variable]]
+
     def subspace(self, name: str) -> Basis:
         """A direction for each value of a named variable, in rising order of the values."""
-        return self._directions[self._layout.coordinates[self._layout.graph.named[name]]]
+        return self._directions_of(self._layout.graph.named[name])
 
     def _reading(self, features: Linear) -> Matrix:
         kernel = np.zeros((self._config.width, len(features)))
         for variable, weights in features.weights.items():
-            kernel += self._directions[self._layout.coordinates[variable]].T @ weights
+            kernel += self._directions_of(variable).T @ weights
         return kernel
 
     def _attention(self, time: int) -> Params:
@@ -53,7 +56,7 @@ class Compiled:
             for part, features in enumerate((head.queries, head.keys, head.values)):
                 kernel[:, part, number, : len(features)] = self._reading(features)
                 bias[part, number, : len(features)] = features.bias
-            out[number, : len(variable)] = self._directions[self._layout.coordinates[variable]]
+            out[number, : len(variable)] = self._directions_of(variable)
         # The decoder divides its scores by this.
         kernel[:, 0] *= size**0.5
         bias[0] *= size**0.5
@@ -74,10 +77,7 @@ class Compiled:
         out[: len(cleared)] = -cleared
         used = len(cleared)
         for variable in self._layout.written_at(time):
-            steps, directions = (
-                variable.source,
-                self._directions[self._layout.coordinates[variable]],
-            )
+            steps, directions = variable.source, self._directions_of(variable)
             assert isinstance(steps, Steps)
             tests = slice(used, used + len(steps.tests))
             kernel[:, tests] = _SLOPE * self._reading(steps.tests)[..., None]
@@ -96,7 +96,7 @@ class Compiled:
 
     def params(self) -> Params:
         """As a checkpoint holds them."""
-        layout, config = self._layout, self._config
+        layout, graph, config = self._layout, self._layout.graph, self._config
         norm = {
             "scale": np.full(config.width, NORM_EPSILON**0.5 / UNIT, np.float32),
             "bias": np.zeros(config.width, np.float32),
@@ -104,11 +104,8 @@ class Compiled:
         logits = Linear(config.vocab_size)
         logits.of(layout.output)[...] = _LOGIT * np.eye(config.vocab_size)[layout.output.values]
         embeddings = {
-            name: {"embedding": np.float32(UNIT * self._directions[layout.coordinates[variable]])}
-            for name, variable in (
-                ("tokens", layout.graph.tokens),
-                ("positions", layout.graph.positions),
-            )
+            name: {"embedding": np.float32(UNIT * self._directions_of(variable))}
+            for name, variable in (("tokens", graph.tokens), ("positions", graph.positions))
         }
         blocks = {
             str(block): {"attention_norm": norm, "mlp_norm": norm}

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -34,19 +35,14 @@ def as_batch(rows: Rows, vocab_size: int) -> Batch:
 def _training_chunk(task: Task, settings: DecoderSettings, index: int, size: int) -> Batch:
     rng = np.random.default_rng([settings.seed, TRAIN_STREAM, index])
     rows = training_rows(task, settings.data, rng, size)
-    lengths = lengths_of(rows)
-    batch = as_batch(rows, settings.data.vocab_size)
-    room = (
-        settings.decoder.positions
-        if settings.training.wrap_offsets
-        else settings.decoder.positions - lengths + 1
-    )
+    batch, count = as_batch(rows, settings.data.vocab_size), settings.decoder.positions
+    room = count if settings.training.wrap_offsets else count - lengths_of(rows) + 1
     offsets = rng.integers(room, size=size, dtype=np.int32)
-    gaps = rng.integers(settings.decoder.positions, size=size, dtype=np.int32)
+    gaps = rng.integers(count, size=size, dtype=np.int32)
     gaps *= rng.random(size) < settings.training.position_gaps
     is_output = (rows[:, :-1] == BOS).cumsum(axis=1) == 2
     positions = batch.positions + offsets[:, None] + gaps[:, None] * is_output
-    return batch._replace(positions=positions % settings.decoder.positions)
+    return batch._replace(positions=positions % count)
 
 
 def training_batches(task: Task, settings: DecoderSettings, first_step: int = 0) -> Iterator[Batch]:
@@ -54,19 +50,15 @@ def training_batches(task: Task, settings: DecoderSettings, first_step: int = 0)
 
     Sequences are drawn in large chunks, the next one in a thread while this one is trained on.
     """
-    steps_per_chunk = max(1, _CHUNK_SEQUENCES // settings.training.batch_size)
-    size = steps_per_chunk * settings.training.batch_size
+    size = settings.training.batch_size
+    steps_per_chunk = max(1, _CHUNK_SEQUENCES // size)
+    draw = partial(_training_chunk, task, settings, size=steps_per_chunk * size)
     with ThreadPoolExecutor(max_workers=1) as sampler:
-        upcoming = sampler.submit(
-            _training_chunk, task, settings, first_step // steps_per_chunk, size
-        )
+        upcoming = sampler.submit(draw, first_step // steps_per_chunk)
         for step in range(first_step, settings.steps):
             index, place = divmod(step, steps_per_chunk)
             if place == 0 or step == first_step:
                 chunk = upcoming.result()
                 if (index + 1) * steps_per_chunk < settings.steps:
-                    upcoming = sampler.submit(_training_chunk, task, settings, index + 1, size)
-            rows = slice(
-                place * settings.training.batch_size, (place + 1) * settings.training.batch_size
-            )
-            yield Batch(*(array[rows] for array in chunk))
+                    upcoming = sampler.submit(draw, index + 1)
+            yield Batch(*(array[place * size : (place + 1) * size] for array in chunk))

@@ -67,19 +67,14 @@ def cudnn_is_faster(shape: tuple[int, ...]) -> bool:
 
 
 def training_precision(settings: DecoderSettings) -> Precision:
-    device = current_device()
+    device, decoder = current_device(), settings.decoder
     has_bfloat16 = device.platform == "tpu" or float(getattr(device, "compute_capability", 0)) >= 8
-    if settings.training.full_precision or settings.decoder.width < _WIDE or not has_bfloat16:
+    if settings.training.full_precision or decoder.width < _WIDE or not has_bfloat16:
         return FULL
-    is_plain = not settings.decoder.stick_breaking and settings.decoder.position_encoding != "alibi"
+    is_plain = not decoder.stick_breaking and decoder.position_encoding != "alibi"
     # Hosts that timed the kernels apart could choose differently.
     if device.platform != "gpu" or not is_plain or spans_hosts():
         return Precision(jnp.bfloat16)
     rows = -(-settings.training.batch_size // len(active_devices()))
-    shape = (
-        rows,
-        settings.decoder.heads,
-        settings.data.train_length - 1,
-        settings.decoder.width // settings.decoder.heads,
-    )
+    shape = rows, decoder.heads, settings.data.train_length - 1, decoder.width // decoder.heads
     return Precision(jnp.bfloat16, "cudnn" if cudnn_is_faster(shape) else None)

@@ -4,8 +4,8 @@ The check only decides whether the compiled values can be used. If they cannot, 
 interpreter computes them, and it is exact or refuses.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any
 
@@ -107,26 +107,19 @@ def _has_wide_constant(function: Callable[..., PyTree], arguments: Sequence[PyTr
     )
 
 
-@contextmanager
-def _under_check() -> Iterator[None]:
-    previous = _checking.set(True)
-    try:
-        yield
-    finally:
-        _checking.reset(previous)
-
-
 def with_check(function: Callable[..., PyTree], *arguments: PyTree) -> tuple[PyTree, Flag]:
     """`function(*arguments)` in JAX, and whether any of its arithmetic wrapped or divided by zero.
 
     Raises `Unchecked` if it cannot be traced, or uses floats, loops or host callbacks.
     """
+    previous = _checking.set(True)
     try:
-        with _under_check():
-            steps, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
-            is_wide = _has_wide_constant(function, arguments)
+        steps, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
+        is_wide = _has_wide_constant(function, arguments)
     except Exception as error:  # a program may be any Python, and refuse a tracer in any way
         raise Unchecked("it cannot be traced") from error
+    finally:
+        _checking.reset(previous)
     if is_wide:
         raise Unchecked("a constant needs more than 32 bits")
     flags = [jnp.asarray(False)]

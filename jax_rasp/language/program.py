@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
+from typing import Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -23,22 +24,27 @@ EOS = -2
 BOS = -1
 NULL = -99  # a program's "nothing here": no token, position or rank
 
-Values = dict[str, Seq]
+Values = TypeVar("Values")
 Replaced = Mapping[str, tuple[Seq, Seq]]
 """For some intermediates: where to replace them, and by what."""
 
-Recorded = tuple[Seq, list[Values]]
-"""The output, and one dictionary for each intermediate, because JAX sorts a dictionary's keys."""
-
-_recording: ContextVar[tuple[Values, Replaced] | None] = ContextVar("intermediates", default=None)
+_recording: ContextVar[tuple[dict[str, Seq], Replaced] | None] = ContextVar("named", default=None)
 
 
 @dataclass(frozen=True)
-class Trace:
+class Trace(Generic[Values]):
     """A program's output, and its named intermediates in the order that it computed them."""
 
-    output: Seq
-    intermediates: dict[str, Seq]
+    output: Values
+    intermediates: dict[str, Values]
+
+
+# By their place, because JAX would sort a dictionary's keys.
+jax.tree_util.register_pytree_node(
+    Trace,
+    lambda found: ((found.output, *found.intermediates.values()), tuple(found.intermediates)),
+    lambda names, values: Trace(values[0], dict(zip(names, values[1:], strict=True))),
+)
 
 
 @overloadable
@@ -70,23 +76,20 @@ def _one_per_position(what: str, value: SeqLike, tokens: Seq) -> Seq:
     return sequence
 
 
-def _record(program: Program, tokens: Seq, replaced: Replaced) -> Recorded:
-    recorded: Values = {}
+def trace_replacing(program: Program, tokens: Seq, replaced: Replaced) -> Trace[Seq]:
+    """As `trace` on one sequence, but the program carries on from other values of some
+    intermediates."""
+    recorded: dict[str, Seq] = {}
     previous = _recording.set((recorded, replaced))
     try:
         with refusing_overflow():
             output = program(guarded(as_sequence(tokens)))  # a copy, which it may change
     finally:
         _recording.reset(previous)
-    return _one_per_position("The program's output", output, tokens), [
-        {name: _one_per_position(f"The intermediate {name!r}", value, tokens)}
-        for name, value in recorded.items()
-    ]
-
-
-def _as_trace(recorded: Recorded) -> Trace:
-    output, entries = recorded
-    return Trace(output, {name: value for entry in entries for name, value in entry.items()})
+    output = _one_per_position("The program's output", output, tokens)
+    for name, value in recorded.items():
+        recorded[name] = _one_per_position(f"The intermediate {name!r}", value, tokens)
+    return Trace(output, recorded)
 
 
 def require_same_names(traces: Sequence[Trace]) -> None:
@@ -94,49 +97,40 @@ def require_same_names(traces: Sequence[Trace]) -> None:
         raise InputError("The program must name the same intermediates on every input.")
 
 
-def _record_eagerly(program: Program, tokens: Seq) -> Recorded:
+def _trace_eagerly(program: Program, tokens: Seq) -> Trace[Seq]:
     if tokens.ndim == 1:
-        return _record(program, np.asarray(tokens), {})
+        return trace_replacing(program, np.asarray(tokens), {})
     if len(tokens) == 0:
         raise InputError("The batch has no sequences.")
-    rows = [_record(program, row, {}) for row in np.asarray(tokens)]
-    require_same_names([_as_trace(row) for row in rows])
+    rows = [trace_replacing(program, row, {}) for row in np.asarray(tokens)]
+    require_same_names(rows)
     return jax.tree.map(lambda *values: np.stack(values), *rows)
 
 
-def _record_in_jax(program: Program, tokens: Seq) -> Recorded:
+def _trace_in_jax(program: Program, tokens: Seq) -> Trace[Seq]:
     """For a call inside the caller's own `jax.jit` or `jax.vmap`."""
-
-    def record(row: Seq) -> Recorded:
-        return _record(program, row, {})
-
-    compiled = jax.vmap(record) if tokens.ndim == 2 else record
+    one = partial(trace_replacing, program, replaced={})
+    compiled = jax.vmap(one) if tokens.ndim == 2 else one
     shapes = jax.eval_shape(compiled, tokens)
-    return exactly(compiled, partial(_record_eagerly, program), shapes, tokens)
+    return exactly(compiled, partial(_trace_eagerly, program), shapes, tokens)
 
 
 @partial(jax.jit, static_argnums=0)
-def _record_batch(program: Program, tokens: Seq, replaced: Replaced) -> tuple[Recorded, Flag]:
-    return with_check(jax.vmap(partial(_record, program)), tokens, replaced)
+def _trace_batch(program: Program, tokens: Seq, replaced: Replaced) -> tuple[Trace[Seq], Flag]:
+    return with_check(jax.vmap(partial(trace_replacing, program)), tokens, replaced)
 
 
-def trace_replacing(program: Program, tokens: Seq, replaced: Replaced) -> Trace:
-    """As `trace` on one sequence, but the program carries on from other values of some
-    intermediates."""
-    return _as_trace(_record(program, tokens, replaced))
-
-
-def trace_compiled(program: Program, batch: Seq, replaced: Replaced) -> Trace | None:
+def trace_compiled(program: Program, batch: Seq, replaced: Replaced) -> Trace[Seq] | None:
     """As `trace_replacing` on each row, but jitted. None if that could give other values."""
     try:
-        recorded, wrapped = _record_batch(program, batch, replaced)
+        found, wrapped = _trace_batch(program, batch, replaced)
     except Unchecked:
         return None
     # Inside the caller's own `jax.jit`, the flag is not known yet.
-    return None if is_traced(wrapped) or wrapped else _as_trace(recorded)
+    return None if is_traced(wrapped) or wrapped else found
 
 
-def trace(program: Program, tokens: SeqLike) -> Trace:
+def trace(program: Program, tokens: SeqLike) -> Trace[Seq]:
     """Run `program` eagerly on one sequence, or jitted on a batch `[batch, seq]`.
 
     Where the jitted values could differ from the eager ones, the rows run eagerly instead.
@@ -150,13 +144,13 @@ def trace(program: Program, tokens: SeqLike) -> Trace:
     if tokens.ndim > 2:
         raise InputError(f"Expected one sequence or a batch of them, got shape {tokens.shape}.")
     if is_traced(tokens):
-        return _as_trace(_record_in_jax(program, tokens))
+        return _trace_in_jax(program, tokens)
     if tokens.ndim == 2 and (compiled := trace_compiled(program, tokens, {})):
         return compiled
-    recorded = _record_eagerly(program, tokens)
+    found = _trace_eagerly(program, tokens)
     if tokens.ndim == 2 or isinstance(tokens, jax.Array):
-        recorded = jax.tree.map(jnp.asarray, recorded)
-    return _as_trace(recorded)
+        return jax.tree.map(jnp.asarray, found)
+    return found
 
 
 def generate(

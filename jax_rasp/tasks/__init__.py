@@ -2,8 +2,6 @@
 
 from types import MappingProxyType
 
-from jax_rasp.tasks.count import COUNT
-from jax_rasp.tasks.dedup import DEDUP
-from jax_rasp.tasks.distinct import COPY, SORT
+from jax_rasp.tasks.built_in import COPY, COUNT, DEDUP, SORT
 
 TASKS = MappingProxyType({task.name: task for task in (COPY, SORT, COUNT, DEDUP)})

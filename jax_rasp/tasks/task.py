@@ -8,7 +8,6 @@ from jaxtyping import Int
 from numpy.typing import ArrayLike
 
 from jax_rasp.language.program import BOS, EOS, Program
-from jax_rasp.language.program import NULL as NULL
 
 MARKERS = 4  # in each sequence
 

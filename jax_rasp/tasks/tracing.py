@@ -1,7 +1,5 @@
 """Run a program on many padded sequences: compiled where that is exact, and else one by one."""
 
-from typing import NamedTuple
-
 import jax
 import numpy as np
 
@@ -19,12 +17,8 @@ _FEWEST_TO_COMPILE = 1000
 _SELECTION_ENTRIES = 2**22  # in one compiled call
 _CHECKED_ROWS = 4
 
-
-class Traced(NamedTuple):
-    """Past the end of a sequence, the values mean nothing."""
-
-    output: Rows
-    intermediates: dict[str, Rows]
+Traced = Trace[Rows]
+"""Past the end of a sequence, the values mean nothing."""
 
 
 def _one_by_one(program: Program, rows: Rows, replaced: Replaced) -> Traced:
@@ -40,7 +34,7 @@ def _one_by_one(program: Program, rows: Rows, replaced: Replaced) -> Traced:
     found = np.zeros((1 + len(names), *rows.shape), np.int32)
     for number, result in enumerate(traces):
         found[:, number, : len(result.output)] = [result.output, *result.intermediates.values()]
-    return Traced(found[0], dict(zip(names, found[1:], strict=True)))
+    return Trace(found[0], dict(zip(names, found[1:], strict=True)))
 
 
 def _take(replaced: Replaced, numbers: np.ndarray) -> Replaced:
@@ -51,21 +45,13 @@ def _compiled(program: Program, rows: Rows, replaced: Replaced) -> Traced | None
     calls = -(-rows.size * rows.shape[1] // _SELECTION_ENTRIES)
     # Calls of one shape: the last repeats some rows.
     parts = np.resize(np.arange(len(rows)), (calls, -(-len(rows) // calls)))
-    traces: list[Trace] = []
+    traces = []
     for numbers in parts:
         result = trace_compiled(program, rows[numbers], _take(replaced, numbers))
         if result is None:
             return None
         traces.append(result)
-
-    def joined(arrays: list) -> Rows:
-        return np.concatenate(arrays)[: len(rows)]
-
-    names = traces[0].intermediates
-    return Traced(
-        joined([result.output for result in traces]),
-        {name: joined([result.intermediates[name] for result in traces]) for name in names},
-    )
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays)[: len(rows)], *traces)
 
 
 def _agree(fast: Traced, slow: Traced, numbers: np.ndarray, rows: Rows) -> bool:

@@ -15,6 +15,7 @@ from jax_rasp import model as frozen
 from jax_rasp import probe
 from jax_rasp.decoder.batches import as_batch
 from jax_rasp.decoder.train import Stepper, initial_params
+from jax_rasp.probes import loss
 from jax_rasp.runtime import hosts
 from jax_rasp.tasks import TASKS
 
@@ -47,13 +48,13 @@ def test_every_product_of_an_analysis_has_the_highest_precision(params):
 
 
 def test_every_product_of_a_probe_has_the_highest_precision(monkeypatch):
-    found, add_block = set(), probe._add_block
+    found, add_block = set(), loss._add_block
 
     def spy(*arguments):
         found.update(precisions(add_block, *arguments))
         raise StopIteration
 
-    monkeypatch.setattr(probe, "_add_block", spy)
+    monkeypatch.setattr(loss, "_add_block", spy)
     with pytest.raises(StopIteration):
         probe.probe_sweep(np.random.default_rng(0).normal(size=(20, 1, 2)), np.arange(20) % 2)
     assert found == {"highest"}

@@ -80,7 +80,7 @@ def test_streaming_gives_the_same_probes(tmp_path):
 def test_many_classes_in_several_blocks_give_the_probes_of_one_block(monkeypatch):
     x, labels, *_ = problem(rows=1500, classes=32)
     whole = probe_sweep(x, labels, strengths=STRENGTHS, seeds=(0, 1))
-    monkeypatch.setattr("jax_rasp.probe._LOGITS_ON_CPU", 32 * 750)
+    monkeypatch.setattr("jax_rasp.probes.loss._LOGITS_ON_CPU", 32 * 750)
     in_blocks = probe_sweep(x, labels, strengths=STRENGTHS, seeds=(0, 1))
     assert in_blocks.converged.all()
     assert (in_blocks.predict(x) == whole.predict(x)).mean() > 0.99

@@ -21,13 +21,8 @@ _ROUNDS_IN_FLIGHT = 5  # the host asks whether all have converged no more often 
 
 Points = Float[Array, "problem parameter"]
 Values = Float[Array, " problem"]
-
-
-class Minimum(NamedTuple):
-    """Each problem's last accepted point, and whether it converged there."""
-
-    point: Float[np.ndarray, "problem parameter"]
-    converged: Bool[np.ndarray, " problem"]
+Totals = tuple[Values, Points]
+"""Each problem's value and gradient."""
 
 
 class _State(NamedTuple):
@@ -118,18 +113,19 @@ def _advance(
 
 
 def minimise(
-    objective: Callable[[Points, Bool[np.ndarray, " problem"]], tuple[Values, Points]],
+    objective: Callable[[Points, Bool[np.ndarray, " problem"]], Totals],
     start: Float[np.ndarray, "problem parameter"],
     scales: Float[np.ndarray, "problem parameter"],
     *,
     tolerance: float,
     max_rounds: int,
-) -> Minimum:
+) -> tuple[Float[np.ndarray, "problem parameter"], Bool[np.ndarray, " problem"]]:
     """Minimise positive convex functions. `objective(points, active)` gives their values and
     gradients, and may return anything finite for a problem that is not active.
 
-    `scales` guesses the diagonal of each inverse Hessian. A problem has converged when, twice
-    running, the next step promises less than `tolerance` of its value.
+    `scales` guesses the diagonal of each inverse Hessian. The result is each problem's last
+    accepted point, and whether it converged there: twice running, the next step promised less than
+    `tolerance` of its value.
     """
     diagonal = place(scales)
     state = _initial_state(place(start))
@@ -140,4 +136,4 @@ def minimise(
             active = np.asarray(state.calm_rounds) < 2
             if not active.any():
                 break
-    return Minimum(np.asarray(state.point), ~active)
+    return np.asarray(state.point), ~active

@@ -1,0 +1,1 @@
+"""How `jax_rasp.probe` fits its probes: their coordinates, their loss, and L-BFGS."""
