@@ -1,7 +1,8 @@
 """Every command and Python example in the manual is run, at a small size.
 
 Tiny models stand in a hub cache of our own under the names that the manual uses. The tutorial runs
-in test_rasp_study.py, and the two commands of scale.md in test_sweep.py and test_layouts.py.
+in test_rasp_study.py, `sweep` in test_sweep.py, `srun` in test_layouts.py, and `calibrate` in
+test_ground_truth.py.
 """
 
 import json
@@ -23,6 +24,13 @@ from tests.tiny_models import save_adapter, save_tiny, tiny_encoder, tiny_tokeni
 
 _COMMIT = "0" * 40
 _DEMO = re.findall(r"^\t\$\(BIN\)/(subspan .*)$", (ROOT / "Makefile").read_text(), re.M)
+# These lead up to this very test.
+_SETUP = (
+    "make install",
+    "make test",
+    "pip install --editable .[cuda,dev,bench]",
+    "source .venv/bin/activate",
+)
 
 
 def lines_of(page):
@@ -32,15 +40,14 @@ def lines_of(page):
             found += [tuple(line.split()) for line in _DEMO]
         elif words == ["make", "gpu-check"]:
             found.append(("subspan", "gpu-check"))
-        elif words != ["make", "test"]:  # which is this
+        elif " ".join(words) not in _SETUP:
             found.append(tuple(words))
     return found
 
 
 # A dictionary keeps the order, and a later line may need the run folder of an earlier one.
-LINES = list(
-    {line: 0 for page in PAGES if page not in (TUTORIAL, SCALE) for line in lines_of(page)}
-)
+SHOWN = list({line: 0 for page in PAGES if page != TUTORIAL for line in lines_of(page)})
+LINES = [line for line in SHOWN if line[0] != "srun" and line[1] not in ("sweep", "calibrate")]
 
 
 def smaller(name, *arguments):
@@ -52,8 +59,8 @@ def smaller(name, *arguments):
         small += ["--protocol=paper"] + ([] if is_table else ["--pair=en-math"])
     elif name == "gpu-check":
         small += ["--device=cpu"]
-    elif name == "bench" and not arguments:  # gpu-check runs all the other rows
-        arguments = ("--only", "learned")
+    elif name == "bench":  # gpu-check runs all the other rows
+        small += ["--only=learned"]
     elif name == "steer":
         small = ["--max-new-tokens=2"]
     elif name == "rasp-compile":
@@ -64,14 +71,11 @@ def smaller(name, *arguments):
         if "--model" in arguments:
             small += ["--shots=2"]
         else:
-            small = ["--preset=smoke", "--set=depth=1", "--seeds=1"]
+            small = ["--preset=smoke", "--set=depth=1"]
         # Equal shapes let the tasks share compiled programs.
         small += ["--set=vocab_size=24", "--set=train_length=12", "--set=test_length=16"]
-        # Each task compiles its own study. Copy has one on a pretrained model, and sort is like it.
-        if name == "rasp-study" and "dedup" in arguments:
-            arguments = [word for word in arguments if word not in ("copy", "sort")]
     added = [option for option in small if option.partition("=")[0] in takes]
-    return [name, *(re.sub(r"^steps=\d+", "steps=2", word) for word in arguments), *added]
+    return [name, *arguments, *added]
 
 
 @pytest.fixture(scope="module")
@@ -109,16 +113,7 @@ def in_workspace(workspace, monkeypatch, without_figures):
         yield
 
 
-def distinct(lines):
-    """Of the lines that differ only in what `smaller` overrides, the first. `calibrate` runs in
-    test_ground_truth.py."""
-    found = {}
-    for line in lines:
-        found.setdefault(re.sub(r" --(seeds|preset) \w+", "", " ".join(line)), line)
-    return [line for line in found.values() if line != ("subspan", "calibrate")]
-
-
-@pytest.mark.parametrize("line", distinct(LINES), ids=" ".join)
+@pytest.mark.parametrize("line", LINES, ids=" ".join)
 def test_every_command_runs(line, in_workspace):
     assert line[0] == "subspan"
     printed = succeed(*smaller(*line[1:])).out
@@ -126,7 +121,7 @@ def test_every_command_runs(line, in_workspace):
     assert all(Path(path).is_file() for path in re.findall(r"^Report: (.*)$", printed, re.M))
     if line[1] in ("bench", "gpu-check"):
         table = pd.read_csv(f"runs/{line[1]}/tables/bench.csv")
-        rows, checked = (17, 9) if line[1] == "gpu-check" else [line.count("--only") or 1] * 2
+        rows, checked = (17, 9) if line[1] == "gpu-check" else (1, 1)
         assert table["work"].nunique() == rows
         assert not table["result"].str.startswith("failed").any()
         compared = table.dropna(subset="difference")
@@ -158,8 +153,9 @@ def test_the_notebook_runs(in_workspace):
 
 
 def test_no_command_or_example_escapes_these_tests():
-    assert {line[1] for line in LINES} | {"sweep"} == set(cli.subspan.commands)
-    assert [words[0] for words in commands(SCALE)] == ["srun", "subspan"]
+    assert {line[1] for line in SHOWN if line[0] == "subspan"} == set(cli.subspan.commands)
+    elsewhere = {*map(tuple, commands(SCALE)[:2]), ("subspan", "calibrate")}
+    assert set(SHOWN) - set(LINES) == elsewhere
     fences = {
         (page, kind)
         for page in PAGES
@@ -193,6 +189,9 @@ def test_every_link_to_a_section_finds_its_heading():
     assert [(page.name, anchor) for page, anchor in links if anchor not in anchors(page)] == []
 
 
-def test_every_training_setting_is_described():
-    page = (ROOT / "docs/rasp.md").read_text(encoding="utf-8")
-    assert [name for name in FIELDS if f"`{name}`" not in page] == []
+def test_the_reference_has_every_command_option_and_setting():
+    page = (DOCS / "reference.md").read_text(encoding="utf-8")
+    options = [option for command in cli.subspan.commands.values() for option in command.params]
+    flags = {flag for option in options for flag in option.opts if flag.startswith("--")}
+    names = [*cli.subspan.commands, *sorted(flags), *FIELDS]
+    assert [name for name in names if not re.search(rf"`{name}[` ]", page)] == []
