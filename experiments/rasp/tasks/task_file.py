@@ -2,11 +2,8 @@
 
 import ast
 import sys
-import traceback
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from functools import partial
 from importlib.util import decode_source
 from pathlib import Path
 from types import ModuleType
@@ -14,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from experiments.rasp.tasks.guard import guarding
 from experiments.rasp.tasks.helpers import Helpers
-from experiments.rasp.tasks.time_limit import Overdue, call_within
 from experiments.rasp.tasks.token_names import TokenNames
 from experiments.run_folder.files import digest
 from jax_rasp.language.program import BOS, EOS, NULL, Program
@@ -43,44 +40,13 @@ class TaskFile:
     program_sources: Mapping[str, str]
 
 
-def _place(path: Path, error: BaseException) -> str:
-    """The task file, and the last of its lines that was running."""
-    frames = traceback.extract_tb(error.__traceback__)
-    lines = [frame.lineno for frame in frames if frame.filename == str(path)]
-    return f"{path}, line {lines[-1]}" if lines else str(path)
-
-
-@contextmanager
-def _blamed(path: Path, doing: str, seconds: float) -> Iterator[None]:
-    """Turn whatever the user's code raises into one line that says where."""
-    try:
-        yield
-    except SyntaxError as error:  # it may be a helper's
-        raise InputError(
-            f"{error.filename or path}, line {error.lineno or 1}: {error.msg}."
-        ) from error
-    except Overdue as error:
-        raise InputError(
-            f"{_place(path, error)}, {doing}: it did not finish within the limit of {seconds} "
-            "seconds. Look for a loop that cannot end."
-        ) from None
-    except (Exception, SystemExit) as error:
-        kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
-        cause = " ".join(str(error).split())[:300]
-        raise InputError(f"{_place(path, error)}, {doing}: {kind}{cause}") from error
-
-
 def _guarded(path: Path, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*arguments: Any) -> Any:
-        try:
-            result = call_within(CALL_SECONDS, partial(function, *arguments))
-            if result is None:
+        doing = f"in sample at size {arguments[1]}" if name == "sample" else f"in {name}"
+        with guarding(path, doing, CALL_SECONDS):
+            if (result := function(*arguments)) is None:
                 raise InputError("it returned nothing.")
             return result
-        except (Exception, SystemExit, Overdue):
-            doing = f"in sample at size {arguments[1]}" if name == "sample" else f"in {name}"
-            with _blamed(path, doing, CALL_SECONDS):
-                raise
 
     return call
 
@@ -90,7 +56,7 @@ def _run(path: Path, tree: ast.Module, helpers: Helpers) -> dict[str, Any]:
     vars(module).update(__file__=str(path), __builtins__=helpers.builtins)
     sys.modules[module.__name__] = module  # dataclasses look their module up
     with helpers.loading():
-        call_within(LOAD_SECONDS, partial(exec, compile(tree, str(path), "exec"), vars(module)))
+        exec(compile(tree, str(path), "exec"), vars(module))
     return vars(module)
 
 
@@ -158,7 +124,7 @@ def read_task_file(path: Path) -> TaskFile:
         raise InputError(f"The task file {path} does not exist.")
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is larger than 1 MB, the limit for a task file.")
-    with _blamed(path, "on loading", LOAD_SECONDS):
+    with guarding(path, "on loading", LOAD_SECONDS):
         content = path.read_bytes()
         tree = ast.parse(content, str(path))
         helpers = Helpers(path.resolve().parent)

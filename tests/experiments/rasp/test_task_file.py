@@ -1,9 +1,10 @@
 """Users' own tasks: the tutorial, the examples, and what can be wrong with a file."""
 
 import json
+import os
 import re
+import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ import pytest
 
 from experiments.rasp.plans.plan import make_plan
 from experiments.rasp.plans.presets import FIELDS
-from experiments.rasp.tasks import task_file
+from experiments.rasp.tasks import guard, task_file
 from experiments.run_folder.folder import open_run
 from jax_rasp.rasp import EOS, generate
 from jax_rasp.tasks import data
@@ -163,29 +164,41 @@ def test_a_setting_past_its_limit_is_refused(setting, cause):
         make_plan("dedup", "paper", {name: value})
 
 
+@pytest.fixture
+def stopped(monkeypatch):
+    """In place of ending the process, the message goes to a list, which a task file can wait on."""
+    monkeypatch.setattr(sys, "stopped", [], raising=False)
+    monkeypatch.setattr(guard, "_end_process", sys.stopped.append)
+    return sys.stopped
+
+
+WAIT = "while not __import__('sys').stopped"
+
+
 @pytest.mark.parametrize(
     ("old", "endless", "place"),
     [
-        ("    return rng", "    while size == 2: pass\n", "line 8, in sample at size 2"),
-        ("    return [item", "    __import__('time').sleep(30)\n", "line 13, in answer"),
-        ("    in_output =", "    while True: x = x + 0\n", "line 18, in program"),
-        ("TOKENS", "while True: pass\n", "line 3, on loading"),
+        ("    return rng", f"    {WAIT} and size == 2: pass\n", "line 8, in sample at size 2"),
+        ("    return [item", f"    {WAIT}: __import__('time').sleep(1)\n", "line 13, in answer"),
+        ("    in_output =", f"    {WAIT}: x = x + 0\n", "line 18, in program"),
+        ("TOKENS", f"{WAIT}: pass\n", "line 3, on loading"),
     ],
 )
-def test_code_that_never_returns_is_stopped(old, endless, place, monkeypatch):
-    limit = "LOAD_SECONDS" if "loading" in place else "CALL_SECONDS"
-    monkeypatch.setattr(task_file, limit, 0.25)
-    result = subspan("rasp-check", write(old, endless + old))
-    assert result.status == 2
-    assert f"{place}: it did not finish within the limit" in result.err
+def test_code_that_never_returns_is_named(old, endless, place, stopped, monkeypatch):
+    monkeypatch.setattr(task_file, "LOAD_SECONDS" if "loading" in place else "CALL_SECONDS", 0.25)
+    succeed("rasp-run", write(old, endless + old))
+    assert f"{place}: it did not finish within the limit" in stopped[0]
 
 
-def test_a_sampler_is_stopped_in_the_thread_that_feeds_training(monkeypatch):
-    path = write("    return rng", "    while size == 9: pass\n    return rng")
-    recipe = task_file.read_task_file(Path(path)).recipe
-    monkeypatch.setattr(task_file, "CALL_SECONDS", 0.25)
-    with ThreadPoolExecutor(1) as sampler, pytest.raises(InputError, match="did not finish"):
-        sampler.submit(recipe.survey, 9).result()
+def test_a_sampler_that_never_returns_in_the_thread_that_feeds_training_ends_the_command():
+    in_thread = "__import__('threading').current_thread().name != 'MainThread'"
+    path = write("    return rng", f"    while {in_thread}: pass\n    return rng")
+    program = "import cli; from experiments.rasp.tasks import task_file as t; t.CALL_SECONDS = 1"
+    command = [sys.executable, "-c", f"{program}; cli.main()", "rasp-train", path, "--preset=smoke"]
+    environment = os.environ | {"PYTHONPATH": str(DOCS.parent)}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 2
+    assert re.match("Error: gaps.py, line 8, in sample .* not finish", done.stderr.splitlines()[-1])
 
 
 def task_with_helpers(folder, top, inside, files):
