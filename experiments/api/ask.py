@@ -22,16 +22,9 @@ from experiments.tables.tokens import LengthGuard
 from jax_rasp.runtime.compiling import keep_compiled
 from jax_rasp.runtime.devices import choose_devices, using
 from llm_bridge.loading.prompts import PromptFormat
-from llm_bridge.stimuli.table import TableSource, column_name, path_of
+from llm_bridge.stimuli.table import TableSource, comma_list, path_of
 from stats.edits import PARTS
 from stats.errors import InputError, require_choice
-
-
-def _listed(given: str | Sequence[str] | None) -> list[str]:
-    """Names from a list, a comma list, or a list of comma lists."""
-    texts = [given] if isinstance(given, str) else given or []
-    names = [column_name(name) for text in texts for name in str(text).split(",")]
-    return list(dict.fromkeys(filter(None, names)))
 
 
 def _model(model: Any, tokenizer: Any, revision: str | None, name: str | None) -> str | Loaded:
@@ -84,7 +77,7 @@ def ask(
     device, dtype and device_map.
     """
     how = StudyOptions(**options)
-    chosen_parts, positions = _listed(parts) or ["block"], _listed(at)
+    chosen_parts, positions = comma_list(parts) or ["block"], comma_list(at)
     for part in chosen_parts:
         require_choice("part", part, PARTS)
     named = _model(model, tokenizer, how.revision, name)

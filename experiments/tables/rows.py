@@ -14,13 +14,15 @@ from llm_bridge.stimuli.table import (
     Record,
     Table,
     TableSource,
+    all_headers,
     column_name,
     given_headers,
-    path_of,
+    kept_kinds,
     reading,
+    require_filled,
     text_cell,
 )
-from llm_bridge.stimuli.tidy import Tidying, kept_kinds, label_gist, quotes_texts
+from llm_bridge.stimuli.tidy import label_gist, quotes_texts
 from stats.errors import InputError, require_choice
 
 REQUIRED = ("text", "label")
@@ -62,12 +64,6 @@ class LabelledTexts:
         return [at for at in self.other_columns if quotes_texts(self.table[at], self.table["text"])]
 
 
-def _headers(given: Mapping[str, str]) -> dict[str, str]:
-    # A column that was given another meaning loses its usual one.
-    usual = {name: name for name in OPTIONAL if name not in given.values()}
-    return {name: name for name in REQUIRED} | usual | dict(given)
-
-
 def _row(record: Record, row: int, headers: Mapping[str, str], used: Sequence[str]) -> dict:
     """The cells under their headers. One that cannot be read matters only if its column is used."""
     limits = {header: MAX_TEXT for header, cell in record.items() if isinstance(cell, str)}
@@ -75,18 +71,6 @@ def _row(record: Record, row: int, headers: Mapping[str, str], used: Sequence[st
     limits |= {headers[name]: MAX_LABEL for name in _LABELS if name in headers}
     names = [name for name in record if name in limits]
     return {header: text_cell(record, header, row, limits[header]) for header in names}
-
-
-def _without_empty_columns(table: pd.DataFrame, headers: Mapping[str, str]) -> pd.DataFrame:
-    for name, header in headers.items():
-        empty = table[name] == ""
-        if name in OPTIONAL and empty.all():
-            table = table.drop(columns=name)
-        elif name != "foil" and empty.any():
-            raise InputError(
-                f"row {empty.idxmax()}, column {header} is empty. Fill it, or delete the row."
-            )
-    return table
 
 
 def _require_labels(labels: pd.Series) -> None:
@@ -123,21 +107,15 @@ def _require_contrasts(table: pd.DataFrame) -> None:
             )
 
 
-def _tidied(
-    cells: pd.DataFrame, headers: Mapping[str, str], tidying: Tidying, in_memory: bool
-) -> pd.DataFrame:
-    """The known columns under their names, and then the others."""
+def _named(cells: pd.DataFrame, headers: Mapping[str, str]) -> pd.DataFrame:
+    """The known columns that are filled, under their names, and then the others."""
     known = {name: header for name, header in headers.items() if header in cells}
-    others = [header for header in cells if header not in known.values()]
-    answers, labels = ([known[at] for at in names if at in known] for names in (_ANSWERS, _LABELS))
-    # A column may serve twice, and what the model reads must keep its case.
-    tidying.tidy_labels([header for header in labels if header not in (known["text"], *answers)])
-    if cells[known["label"]].all():  # before the texts, which may be long
-        _require_labels(cells[known["label"]])
-    tidying.tidy_texts(known["text"], answers, others, in_memory=in_memory)
-    named = known | {USER_COLUMN + header: header for header in others}
-    table = pd.DataFrame({name: cells[header] for name, header in named.items()}).astype(str)
-    return _without_empty_columns(table, known)
+    others = {USER_COLUMN + header: header for header in cells if header not in known.values()}
+    filled = {name: at for name, at in known.items() if name in REQUIRED or cells[at].any()}
+    for name, header in filled.items():
+        if name != "foil":
+            require_filled(cells[header])
+    return pd.DataFrame({name: cells[at] for name, at in (filled | others).items()}).astype(str)
 
 
 def read_texts(
@@ -151,31 +129,35 @@ def read_texts(
     """`renamed` gives the header of any known column, and `used` other columns that are needed.
     `on_text` sees each text as it is read, and may refuse it."""
     given, kept = given_headers(renamed, (*REQUIRED, *OPTIONAL)), kept_kinds(keep)
-    headers, used = _headers(given), [column_name(header) for header in used]
+    headers, used = all_headers(REQUIRED, OPTIONAL, given), [column_name(at) for at in used]
     required = list(dict.fromkeys([headers["text"], headers["label"], *given.values()]))
-    answers = [headers[name] for name in _ANSWERS if name in headers]
+    labels: set[str] = set()
+
+    def cells_of(record: Record, row: int) -> dict[str, str]:
+        cells = _row(record, row, headers, used)
+        labels.add(label_gist(cells[headers["label"]], kept))
+        if len(labels) > MAX_LABELS:
+            raise InputError(
+                f"by row {row} it has more than {MAX_LABELS} labels, the limit. A label is a "
+                "class that several rows share."
+            )
+        on_text(cells[headers["text"]], row)
+        return cells
+
     with reading(source):
         opened = Table(source, required, encoding=encoding)
-        rows, labels = {}, set()
-        for row, record in opened.records(
-            required, [*headers.values(), *used], text=headers["text"], answers=answers
-        ):
-            rows[row] = _row(record, row, headers, used)
-            if len(rows) > MAX_ROWS:
-                raise InputError(f"it has more than {MAX_ROWS:,} texts, the limit.")
-            labels.add(label_gist(rows[row][headers["label"]], kept))
-            if len(labels) > MAX_LABELS:
-                raise InputError(
-                    f"by row {row} it has more than {MAX_LABELS} labels, the limit. A label is a "
-                    "class that several rows share."
-                )
-            on_text(rows[row][headers["text"]], row)
-        if not rows:
-            raise InputError("it has a header but no texts.")
-        cells = pd.DataFrame(list(rows.values()), list(rows), dtype=object).fillna("")
-        tidying = Tidying(cells, kept)
-        table = _tidied(cells, headers, tidying, path_of(source) is None)
-        opened.add_notes(tidying.notes)
+        cells = opened.read(
+            cells_of,
+            required=required,
+            text=headers["text"],
+            labels=[headers[name] for name in _LABELS if name in headers],
+            answers=[headers[name] for name in _ANSWERS if name in headers],
+            others=used,
+            keep=kept,
+            limit=(MAX_ROWS, "texts"),
+        )
+        table = _named(cells, headers)
+        _require_labels(table["label"])
         for message in opened.notes:
             note(message)
         _require_contrasts(table)

@@ -11,19 +11,22 @@ from llm_bridge.stimuli.stimulus import Stimulus
 from llm_bridge.stimuli.table import (
     MAX_LABEL,
     MAX_TEXT,
+    Record,
     Table,
     TableSource,
+    all_headers,
     given_headers,
-    path_of,
+    kept_kinds,
     reading,
+    require_filled,
     text_cell,
 )
-from llm_bridge.stimuli.tidy import Tidying, kept_kinds
 from stats.errors import InputError
 
 REQUIRED = ("concept", "instance", "form", "text")
 MAX_ROWS = 100_000
 
+_OPTIONAL = ("domain", "answer")
 _LABELS = ("concept", "instance", "form", "domain")
 _AUTHORS_HEADERS = {"concept": "concept_name", "form": "form_name"}  # of the FARS paper's files
 
@@ -52,9 +55,7 @@ class StimulusFile:
 
 def _headers(table: Table, given: Mapping[str, str]) -> dict[str, str]:
     """The header of each column. Where instances are told by their order, they have none."""
-    headers = {name: name for name in REQUIRED}
-    # A column with another meaning loses its usual one.
-    headers |= {name: name for name in ("domain", "answer") if name not in given.values()}
+    headers = all_headers(REQUIRED, _OPTIONAL, given)
     if set(_AUTHORS_HEADERS.values()) <= set(table.names):
         absent = [name for name in REQUIRED if name not in table.names and name not in given]
         renamed = {name: header for name, header in _AUTHORS_HEADERS.items() if name in absent}
@@ -65,8 +66,8 @@ def _headers(table: Table, given: Mapping[str, str]) -> dict[str, str]:
             readings.append("a concept's rows in each form are its instances 1, 2, 3 in order")
         if readings:
             layout = f"read in the FARS authors' layout: {'; '.join(readings)}."
-            table.add_notes([f"{layout} --column NAME=HEADER chooses other columns."])
-    return headers | dict(given)
+            table.remarks.append(f"{layout} --column NAME=HEADER chooses other columns.")
+    return headers
 
 
 def _require_equal_counts(counts: Mapping[tuple[str, str], int]) -> None:
@@ -81,47 +82,44 @@ def _require_equal_counts(counts: Mapping[tuple[str, str], int]) -> None:
             )
 
 
-def _cells(table: Table, headers: Mapping[str, str], required: Sequence[str]) -> pd.DataFrame:
-    """As they were written, under their headers. A text needs no answer, so one that cannot be
-    read is left empty."""
-    limits = {header: MAX_LABEL for name, header in headers.items() if name in _LABELS}
-    limits[headers["text"]] = MAX_TEXT
-    answers, rows, faults = [headers[name] for name in headers if name == "answer"], {}, []
-    records = table.records(required, [*limits, *answers], text=headers["text"], answers=answers)
-    for row, record in records:
-        rows[row] = {header: text_cell(record, header, row, at) for header, at in limits.items()}
+def _cells(table: Table, given: Mapping[str, str], keep: Sequence[str]) -> pd.DataFrame:
+    """Under their usual names. A text needs no answer, so one that cannot be read is left empty."""
+    headers, faults = _headers(table, given), []
+    labels = [headers[name] for name in _LABELS if name in headers]
+    answers = [headers["answer"]] if "answer" in headers else []
+    limits = dict.fromkeys(labels, MAX_LABEL) | {headers["text"]: MAX_TEXT}
+
+    def cells_of(record: Record, row: int) -> dict[str, str]:
+        cells = {header: text_cell(record, header, row, at) for header, at in limits.items()}
         for answer in set(answers) - set(limits):
             try:
-                rows[row][answer] = text_cell(record, answer, row, MAX_LABEL)
+                cells[answer] = text_cell(record, answer, row, MAX_LABEL)
             except InputError as error:
-                rows[row][answer] = ""
+                cells[answer] = ""
                 faults.append(error)
-        if len(rows) > MAX_ROWS:
-            raise InputError(f"it has more than {MAX_ROWS:,} stimuli, the limit.")
-    if not rows:
-        raise InputError("it has a header but no texts.")
+        return cells
+
+    cells = table.read(
+        cells_of,
+        required=[header for name, header in headers.items() if name in (*REQUIRED, *given)],
+        text=headers["text"],
+        labels=labels,
+        answers=answers,
+        keep=keep,
+        limit=(MAX_ROWS, "stimuli"),
+    )
     if faults:
-        table.add_notes([f"left out {len(faults):,} of its answers, the first because {faults[0]}"])
-    return pd.DataFrame(list(rows.values()), list(rows), dtype=object)
-
-
-def _collect(
-    table: Table, given: Mapping[str, str], keep: frozenset[str], in_memory: bool
-) -> StimulusFile:
-    headers = _headers(table, given)
-    required = [header for name, header in headers.items() if name in REQUIRED or name in given]
-    written = _cells(table, headers, required)
-    tidying = Tidying(written, keep)
-    answer = [headers["answer"]] if "answer" in headers else []
-    labels = [headers[name] for name in _LABELS if name in headers]
-    tidying.tidy_labels([header for header in labels if header not in (headers["text"], *answer)])
-    tidying.tidy_texts(headers["text"], answer, [], in_memory=in_memory)
-    table.add_notes(tidying.notes)
-    cells = pd.DataFrame({name: written[header] for name, header in headers.items()})
+        table.remarks.append(
+            f"left out {len(faults):,} of its answers, the first because {faults[0]}"
+        )
     for name in ("concept", "instance", "form"):
-        if name in cells and (empty := cells[name] == "").any():
-            place = f"row {empty.idxmax()}, column {headers[name]}"
-            raise InputError(f"{place} is empty. Fill it, or delete the row.")
+        if name in headers:
+            require_filled(cells[headers[name]])
+    return pd.DataFrame({name: cells[header] for name, header in headers.items()})
+
+
+def _collect(table: Table, given: Mapping[str, str], keep: Sequence[str]) -> StimulusFile:
+    cells = _cells(table, given, keep)
     if "instance" not in cells:
         by_cell = cells.groupby(["concept", "form"], sort=False)
         _require_equal_counts(by_cell.size().to_dict())
@@ -144,13 +142,13 @@ def read_stimulus_file(
     keep: str | Sequence[str] | None = None,
     unique: bool = True,
 ) -> StimulusFile:
-    given = given_headers(columns, (*REQUIRED, "domain", "answer"))
+    given = given_headers(columns, (*REQUIRED, *_OPTIONAL))
     expected = [given.get(name, name) for name in REQUIRED]
     alternatives = list(_AUTHORS_HEADERS.values())
     kept = kept_kinds(keep)
     with reading(source):
         table = Table(source, expected, alternatives=alternatives, encoding=encoding)
-        found = _collect(table, given, kept, path_of(source) is None)
+        found = _collect(table, given, kept)
         if unique and (repeated := found.repeated_cells()):
             raise InputError(
                 "rows {} and {} have the same concept, instance and form. ".format(*repeated[0])

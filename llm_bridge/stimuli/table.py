@@ -1,7 +1,7 @@
 """A user's table, from a file or from memory, as rows of named cells."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
@@ -14,7 +14,7 @@ from llm_bridge.stimuli.cells import NESTED, Cells, Rows, Unreadable
 from llm_bridge.stimuli.cut_texts import CutTexts
 from llm_bridge.stimuli.stimulus import Stimulus
 from llm_bridge.stimuli.table_file import TableFile
-from llm_bridge.stimuli.tidy import plain_characters
+from llm_bridge.stimuli.tidy import KEEPS, Tidying, plain_characters
 from stats.errors import InputError, require_choice
 
 MAX_TEXT = 50_000
@@ -46,6 +46,20 @@ def column_name(header: str | Unreadable) -> str:
     return plain_characters(header).strip().casefold() if isinstance(header, str) else ""
 
 
+def comma_list(given: str | Sequence[str] | None) -> list[str]:
+    """Names from a list, a comma list, or a list of comma lists."""
+    texts = [given] if isinstance(given, str) else given or []
+    names = [column_name(name) for text in texts for name in str(text).split(",")]
+    return list(dict.fromkeys(filter(None, names)))
+
+
+def kept_kinds(keep: str | Sequence[str] | None) -> list[str]:
+    kinds = comma_list(keep)
+    for kind in kinds:
+        require_choice("choice for --keep", kind, KEEPS)
+    return kinds
+
+
 def given_headers(columns: Mapping[str, str] | None, known: Sequence[str]) -> dict[str, str]:
     """The headers that a user gave for some of the `known` columns, spelled as a table's are."""
     columns = {} if columns is None else columns
@@ -57,6 +71,14 @@ def given_headers(columns: Mapping[str, str] | None, known: Sequence[str]) -> di
         if not header:
             raise InputError(f"--column {name}= lacks its header. Write {name}=HEADER.")
     return given
+
+
+def all_headers(
+    required: Sequence[str], optional: Sequence[str], given: Mapping[str, str]
+) -> dict[str, str]:
+    """The header of each column. An optional one that was given another meaning loses its own."""
+    usual = [*required, *(name for name in optional if name not in given.values())]
+    return {name: name for name in usual} | dict(given)
 
 
 def _names(cells: Cells) -> list[str]:
@@ -128,7 +150,7 @@ class Table:
         """A file's header is the first row with two of the `expected` names or `alternatives`."""
         self._path = path_of(source)
         self.remarks: list[str] = []
-        """How the table was read."""
+        """How the table was read and tidied."""
         self._delimiter = None
         if self._path:
             file = TableFile(self._path, encoding)
@@ -140,9 +162,6 @@ class Table:
             raise InputError("only a file has an encoding. Leave that out.")
         self.names = _names(next(self._rows)[1])
         """Of the columns, trimmed and in lower case."""
-
-    def add_notes(self, notes: Iterable[str]) -> None:
-        self.remarks += notes
 
     @property
     def notes(self) -> list[str]:
@@ -160,20 +179,9 @@ class Table:
             raise InputError(f"two columns are named {twice[0]}. Rename one.")
         return used
 
-    def records(
-        self,
-        required: Sequence[str],
-        optional: Sequence[str],
-        *,
-        text: str,
-        answers: Collection[str] = (),
+    def _records(
+        self, required: Sequence[str], used: Sequence[str], text: str, answers: Collection[str]
     ) -> Iterator[tuple[int, Record]]:
-        """Each with its row: as a spreadsheet numbers it, in JSON from 1, and in memory from 0.
-
-        Rows that are empty in all of these columns are left out. `text` is the column of the
-        texts, and `answers` are those that may start with a space.
-        """
-        used = self._used(required, optional)
         places = {name: self.names.index(name) for name in self.names if name}
         named = [[name] for name in self.names]
         cuts = CutTexts(self.names, text, answers, self._delimiter or "")
@@ -191,6 +199,49 @@ class Table:
             if any(str(record[name]).strip() for name in used):
                 yield row, record
         cuts.finish()
+
+    def read(
+        self,
+        cells_of: Callable[[Record, int], dict[str, str]],
+        *,
+        required: Sequence[str],
+        text: str,
+        labels: Sequence[str],
+        answers: Sequence[str],
+        others: Sequence[str] = (),
+        keep: Collection[str],
+        limit: tuple[int, str],
+    ) -> pd.DataFrame:
+        """The tidied cells that `cells_of` takes from each row, under their headers.
+
+        Rows are numbered as a spreadsheet does it, in JSON from 1, and in memory from 0. One that
+        is empty in all the columns named here is left out. `limit` has the most rows that there
+        may be, and what a message calls them.
+        """
+        used, rows = self._used(required, [*labels, *answers, *others]), {}
+        for row, record in self._records(required, used, text, answers):
+            rows[row] = cells_of(record, row)
+            if len(rows) > limit[0]:
+                raise InputError("it has more than {:,} {}, the limit.".format(*limit))
+        if not rows:
+            raise InputError("it has a header but no texts.")
+        cells = pd.DataFrame(list(rows.values()), list(rows), dtype=object).fillna("")
+        # A column may serve twice, and what the model reads must keep its case.
+        labels = [at for at in labels if at in cells and at not in (text, *answers)]
+        answers = [at for at in answers if at in cells]
+        rest = [at for at in cells if at not in (text, *labels, *answers)]
+        tidying = Tidying(cells, keep)
+        tidying.tidy_labels(labels)
+        tidying.tidy_texts(text, answers, rest, in_memory=self._path is None)
+        self.remarks += tidying.notes
+        return cells
+
+
+def require_filled(cells: pd.Series) -> None:
+    """`cells` are a column of `Table.read`."""
+    if (empty := cells == "").any():
+        place = f"row {empty.idxmax()}, column {cells.name}"
+        raise InputError(f"{place} is empty. Fill it, or delete the row.")
 
 
 def text_cell(record: Record, column: str, row: int, limit: int = MAX_TEXT) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 import ftfy
 import pandas as pd
 
-from stats.errors import InputError, require_choice
+from stats.errors import InputError
 
 KEEPS = ("spaces", "characters", "case", "numbers")
 
@@ -27,15 +27,6 @@ _CHANGES = {
     "case": "another spelling of a label",
     "numbers": "a whole number written with .0",
 }
-
-
-def kept_kinds(keep: str | Sequence[str] | None) -> frozenset[str]:
-    """From a list, a comma list, or a list of comma lists."""
-    texts = [keep] if isinstance(keep, str) else keep or []
-    kinds = frozenset(kind.strip() for text in texts for kind in str(text).split(",")) - {""}
-    for kind in sorted(kinds):
-        require_choice("choice for --keep", kind, KEEPS)
-    return kinds
 
 
 def plain_characters(text: str) -> str:
