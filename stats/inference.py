@@ -82,13 +82,13 @@ def bootstrap_ci(
     return Interval(estimate, min(float(low), estimate), max(float(high), estimate))
 
 
-def t_interval(values: ArrayLike, confidence: float = 0.95) -> Interval:
-    """The mean with Student's interval, for too few values to bootstrap. One value gives NaN."""
+def t_interval(values: ArrayLike) -> Interval:
+    """The mean and Student's 95% interval, for too few values to bootstrap. One gives NaN."""
     values = finite(values, "values", "row")
     count, mean = len(values), float(values.mean())
     if count == 1:
         return Interval(mean, np.nan, np.nan)
-    half = float(t.ppf((1 + confidence) / 2, count - 1) * values.std(ddof=1) / count**0.5)
+    half = float(t.ppf(0.975, count - 1) * values.std(ddof=1) / count**0.5)
     return Interval(mean, mean - half, mean + half)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 import pandas as pd
@@ -71,7 +72,7 @@ class Design:
         rows = np.isin(self.concept, self.concept[self.instance == PARTS - 1])
         if rows.all() or not rows.any():
             return self, rows
-        return Design.of([self.stimuli[row] for row in np.flatnonzero(rows).tolist()]), rows
+        return Design.of(list(compress(self.stimuli, rows))), rows
 
     @property
     def why_no_controls(self) -> str | None:
@@ -106,7 +107,7 @@ class Design:
         kept, concept = np.unique(self.concept[rows], return_inverse=True)
         design = replace(
             self,
-            stimuli=[self.stimuli[row] for row in np.flatnonzero(rows).tolist()],
+            stimuli=list(compress(self.stimuli, rows)),
             concepts=[self.concepts[code] for code in kept],
             concept=concept,
             form=self.form[rows],

@@ -2,7 +2,7 @@
 
 import gc
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -61,10 +61,6 @@ def _fingerprint(model: models.Model, tokenizer: models.Tokenizer) -> str:
             as_bytes = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8)
             digest.update(as_bytes.numpy().data)
     return digest.hexdigest()
-
-
-def _hooked(module: models.Model) -> HookedModel:
-    return HookedModel(module, spare_memory=_SHARE_FOR_WEIGHTS * free_memory())
 
 
 class ModelSource:
@@ -196,39 +192,35 @@ class ModelSource:
         require_memory(1.1 * needed, f"{what} in {self.dtype}", mend, free)
 
     def trained(self) -> HookedModel:
-        if "trained" not in self._held:
-            self.release()
-            if self._needs_control:
-                self._require_room(trained=False)
-            self._held["trained"] = _hooked(self.given.module if self.given else self._load())
-        return self._held["trained"]
-
-    def _load(self) -> models.Model:
-        self._require_room(trained=True)
-        note(f"  Loading {self.name}")
-        return models.load_weights(
-            self._place,
-            device=str(self.device),
-            dtype=self.dtype,
-            device_map=self._loading.device_map,
-            encoders=self._encoders,
-        )
+        return self._hold("trained", self._load)
 
     def untrained(self) -> HookedModel:
         """The same architecture with random weights."""
-        if "untrained" not in self._held:
+        return self._hold("untrained", self._build)
+
+    def _hold(self, kind: str, make: Callable[[], models.Model]) -> HookedModel:
+        if kind not in self._held:
             self.release()
-            self._require_room(trained=False)
-            note(f"  Loading {self.name} with random weights")
-            module = models.build_untrained(
-                self.config,
-                seed=self._seed,
-                device=str(self.device),
-                dtype=self.dtype,
-                device_map=self._loading.device_map,
-            )
-            self._held["untrained"] = _hooked(module)
-        return self._held["untrained"]
+            if kind == "untrained" or self._needs_control:
+                self._require_room(trained=False)
+            self._held[kind] = HookedModel(make(), spare_memory=_SHARE_FOR_WEIGHTS * free_memory())
+        return self._held[kind]
+
+    @property
+    def _placement(self) -> dict[str, Any]:
+        device_map = self._loading.device_map
+        return {"device": str(self.device), "dtype": self.dtype, "device_map": device_map}
+
+    def _load(self) -> models.Model:
+        if self.given:
+            return self.given.module
+        self._require_room(trained=True)
+        note(f"  Loading {self.name}")
+        return models.load_weights(self._place, encoders=self._encoders, **self._placement)
+
+    def _build(self) -> models.Model:
+        note(f"  Loading {self.name} with random weights")
+        return models.build_untrained(self.config, seed=self._seed, **self._placement)
 
     def release(self) -> None:
         if self._held:

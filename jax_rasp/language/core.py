@@ -3,6 +3,7 @@
 Every function works along the last axis, so leading axes are a batch.
 """
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -29,27 +30,7 @@ Predicate = Callable[[Any, Any], Any]
 
 _LONGEST_MEAN = 2**14  # the sums of more 16-bit halves could wrap
 
-
-def equals(x: Any, y: Any) -> Any:
-    return x == y
-
-
-def leq(x: Any, y: Any) -> Any:
-    return x <= y
-
-
-def lt(x: Any, y: Any) -> Any:
-    return x < y
-
-
-def geq(x: Any, y: Any) -> Any:
-    return x >= y
-
-
-def gt(x: Any, y: Any) -> Any:
-    return x > y
-
-
+equals, leq, lt, geq, gt = operator.eq, operator.le, operator.lt, operator.ge, operator.gt
 COMPARISONS = (equals, leq, lt, geq, gt)
 """These are known to broadcast, so they need no loop over elements."""
 

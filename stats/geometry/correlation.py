@@ -99,14 +99,18 @@ class Rho(NamedTuple):
     ceiling: float
 
 
+def label_ceiling(same: int, pairs: int) -> float:
+    """The rho of distances without ties that put the `same` pairs of one label first."""
+    return math.sqrt(3 * same * (pairs - same) / (pairs**2 - 1))
+
+
 class LabelModel:
     """The RDM of some labels over some pairs, to be correlated with many RDMs and with no test."""
 
     def __init__(self, codes: Int[np.ndarray, " row"], pairs: Bool[np.ndarray, "row row"]) -> None:
         differ = (codes[:, None] != codes)[pairs]
         self._ranks = unit_ranks(differ.astype(np.float64), "model")
-        count, total = np.count_nonzero(differ), len(differ)
-        self._ceiling = math.sqrt(3 * count * (total - count) / (total**2 - 1))
+        self._ceiling = label_ceiling(int(np.count_nonzero(~differ)), len(differ))
 
     def rho(self, ranks: Float[np.ndarray, " pair"]) -> Rho:
         """`ranks` are the `unit_ranks` of an RDM's entries at the same pairs."""
@@ -286,21 +290,3 @@ def rsa_of_models(
         else:
             results.append(RSAResult(rho.item(), p.item(), p_max.item(), ceiling, null[:, 0]))
     return results
-
-
-def rsa_by_label(
-    rdm: Square, labels: Labels, mask: ArrayLike | None = None
-) -> Float[np.ndarray, " label"]:
-    """Split rho against `label_rdm(labels)` into one value a label, whose mean is rho.
-
-    Rho against a binary model is a scaled sum of the ranks of same-label pairs.
-    """
-    codes = encode(labels, len(rdm))
-    used = _used_pairs(mask, len(rdm))
-    first, second = codes[np.stack(used.nonzero())]
-    same = first == second
-    count = codes.max() + 1
-    if same.all() or not same.any():
-        raise InputError("The pairs used must include some with the same label and some without.")
-    sums = np.bincount(first[same], unit_ranks(rdm[used], "rdm")[same], minlength=count)
-    return -count * sums / np.sqrt(same.sum() * (1 - same.mean()))

@@ -8,7 +8,6 @@ from scipy.spatial.distance import pdist, squareform
 from scipy.stats import spearmanr
 
 import stats
-from stats.geometry.correlation import rsa_by_label
 
 seeds = st.integers(0, 10_000)
 
@@ -144,18 +143,6 @@ def test_the_maximum_statistic_allows_for_choosing_the_best_layer():
         corrected.append(result.p_max.min() <= 0.05)
     assert sum(naive) > 40
     assert sum(corrected) <= 11
-
-
-@given(seed=seeds)
-def test_values_by_label_average_to_rho(seed):
-    rng = np.random.default_rng(seed)
-    labels, rdm = (
-        rng.permutation([0, 0, 0, 1, 1, 1, 1, 2, 2, 2]),
-        stats.rdm(rng.normal(size=(10, 3))),
-    )
-    mask = squareform(np.arange(45) % 5 > 0)
-    expected = spearman(rdm, stats.label_rdm(labels), mask)
-    assert rsa_by_label(rdm, labels, mask).mean() == pytest.approx(expected)
 
 
 def test_bad_input_is_refused_by_row_or_layer():

@@ -12,15 +12,14 @@ from scipy.stats import zscore
 
 import stats
 from experiments.fars.design import PARTS, Design, RowCodes, RowMask
-from experiments.fars.geometry.controlled_subspaces import score_row
 from experiments.fars.geometry.fold_scores import (
     Score,
     crossing_pairs,
     from_both_ends,
     same_concept_sum,
 )
-from experiments.fars.geometry.folds import Fold
-from experiments.fars.geometry.paper_subspaces import fars_coordinates
+from experiments.fars.geometry.folds import Views, centred_within_forms
+from experiments.fars.geometry.paper_subspaces import fars_coordinates, with_shuffles
 from experiments.fars.settings import Settings
 from experiments.method.checks import Measure, single
 from experiments.method.findings import Findings
@@ -29,8 +28,6 @@ from stats.errors import InputError
 from stats.geometry.correlation import unit_ranks
 from stats.inference import shuffles
 
-FoldViews = Mapping[Fold, Matrix]
-
 
 @dataclass(frozen=True)
 class Side:
@@ -38,7 +35,7 @@ class Side:
 
     best: Matrix
     """The activations at its best FARS layer."""
-    views: Mapping[str, FoldViews]
+    views: Mapping[str, Views]
     """For `trained` and `untrained`, every row in each hidden-form fold's subspace."""
 
 
@@ -56,29 +53,23 @@ def _in_sample(first: Matrix, second: Matrix, concept: RowCodes, k: int) -> dict
     }
 
 
-def _within_forms(x: Matrix, design: Design, rows: RowMask) -> Matrix:
-    form = np.unique(design.form[rows], return_inverse=True)[1]
-    return x[rows] - group_means(x[rows], form)[form]
-
-
-def _held_out_cca(first: FoldViews, second: FoldViews, design: Design, settings: Settings) -> Score:
+def _held_out_cca(first: Views, second: Views, design: Design, settings: Settings) -> Score:
     """Canonical correlations between one model's rows and the other's rows of the same concept.
 
     The paired rows differ in instance and form. Two models given the very same text agree on its
     form and its words, whatever subspace they are read in.
     """
-    block_count = len(design.concepts) * PARTS
-    sums = np.zeros((block_count, block_count))
-    count = 0
-    crossing = crossing_pairs(design)
-    blocks = one_hot(design.block)
+
+    def within_forms(x: Matrix, rows: RowMask) -> Matrix:
+        return centred_within_forms(x[rows], design.form[rows])
+
+    sums, count = np.zeros((len(design.concepts) * PARTS,) * 2), 0
+    crossing, blocks = crossing_pairs(design), one_hot(design.block)
     for fold, x in first.items():
-        y = second[fold]
-        fitted = fold.fitted(design)
-        others = design.part != fold.part
-        fit = stats.cca(_within_forms(x, design, fitted), _within_forms(y, design, fitted))
-        u = zscore(_within_forms(x, design, others) @ fit.x_weights)
-        v = zscore(_within_forms(y, design, others) @ fit.y_weights)
+        y, fitted, others = second[fold], fold.fitted(design), design.part != fold.part
+        fit = stats.cca(within_forms(x, fitted), within_forms(y, fitted))
+        u = zscore(within_forms(x, others) @ fit.x_weights)
+        v = zscore(within_forms(y, others) @ fit.y_weights)
         used = crossing[np.ix_(others, others)] & fold.scored(design)[others, None]
         products = (u @ v.T + v @ u.T) / (2 * u.shape[1])
         sums += blocks[others].T @ (products * used) @ blocks[others]
@@ -87,7 +78,7 @@ def _held_out_cca(first: FoldViews, second: FoldViews, design: Design, settings:
 
 
 def _held_out_centroid_rsa(
-    first: FoldViews, second: FoldViews, design: Design, settings: Settings
+    first: Views, second: Views, design: Design, settings: Settings
 ) -> Score:
     """One model's centroids in the hidden form against the other's in other forms and instances."""
     cells = len(np.unique(design.block * len(design.forms) + design.form))
@@ -125,13 +116,8 @@ def align(first: Side, second: Side, design: Design, settings: Settings) -> Find
     """CCA and centroid RSA between two models: in sample as in the paper, and held out."""
     if len(design.concepts) < 3:
         raise InputError("it needs three concepts")
-    rng = np.random.default_rng(settings.seed)
-    refits = settings.refits if settings.controlled else 0
-    shuffled = [design.shuffled_concepts(rng) for _ in range(refits)]
-    draws = pd.DataFrame(
-        _in_sample(first.best, second.best, concept, settings.k)
-        for concept in [design.concept, *shuffled]
-    )
+    labellings = with_shuffles(design, settings)
+    draws = pd.DataFrame(_in_sample(first.best, second.best, at, settings.k) for at in labellings)
     rows = []
     evidence: dict[str, Measure] = {}
     for metric, by_draw in draws.items():
@@ -150,7 +136,7 @@ def align(first: Side, second: Side, design: Design, settings: Settings) -> Find
         ceiling = float(np.sqrt(np.prod([max(each.values.mean(), 0) for each in with_copy])))
         score = replace(compare(*sides, core, settings), ceiling=ceiling)
         labels = {"metric": metric, "protocol": "held_out", "features": features}
-        table = pd.DataFrame([labels | score_row(score, settings)])
+        table = pd.DataFrame([labels | score.columns(settings)])
         scores = {metric: score, f"{metric}_first": with_copy[0], f"{metric}_second": with_copy[1]}
         measures = {f"{features}/{name}": each.measure(0.0) for name, each in scores.items()}
         higher = max((each.values for each in with_copy), key=np.mean)

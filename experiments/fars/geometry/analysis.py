@@ -145,13 +145,8 @@ def controlled_evidence(
     findings = beside_baselines(features, design, settings, advance)
     trained = features["trained"].rotated
     if "untrained" in features:
-        findings.attempt(
-            "agnostic neurons (untrained)",
-            full_space.agnostic_neurons,
-            features["untrained"].neurons,
-            design,
-            "untrained",
-        )
+        neurons, label = features["untrained"].neurons, "agnostic neurons (untrained)"
+        findings.attempt(label, full_space.agnostic_neurons, neurons, design, "untrained")
     if "trained/cka" in findings.evidence and design.has_triforms_forms:
         findings.attempt("the convergence of CKA", full_space.cka_convergence, trained, design)
     if "choices" not in findings.tables:

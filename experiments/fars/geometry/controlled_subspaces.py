@@ -6,71 +6,83 @@ import numpy as np
 import pandas as pd
 
 import stats
-from experiments.fars.design import Activations, Design
-from experiments.fars.geometry import fold_scores
+from experiments.fars.design import Activations, Design, RowMask
 from experiments.fars.geometry.features import Features
-from experiments.fars.geometry.fold_scores import Score
+from experiments.fars.geometry.fold_scores import (
+    Score,
+    concept_rsa,
+    form_rsa,
+    held_out_rdm,
+    probe,
+    score_views,
+    views_rsa,
+)
 from experiments.fars.geometry.folds import (
     Choice,
+    Choices,
     Fold,
+    Views,
     centred_within_forms,
+    centroid_mean,
     choose_in_folds,
     concept_coordinates,
     folds,
 )
 from experiments.fars.settings import Settings
-from experiments.method.checks import Measure, unit_interval
+from experiments.method.checks import Measure
 from experiments.method.findings import Findings
 from experiments.workers import each
-from stats.checks import Matrix, group_means
+from stats.checks import Matrix
 from stats.geometry.correlation import Rho
 from stats.inference import p_value
 
 _EVERY_RANK_UP_TO = 20
 
 
-def score_row(score: Score, settings: Settings) -> dict[str, float]:
-    """A score's table columns: its mean and interval over concepts, null, p and ceiling."""
-    interval = unit_interval(score.values, resamples=settings.resamples, seed=settings.seed)
+def fars_views(
+    activations: Activations, design: Design, choices: Choices, k: int | None = None
+) -> Views:
+    """Each fold's concept coordinates at its chosen layer, with its chosen rank unless `k`."""
     return {
-        "value": interval.estimate,
-        "low": np.maximum(interval.low, -1),
-        "high": np.minimum(interval.high, 1),
-        "null": score.null.mean(),
-        "p": float(p_value(interval.estimate, score.null)),
-        "ceiling": score.ceiling,
+        fold: concept_coordinates(activations[:, at.layer], design, fold.fitted(design), k or at.k)
+        for fold, at in choices.items()
     }
 
 
-def _space_views(
-    x: Matrix, design: Design, space: str, k: int, *, hide_form: bool = False
-) -> list[tuple[Fold, Matrix]]:
-    def features(fold: Fold) -> Matrix:
-        fitted = fold.fitted(design)
-        if space == "form":
-            return stats.centroid_pca(x[fitted], design.form[fitted]).project(x)
-        return concept_coordinates(x, design, fitted, k) if space == "fars" else x
-
-    return [(fold, features(fold)) for fold in folds(design, hide_form=hide_form)]
+def centred_views(activations: Activations, design: Design, choices: Choices) -> Views:
+    """Every dimension of the layer where each fold has FARS, centred as FARS's coordinates are."""
+    views = {}
+    for fold, choice in choices.items():
+        x = activations[:, choice.layer].astype(np.float64)
+        views[fold] = x - centroid_mean(x, design, fold.fitted(design))
+    return views
 
 
 def _at_layer(
     neurons: Matrix, x: Matrix, design: Design, settings: Settings
 ) -> tuple[dict[str, Rho], dict[tuple[str, str], Score]]:
     """Form RSA by space, and the other scores by space and metric."""
-    x, form_rsa, scores = x.astype(np.float64), {}, {}
-    for space in ("full", "fars", "form"):
-        views = _space_views(x, design, space, settings.k)
-        rdm = fold_scores.held_out_rdm(design, views)
-        form_rsa[space] = fold_scores.form_rsa(design, rdm)
-        scores[space, "concept_rsa"] = fold_scores.concept_rsa(design, rdm, settings)
-        probed = [(fold, neurons) for fold, _ in views] if space == "full" else views
-        scores[space, "probe"] = fold_scores.probe(design, probed, settings)
+    x, form_rhos, scores = x.astype(np.float64), {}, {}
+
+    def in_fars(*, hide_form: bool) -> Views:
+        choices = dict.fromkeys(folds(design, hide_form=hide_form), Choice(0, settings.k, 0))
+        return fars_views(x[:, None], design, choices)
+
+    def in_form_subspace(fitted: RowMask) -> Matrix:
+        return stats.centroid_pca(x[fitted], design.form[fitted]).project(x)
+
+    fars = in_fars(hide_form=False)
+    form = {fold: in_form_subspace(fold.fitted(design)) for fold in fars}
+    for space, views in {"full": dict.fromkeys(fars, x), "fars": fars, "form": form}.items():
+        rdm = held_out_rdm(design, views)
+        form_rhos[space] = form_rsa(design, rdm)
+        scores[space, "concept_rsa"] = concept_rsa(design, rdm, settings)
+        probed = dict.fromkeys(views, neurons) if space == "full" else views
+        scores[space, "probe"] = probe(design, probed, settings)
         if space == "fars":
-            hidden = _space_views(x, design, space, settings.k, hide_form=True)
-            for metric, score in fold_scores.score_views(design, hidden, settings).items():
+            for metric, score in score_views(design, in_fars(hide_form=True), settings).items():
                 scores[space, f"new_form_{metric}"] = score
-    return form_rsa, scores
+    return form_rhos, scores
 
 
 def by_layer(features: Features, design: Design, settings: Settings) -> pd.DataFrame:
@@ -78,8 +90,8 @@ def by_layer(features: Features, design: Design, settings: Settings) -> pd.DataF
     series: dict[tuple[str, str], list[Score]] = {}
     rows = []
     found = each(_at_layer, ((*x, design, settings) for x in features.layers()))
-    for layer, (form_rsa, scores) in enumerate(found):
-        for space, form in form_rsa.items():
+    for layer, (form_rhos, scores) in enumerate(found):
+        for space, form in form_rhos.items():
             scored = {"metric": "form_rsa", "value": form.rho, "ceiling": form.ceiling}
             rows.append({"layer": layer, "space": space, **scored})
         for key, score in scores.items():
@@ -87,90 +99,54 @@ def by_layer(features: Features, design: Design, settings: Settings) -> pd.DataF
     for (space, metric), layers in series.items():
         peaks = np.max([score.null for score in layers], axis=0)
         rows += [
-            {"layer": layer, "space": space, "metric": metric, **score_row(score, settings)}
+            {"layer": layer, "space": space, "metric": metric, **score.columns(settings)}
             | {"p_max": p_value(score.values.mean(), peaks), "null_high": np.quantile(peaks, 0.95)}
             for layer, score in enumerate(layers)
         ]
     return pd.DataFrame(rows).assign(protocol="held_out")
 
 
-def fars_views(
-    activations: Activations, design: Design, choices: dict[Fold, Choice], k: int | None = None
-) -> list[tuple[Fold, Matrix]]:
-    """Each fold's concept coordinates at its chosen layer, with its chosen rank unless `k`."""
-    views = []
-    for fold, choice in choices.items():
-        x = activations[:, choice.layer]
-        views.append((fold, concept_coordinates(x, design, fold.fitted(design), k or choice.k)))
-    return views
-
-
-def centred_views(
-    activations: Activations, design: Design, choices: dict[Fold, Choice]
-) -> list[tuple[Fold, Matrix]]:
-    """Every dimension of the layer where each fold has FARS, centred as FARS's coordinates are."""
-    views = []
-    for fold, choice in choices.items():
-        x, fitted = activations[:, choice.layer].astype(np.float64), fold.fitted(design)
-        concept = np.unique(design.concept[fitted], return_inverse=True)[1]
-        views.append((fold, x - group_means(x[fitted], concept).mean(axis=0)))
-    return views
-
-
 def _scores(
-    features: Features, design: Design, choices: dict[Fold, Choice], settings: Settings
-) -> dict[str, dict[str, Score]]:
+    features: Features, design: Design, choices: Choices, settings: Settings
+) -> dict[tuple[str, str], Score]:
     """By space and metric."""
     activations, layers = features.rotated, {fold: at.full_layer for fold, at in choices.items()}
-    rdm = fold_scores.held_out_rdm(
-        design, ((fold, activations[:, at].astype(np.float64)) for fold, at in layers.items())
-    )
-    neurons = ((fold, features.neurons[:, at]) for fold, at in layers.items())
-    scores = {
-        "full": {
-            "concept_rsa": fold_scores.concept_rsa(design, rdm, settings),
-            "probe": fold_scores.probe(design, neurons, settings),
-        },
-        "fars": fold_scores.score_views(design, fars_views(activations, design, choices), settings),
-    }
+    in_float64 = {at: activations[:, at].astype(np.float64) for at in set(layers.values())}
+    full = {fold: in_float64[at] for fold, at in layers.items()}
+    neurons = {fold: features.neurons[:, at] for fold, at in layers.items()}
+    fars = fars_views(activations, design, choices)
     centred = centred_views(activations, design, choices)
-    form_centred = [(fold, centred_within_forms(x, design)) for fold, x in centred]
-    for space, views in (("centred", centred), ("form_centred", form_centred)):
-        rdm = fold_scores.held_out_rdm(design, views)
-        scores[space] = {"concept_rsa": fold_scores.concept_rsa(design, rdm, settings)}
-    return scores
+    form_centred = {fold: centred_within_forms(x, design.form) for fold, x in centred.items()}
+    return {
+        ("full", "concept_rsa"): views_rsa(design, full, settings),
+        ("full", "probe"): probe(design, neurons, settings),
+        ("fars", "concept_rsa"): views_rsa(design, fars, settings),
+        ("fars", "probe"): probe(design, fars, settings),
+        ("centred", "concept_rsa"): views_rsa(design, centred, settings),
+        ("form_centred", "concept_rsa"): views_rsa(design, form_centred, settings),
+    }
 
 
 def nested(features: Features, design: Design, settings: Settings, name: str) -> Findings:
     """One score for each space, from the layer and k that each fold chose for itself."""
-    findings = Findings()
+    rows, chosen, evidence = [], [], {}
     for held, hide_form in (("instance", False), ("instance_and_form", True)):
         choices = choose_in_folds(features.rotated, design, hide_form=hide_form)
-        rows = []
-        evidence = {}
-        for space, scores in _scores(features, design, choices, settings).items():
-            for metric, score in scores.items():
-                labels = {"features": name, "held_out": held, "space": space, "metric": metric}
-                rows.append(labels | score_row(score, settings))
-                if hide_form:
-                    measure = score.measure(fold_scores.chance(metric, design))
-                    evidence[f"{name}/{space}_{metric}"] = measure
-        chosen = pd.DataFrame(
-            {
-                "features": name,
-                "part": fold.part,
-                "hidden_form": "" if fold.hidden_form is None else design.forms[fold.hidden_form],
-                **asdict(choice),
-            }
-            for fold, choice in choices.items()
-        )
-        findings.add(Findings({"held_out": pd.DataFrame(rows), "choices": chosen}, evidence))
-    return findings
+        for fold, at in choices.items():
+            form = "" if fold.hidden_form is None else design.forms[fold.hidden_form]
+            chosen.append({"features": name, "part": fold.part, "hidden_form": form} | asdict(at))
+        for (space, metric), score in _scores(features, design, choices, settings).items():
+            labels = {"features": name, "held_out": held, "space": space, "metric": metric}
+            rows.append({**labels, **score.columns(settings)})
+            if hide_form:
+                chance = 1 / len(design.concepts) if metric == "probe" else 0.0
+                evidence[f"{name}/{space}_{metric}"] = score.measure(chance)
+    return Findings({"held_out": pd.DataFrame(rows), "choices": pd.DataFrame(chosen)}, evidence)
 
 
 def read_choices(
     table: pd.DataFrame, design: Design, features: str, *, hide_form: bool = True
-) -> dict[Fold, Choice]:
+) -> Choices:
     """Read one kind of fold's choices back from the `choices` table."""
     rows = table[(table["features"] == features) & ((table["hidden_form"] != "") == hide_form)]
     return {
@@ -195,25 +171,21 @@ def swept_ranks(widest: int, chosen: int) -> list[int]:
 
 
 def rank_sweep(
-    activations: Activations, design: Design, choices: dict[Fold, Choice], settings: Settings
+    activations: Activations, design: Design, choices: Choices, settings: Settings
 ) -> Findings:
     """Held-out concept RSA by rank, and the evidence that `settings.k` is enough."""
     widest = len(design.concepts) - 1
     views = fars_views(activations, design, choices, widest)
     scores = {}
     for k in swept_ranks(widest, design.rank(settings.k)):
-        rdm = fold_scores.held_out_rdm(design, ((fold, x[:, :k]) for fold, x in views))
-        scores[k] = fold_scores.concept_rsa(design, rdm, settings)
+        scores[k] = views_rsa(design, {fold: x[:, :k] for fold, x in views.items()}, settings)
     rows = [
-        {"k": k, "protocol": "held_out"} | score_row(score, settings) for k, score in scores.items()
+        {"k": k, "protocol": "held_out"} | score.columns(settings) for k, score in scores.items()
     ]
-    narrow, wide = scores[design.rank(settings.k)], scores[widest]
-    evidence = {
-        "narrow_rsa": narrow.measure(0.0),
-        "most_of_widest_rsa": Measure(0.8 * wide.values),
-    }
-    findings = Findings({"rank_sweep": pd.DataFrame(rows)}, evidence)
+    findings = Findings({"rank_sweep": pd.DataFrame(rows)})
     if widest <= settings.k:  # it would be compared with itself
-        findings.evidence.clear()
         findings.skip("the verdict on rank", f"it needs more than {settings.k + 1} concepts")
+    else:
+        findings.evidence["narrow_rsa"] = scores[settings.k].measure(0.0)
+        findings.evidence["most_of_widest_rsa"] = Measure(0.8 * scores[widest].values)
     return findings

@@ -5,7 +5,6 @@ and so every fitted basis, probe and choice of layer, the same but for their nam
 under the shuffle equals refitting under it.
 """
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -14,17 +13,15 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from experiments.fars.design import PARTS, Design
-from experiments.fars.geometry.folds import Fold
+from experiments.fars.geometry.folds import Views
 from experiments.fars.settings import Settings
-from experiments.method.checks import Measure
-from stats.checks import Matrix
+from experiments.method.checks import Measure, unit_interval
 from stats.errors import InputError
-from stats.geometry.correlation import LabelModel, Rho, unit_ranks
+from stats.geometry.correlation import LabelModel, Rho, label_ceiling, unit_ranks
 from stats.geometry.distances import cosine_distances
 from stats.inference import p_value, shuffles
 from stats.probes import Ridges
 
-Views = Iterable[tuple[Fold, Matrix]]  # each fold, with every row's features under its fit
 BlockSums = Float[np.ndarray, "block block"]
 
 
@@ -40,6 +37,18 @@ class Score:
         """As evidence against `chance`, with the permutation test's p."""
         return Measure(self.values, chance, float(p_value(self.values.mean(), self.null)))
 
+    def columns(self, settings: Settings) -> dict[str, float]:
+        """For a table: the mean and its interval over concepts, the null, p and the ceiling."""
+        interval = unit_interval(self.values, resamples=settings.resamples, seed=settings.seed)
+        return {
+            "value": interval.estimate,
+            "low": np.maximum(interval.low, -1),
+            "high": np.minimum(interval.high, 1),
+            "null": self.null.mean(),
+            "p": float(p_value(interval.estimate, self.null)),
+            "ceiling": self.ceiling,
+        }
+
 
 def crossing_pairs(design: Design) -> Bool[np.ndarray, "row row"]:
     """Pairs that share neither a part (so no instance) nor a form (so no wording)."""
@@ -49,7 +58,7 @@ def crossing_pairs(design: Design) -> Bool[np.ndarray, "row row"]:
 def directed_distances(design: Design, views: Views) -> Float[np.ndarray, "row row"]:
     """From each scored row to the rows of another part, in its fit on the third part."""
     distances = np.zeros((len(design.part),) * 2)
-    for fold, features in views:
+    for fold, features in views.items():
         queries = fold.scored(design)
         others = design.part != fold.part
         across = design.part[queries, None] != design.part[others]
@@ -78,7 +87,7 @@ def pair_rsa(
     """
     first, second = pairs.nonzero()
     blocks, total = len(design.concepts) * PARTS, len(first)
-    same_count = np.count_nonzero(design.concept[first] == design.concept[second])
+    same_count = int(np.count_nonzero(design.concept[first] == design.concept[second]))
     if same_count in (0, total):
         raise InputError("model is constant over the pairs used, so it has no rank correlation.")
     cells, ranks = design.block[first] * blocks + design.block[second], distances[pairs]
@@ -91,14 +100,17 @@ def pair_rsa(
         spread = np.sqrt(same * (1 - same / total))
         return -1 / np.where(spread > 0, spread, np.inf)
 
-    # The rho of distances without ties that put every same-concept pair first.
-    ceiling = np.sqrt(3 * same_count * (total - same_count) / (total**2 - 1))
-    return Score(sums.values * scale(same_count), sums.null * scale(counts.null), float(ceiling))
+    ceiling = label_ceiling(same_count, total)
+    return Score(sums.values * scale(same_count), sums.null * scale(counts.null), ceiling)
 
 
 def concept_rsa(design: Design, rdm: Float[np.ndarray, "row row"], settings: Settings) -> Score:
     """RSA against the concept labels, over pairs that share neither part nor form."""
     return pair_rsa(design, rdm, np.triu(crossing_pairs(design)), settings)
+
+
+def views_rsa(design: Design, views: Views, settings: Settings) -> Score:
+    return concept_rsa(design, held_out_rdm(design, views), settings)
 
 
 def form_rsa(design: Design, rdm: Float[np.ndarray, "row row"]) -> Rho:
@@ -139,7 +151,7 @@ def from_both_ends(shares: Float[np.ndarray, " concept"]) -> Float[np.ndarray, "
 def probe(design: Design, views: Views, settings: Settings) -> Score:
     """Fit on one form of the fold's part, and classify other forms of the other parts."""
     votes = np.zeros((len(design.concepts) * PARTS,) * 2)
-    for fold, features in views:
+    for fold, features in views.items():
         fitted, scored = fold.fitted(design), np.flatnonzero(fold.scored(design))
         sources = np.unique(design.form[fitted])
         if len(sources):
@@ -157,13 +169,7 @@ def probe(design: Design, views: Views, settings: Settings) -> Score:
 
 def score_views(design: Design, views: Views, settings: Settings) -> dict[str, Score]:
     """Held-out concept RSA and probe accuracy, by the metric's name."""
-    views = list(views)
     return {
-        "concept_rsa": concept_rsa(design, held_out_rdm(design, views), settings),
+        "concept_rsa": views_rsa(design, views, settings),
         "probe": probe(design, views, settings),
     }
-
-
-def chance(metric: str, design: Design) -> float:
-    """What a metric scores without information: 1 / concepts for a probe, and 0 for RSA."""
-    return 1 / len(design.concepts) if metric.endswith("probe") else 0.0

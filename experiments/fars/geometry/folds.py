@@ -1,13 +1,13 @@
 """Which rows a subspace is fitted on, and the choice of layer and k from those rows alone."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 from jaxtyping import Bool, Float
 
 import stats
-from experiments.fars.design import PARTS, Activations, Design, RowMask
+from experiments.fars.design import PARTS, Activations, Design, RowCodes, RowMask
 from experiments.workers import each
 from stats.checks import Matrix, group_means
 from stats.errors import InputError
@@ -56,6 +56,11 @@ class Choice:
     full_layer: int
 
 
+Choices = dict[Fold, Choice]
+Views = Mapping[Fold, Matrix]
+"""Every row's features under each fold's fit."""
+
+
 def concept_coordinates(x: Matrix, design: Design, fitted: RowMask, k: int) -> Matrix:
     """Every row in the concept subspace of the `fitted` rows, which may have a rank below `k`."""
     if not fitted.any():
@@ -63,9 +68,15 @@ def concept_coordinates(x: Matrix, design: Design, fitted: RowMask, k: int) -> M
     return stats.centroid_pca(x[fitted], design.concept[fitted]).project(x)[:, :k]
 
 
-def centred_within_forms(x: np.ndarray, design: Design) -> np.ndarray:
+def centroid_mean(x: Matrix, design: Design, fitted: RowMask) -> Float[np.ndarray, " width"]:
+    """The origin of `concept_coordinates`."""
+    concept = np.unique(design.concept[fitted], return_inverse=True)[1]
+    return group_means(x[fitted], concept).mean(axis=0)
+
+
+def centred_within_forms(x: np.ndarray, form: RowCodes) -> np.ndarray:
     """Each row less the mean of its form, which takes no concept label."""
-    form = np.unique(design.form, return_inverse=True)[1]
+    form = np.unique(form, return_inverse=True)[1]
     rows = x.reshape(len(x), -1).astype(np.float64)
     return (rows - group_means(rows, form)[form]).reshape(x.shape)
 
@@ -149,9 +160,7 @@ def choose(activations: Activations, design: Design, fitted: RowMask) -> Choice:
     return Choice(int(best_layer), int(rank_index) + 1, int(full_scores.argmax()))
 
 
-def choose_in_folds(
-    activations: Activations, design: Design, *, hide_form: bool
-) -> dict[Fold, Choice]:
+def choose_in_folds(activations: Activations, design: Design, *, hide_form: bool) -> Choices:
     every = list(folds(design, hide_form=hide_form))
     found = each(choose, ((activations, design, fold.fitted(design)) for fold in every))
     return dict(zip(every, found, strict=True))

@@ -12,14 +12,14 @@ from scipy.stats import entropy
 
 import stats
 from experiments.fars.design import PARTS, Activations, Design, RowMask
-from experiments.fars.geometry.fold_scores import crossing_pairs
+from experiments.fars.geometry.fold_scores import concept_rsa
 from experiments.fars.settings import Settings
 from experiments.method.checks import Measure, single
 from experiments.method.findings import Findings
 from llm_bridge.triform.problem import NATURAL_FORMS
 from stats.checks import Matrix
 from stats.errors import InputError
-from stats.geometry.correlation import RSAResult, rsa_by_label, rsa_of_models
+from stats.geometry.correlation import RSAResult, rsa_of_models
 from stats.geometry.similarity import gram_alignment
 from stats.inference import jackknife_values, p_value
 
@@ -143,11 +143,8 @@ def paper_middle_peak(rsa: pd.DataFrame) -> Findings:
 
 def middle_peak(activations: Activations, design: Design) -> Findings:
     """The same over pairs that share neither instance nor form, for each concept."""
-    pairs = crossing_pairs(design)
-    by_layer = [
-        rsa_by_label(stats.rdm(x), design.concept, pairs) for x in activations.swapaxes(0, 1)
-    ]
-    leads = _middle_leads(np.stack(by_layer))
+    rdms, untested = map(stats.rdm, activations.swapaxes(0, 1)), Settings(permutations=0)
+    leads = _middle_leads(np.stack([concept_rsa(design, rdm, untested).values for rdm in rdms]))
     return Findings(evidence={name: Measure(lead, null=0.0) for name, lead in leads.items()})
 
 
@@ -160,9 +157,7 @@ def _form_pairs(design: Design) -> Iterator[tuple[str, str, str]]:
 
 def form_cka(activations: Activations, design: Design, *, controlled: bool) -> Findings:
     """CKA between two forms of the same instances: the paper's estimator, and the debiased one."""
-    estimators = {"biased": False}
-    if controlled:
-        estimators["debiased"] = True
+    estimators = {"biased": False, "debiased": True} if controlled else {"biased": False}
     paired = {pair: design.paired_rows(*pair[1:]) for pair in _form_pairs(design)}
     paired = {pair: rows for pair, rows in paired.items() if len(rows[0]) >= _FEWEST_FOR_CKA}
     if not paired:
@@ -193,13 +188,8 @@ def form_cka(activations: Activations, design: Design, *, controlled: bool) -> F
 def _centroid_grams(
     activations: Activations, design: Design, rows: RowMask, concepts: np.ndarray
 ) -> Float[np.ndarray, "layer concept concept"]:
-    centroids = np.stack(
-        [
-            activations[rows & (design.concept == code)].mean(axis=0, dtype=float)
-            for code in concepts
-        ],
-        axis=1,
-    )
+    members = (rows & (design.concept == code) for code in concepts)
+    centroids = np.stack([activations[own].mean(axis=0, dtype=float) for own in members], axis=1)
     centroids -= centroids.mean(axis=1, keepdims=True)
     return centroids @ centroids.swapaxes(-1, -2)
 

@@ -26,6 +26,13 @@ def fars_coordinates(x: Matrix, concept: RowCodes, k: int) -> Matrix:
     return stats.centroid_pca(x, concept).project(x)[:, :k]
 
 
+def with_shuffles(design: Design, settings: Settings) -> list[RowCodes]:
+    """The true concepts, and under the controls each shuffle that a subspace is refitted to."""
+    rng = np.random.default_rng(settings.seed)
+    refits = settings.refits if settings.controlled else 0
+    return [design.concept, *(design.shuffled_concepts(rng) for _ in range(refits))]
+
+
 def _upper(rows: int) -> Bool[np.ndarray, "row row"]:
     return np.arange(rows)[:, None] < np.arange(rows)
 
@@ -77,10 +84,7 @@ def paper_subspaces(features: Features, design: Design, settings: Settings) -> F
     """Tables 1 and 4 at every layer. `null` is the same analysis under shuffled labels."""
     if len(design.forms) < 2:
         raise InputError("they need two forms")
-    rng = np.random.default_rng(settings.seed)
-    refits = settings.refits if settings.controlled else 0
-    shuffled = [design.shuffled_concepts(rng) for _ in range(refits)]
-    labellings = [encode_classes(concept, len(concept)) for concept in (design.concept, *shuffled)]
+    labellings = [encode_classes(drawn, len(drawn)) for drawn in with_shuffles(design, settings)]
     layers = each(_layer_rows, ((*x, design.form, labellings, settings) for x in features.layers()))
     scores = pd.DataFrame({"layer": at, **row} for at, rows in enumerate(layers) for row in rows)
     keys = ["layer", "space", "metric"]
@@ -144,14 +148,9 @@ def tsne_views(x: Matrix, design: Design, settings: Settings) -> Findings:
         views["fars_shuffled"] = fars_coordinates(x, shuffled, settings.k), shuffled
     if min(features.shape[1] for features, _ in views.values()) < 2:
         raise InputError("the subspace has only one dimension")
-    maps, tables = each(_tsne, ((features, settings.seed) for features, _ in views.values())), []
+    maps = each(_tsne, ((features, settings.seed) for features, _ in views.values()))
+    forms, tables = np.take(design.forms, design.form), []
     for (space, (_, concept)), points in zip(views.items(), maps, strict=True):
-        table = pd.DataFrame(points, columns=["x", "y"])
-        tables.append(
-            table.assign(
-                space=space,
-                concept=np.take(design.concepts, concept),
-                form=np.take(design.forms, design.form),
-            )
-        )
+        labels = {"concept": np.take(design.concepts, concept), "form": forms}
+        tables.append(pd.DataFrame(points, columns=["x", "y"]).assign(space=space, **labels))
     return Findings({"tsne": pd.concat(tables, ignore_index=True)})

@@ -4,17 +4,16 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import astuple
 from functools import lru_cache
-from itertools import product
+from itertools import compress, product
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from experiments.fars.design import Activations, Design
-from experiments.fars.geometry import fold_scores
-from experiments.fars.geometry.controlled_subspaces import fars_views, score_row
+from experiments.fars.geometry.controlled_subspaces import fars_views
 from experiments.fars.geometry.features import Features
-from experiments.fars.geometry.fold_scores import Score
+from experiments.fars.geometry.fold_scores import score_views
 from experiments.fars.geometry.folds import centred_within_forms, choose_in_folds
 from experiments.fars.geometry.full_space import cross_instance_cka
 from experiments.fars.settings import Settings
@@ -36,14 +35,6 @@ _MOST_INSTANCES = 12
 _LAST_CHARACTERS = 2000
 
 
-def new_form_scores(features: Activations, design: Design, *, centred: bool) -> dict[str, Score]:
-    """As the study scores FARS. `centred` first removes each form's mean."""
-    if centred:
-        features = centred_within_forms(features, design)
-    choices = choose_in_folds(features, design, hide_form=True)
-    return fold_scores.score_views(design, fars_views(features, design, choices), _SETTINGS)
-
-
 def _quick_part(design: Design) -> Design:
     """The first forms, instances and concepts of a set that is too large to test quickly."""
     if len(design.stimuli) <= _MOST_ROWS:
@@ -51,7 +42,7 @@ def _quick_part(design: Design) -> Design:
     kept = (design.form < _MOST_FORMS) & (design.instance < _MOST_INSTANCES)
     concepts_fit = np.bincount(design.concept[kept]).cumsum() <= _MOST_ROWS
     kept[kept] = concepts_fit[design.concept[kept]]
-    return Design.of([design.stimuli[row] for row in np.flatnonzero(kept).tolist()]).core[0]
+    return Design.of(list(compress(design.stimuli, kept))).core[0]
 
 
 def _cka_row(features: Activations, design: Design) -> dict[str, float]:
@@ -69,11 +60,11 @@ def _baseline_rows(baseline: str, design: Design) -> list[dict[str, Any]]:
     features, rows = Features.of(spelled).rotated, []
     for centred in (False, True):
         labels = {"baseline": baseline, "centred": centred}
-        with suppress(InputError):
-            rows += [
-                labels | {"metric": metric} | score_row(score, _SETTINGS)
-                for metric, score in new_form_scores(features, design, centred=centred).items()
-            ]
+        x = centred_within_forms(features, design.form) if centred else features
+        with suppress(InputError):  # as the study scores FARS
+            views = fars_views(x, design, choose_in_folds(x, design, hide_form=True))
+            for metric, score in score_views(design, views, _SETTINGS).items():
+                rows.append(labels | {"metric": metric} | score.columns(_SETTINGS))
     with suppress(InputError):  # CKA always centres each form
         rows.append(labels | {"metric": CKA} | _cka_row(features, design))
     return rows

@@ -3,61 +3,76 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 import stats
 from experiments.fars.design import Activations, Design, RowMask
-from experiments.fars.geometry import fold_scores
 from experiments.fars.geometry.features import Features
-from experiments.fars.geometry.fold_scores import Score
-from experiments.fars.geometry.folds import Choice, Fold, concept_coordinates, folds
+from experiments.fars.geometry.fold_scores import Score, score_views
+from experiments.fars.geometry.folds import (
+    Choices,
+    Views,
+    centroid_mean,
+    concept_coordinates,
+    folds,
+)
 from experiments.fars.geometry.paper_subspaces import label_rho, probe_accuracy
 from experiments.fars.settings import Settings
 from experiments.method.checks import Measure, single
 from experiments.method.findings import Findings
+from experiments.run_folder.files import where
 from experiments.workers import each
-from stats.checks import Matrix, encode_classes, group_means
+from stats.checks import Matrix, encode_classes
 from stats.errors import InputError
 
 _PAPER_CONCEPTS = 18
+_SPACES = ("fars", "random")
 
 
-def _counts(design: Design, settings: Settings) -> list[int]:
-    """The paper's numbers of concepts to leave out, scaled from its 18 to the design's."""
-    counts = {count * len(design.concepts) // _PAPER_CONCEPTS for count in settings.left_out}
-    if max(counts) < 2:
+class _Split(NamedTuple):
+    left_out: int
+    number: int
+    left: Design
+    """Of the concepts that are left out."""
+    is_left: RowMask
+
+    def labels(self, protocol: str, space: str) -> dict[str, Any]:
+        return {
+            "left_out": self.left_out,
+            "split": self.number,
+            "protocol": protocol,
+            "space": space,
+        }
+
+
+def _splits(design: Design, settings: Settings) -> Iterator[_Split]:
+    """The paper's numbers of concepts to leave out are scaled from its 18 to the design's."""
+    concepts = len(design.concepts)
+    counts = {count * concepts // _PAPER_CONCEPTS for count in settings.left_out} - {0, 1}
+    if not counts:
         raise InputError("it needs at least four concepts")
-    return sorted(counts - {0, 1})
-
-
-def _splits(
-    design: Design, count: int, settings: Settings
-) -> Iterator[tuple[int, Design, RowMask]]:
-    rng = np.random.default_rng([settings.seed, count])
-    for split in range(settings.splits):
-        left, is_left = design.only(rng.choice(len(design.concepts), count, replace=False))
-        yield split, left, is_left
+    for count in sorted(counts):
+        rng = np.random.default_rng([settings.seed, count])
+        for number in range(settings.splits):
+            yield _Split(count, number, *design.only(rng.choice(concepts, count, replace=False)))
 
 
 def paper_leave_out(x: np.ndarray, design: Design, settings: Settings) -> Findings:
     """Table 11, at the layer that was best for all the concepts."""
-    counts = _counts(design, settings)
     rows = []
-    for count in counts:
-        for split, left, is_left in _splits(design, count, settings):
-            features = concept_coordinates(x, design, ~is_left, settings.k)[is_left]
-            rho = label_rho(features, left.concept)
-            concept = encode_classes(left.concept, len(features))
-            (accuracy,) = probe_accuracy(features, [concept], left.form, settings)
-            labels = {"left_out": count, "split": split, "protocol": "paper", "space": "fars"}
-            rows += [
-                labels | {"metric": "concept_rsa", "value": rho.rho, "ceiling": rho.ceiling},
-                labels | {"metric": "probe", "value": accuracy},
-            ]
+    for split in _splits(design, settings):
+        features = concept_coordinates(x, design, ~split.is_left, settings.k)[split.is_left]
+        rho = label_rho(features, split.left.concept)
+        concept = encode_classes(split.left.concept, len(features))
+        (accuracy,) = probe_accuracy(features, [concept], split.left.form, settings)
+        labels = split.labels("paper", "fars")
+        rows.append(labels | {"metric": "concept_rsa", "value": rho.rho, "ceiling": rho.ceiling})
+        rows.append(labels | {"metric": "probe", "value": accuracy})
     table = pd.DataFrame(rows).assign(features="trained")
-    most = table[(table["left_out"] == counts[-1]) & (table["metric"] == "concept_rsa")]
+    most = where(table, left_out=table["left_out"].max(), metric="concept_rsa")
     return Findings({"leave_out": table}, {"paper/left_out_rsa": single(most["value"].mean())})
 
 
@@ -65,54 +80,48 @@ def _views(
     activations: Activations,
     design: Design,
     is_left: RowMask,
-    choices: dict[Fold, Choice],
+    choices: Choices,
     random: Mapping[int, Matrix],
-) -> dict[str, list[tuple[Fold, Matrix]]]:
+) -> dict[str, Views]:
     """The left-out rows in a subspace that has seen neither their concepts nor the hidden form.
 
     `random` has every row's coordinates in a random subspace, for each chosen layer.
     """
 
     @cache  # folds that hide one form often choose one layer too
-    def coordinates(layer: int, hidden_form: int) -> tuple[Matrix, Matrix]:
+    def coordinates(layer: int, hidden_form: int) -> dict[str, Matrix]:
         x, drawn = activations[:, layer], random[layer]
         fitted = ~is_left & (design.form != hidden_form)
         fars = stats.centroid_pca(x[fitted], design.concept[fitted]).project(x[is_left])
-        concept = np.unique(design.concept[fitted], return_inverse=True)[1]
-        centred = drawn[is_left] - group_means(drawn[fitted], concept).mean(axis=0)
+        centred = drawn[is_left] - centroid_mean(drawn, design, fitted)
         rank = min(fars.shape[1], drawn.shape[1])
-        return fars[:, :rank], centred[:, :rank]
+        return {"fars": fars[:, :rank], "random": centred[:, :rank]}
 
-    views: dict[str, list[tuple[Fold, Matrix]]] = {"fars": [], "random": []}
-    for fold, choice in choices.items():
-        for space, found in zip(views, coordinates(choice.layer, fold.hidden_form), strict=True):
-            views[space].append((fold, found))
-    return views
+    found = {fold: coordinates(at.layer, fold.hidden_form) for fold, at in choices.items()}
+    return {space: {fold: found[fold][space] for fold in found} for space in _SPACES}
 
 
 def _split_scores(
     activations: Activations,
     design: Design,
-    split: tuple[Design, RowMask],
-    choices: dict[Fold, Choice],
+    split: _Split,
+    choices: Choices,
     random: Mapping[int, Matrix],
     settings: Settings,
 ) -> dict[str, dict[str, Score]]:
     """By space and metric."""
-    left, is_left = split
-    scored = {fold: choices[fold] for fold in folds(left, hide_form=True)}
+    scored = {fold: choices[fold] for fold in folds(split.left, hide_form=True)}
     return {
-        space: fold_scores.score_views(left, views, replace(settings, permutations=0))
-        for space, views in _views(activations, design, is_left, scored, random).items()
+        space: score_views(split.left, views, replace(settings, permutations=0))
+        for space, views in _views(activations, design, split.is_left, scored, random).items()
     }
 
 
 def controlled_leave_out(
-    features: Features, design: Design, choices: dict[Fold, Choice], settings: Settings, name: str
+    features: Features, design: Design, choices: Choices, settings: Settings, name: str
 ) -> Findings:
     """Each fold reads the layer that it chose, and only pairs across instances are scored."""
-    counts, width = _counts(design, settings), features.neurons.shape[2]
-    splits = [(count, *split) for count in counts for split in _splits(design, count, settings)]
+    splits, width = list(_splits(design, settings)), features.neurons.shape[2]
     rng, rank = np.random.default_rng(settings.seed), min(settings.k, width)
     bases = np.concatenate([stats.random_basis(rank, width, seed=rng) for _ in splits])
     drawn = {
@@ -120,28 +129,22 @@ def controlled_leave_out(
         for layer in {choice.layer for choice in choices.values()}
     }
     randoms = [{layer: parts[at] for layer, parts in drawn.items()} for at in range(len(splits))]
-    found = each(
-        _split_scores,
-        (
-            (features.rotated, design, split[2:], choices, random, settings)
-            for split, random in zip(splits, randoms, strict=True)
-        ),
-    )
-    rows = []
-    by_concept = []
-    for (count, split, left, _), spaces in zip(splits, found, strict=True):
+    jobs = [
+        (features.rotated, design, split, choices, random, settings)
+        for split, random in zip(splits, randoms, strict=True)
+    ]
+    rows, by_concept = [], []
+    for split, spaces in zip(splits, each(_split_scores, jobs), strict=True):
         for space, scores in spaces.items():
-            labels = {"left_out": count, "split": split, "protocol": "held_out", "space": space}
             for metric, score in scores.items():
-                mean = score.values.mean()
-                rows.append(labels | {"metric": metric, "value": mean, "ceiling": score.ceiling})
-            if count == counts[-1]:
-                values = zip(left.concepts, scores["concept_rsa"].values, strict=True)
+                found = {"metric": metric, "value": score.values.mean(), "ceiling": score.ceiling}
+                rows.append(split.labels("held_out", space) | found)
+            if split.left_out == splits[-1].left_out:
+                values = zip(split.left.concepts, scores["concept_rsa"].values, strict=True)
                 by_concept += [(space, concept, value) for concept, value in values]
     means = pd.DataFrame(by_concept, columns=["space", "concept", "value"])
     means = means.groupby(["space", "concept"])["value"].mean()
     evidence = {
-        f"{name}/left_out_{space}": Measure(means[space].to_numpy(), null=0.0)
-        for space in ("fars", "random")
+        f"{name}/left_out_{space}": Measure(means[space].to_numpy(), null=0.0) for space in _SPACES
     }
     return Findings({"leave_out": pd.DataFrame(rows).assign(features=name)}, evidence)

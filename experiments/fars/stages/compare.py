@@ -48,7 +48,7 @@ def _side(run: RunFolder, design: Design, settings: Settings) -> Side:
         for name in [name for name in array_stages.ARRAYS if name in set(table["features"])]:
             activations = trained if name == "trained" else array_stages.activations(run, name)
             choices = read_choices(table, core, name)
-            views[name] = dict(fars_views(activations[rows], core, choices, settings.k))
+            views[name] = fars_views(activations[rows], core, choices, settings.k)
     return Side(trained[:, best_layer(run.table("subspace"))].astype(float), views)
 
 

@@ -25,7 +25,7 @@ from experiments.fars.geometry import (
     unseen_concepts,
 )
 from experiments.fars.geometry.features import Features
-from experiments.fars.geometry.folds import Choice, choose, concept_coordinates, folds
+from experiments.fars.geometry.folds import Choice, choose, folds
 from experiments.run_folder.files import where
 from llm_bridge.triform import build_triform
 from stats.inference import shuffles
@@ -102,10 +102,9 @@ def refitted_by_plain_loops(x, labels, hide_form):
 @pytest.mark.parametrize("hide_form", [False, True])
 def test_held_out_scores_and_their_null_equal_a_plain_refit(hide_form):
     x = World("planted", 0, design=SMALL).activations[:, 0]
-    views = [
-        (fold, concept_coordinates(x, SMALL, fold.fitted(SMALL), 3))
-        for fold in folds(SMALL, hide_form=hide_form)
-    ]
+    views = controlled_subspaces.fars_views(
+        x[:, None], SMALL, fixed_choices(SMALL, hide_form=hide_form)
+    )
     scores = fold_scores.score_views(SMALL, views, SETTINGS)
     observed = {metric: score.values.mean() for metric, score in scores.items()}
     assert observed == pytest.approx(refitted_by_plain_loops(x, SMALL.concept, hide_form))
@@ -169,8 +168,8 @@ def test_left_out_concepts_are_scored_in_a_subspace_that_has_not_seen_their_form
         unseen_concepts._views(y, d, is_left, fixed_choices(d), {0: y[:, 0, :5]})["fars"]
         for y in (x, changed)
     )
-    for (fold, first), (_, second) in zip(before, after, strict=True):
-        assert np.allclose(first, second) == (fold.hidden_form == 0)
+    for fold, first in before.items():
+        assert np.allclose(first, after[fold]) == (fold.hidden_form == 0)
 
 
 def test_the_peak_is_found_only_in_the_middle():
@@ -205,7 +204,7 @@ def test_the_two_readings_of_an_agnostic_neuron():
 
 def test_a_model_beside_a_copy_of_itself_is_at_its_ceiling():
     x = World("weak", 0, design=SMALL).activations
-    views = dict(controlled_subspaces.fars_views(x, SMALL, fixed_choices(SMALL)))
+    views = controlled_subspaces.fars_views(x, SMALL, fixed_choices(SMALL))
     side = alignment.Side(x[:, 0], {"trained": views})
     table = alignment.align(side, side, SMALL, SETTINGS).tables["alignment"]
     np.testing.assert_allclose(table["value"], table["ceiling"])
