@@ -15,44 +15,30 @@ from experiments.console import note
 from experiments.tools.bench.contest import Setup, run_contest
 from jax_rasp.runtime.devices import choose_device, using
 
-# Each contest's module. One is imported only when it runs.
-_EVERYWHERE = {
-    "patching": "language",
-    "extraction": "language",
-    "single_edits": "language",
-    "steering": "language",
-    "swap_map": "maps",
-    "heads": "maps",
-    "rsa": "statistics",
-    "ridge": "statistics",
-    "probes": "decoders",
-    "training": "decoders",
-    "labels": "decoders",
-}
-_ON_CPU = {"learned": "learned"}  # it needs a trained model
-_COMMANDS = dict.fromkeys(
-    [
-        "ask_200",
-        "ask_2000",
-        "ask_20000",
-        "analysis",
-        "llm_patch",
-        "llm_study",
-        "rasp_probe",
-        "rasp_interchange",
+# By module. One is imported only when a contest of its own runs.
+_MODULES = {
+    "commands": [
+        *("ask_200", "ask_2000", "ask_20000"),
+        *("analysis", "llm_patch", "llm_study"),
+        *("rasp_probe", "rasp_interchange"),
     ],
-    "commands",
-)
-_ON_GPU = {"study": "language", "ask": "maps", "paper_training": "decoders"}
-CONTESTS = _EVERYWHERE | _ON_CPU | _COMMANDS | _ON_GPU
-GPU_CONTESTS = [*_EVERYWHERE, *_ON_GPU]
+    "learned": ["learned"],
+    "language": ["patching", "extraction", "single_edits", "steering", "study"],
+    "maps": ["swap_map", "heads", "ask"],
+    "statistics": ["rsa", "ridge"],
+    "decoders": ["probes", "training", "labels", "paper_training"],
+}
+CONTESTS = {name: module for module, names in _MODULES.items() for name in names}
+# The others need a trained model, or time a command on a CPU.
+GPU_CONTESTS = [name for name in CONTESTS if CONTESTS[name] not in ("commands", "learned")]
 
 _DISTRIBUTIONS = {"TransformerLens": "transformer-lens", "a SciPy loop": "scipy"}
 
 
 def cpu_contests(*, small: bool) -> list[str]:
     """A whole command at the smoke size would time little but its imports."""
-    return [*([] if small else _COMMANDS), *_ON_CPU, *_EVERYWHERE]
+    left_out = ["study", "ask", "paper_training", *(_MODULES["commands"] if small else [])]
+    return [name for name in CONTESTS if name not in left_out]
 
 
 def describe_hardware(device: str) -> str:

@@ -34,6 +34,11 @@ class Setup:
         """A GPU's machine may have no network."""
         return self.small or not self.on_cpu
 
+    @property
+    def product_size(self) -> int:
+        """Of two square matrices whose product keeps the device busy."""
+        return 128 if self.small else 2048 if self.on_cpu else 8192
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -48,17 +53,13 @@ class Entry:
     """Of the runs so far, for work that has a process of its own."""
 
 
-class UnavailableError(Exception):
-    """A peer is not at hand. The message says why."""
-
-
 @dataclass(frozen=True)
 class Peer:
     """Another tool's entry. `target` is how many times faster ours should be."""
 
     name: str
     prepare: Callable[[], Entry]
-    """Raises ModuleNotFoundError or UnavailableError where the peer is not at hand."""
+    """Raises ModuleNotFoundError where the peer is not installed."""
     target: float = np.nan
 
 
@@ -136,8 +137,6 @@ def run_contest(contest: Contest, repeats: int | None) -> Iterator[Row]:
             entries[peer.name] = entry
         except ModuleNotFoundError as error:
             absent[peer.name] = f"{error.name} is not installed"
-        except UnavailableError as error:
-            absent[peer.name] = str(error)
         except Exception as error:  # such as a missing compiler. The other rows still count.
             absent[peer.name] = f"failed: {error!r:.100}"
     seconds: dict[str, list[float]] = {name: [] for name in entries}
@@ -163,10 +162,6 @@ def run_contest(contest: Contest, repeats: int | None) -> Iterator[Row]:
             continue
         row |= _agreement(answers["subspan"], answers[peer.name], contest)
         row |= _spread("peer", first[peer.name], seconds[peer.name])
-        row |= {
-            "peer_share": entries[peer.name].share,
-            "ratio": row["peer_seconds"] / row["our_seconds"],
-            "peer_gigabytes": entries[peer.name].peak_bytes() / 1e9,
-            "tolerance": contest.tolerance,
-        }
+        row |= {"peer_share": entries[peer.name].share, "tolerance": contest.tolerance}
+        row["ratio"] = row["peer_seconds"] / row["our_seconds"]
         yield row | {"result": _verdict(row, contest)}

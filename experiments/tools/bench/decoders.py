@@ -15,6 +15,7 @@ from experiments.method.penalties import STRENGTHS, fit_probes
 from experiments.rasp.method.subject import Subject
 from experiments.rasp.plans.plan import Plan, make_plan
 from experiments.tools.bench.contest import Contest, Entry, Peer, Setup, product_rate
+from experiments.tools.bench.torch_decoder import trainer
 from jax_rasp.decoder.batches import training_batches
 from jax_rasp.decoder.optimizer import NEWTON_SCHULZ_STEPS
 from jax_rasp.decoder.precision import training_precision
@@ -41,24 +42,16 @@ def _count(setup: Setup, preset: str = "quick", steps: int | None = None) -> Pla
 
 def _step_flops(settings: DecoderSettings) -> float:
     """The matrix products of one step: forward, twice that backward, and Muon's."""
-    width, seq = settings.decoder.width, settings.data.train_length - 1
-    sides = (
-        3 * width,
-        width,
-        settings.decoder.mlp_ratio * width,
-        settings.decoder.mlp_ratio * width,
-    )
-    token = (
-        settings.decoder.depth * width * (sum(sides) + 2 * seq) + width * settings.data.vocab_size
-    )
-    muon = NEWTON_SCHULZ_STEPS * sum(2 * width**2 * (2 * side + width) for side in sides)
-    return 6 * token * seq * settings.training.batch_size + (
-        settings.decoder.depth * muon if settings.training.muon else 0
-    )
+    depth, width = settings.decoder.depth, settings.decoder.width
+    hidden, seq = settings.decoder.mlp_ratio * width, settings.data.train_length - 1
+    sides = (3 * width, width, hidden, hidden)
+    token = depth * width * (sum(sides) + 2 * seq) + width * settings.data.vocab_size
+    muon = depth * NEWTON_SCHULZ_STEPS * sum(2 * width**2 * (2 * side + width) for side in sides)
+    return 6 * token * seq * settings.training.batch_size + (muon if settings.training.muon else 0)
 
 
 def _jax_rate(settings: DecoderSettings, setup: Setup) -> float:
-    size = 128 if setup.small else 2048 if setup.on_cpu else 8192
+    size = setup.product_size
     square = jax.random.normal(jax.random.key(0), (size, size), training_precision(settings).dtype)
     return product_rate(lambda: jnp.matmul(square, square).block_until_ready(), size)
 
@@ -74,8 +67,6 @@ def _training(setup: Setup, preset: str, steps: int) -> Contest:
         return np.array(jax.device_get([stepper.step(batch) for batch in batches]))
 
     def pytorch(compiled: bool) -> Entry:
-        from experiments.tools.bench.torch_decoder import trainer
-
         run = trainer(settings, start.params, setup.device, compiled=compiled)
         return Entry(partial(run, batches))
 

@@ -15,11 +15,10 @@ from experiments.fars.stages.model_stages import ModelStages
 from experiments.language_models.language_model import Loaded
 from experiments.language_models.loading import evenly_spaced
 from experiments.language_models.steering import FoundSubspace
-from experiments.tools.bench import hook_peers
+from experiments.tools.bench import peers
 from experiments.tools.bench.contest import Contest, Entry, Peer, Setup
 from experiments.tools.bench.subjects import gpt2, logit_tolerance, random_model, torch_rate
 from llm_bridge.forward.generation import continue_prompts
-from llm_bridge.forward.state import input_device
 from llm_bridge.last_token import extract, patched_logits, read_last_tokens
 from llm_bridge.loading.models import find_blocks, text_config, tokenize
 from llm_bridge.model import HookedModel
@@ -47,22 +46,18 @@ def patching(setup: Setup) -> Contest:
     clean = read_last_tokens(hooked, prompts)[:, layers]
     noise = np.random.default_rng(setup.seed).normal(size=clean.shape)
     vectors = (clean + 0.3 * noise * clean.std(axis=-1, keepdims=True)).astype(np.float32)
-    on_device = torch.from_numpy(vectors).to(input_device(model), model.dtype)
 
     def ours() -> list[np.ndarray]:
         edits = [Edit.swap(Site(layer), vectors[:, at]) for at, layer in enumerate(layers.tolist())]
         found = dict(hooked.logits(Inputs.at_last_tokens(prompts), edits))
         return [found[prompt][:, 0].cpu().numpy() for prompt in range(count)]
 
-    def peer(make: Callable[[], hook_peers.Forward], size: int) -> Entry:
-        run = partial(hook_peers.patch_in_batches, make(), size=size)
-        return Entry(
-            partial(run, prompts, layers, on_device),
-            warm_up=partial(run, prompts[:1], layers[:size], on_device[:1]),
-        )
-
+    swaps = [
+        peers.Swap(Site(layer), -1, vectors[:, at]) for at, layer in enumerate(layers.tolist())
+    ]
+    entry = partial(peers.swapping, model=model, prompts=prompts, swaps=swaps)
     # On a CPU, 32 copies of a prompt already fill the matrix units.
-    batch = min(len(layers), 32 if setup.on_cpu else len(layers))
+    size = 32 if setup.on_cpu else len(layers)
     config, block = text_config(model), _block_flops(find_blocks(model)[0])
     passes = depth * sum(map(len, prompts)) + count * (depth - 1 - layers).sum()
     head = 2 * config.hidden_size * config.vocab_size * count * len(layers)
@@ -71,22 +66,15 @@ def patching(setup: Setup) -> Contest:
         f"{len(set(layers))} layers × {each} variants",
         ours=Entry(ours),
         peers=[
-            Peer("nnsight", partial(peer, partial(hook_peers.nnsight_forward, model), batch), 20),
+            Peer("nnsight", lambda: entry(peers.nnsight_forward(model), size=size), 20),
             Peer(
                 "TransformerLens",
-                partial(peer, partial(hook_peers.lens_forward, model, tokenizer), batch),
+                lambda: entry(peers.lens_forward(model, tokenizer), size=size),
                 20,
             ),
-            Peer(
-                "a forward a variant", partial(peer, lambda: hook_peers.hooks_forward(model), 1), 60
-            ),
+            Peer("a forward a variant", lambda: entry(peers.hooks_forward(model), size=1), 60),
         ],
-        tolerance=logit_tolerance(
-            model,
-            hook_peers.patch_in_batches(
-                hook_peers.hooks_forward(model), prompts[:1], layers[:1], on_device[:1], 1
-            ),
-        ),
+        tolerance=logit_tolerance(model, peers.plain_logits(model, prompts[0])),
         flops=block * passes + head,
         rate=partial(torch_rate, model, setup),
     )
@@ -106,8 +94,8 @@ def extraction(setup: Setup) -> Contest:
         size=f"{len(texts)} stimuli, {tokens:,} tokens",
         ours=entry(partial(read_last_tokens, HookedModel(model))),
         peers=[
-            Peer("a forward a text", lambda: entry(partial(hook_peers.extract_by_hooks, model)), 3),
-            Peer("nnsight", lambda: entry(hook_peers.nnsight_extractor(model)), 1),
+            Peer("a forward a text", lambda: entry(partial(peers.extract_by_hooks, model)), 3),
+            Peer("nnsight", lambda: entry(peers.nnsight_extractor(model)), 1),
         ],
         tolerance=logit_tolerance(model, extract(model, tokenizer, texts[:4])),
         flops=_block_flops(blocks) * tokens - spared,
@@ -125,7 +113,7 @@ def single_edits(setup: Setup) -> Contest:
 
     def batched_hook() -> np.ndarray:
         prompts = tokenizer(texts).input_ids
-        return hook_peers.patch_each_text(model, prompts, layer, vectors)
+        return peers.patch_each_text(model, prompts, layer, vectors)
 
     return Contest(
         size=f"{len(texts)} texts of 5 to 9 tokens, with one edit each",
@@ -172,10 +160,9 @@ def study(setup: Setup) -> Contest:
         )
     stages = ModelStages(Loaded(model, tokenizer, "random-llama"), options, load_design(options))
 
-    def ours() -> np.ndarray:
+    def ours() -> None:
         with tempfile.TemporaryDirectory() as folder:
             run_study(stages, Path(folder))
-        return np.empty(0)
 
     return Contest(
         size=f"a Llama of {model.num_parameters():,} random weights, in {stages.source.dtype}",

@@ -1,6 +1,6 @@
 """The contest on learned directions: one for each layer and position of Pythia-70m."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -11,11 +11,9 @@ from experiments.ask.method.choices import Choices
 from experiments.ask.method.design import FIT, TEST, BySite
 from experiments.ask.method.learned import LearnedSubspaces, search_rows
 from experiments.ask.question import read_study_table
-from experiments.tools.bench.agreement import agreement_table
+from experiments.tools.bench import peers
 from experiments.tools.bench.contest import Contest, Entry, Peer, Setup
-from experiments.tools.bench.hook_peers import with_two_logits
-from experiments.tools.bench.search_peers import Budget, Pairs, Search, lens_search, pyvene_search
-from experiments.tools.bench.subjects import pythia
+from experiments.tools.bench.subjects import agreement_table, pythia
 from llm_bridge.forward.state import input_device
 from llm_bridge.loading.models import Model, Tokenizer
 from llm_bridge.model import HookedModel
@@ -27,9 +25,6 @@ Directions = dict[tuple[int, Site], Basis]
 """By position and site."""
 
 _POSITIONS = (1, 2, 3, 4)  # from the subject to the last word
-# The cheapest of some twenty tried that comes within the tolerance of our held-out effect.
-_BUDGET = Budget(pairs=172, epochs=1, batch=4, rate=0.004)
-_SMOKE_BUDGET = Budget(pairs=4, epochs=1, batch=4, rate=0.1)
 
 
 class AgreementMap:
@@ -89,12 +84,14 @@ class AgreementMap:
             }
         return found
 
-    def pairs(self) -> Pairs:
-        """Those that `learn` is given."""
+    def pairs(self, count: int) -> peers.SearchPairs:
+        """The first of those that `learn` is given."""
         ids = torch.tensor(self._choices.prompts, device=input_device(self._hooked.module))
-        rows = search_rows(self._design)
+        rows = search_rows(self._design)[:count]
         sources = self._design.sources[rows]
-        return Pairs(ids[rows], ids[sources], ids.new_tensor(self._design.labels[sources]))
+        return peers.SearchPairs(
+            ids[rows], ids[sources], ids.new_tensor(self._design.labels[sources])
+        )
 
     def held_out_effect(self, directions: Directions) -> float:
         """The mean over the places, on the test groups. 1 reverses the model's choice."""
@@ -107,32 +104,25 @@ class AgreementMap:
         return float(np.mean(effects))
 
 
-def search_each(
-    search: Search, places: Sequence[tuple[int, Site]], pairs: Pairs, budget: Budget
-) -> Directions:
-    return {(at, site): search(site.layer, at, pairs, budget) for at, site in places}
-
-
 def learned(setup: Setup) -> Contest:
     model, tokenizer = pythia(setup)
     texts = 24 if setup.small else 400
     subject = AgreementMap(model, tokenizer, texts, setup.seed)
-    narrow = with_two_logits(model, subject.words)
+    narrow = peers.with_two_logits(model, subject.words)
 
-    def peer(make: Callable[[], Search]) -> Entry:
-        pairs, budget = subject.pairs(), _SMOKE_BUDGET if setup.small else _BUDGET
-        run = partial(search_each, make(), pairs=pairs)
-        budget = budget._replace(pairs=min(budget.pairs, len(pairs.bases)))  # another seed's split
-        whole = partial(run, subject.places, budget=budget)
-        return Entry(whole, warm_up=partial(run, subject.places[:1], budget=_SMOKE_BUDGET))
+    def entry(search: peers.Search) -> Entry:
+        def run(places: Sequence[tuple[int, Site]], pairs: peers.SearchPairs) -> Directions:
+            return {(at, site): search(site.layer, at, pairs) for at, site in places}
 
-    lens = partial(lens_search, narrow, tokenizer)
+        few, every = subject.pairs(4), subject.pairs(peers.SEARCH_PAIRS)
+        return Entry(partial(run, subject.places, every), partial(run, subject.places[:1], few))
+
     return Contest(
         size=f"{texts} texts of 5 tokens, {len(subject.places)} sites",
         ours=Entry(subject.learn),
         peers=[
-            Peer("TransformerLens", partial(peer, lens), 20),
-            Peer("pyvene", partial(peer, partial(pyvene_search, narrow)), 20),
+            Peer("TransformerLens", lambda: entry(peers.lens_search(narrow, tokenizer)), 20),
+            Peer("pyvene", lambda: entry(peers.pyvene_search(narrow)), 20),
             Peer("our closed form alone", lambda: Entry(partial(subject.learn, refine=False))),
         ],
         score=subject.held_out_effect,

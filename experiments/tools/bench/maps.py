@@ -1,77 +1,25 @@
 """The contests on the work of `ask`: its map of swaps, every head, and a whole study."""
 
 import tempfile
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
-from itertools import groupby
 
 import numpy as np
-import torch
-from jaxtyping import Float, Int
-from torch import Tensor
 
 from experiments.api.ask import ask as run_ask
 from experiments.ask.method.choices import Choices
-from experiments.tools.bench import hook_peers
-from experiments.tools.bench.agreement import agreement_table
+from experiments.tools.bench import peers
 from experiments.tools.bench.contest import Contest, Entry, Peer, Setup
-from experiments.tools.bench.subjects import gpt2, logit_tolerance, random_model
-from llm_bridge.forward.state import input_device
+from experiments.tools.bench.subjects import agreement_table, gpt2, logit_tolerance, random_model
 from llm_bridge.loading.models import tokenize
 from llm_bridge.model import HookedModel
 from llm_bridge.triform import build_triform
 from stats.edits import Edit, Site
 from stats.inputs import Inputs
-from stats.subspace import Basis, random_basis
+from stats.subspace import random_basis
 
 _CPU_ROWS, _GPU_ROWS = 48, 1536  # in a peer's batch: more are no faster
-
-
-@dataclass(frozen=True)
-class _Swap:
-    """From each text's source, at one site and position: the whole vector, or a subspace."""
-
-    site: Site
-    position: int
-    source: Float[np.ndarray, "text width"]
-    basis: Basis | None
-
-
-def _write(rows: slice, swaps: Sequence[_Swap], text: int, hidden: Tensor) -> None:
-    """One swap for each of the rows, all by one indexed write."""
-    width = swaps[0].source.shape[1]
-    slices = hidden.flatten(2).unflatten(2, (-1, width))  # a block has one slice
-    index = (
-        list(range(rows.start, rows.stop)),
-        [swap.position for swap in swaps],
-        [swap.site.head or 0 for swap in swaps],
-    )
-    x, source = slices[index], hidden.new_tensor(np.stack([swap.source[text] for swap in swaps]))
-    directions = [np.zeros(width) if swap.basis is None else swap.basis[0] for swap in swaps]
-    direction = hidden.new_tensor(np.stack(directions))
-    partly = x + ((source - x) * direction).sum(dim=1, keepdim=True) * direction
-    slices[index] = torch.where(direction.any(dim=1, keepdim=True), partly, source)
-
-
-@torch.no_grad()
-def _margins_in_batches(
-    forward: hook_peers.Forward, ids: Int[Tensor, "text seq"], swaps: Sequence[_Swap], size: int
-) -> Float[np.ndarray, "text swap"]:
-    """One copy of the text for each swap, `size` of them a pass. The swaps' layers ascend."""
-    logits = []
-    for text, tokens in enumerate(ids):
-        for start in range(0, len(swaps), size):
-            writes: dict[hook_peers.Place, hook_peers.Write] = {}
-            rows = slice(0, 0)
-            for site, of_layer in groupby(
-                swaps[start : start + size], lambda swap: (swap.site.layer, swap.site.part)
-            ):
-                here = list(of_layer)
-                rows = slice(rows.stop, rows.stop + len(here))
-                writes[site] = partial(_write, rows, here, text)
-            logits.append(forward(tokens.repeat(rows.stop, 1), writes))
-    return -torch.cat(logits).float().diff().reshape(len(ids), -1).cpu().numpy()
 
 
 def _swapping(setup: Setup, part: str, count: int, target: float) -> Contest:
@@ -87,7 +35,7 @@ def _swapping(setup: Setup, part: str, count: int, target: float) -> Contest:
     x = hooked.read(Inputs.at_last_tokens(prompts).marked_everywhere(), sites)
     sources = {site: np.roll(x[site].reshape(count, length, -1), 1, axis=0) for site in sites}
     swaps = [
-        _Swap(site, position, sources[site][:, position], basis)
+        peers.Swap(site, position, sources[site][:, position], basis)
         for site in sites
         for position in positions
         for basis in bases
@@ -104,30 +52,23 @@ def _swapping(setup: Setup, part: str, count: int, target: float) -> Contest:
             found[:, here] = there.margins(hooked, np.arange(count), edits).T
         return found
 
-    narrow = hook_peers.with_two_logits(model, [answer, foil])
-    ids = torch.tensor(prompts[: max(1, count // 4)], device=input_device(model))
-    size = _CPU_ROWS if setup.on_cpu else _GPU_ROWS
-
-    def peer(make: Callable[[], hook_peers.Forward]) -> Entry:
-        run = partial(_margins_in_batches, make(), size=size)
-        return Entry(
-            partial(run, ids, swaps), partial(run, ids[:1], swaps[:size]), len(ids) / count
-        )
-
-    with torch.no_grad():
-        tolerance = logit_tolerance(model, narrow(ids).logits.float().cpu().numpy())
+    narrow = peers.with_two_logits(model, [answer, foil])
+    entry = partial(
+        peers.swapping,
+        model=narrow,
+        prompts=prompts[: max(1, count // 4)],
+        swaps=swaps,
+        size=_CPU_ROWS if setup.on_cpu else _GPU_ROWS,
+        answer=lambda logits: logits[..., 0] - logits[..., 1],
+    )
     return Contest(
         size=f"{count} texts of {length} tokens, {len(swaps)} swaps each",
         ours=Entry(ours),
         peers=[
-            Peer("nnsight", partial(peer, partial(hook_peers.nnsight_forward, narrow)), target),
-            Peer(
-                "TransformerLens",
-                partial(peer, partial(hook_peers.lens_forward, narrow, tokenizer)),
-                target,
-            ),
+            Peer("nnsight", lambda: entry(peers.nnsight_forward(narrow)), target),
+            Peer("TransformerLens", lambda: entry(peers.lens_forward(narrow, tokenizer)), target),
         ],
-        tolerance=tolerance,
+        tolerance=logit_tolerance(model, peers.plain_logits(narrow, prompts[0])),
     )
 
 
@@ -154,13 +95,12 @@ def ask(setup: Setup) -> Contest:
     prefers_second = (margins()[0] < 0).astype(int)
     table = table.assign(answer=words[prefers_second], foil=words[1 - prefers_second])
 
-    def ours() -> np.ndarray:
+    def ours() -> None:
         with tempfile.TemporaryDirectory(dir=setup.scratch) as folder:
             preset, at = ("smoke", "last") if setup.small else ("quick", None)
             result = run_ask(table, model, tokenizer, at=at, out=folder, preset=preset)
         if "subspace" not in set(result.sites["measure"]):
             raise RuntimeError("Nothing was swapped, so the time would mean nothing.")
-        return np.empty(0)
 
     return Contest(
         size=f"{len(table)} texts, a Llama of {model.num_parameters():,} random weights",

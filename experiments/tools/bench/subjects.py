@@ -1,8 +1,11 @@
-"""The language models that are benchmarked. Those with random weights need no download."""
+"""What is benchmarked: language models, with random weights where nothing may be downloaded, and
+tables of any size about the number of a sentence's subject. Their words are model-written."""
 
+from itertools import product
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import torch
 from tokenizers import Tokenizer, decoders, pre_tokenizers, trainers
 from tokenizers.models import BPE
@@ -19,8 +22,35 @@ PYTHIA = "EleutherAI/pythia-70m"
 
 _VOCAB = 600
 _TINY = {"vocab_size": _VOCAB, "hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4}
+_SUBJECTS = """
+    key book car door table girl boy dog cat house road player doctor teacher student farmer bird
+    horse chair window picture letter paper machine engine ship train truck stone tree flower
+    bottle plate ball coin song game rule file page writer driver worker officer artist singer
+    lawyer soldier
+"""
+_PLACES = """
+    wall river gate bridge garden kitchen station market school church office hill lake park
+    street tower bank beach forest field store hotel castle camp yard hall shop farm village city
+    island valley fence desk bed floor roof pool stage museum
+"""
+_PREPOSITIONS = ("near", "by", "behind", "beside", "under", "outside")
 
 Loaded = tuple[models.Model, models.Tokenizer]
+
+
+def agreement_table(texts: int, seed: int) -> pd.DataFrame:
+    """Pairs of five words each, as in "The key near the wall". A group is a subject."""
+    frames = list(product(_SUBJECTS.split(), _PREPOSITIONS, _PLACES.split()))
+    rows = []
+    for pair in np.random.default_rng(seed).permutation(len(frames))[: texts // 2]:
+        subject, preposition, place = frames[pair]
+        for label, noun, answer, foil in (
+            ("singular", subject, "is", "are"),
+            ("plural", f"{subject}s", "are", "is"),
+        ):
+            text = f"The {noun} {preposition} the {place}"
+            rows.append((text, label, pair, subject, answer, foil))
+    return pd.DataFrame(rows, columns=["text", "label", "pair", "group", "answer", "foil"])
 
 
 def triform_tokenizer() -> models.Tokenizer:
@@ -71,7 +101,7 @@ def logit_tolerance(model: models.Model, values: np.ndarray) -> float:
 
 
 def torch_rate(model: models.Model, setup: Setup) -> float:
-    size = 128 if setup.small else 2048 if setup.on_cpu else 8192
+    size = setup.product_size
     square = torch.randn(size, size, dtype=model.dtype, device=input_device(model))
     out = torch.empty_like(square)
     return product_rate(lambda: torch.mm(square, square, out=out)[0, 0].item(), size)

@@ -1,18 +1,20 @@
 """The benchmark's bookkeeping, with a made-up clock. Nothing here depends on speed."""
 
+import time
+from contextlib import suppress
 from itertools import count
 
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
 import torch
 
-from experiments.run_folder.folder import Stage, open_run
-from experiments.tools.bench import contest, gpu_check, processes, turns
-from experiments.tools.bench.agreement import agreement_table
-from experiments.tools.bench.contest import Contest, Entry, Peer, run_contest
+from experiments.tools.bench import commands, contest, gpu_check
+from experiments.tools.bench.commands import Ending
+from experiments.tools.bench.contest import Contest, Entry, Peer, Setup, run_contest
+from experiments.tools.bench.subjects import agreement_table
 from tests.command_line import subspan, succeed
-from tests.experiments.tools.turn_stand_ins import behave_as_named, never_end
 
 
 def test_medians_ratios_and_verdicts(monkeypatch):
@@ -66,31 +68,27 @@ def test_where_answers_are_not_unique_only_a_peers_lead_is_a_difference():
     assert table[["peer_score", "repeats"]].to_numpy().tolist() == [[0.1, 2], [0.6, 2]]
 
 
-def test_a_command_runs_the_code_that_it_is_given_in_a_copy_of_its_folder(tmp_path):
+def test_a_command_runs_in_a_copy_of_its_folder_and_its_memory_is_measured(tmp_path, monkeypatch):
     start = tmp_path / "start"
-    (start / "tables").mkdir(parents=True)
-    (start / "tables" / "count").write_text("1")
+    start.mkdir()
+    (start / "count").write_text("1")
     (tmp_path / "cli.py").write_text(
         "import pathlib, sys, time\n"
-        "count = pathlib.Path(sys.argv[-1], 'tables', 'count')\n"
-        "count.write_text(count.read_text() + '1')\n"
+        "count = pathlib.Path(sys.argv[-1], 'count')\n"
+        "assert count.read_text() == '1'\n"
+        "count.write_text('2')\n"
         "held = b'x' * 200_000_000\n"
         "time.sleep(0.5)\n"
         "sys.exit('It broke.' if sys.argv[1] == 'break' else 0)\n"
     )
-
-    def entry(word):
-        return processes.command_entry(
-            tmp_path, [word], lambda tables: (tables / "count").read_text(), start
-        )
-
-    counting = entry("count")
-    assert [counting.run(), counting.run()] == ["11", "11"]
+    monkeypatch.setattr(commands, "CLI", tmp_path / "cli.py")
+    setup = Setup(small=True, device="cpu", seed=0, model=None, scratch=tmp_path)
+    counting = commands._timing("", ["count"], setup, start).ours
+    counting.run()
+    counting.run()
     assert 2e8 < counting.peak_bytes() < 3e8
     with pytest.raises(RuntimeError, match="status 1: It broke"):
-        entry("break").run()
-    with pytest.raises(contest.UnavailableError, match="needs a clone"):
-        processes.code_of("0" * 40, tmp_path)
+        commands._timing("", ["break"], setup, start).ours.run()
 
 
 def test_the_largest_table_of_agreement_has_distinct_texts():
@@ -99,11 +97,23 @@ def test_the_largest_table_of_agreement_has_distinct_texts():
 
 @pytest.mark.usefixtures("without_figures")
 def test_gpu_check_resumes_and_goes_on_after_a_failure(monkeypatch, tmp_path):
+    calls = []
+
+    def behave_as_named(name, log, seconds, cwd):
+        calls.append(name)
+        if name == "long" and calls.count(name) < 3:
+            (log.parent / name / f"checkpoint-{len(calls)}").mkdir(parents=True)
+            raise TimeoutError
+        if name == "stuck":
+            raise TimeoutError
+        return endings.get(name, Ending(0, "", 0))
+
     names = ["short", "long", "broken", "crashed", "stuck", "last"]
-    monkeypatch.setattr(gpu_check, "_pieces", lambda setup: dict.fromkeys(names, behave_as_named))
+    endings = {"broken": Ending(1, "RuntimeError: CUDA error", 0), "crashed": Ending(-9, "", 0)}
+    monkeypatch.setattr(gpu_check, "_pieces", lambda setup: {name: name for name in names})
+    monkeypatch.setattr(gpu_check, "run_python", behave_as_named)
     ends = [subspan("gpu-check", "--device=cpu", "--out", tmp_path / "run") for _ in range(5)]
     assert [end.status for end in ends] == [3, 3, 3, 1, 1]
-    calls = (tmp_path / "run/work/calls").read_text().split()
     assert calls == ["short", *["long"] * 3, "broken", "crashed", "stuck", "stuck", "last"]
     results = pd.read_csv(tmp_path / "run/tables/bench.csv").set_index("work")["result"]
     assert results[results == "ran"].index.tolist() == ["short", "long", "last"]
@@ -111,17 +121,23 @@ def test_gpu_check_resumes_and_goes_on_after_a_failure(monkeypatch, tmp_path):
     assert "It failed in broken, crashed and stuck." in ends[-1].out
 
     (tmp_path / "run/tables/parts/broken.csv").unlink()
-    monkeypatch.setattr(turns._Turn, "_outcome", lambda *_: "mended")
+    del endings["broken"]
     again = subspan("gpu-check", "--device=cpu", "--out", tmp_path / "run")
     assert "It failed in crashed and stuck." in again.out
 
 
-def test_a_turn_stops_a_piece_that_would_never_end(tmp_path):
-    pieces = dict.fromkeys(["first", "second"], never_end)
-    stage = Stage(name="", settings={}, seed=0, outputs=[])
-    with open_run(tmp_path, "gpu check") as run:
-        assert turns.take_turn(run, pieces, stage, seconds=0.2) == 1
-        assert "saved nothing" in run.table("parts/first")["result"].item()
+def test_a_process_that_would_never_end_is_killed_with_its_workers(tmp_path, monkeypatch):
+    log = tmp_path / "log"
+    program = "import os, time\nif worker := os.fork(): print(worker, flush=True)\ntime.sleep(60)"
+    # The time is up once the worker has started.
+    monkeypatch.setattr(time, "monotonic", lambda: log.stat().st_size if log.exists() else 0)
+    with pytest.raises(TimeoutError):
+        commands.run_python(["-c", program], log, seconds=0.5)
+    monkeypatch.undo()
+    with suppress(psutil.NoSuchProcess):
+        worker, deadline = psutil.Process(int(log.read_text())), time.monotonic() + 10
+        while worker.status() != psutil.STATUS_ZOMBIE:
+            assert time.monotonic() < deadline
 
 
 @pytest.mark.gpu

@@ -1,19 +1,21 @@
-"""Patching and extraction as an expert would write them with other tools.
+"""Swaps, extraction and alignment search, as an expert would write them with other tools.
 
-All run without gradients, and compute logits at the last position only, or not at all.
+The model is frozen, and computes logits at the last position only, or not at all.
 """
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial, reduce
-from typing import Any
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from experiments.tools.bench.contest import Entry
 from llm_bridge.forward.batches import in_batches
 from llm_bridge.forward.layouts import pad_right
 from llm_bridge.forward.sites import Sites
@@ -21,6 +23,7 @@ from llm_bridge.forward.state import input_device, rows_per_call
 from llm_bridge.loading.models import Model, Tokenizer, find_blocks
 from stats.edits import Site
 from stats.inputs import Ragged as Prompts
+from stats.subspace import Basis
 
 Ids = Int[Tensor, "batch seq"]
 Place = tuple[int, str]
@@ -29,6 +32,29 @@ Write = Callable[[Tensor], None]
 """Changes the activations `[batch, seq, ...]` of a place, in place."""
 Forward = Callable[[Ids, Mapping[Place, Write]], Float[Tensor, "batch vocab"]]
 """Gives the last position's logits. The places come in the order in which the model runs them."""
+
+# With one epoch, the cheapest of some twenty tried that come near our held-out effect.
+SEARCH_PAIRS, _SEARCH_BATCH, _SEARCH_RATE = 172, 4, 0.004
+
+
+class Swap(NamedTuple):
+    """From each text's source, at one site and position: the whole vector, or one direction."""
+
+    site: Site
+    position: int
+    source: Float[np.ndarray, "text width"]
+    basis: Basis | None = None
+
+
+class SearchPairs(NamedTuple):
+    bases: Ids
+    sources: Ids
+    targets: Int[Tensor, " batch"]
+    """Which of the two logits should lead after the swap."""
+
+
+Search = Callable[[int, int, SearchPairs], Basis]
+"""Takes a layer and a position, and gives one direction."""
 
 
 def _hidden(output: Any) -> Tensor:
@@ -43,6 +69,11 @@ def with_two_logits(model: Model, tokens: Sequence[int]) -> Model:
     head.weight = torch.nn.Parameter(rows, requires_grad=False)
     narrow.set_output_embeddings(head.eval())
     return narrow
+
+
+@torch.no_grad()
+def plain_logits(model: Model, prompt: Sequence[int]) -> Float[np.ndarray, "seq vocab"]:
+    return model(torch.tensor([prompt], device=input_device(model))).logits[0].float().cpu().numpy()
 
 
 def hooks_forward(model: Model) -> Forward:
@@ -88,7 +119,7 @@ def nnsight_forward(model: Model) -> Forward:
     return forward
 
 
-def lens_bridge(model: Model, tokenizer: Tokenizer) -> Any:
+def _lens_bridge(model: Model, tokenizer: Tokenizer) -> Any:
     """A copy of the model under TransformerLens."""
     from transformer_lens import TransformerBridge
 
@@ -103,7 +134,7 @@ def lens_bridge(model: Model, tokenizer: Tokenizer) -> Any:
 
 def lens_forward(model: Model, tokenizer: Tokenizer) -> Forward:
     """Edit with TransformerLens's hooks."""
-    bridge, names = lens_bridge(model, tokenizer), {"block": "hook_out", "head": "attn.hook_z"}
+    bridge, names = _lens_bridge(model, tokenizer), {"block": "hook_out", "head": "attn.hook_z"}
 
     def change(write: Write, hidden: Tensor, hook: Any) -> Tensor:
         write(hidden)
@@ -119,30 +150,46 @@ def lens_forward(model: Model, tokenizer: Tokenizer) -> Forward:
     return forward
 
 
-def _replace_last(rows: slice, vectors: Tensor, hidden: Tensor) -> None:
-    hidden[rows, -1] = vectors
-
-
-@torch.no_grad()
-def patch_in_batches(
+def swapping(
     forward: Forward,
+    model: Model,
     prompts: Prompts,
-    layers: Int[np.ndarray, " variant"],
-    vectors: Float[Tensor, "prompt variant width"],
+    swaps: Sequence[Swap],
+    *,
     size: int,
-) -> Float[np.ndarray, "prompt variant vocab"]:
-    """One copy of the prompt for each variant, `size` of them a pass. The layers ascend."""
-    logits = []
-    for prompt, variants in zip(prompts, vectors, strict=True):
-        for start in range(0, len(layers), size):
-            here = layers[start : start + size]
-            patches: dict[Place, Write] = {}
-            for layer in np.unique(here).tolist():
-                rows = slice(*np.searchsorted(here, [layer, layer + 1]).tolist())
-                patches[layer, "block"] = partial(_replace_last, rows, variants[start:][rows])
-            ids = torch.tensor([prompt] * len(here), device=variants.device)
-            logits.append(forward(ids, patches))
-    return torch.cat(logits).unflatten(0, (len(prompts), -1)).float().cpu().numpy()
+    answer: Callable[[Float[np.ndarray, "text swap vocab"]], np.ndarray] = np.asarray,
+) -> Entry:
+    """One copy of a prompt for each swap, `size` of them a pass. The swaps' layers ascend. With
+    fewer prompts than sources, it does that share of the work."""
+    texts, width = swaps[0].source.shape
+    tensor = partial(torch.tensor, device=input_device(model))
+    sources = tensor(np.stack([swap.source for swap in swaps], axis=1), dtype=model.dtype)
+    bases = [np.zeros((1, width)) if swap.basis is None else swap.basis for swap in swaps]
+    directions = tensor(np.concatenate(bases), dtype=model.dtype)
+    places = [(swap.site.layer, swap.site.part) for swap in swaps]
+    indices = tensor([(at % size, s.position, s.site.head or 0) for at, s in enumerate(swaps)])
+
+    def write(text: int, some: slice, hidden: Tensor) -> None:
+        slices = hidden.flatten(2).unflatten(2, (-1, width))  # a block has one slice
+        index, source, direction = indices[some].unbind(1), sources[text, some], directions[some]
+        x = slices[index]
+        partly = x + ((source - x) * direction).sum(dim=1, keepdim=True) * direction
+        slices[index] = torch.where(direction.any(dim=1, keepdim=True), partly, source)
+
+    @torch.no_grad()
+    def run(prompts: Prompts, count: int) -> np.ndarray:
+        logits = []
+        for text, prompt in enumerate(prompts):
+            for start in range(0, count, size):
+                batch, writes = range(count)[start : start + size], {}
+                for place, group in groupby(batch, places.__getitem__):
+                    here = list(group)
+                    writes[place] = partial(write, text, slice(here[0], here[-1] + 1))
+                logits.append(forward(tensor(prompt).repeat(len(batch), 1), writes))
+        return answer(torch.cat(logits).unflatten(0, (len(prompts), -1)).float().cpu().numpy())
+
+    warm_up = partial(run, prompts[:1], min(size, len(swaps)))
+    return Entry(partial(run, prompts, len(swaps)), warm_up, share=len(prompts) / texts)
 
 
 @torch.no_grad()
@@ -155,9 +202,11 @@ def patch_each_text(
     padding = torch.tensor([longest - len(text) for text in prompts], device=device)
     positions = torch.arange(longest, device=device) - padding[:, None]
     patches = torch.from_numpy(vectors).to(device, model.dtype)
-    with find_blocks(model)[layer].register_forward_hook(
-        lambda _, __, output: _replace_last(slice(None), patches, _hidden(output))
-    ):
+
+    def patch(block: Any, inputs: Any, output: Any) -> None:
+        _hidden(output)[:, -1] = patches
+
+    with find_blocks(model)[layer].register_forward_hook(patch):
         logits = model(
             ids,
             attention_mask=(positions >= 0).long(),
@@ -212,3 +261,65 @@ def nnsight_extractor(model: Model) -> Callable[[Prompts], Float[np.ndarray, "te
         return np.concatenate(parts)[np.argsort(np.concatenate(order))]
 
     return extract
+
+
+def lens_search(model: Model, tokenizer: Tokenizer) -> Search:
+    from transformer_lens.tools.analysis.interchange import fit_das
+
+    bridge = _lens_bridge(model, tokenizer).eval()
+
+    def search(layer: int, position: int, pairs: SearchPairs) -> Basis:
+        positions = torch.full((len(pairs.bases),), position)
+        found = fit_das(
+            bridge,
+            f"blocks.{layer}.hook_out",
+            *pairs,
+            lambda ids: bridge(ids, use_cache=False)[:, -1],
+            rank=1,
+            base_positions=positions,
+            source_positions=positions,
+            epochs=1,
+            batch_size=_SEARCH_BATCH,
+            lr=_SEARCH_RATE,
+        )
+        return found.basis.T.double().cpu().numpy()
+
+    return search
+
+
+def pyvene_search(model: Model) -> Search:
+    """The sources' activations are collected once, and not again in each step."""
+    import pyvene
+
+    model = copy.deepcopy(model)
+
+    def search(layer: int, position: int, pairs: SearchPairs) -> Basis:
+        torch.manual_seed(0)
+        place = {"layer": layer, "component": "block_output", "low_rank_dimension": 1}
+        kind = {"intervention_type": pyvene.LowRankRotatedSpaceIntervention}
+        wrapped = pyvene.IntervenableModel(place | kind, model)
+        wrapped.set_device(model.device)
+        (intervention,) = wrapped.interventions.values()
+        optimizer = torch.optim.Adam(intervention.parameters(), lr=_SEARCH_RATE)
+        read: list[Tensor] = []
+        with (
+            torch.no_grad(),
+            find_blocks(model)[layer].register_forward_hook(
+                lambda _, __, output: read.append(output[:, position : position + 1])
+            ),
+        ):
+            model(pairs.sources, use_cache=False)
+        order = np.random.default_rng(0).permutation(len(pairs.bases))
+        for rows in torch.from_numpy(order).split(_SEARCH_BATCH):
+            _, output = wrapped(
+                {"input_ids": pairs.bases[rows]},
+                unit_locations={"base": position},
+                source_representations=read[0][rows],
+                use_cache=False,
+            )
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(output.logits[:, -1], pairs.targets[rows]).backward()
+            optimizer.step()
+        return intervention.rotate_layer.weight.detach().T.double().cpu().numpy()
+
+    return search
