@@ -28,6 +28,15 @@ def subspan(*arguments):
     return Result(status, out.getvalue(), err.getvalue())
 
 
+def run_python_here(arguments, *limits, **popen):
+    """For gpu-check's pieces: a process of its own would import and compile everything again. Its
+    call of pytest is tested in test_bench.py."""
+    from experiments.tools.bench.commands import CLI, Ending
+
+    result = subspan(*arguments[1:]) if arguments[0] == CLI else Result(0, "", "left out")
+    return Ending(result.status, result.err, 0)
+
+
 def figures_only_in(*names):
     """Inside, only the run folders of these names get figures, which are slow to draw."""
     from experiments.report import page

@@ -18,7 +18,7 @@ from huggingface_hub import constants
 
 import cli
 from experiments.rasp.plans.presets import FIELDS
-from tests.command_line import succeed
+from tests.command_line import run_python_here, succeed
 from tests.manual import DOCS, PAGES, ROOT, SCALE, TUTORIAL, blocks, commands
 from tests.tiny_models import save_adapter, save_tiny, tiny_encoder, tiny_tokenizer
 
@@ -109,6 +109,7 @@ def workspace(tmp_path_factory):
 def in_workspace(workspace, monkeypatch, without_figures):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(workspace / "hub"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("experiments.tools.bench.gpu_check.run_python", run_python_here)
     with chdir(workspace):
         yield
 

@@ -126,6 +126,23 @@ def test_gpu_check_resumes_and_goes_on_after_a_failure(monkeypatch, tmp_path):
     assert "It failed in crashed and stuck." in again.out
 
 
+def test_gpu_check_runs_the_gpu_tests_of_a_clone_and_no_others(tmp_path, monkeypatch):
+    monkeypatch.setattr(gpu_check, "CLI", tmp_path / "cli.py")
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    setup = Setup(small=True, device="cpu", seed=0, model=None, scratch=tmp_path)
+
+    def result():
+        piece = gpu_check._pieces(setup)["tests"]
+        return gpu_check._attempt(piece, tmp_path / "tests", 300, is_first=True)["result"].item()
+
+    assert result() == "needs a clone, which has the tests"
+    (tmp_path / "tests").mkdir()
+    (tmp_path / "tests/test_plain.py").write_text("1 / 0")
+    marked = "import pytest\n@pytest.mark.gpu\ndef test_gpu(): pass\ndef test_cpu(): 1 / 0"
+    (tmp_path / "tests/test_marked.py").write_text(marked)
+    assert result().startswith("1 passed, 1 deselected")
+
+
 def test_a_process_that_would_never_end_is_killed_with_its_workers(tmp_path, monkeypatch):
     log = tmp_path / "log"
     program = "import os, time\nif worker := os.fork(): print(worker, flush=True)\ntime.sleep(60)"
