@@ -49,7 +49,7 @@ def figures_only_in(*names):
 
 def intervening_on_any_model():
     """Inside, a model is erased and swapped although it cannot do its task, as no tiny one can."""
-    return patch("experiments.rasp.results.Results.possible", lambda self, steps: steps)
+    return patch("experiments.rasp.results.Results.possible", lambda self, steps: list(steps))
 
 
 def succeed(*arguments):

@@ -57,7 +57,7 @@ def _add_noise(model, spread, *, keep):
     return model
 
 
-def _save_in_hub(hub):
+def save_in_hub(hub):
     """A hub model's version is its commit."""
     lexicon, words = lexicon_model()
     models = {
@@ -74,7 +74,7 @@ def _save_in_hub(hub):
 
 
 def run(name, folder):
-    _save_in_hub(folder / "hub")
+    save_in_hub(folder / "hub")
     in_some_contexts(np.random.default_rng(0)).to_csv(folder / "table.csv", index=False)
     offline = patch.multiple(constants, HF_HUB_CACHE=str(folder / "hub"), HF_HUB_OFFLINE=True)
     with offline, intervening_on_any_model(), chdir(folder):

@@ -148,7 +148,7 @@ def test_rasp_train_resumes_reuses_and_keeps_what_it_replaces(monkeypatch):
 
     again = succeed(*command)
     assert (again.err.split("\n"), again.out) == (
-        ["Reusing train", "Reusing evaluate", ""],
+        ["Reusing training", "Reusing scoring by length", ""],
         resumed.out,
     )
     longer = succeed(*command, "--set", "test_length=40")

@@ -1,6 +1,7 @@
 """The tables that follow from the finished stages of `ask`: whole tables, and the verdicts."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -9,24 +10,19 @@ from experiments.ask.method.learned import overreaching
 from experiments.ask.method.transfer import judge_transfer
 from experiments.ask.method.verdicts import Context, judge_places, site_name
 from experiments.ask.report.sections import PRESENTATION
-from experiments.ask.stages import REVISION
 from experiments.method.findings import Findings
 from experiments.method.verdicts import UNABLE
 from experiments.method.vocabulary import USED
-from experiments.report.presentation import draw_report
 from experiments.run_folder.files import where
 from experiments.run_folder.folder import RunFolder
+from experiments.run_folder.study import Study
 
 _SITE_COLUMNS = ["position", "part", "layer", "head", "measure", "value", "low", "high", "logits"]
 
 
 def _joined(run: RunFolder, stages: Sequence[str], table: str) -> pd.DataFrame:
     """The shares of a table that some stages wrote."""
-    names = {stage: f"parts/{stage}-{table}" for stage in stages}
-    written = [
-        name for at, name in names.items() if f"tables/{name}.csv" in run.finished[at]["outputs"]
-    ]
-    found = pd.concat([pd.DataFrame(), *map(run.table, written)], ignore_index=True)
+    found = run.joined(stages, f"-{table}")
     return found.astype({"head": "Int64"}) if "head" in found else found
 
 
@@ -83,7 +79,7 @@ def _finished_places(run: RunFolder, key: str) -> list[str]:
     )
 
 
-def derive_tables(run: RunFolder) -> None:
+def derive_tables(run: RunFolder) -> Findings:
     """Join the finished positions and parts, in the order of the text, and judge each."""
     stages, names = run.finished, _finished_places(run, "position")
     checks = _joined(run, names, "site_checks")
@@ -105,19 +101,10 @@ def derive_tables(run: RunFolder) -> None:
         scored = [name for name in stages if stages[name]["settings"] == {"across": column}]
         own = [name for name in crossed if stages[name]["settings"]["across"] == column]
         findings.add(_by_value(run, column, [*scored, *own]))
-    findings.write(run, {key: settings[key] for key in ("model", "variable")}, derived=True)
+    return findings
 
 
 def ensure_report(run: RunFolder) -> Path:
-    # Checks that earlier rules made cannot be judged again, so `steer` keeps what they gave.
-    is_current = run.finished["examples"].get("revision") == REVISION
-    kept = {} if is_current else run.derived_tables()
-
-    def make() -> None:
-        for name, table in kept.items():
-            run.write_table(name, table, derived=True)
-        if is_current:
-            derive_tables(run)
-        draw_report(run, PRESENTATION)
-
-    return run.ensure_derived(make)
+    settings = run.finished["examples"]["settings"]
+    study = Study(run, {key: settings[key] for key in ("model", "variable")})
+    return study.ensure_report(PRESENTATION, partial(derive_tables, run))

@@ -43,18 +43,15 @@ class AskedRun:
             raise InputError(f"The study in {run.path} is not finished. Run its ask command again.")
         self.examples = run.table("examples")
         self.layers: Sequence[int] = run.finished["plan"]["settings"]["layers"]
-        recorded = dict(run.finished.get("format", {}).get("settings", {}))
-        self.was_loaded = recorded.pop("loaded", False)
-        self._headers = recorded.pop("headers", {name: name for name in (*REQUIRED, *OPTIONAL)})
-        self._depth = recorded.pop("depth", None)
-        self._joining = Joining(
-            recorded.pop("join", "auto"), frozenset(recorded.pop("overruled", ()))
-        )
+        recorded = dict(run.finished["format"]["settings"])
+        self.was_loaded = recorded.pop("loaded")
+        self._headers, self._depth = recorded.pop("headers"), recorded.pop("depth")
+        self._joining = Joining(recorded.pop("join"), frozenset(recorded.pop("overruled")))
         self.form = PromptFormat(**recorded)
 
     def share_of_depth(self, layer: int) -> float:
         """How much of the model lies at or below a layer."""
-        return (layer + 1) / (self._depth or self.source.depth)
+        return (layer + 1) / self._depth
 
     @cached_property
     def design(self) -> Design:

@@ -1,7 +1,6 @@
 """The label's subspaces in a run folder."""
 
 import numpy as np
-import pandas as pd
 
 from experiments.ask.method.design import Codes
 from experiments.ask.method.subspaces import LabelSubspace
@@ -30,8 +29,6 @@ def subspace_arrays(site: Site, subspace: LabelSubspace) -> dict[str, np.ndarray
 def label_codes(run: RunFolder) -> tuple[Codes, list[str]]:
     """Each example's label as the arrays number it, and the names that the table has for those."""
     examples, file = run.table("examples"), "tables/examples.csv"
-    if "label_code" not in examples and file not in run.edited_tables():
-        examples["label_code"] = pd.factorize(examples["label"], sort=True)[0]
     named = examples.reindex(columns=["label_code", "label"]).drop_duplicates()
     named = named.sort_values("label_code")
     if named["label_code"].tolist() != list(range(named["label"].nunique())):

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from functools import cached_property, partial
 from itertools import product
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -29,13 +28,12 @@ from experiments.method.findings import Findings
 from experiments.method.model import Model
 from experiments.run_folder.files import digest
 from experiments.run_folder.folder import RunFolder, Stage, unique_slug
+from experiments.run_folder.study import Study
 from experiments.tables.audit import words_are_right
 from experiments.tables.positions import MEAN
 from llm_bridge.loading.models import has_head
 from stats.edits import Site
 from stats.inputs import Ragged
-
-REVISION = 2  # of the stage `examples`, on which all the others hang
 
 Measuring = Callable[[str, str], Findings]
 """Of a position and a part."""
@@ -52,7 +50,7 @@ def position_digest(tokens: Sequence[np.ndarray]) -> str:
 class AskStages:
     def __init__(self, run: RunFolder, question: Question, source: ModelSource) -> None:
         self._run, self._question, self._source = run, question, source
-        self._labels = {"model": source.name, "variable": question.table.texts.variable}
+        self._study = Study(run, {"model": source.name, "variable": question.table.texts.variable})
         self._sites = [site for of_part in question.sites.values() for site in of_part]
         self._stage = partial(Stage, seed=question.table.design.seed, device=str(source.device))
 
@@ -86,12 +84,8 @@ class AskStages:
         return {site: activations[position][site] for site in self._question.sites[part]}
 
     def _ensure_examples(self) -> None:
-        question, design, choices = (
-            self._question,
-            self._question.table.design,
-            self._question.choices,
-        )
-        table = question.table.texts.table
+        question = self._question
+        table, design, choices = question.table.texts.table, question.table.design, question.choices
         row_numbers = pd.array([*table.index, None], "Int64")  # NO_SOURCE picks the last
         examples = table.assign(
             row=table.index,
@@ -113,26 +107,23 @@ class AskStages:
             note(f"The answer of row {first['row']} is tokenised as {first['answer_tokens']}")
         if choices and choices.masks is not None:
             examples["mask_index"] = choices.masks
-        findings = Findings({"examples": examples, "audit": question.table.audit})
+        tables, grouping = (
+            {"examples": examples, "audit": question.table.audit},
+            question.table.grouping,
+        )
         stage = self._stage(
             name="examples",
-            settings={**self._labels, "dtype": self._source.dtype},
+            title="examples and their splits",
+            settings={**self._study.labels, "dtype": self._source.dtype},
             inputs={
                 "model": self._source.version,
                 "table": digest(examples.to_dict("list")),
                 "tokens": token_digest(question.prompts, choices),
             },
-            outputs=["tables/examples.csv", "tables/audit.csv"],
-            revision=REVISION,
+            tables=list(tables),
         )
-
-        def write() -> dict[str, str]:
-            findings.write(self._run, self._labels)
-            grouping = question.table.grouping
-            held = {"held_out": grouping.held_out, "not_held_out": grouping.not_held_out}
-            return held | self._source.whereabouts
-
-        self._run.ensure(stage, write)
+        held = {"held_out": grouping.held_out, "not_held_out": grouping.not_held_out}
+        self._study.ensure(stage, lambda: Findings(tables, details=held | self._source.whereabouts))
 
     def _record_format(self) -> None:
         """What `steer` and `compare` need to load the model and write the texts once more."""
@@ -143,9 +134,10 @@ class AskStages:
             "overruled": sorted(self._question.joining.overruled),
             "loaded": self._source.given is not None,
         }
-        stage = self._stage(name="format", settings=settings, needs=["examples"], outputs=[])
-        if not self._run.read_only:
-            self._run.ensure(stage, lambda: None)
+        title = "format of the prompts"
+        self._study.ensure(
+            self._stage(name="format", title=title, settings=settings, needs=["examples"])
+        )
 
     @property
     def _values(self) -> dict[str, Design]:
@@ -154,27 +146,26 @@ class AskStages:
         assert table.across
         return {value: table.design.within(rows) for value, rows in table.across.values.items()}
 
-    def _behaviour(
-        self, name: str, table: str, designs: Mapping[str, Design], settings: dict[str, str]
-    ) -> list[str]:
+    def _behaviour(self, designs: Mapping[str, Design], across: str | None = None) -> list[str]:
         """The keys of the designs whose task the model can do, and whose rows can be swapped."""
-        choices, names = (
-            self._question.choices,
-            sorted(set(self._question.table.texts.table["label"])),
-        )
-        if choices is None:
+        if (choices := self._question.choices) is None:
             return []
+        name, table, title, settings = "behaviour", "behaviour", "test of the model's answers", {}
+        if across:
+            name, settings = f"across-task-{unique_slug(across)}", {"across": across}
+            table, title = f"parts/{name}-behaviour", f"{title} for each {across}"
 
-        def compute() -> None:
+        def measure() -> Findings:
             if not has_head(self._source.trained().module):
-                return
+                return Findings()
+            names = sorted(set(self._question.table.texts.table["label"]))
             found = measure_behaviour(self._source.trained(), choices, designs, names)
-            found = found.assign(within=found.index) if settings else found
-            Findings({table: found}).write(self._run, settings | self._labels)
+            return Findings({table: found.assign(within=found.index) if across else found})
 
-        outputs = [f"tables/{table}.csv"]
-        stage = self._stage(name=name, settings=settings, needs=["examples"], outputs=outputs)
-        if not self._run.ensure(stage, compute)["outputs"]:
+        stage = self._stage(
+            name=name, title=title, settings=settings, needs=["examples"], tables=[table]
+        )
+        if not self._study.ensure(stage, measure, **settings)["outputs"]:
             return []
         found = self._run.table(table)
         able = found.get("within", pd.Series(list(designs)))[found["can_do_task"]]
@@ -223,39 +214,39 @@ class AskStages:
         """A stage for each position and part, which writes its share of the tables."""
         parts = [part for part in self._question.sites if not (across and part == "head")]
         for position, part in product(positions, parts):
-            name = f"{kind}-{part}-{unique_slug(position)}"
-            settings, tables = {"position": position, "part": part}, ["sites", "site_checks"]
-            arrays = subspace_file(position, part) if kind == "probe" and not across else None
+            name, title = (
+                f"{kind}-{part}-{unique_slug(position)}",
+                f"{kind}s at {position} ({part})",
+            )
+            settings = labels = {"position": position, "part": part}
             if across:
                 name = f"across-{kind}-{unique_slug(across)}-{part}-{unique_slug(position)}"
                 settings = {"across": across, "at": position, "part": part}
-                tables = ["transfer", "site_checks"]
+                title, labels = f"{title} across {across}", {"across": across} | labels
             inputs = {"position": position_digest(self._question.positions[position])}
             if kind == "swap":  # a column that --at names can be the label's own wording
                 inputs["rivals"] = digest([at.may_be_label for at in self._question.table.rivals])
+            tables = ["transfer" if across else "sites", "site_checks"]
             stage = self._stage(
                 name=name,
+                title=title,
                 settings=settings,
                 inputs=inputs,
                 needs=["plan"],
-                outputs=[f"tables/parts/{name}-{table}.csv" for table in tables]
-                + ([arrays] if arrays else []),
+                tables=[f"parts/{name}-{table}" for table in tables],
+                arrays=subspace_file(position, part) if kind == "probe" and not across else None,
             )
-            labels = ({"across": across} if across else {}) | {"position": position, "part": part}
-            self._run.ensure(stage, partial(self._write, name, arrays, measure, labels))
+            self._study.ensure(stage, partial(self._share, name, measure, position, part), **labels)
 
-    def _write(
-        self, name: str, arrays: str | None, measure: Measuring, labels: dict[str, str]
-    ) -> dict[str, Any]:
-        position = labels["position"]
-        findings, tokens = measure(position, labels["part"]), self._question.positions[position]
+    def _share(self, name: str, measure: Measuring, position: str, part: str) -> Findings:
+        findings, tokens = measure(position, part), self._question.positions[position]
         findings.tables = {f"parts/{name}-{at}": table for at, table in findings.tables.items()}
-        findings.write(self._run, labels | self._labels, arrays=arrays)
         first = [self._question.prompts[0][at] for at in tokens[0]]
-        return {
+        findings.details = {
             "token": "" if position == MEAN else self._source.tokenizer.decode(first),
             "mean_index": -1 if position == MEAN else float(np.concatenate(tokens).mean()),
         }
+        return findings
 
     def run_all(self) -> None:
         """The swaps come before the probes, whose control takes the trained model's place."""
@@ -267,22 +258,21 @@ class AskStages:
             question = self._question = question.joined(joining, source)
         self._ensure_examples()
         self._record_format()
-        is_able = self._behaviour("behaviour", "behaviour", {"": question.table.design}, {})
+        is_able = self._behaviour({"": question.table.design})
         if question.choices and question.table.design.can_swap and not is_able:
             scope = "only values that it can do are swapped" if across else "nothing is swapped"
             note(f"{self._source.name} cannot do the task, so {scope}.")
         # All of them hang on this stage, so that one table never mixes different layers.
         settings = {"layers": question.layers, "refine": question.refine}
-        plan = self._stage(name="plan", settings=settings, needs=["examples"], outputs=[])
-        self._run.ensure(plan, lambda: None)
+        plan = self._stage(
+            name="plan", title="choice of layers", settings=settings, needs=["examples"]
+        )
+        self._study.ensure(plan)
         edited = [position for position in question.positions if position != MEAN]
         if is_able:
             self._ensure_each("swap", edited, self._swap)
-        if across:
-            name, column = f"across-task-{unique_slug(across.column)}", across.column
-            table = f"parts/{name}-behaviour"
-            if able := self._behaviour(name, table, self._values, {"across": column}):
-                self._ensure_each("swap", edited, partial(self._swap_across, able), column)
+        if across and (able := self._behaviour(self._values, across.column)):
+            self._ensure_each("swap", edited, partial(self._swap_across, able), across.column)
         self._ensure_each("probe", list(question.positions), self._probe)
         if across:
             self._ensure_each("probe", list(question.positions), self._probe_across, across.column)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,14 +17,15 @@ from experiments.fars.geometry.analysis import check_analysis_size, sharing_core
 from experiments.fars.options import Options, load_design
 from experiments.fars.report import views
 from experiments.fars.report.sections import PRESENTATION
-from experiments.fars.settings import REVISIONS, Settings, is_outdated, make_settings
+from experiments.fars.settings import Settings, make_settings
 from experiments.fars.stages import array_stages, compare
-from experiments.fars.stages.derived import derive_tables
+from experiments.fars.stages.derived import ensure_report
 from experiments.fars.stages.user_arrays import UserArrays
-from experiments.report.presentation import draw_report, opening_of
+from experiments.report.presentation import opening_of
 from experiments.report.wording import counted
 from experiments.run_folder.folder import RUNS, RunFolder, open_run, slug
 from experiments.run_folder.manifest import Record
+from experiments.run_folder.study import Study
 from llm_bridge.loading.prompts import PLAIN
 from llm_bridge.stimuli.stimulus import digest
 from stats.errors import InputError
@@ -84,16 +86,7 @@ def _describe(run: RunFolder, options: Options, activations: Path | None = None)
     run.describe({"activations": saved, "input": source, "preset": _preset([run], options)})
 
 
-def ensure_report(run: RunFolder, settings: Settings) -> dict[str, Path]:
-    def make() -> None:
-        derive_tables(run, settings)
-        draw_report(run, PRESENTATION)
-
-    # Verdicts from an earlier method are made again, where the folder can be written to.
-    return {"report": run.ensure_derived(make, also="" if run.read_only else repr(REVISIONS))}
-
-
-def _verdicts(run: RunFolder, paths: dict[str, Path]) -> Outcome:
+def _verdicts(run: RunFolder, report: Path) -> Outcome:
     tables = run.tables()
     claims = tables["claims"].groupby("model", sort=False) if "claims" in tables else []
     named = {f"Claims: {model}": views.short_claims(rows) for model, rows in claims}
@@ -105,7 +98,7 @@ def _verdicts(run: RunFolder, paths: dict[str, Path]) -> Outcome:
         more["Skipped"] = skipped[["analysis", "reason"]].drop_duplicates()
     return Outcome(
         named | more,
-        paths,
+        {"report": report},
         answer=opening_of(run, PRESENTATION, tables).answer,
         printed=worded | more,
     )
@@ -148,7 +141,7 @@ def extract_command(options: Options, out: Path | None) -> Outcome:
     stages = _stages(options.model_names[0], options, load_design(options))
     with _filled(stages, out) as run:
         paths = {"activations": run.path / array_stages.ARRAYS["trained"]}
-        paths |= ensure_report(run, stages.settings)
+        paths["report"] = ensure_report(run, stages.settings)
         shown = {"Stimuli": views.forms(run.table("stimuli"))}
         return Outcome(shown, paths, answer=opening_of(run, PRESENTATION).answer)
 
@@ -188,7 +181,7 @@ def patch_command(options: Options, out: Path | None) -> Outcome:
     if not stages.pairs:
         raise InputError("Patching needs two forms, and the stimuli have only one.")
     with _filled(stages, out, patch=stages.targets) as run:
-        paths, tables = ensure_report(run, stages.settings), {}
+        paths, tables = {"report": ensure_report(run, stages.settings)}, {}
         for pair in stages.pairs:
             stage = array_stages.stage_name("patch", pair)
             if path := run.finished[stage]["details"].get("path"):
@@ -235,7 +228,7 @@ def _ensure_analysed(run: RunFolder, options: Options) -> None:
         raise InputError(f"{run.path} holds no activations. Run llm-extract with --out {run.path}.")
     extraction, analysis = run.finished["extract"], run.finished.get("analyze")
     if analysis and (not settings.controlled or analysis["settings"]["protocol"] == "controlled"):
-        if is_outdated(run.finished, "analyze") and not run.read_only:
+        if "analyze" in run.outdated and not run.read_only:
             array_stages.ensure_analysis(run, _settings_of(analysis))
         else:
             note(f"Reusing the analysis in {run.path}")
@@ -247,9 +240,9 @@ def _ensure_analysed(run: RunFolder, options: Options) -> None:
         with sharing_cores(design, values_a_row):
             array_stages.ensure_analysis(run, settings)
         return
-    written = {name: recorded.get(name, default) for name, default in vars(PLAIN).items()}
+    written = {name: recorded[name] for name in vars(PLAIN)}
     as_extracted = replace(options, seed=extraction["seed"], dtype=recorded["dtype"], **written)
-    as_extracted.instances = recorded.get("instances")  # even if the run's stimuli were a table
+    as_extracted.instances = recorded["instances"]  # even if the run's stimuli were a table
     stages = _stages(recorded["model"], as_extracted, design)
     stages.extract(run)
     with sharing_cores(design, values_a_row):
@@ -290,9 +283,5 @@ def compare_command(folders: Sequence[Path], options: Options, out: Path | None)
         sources = dict.fromkeys(run.about.get("input", "not recorded") for run in opened)
         preset = _preset([combined, *opened], options)
         combined.describe({"input": "; ".join(sources), "preset": preset})
-
-        def make() -> None:
-            compare.gather_tables(combined, runs, settings)
-            draw_report(combined, PRESENTATION)
-
-        return _verdicts(combined, {"report": combined.ensure_derived(make, opened)})
+        derive = partial(compare.gathered, combined, runs, settings)
+        return _verdicts(combined, Study(combined).ensure_report(PRESENTATION, derive, opened))

@@ -1,19 +1,11 @@
 """The sizes of the FARS study's analyses and controls, and their presets."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from stats.errors import require_choice, require_seed
 
 PROTOCOLS = ("controlled", "paper")
-# Of each stage's method. Verdicts rest only on stages that have these.
-REVISIONS = {"analyze": 1, "plan": 3, "compare": 2}
-
-
-def is_outdated(finished: Mapping[str, Mapping[str, Any]], stage: str) -> bool:
-    """Whether a folder has this stage from a method that has been corrected since."""
-    return stage in finished and finished[stage].get("revision", 0) < REVISIONS[stage]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -92,10 +92,9 @@ def ensure_joining(
 
     stage = Stage(
         name="join",
+        title="test of how answers join their texts",
         settings={"dtype": source.dtype},
-        seed=0,
         inputs={"model": source.version, "texts": digest(doubts)},
-        outputs=[],
         device=str(source.device),
     )
     return replace(joining, overruled=frozenset(run.ensure(stage, settle)["details"]["overruled"]))

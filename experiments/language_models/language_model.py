@@ -115,11 +115,6 @@ class ModelSource:
                 note(f"Keeping to {earlier['dtype']}, as in {run.path}. --dtype would change it.")
             self.dtype = earlier["dtype"]
 
-    @property
-    def logits_revision(self) -> int:
-        """For a stage that takes logits. Revision 0 ran the head in the model's own dtype."""
-        return 0 if self.dtype == "float32" else 1
-
     def expect_control(self) -> None:
         """Room for the untrained control is then checked before the trained model does any work."""
         self._needs_control = True

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from experiments.console import note
-from experiments.method.checks import Evidence, evidence_table
+from experiments.method.checks import Evidence
 from experiments.run_folder.files import write_arrays
 from experiments.run_folder.folder import RunFolder
 from stats.errors import InputError
@@ -19,6 +19,8 @@ class Findings:
     tables: dict[str, pd.DataFrame] = field(default_factory=dict)
     evidence: Evidence = field(default_factory=dict)
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
+    details: dict[str, Any] = field(default_factory=dict)
+    """For the record of the stage in the manifest."""
 
     def add(self, other: "Findings") -> None:
         """Take in more findings. Tables of one name are stacked."""
@@ -47,16 +49,14 @@ class Findings:
         run: RunFolder,
         labels: Mapping[str, str],
         *,
-        evidence: str = "evidence",
         arrays: str | None = None,
         derived: bool = False,
     ) -> None:
-        """Each table gets those of the `labels` that it lacks as columns. `evidence` names the
-        evidence's table, and `arrays` the arrays' file."""
+        """Each table gets those of the `labels` that it lacks as columns. `arrays` names the
+        arrays' file."""
         if arrays:
             write_arrays(run.path / arrays, self.arrays)
-        tables = self.tables | ({evidence: evidence_table(self.evidence)} if self.evidence else {})
-        for name, table in tables.items():
+        for name, table in self.tables.items():
             missing = {column: value for column, value in labels.items() if column not in table}
             if len(table):
                 run.write_table(name, table.assign(**missing), derived=derived)

@@ -9,8 +9,7 @@ from experiments.method.findings import Findings
 from experiments.method.probe import read_key
 from experiments.method.swap import mean_differences
 from experiments.rasp.method.subject import Subject
-from experiments.rasp.plans.compiled import TRUE_SUBSPACES
-from experiments.rasp.results import PROBE_ARRAYS
+from experiments.rasp.plans.steps import PROBE_ARRAYS, TRUE_SUBSPACES
 from experiments.run_folder.folder import RunFolder
 from stats.checks import Matrix
 from stats.subspace import Basis
@@ -32,11 +31,8 @@ def measure_recovery(run: RunFolder, subject: Subject) -> Findings:
     """At the layer that first holds each variable, and the positions where it is studied."""
     layout, seed = subject.plan.layout, subject.plan.settings.seed
     assert layout is not None
-    truth, probes, samples = (
-        run.arrays(TRUE_SUBSPACES),
-        run.arrays(PROBE_ARRAYS),
-        subject.samples[0],
-    )
+    truth, probes = run.arrays(TRUE_SUBSPACES), run.arrays(PROBE_ARRAYS)
+    samples, _ = subject.samples
     activations = read_samples(subject.models.trained(), [*samples.values()], subject.layers)
     rows = []
     for name, sample in samples.items():

@@ -1,7 +1,7 @@
-"""The files that the study's stages write, for a decoder of ours or for a pretrained model."""
+"""The steps and verdicts in a run folder, for a decoder of ours or for a pretrained model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -12,36 +12,15 @@ from experiments.method.swap_verdicts import interchange_verdicts
 from experiments.method.verdicts import COMPETENT, UNABLE, judge_variables
 from experiments.method.vocabulary import NOT_TESTED
 from experiments.rasp.method.subject import Subject
-from experiments.rasp.plans.plan import REVISIONS, Plan
+from experiments.rasp.plans.plan import Plan
+from experiments.rasp.plans.steps import PROBE_ARRAYS
 from experiments.rasp.report.sections import PRESENTATION
 from experiments.rasp.show_program import program_tables
-from experiments.report.presentation import draw_report
-from experiments.run_folder.folder import RunFolder
+from experiments.report.page import Tables
+from experiments.run_folder.study import Study
 from jax_rasp.tasks import TASKS
 
-PROBE_ARRAYS = "arrays/probes.safetensors"
-_ARRAYS = {"probe": PROBE_ARRAYS, "interchange": "arrays/interchange.safetensors"}
 _INTERVENTIONS = {"erase", "interchange"}
-
-
-def _tables(*names: str) -> list[str]:
-    return [f"tables/{name}.csv" for name in names]
-
-
-OUTPUTS = {
-    "train": ["checkpoints", *_tables("loss")],
-    "prompt": _tables("prompt"),
-    "evaluate": _tables("exact_match"),
-    "probe": [_ARRAYS["probe"], *_tables("probes", "probes_by_position", "probe_checks")],
-    "recovery": _tables("recovery"),
-    "rivals": _tables("rivals", "rival_programs"),
-    "history": _tables("probes_by_step", "exact_match_by_step"),
-    "erase": _tables("erasure", "refit", "erasure_checks"),
-    "interchange": [
-        _ARRAYS["interchange"],
-        *_tables("interchange", "interchange_pairs", "interchange_checks", "corruptions"),
-    ],
-}
 
 
 def task_source(plan: Plan) -> str:
@@ -49,21 +28,17 @@ def task_source(plan: Plan) -> str:
     return "built-in task" if plan.argument in TASKS else Path(plan.argument).name
 
 
-@dataclass(frozen=True)
-class Results:
-    run: RunFolder
-    labels: dict[str, str]
-    """The columns that every table gets: its `task`, and a pretrained `model`."""
+class Results(Study):
+    """Its labels are the `task`, and a pretrained `model`."""
 
-    def measure(self, stage: str, subject: Subject) -> None:
-        """Run one step of the method, and write what it finds."""
+    def measure(self, step: str, subject: Subject) -> Findings:
         steps = {
             "evaluate": subject.evaluate,
             "probe": subject.probe,
-            "erase": lambda: subject.erase(self.run.arrays(_ARRAYS["probe"])),
-            "interchange": lambda: subject.interchange(self.run.arrays(_ARRAYS["probe"])),
+            "erase": lambda: subject.erase(self.run.arrays(PROBE_ARRAYS)),
+            "interchange": lambda: subject.interchange(self.run.arrays(PROBE_ARRAYS)),
         }
-        steps[stage]().write(self.run, self.labels, arrays=_ARRAYS.get(stage))
+        return steps[step]()
 
     def exact_match(self) -> float:
         """At the training lengths."""
@@ -80,16 +55,8 @@ class Results:
         model, task = self.labels.get("model", "The model"), self.labels["task"]
         return f"{model} cannot do {task} (exact match {self.exact_match():.2f})"
 
-    def _describe_program(self, plan: Plan) -> None:
-        tables = {"tokens": plan.names.table()}
-        # The probes may be of an earlier program, whose source is gone.
-        probe = self.run.finished.get("probe")
-        if probe is None or probe["inputs"] == plan.hashes.get("probe", {}):
-            tables |= program_tables(plan)
-        Findings(tables).write(self.run, self.labels, derived=True)
-
-    def _verdicts(self) -> pd.DataFrame:
-        tables, exact_match = self.run.tables(), self.exact_match()
+    def _verdicts(self, tables: Tables) -> pd.DataFrame:
+        exact_match = self.exact_match()
         verdicts = judge_variables(tables, exact_match)
         if "interchange_pairs" in tables:
             return verdicts.merge(interchange_verdicts(tables, exact_match))
@@ -97,17 +64,15 @@ class Results:
             return verdicts.assign(interchange=NOT_TESTED, interchange_reason=UNABLE)
         return verdicts
 
+    def _derive(self, plan: Plan) -> Findings:
+        derived, probe = {"tokens": plan.names.table()}, self.run.finished.get("probe")
+        # The probes may be of another version of the program, whose source is gone.
+        if probe is None or probe["inputs"] == plan.hashes.get("probe", {}):
+            derived |= program_tables(plan)
+        if "probes" in (tables := self.run.tables(leaving_out=self.run.outdated)):
+            derived["verdicts"] = self._verdicts(tables)
+        return Findings(derived)
+
     def report(self, plan: Plan) -> None:
-        # The later stages hang on the probes. What earlier rules made cannot be judged again.
-        probe = self.run.finished.get("probe")
-        is_outdated = probe is not None and probe.get("revision") != REVISIONS["probe"]
-        kept = self.run.derived_tables().get("verdicts") if is_outdated else None
-
-        def judge_and_draw() -> None:
-            self._describe_program(plan)
-            verdicts = self._verdicts() if probe and not is_outdated else kept
-            if verdicts is not None:
-                Findings({"verdicts": verdicts}).write(self.run, self.labels, derived=True)
-            draw_report(self.run, PRESENTATION)
-
-        self.run.ensure_derived(judge_and_draw, also=repr((plan.source, plan.names, plan.hashes)))
+        also = repr((plan.source, plan.names, plan.hashes))
+        self.ensure_report(PRESENTATION, partial(self._derive, plan), also=also)

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 import pandas as pd
 
 from experiments.console import note, progress
+from experiments.method.findings import Findings
 from experiments.rasp.history import probe_history
 from experiments.rasp.hosts import with_others
 from experiments.rasp.method.rivals import compare_programs
@@ -17,7 +17,7 @@ from experiments.rasp.method.subject import Subject
 from experiments.rasp.plans import compiled
 from experiments.rasp.plans.plan import Plan
 from experiments.rasp.recovery import measure_recovery
-from experiments.rasp.results import OUTPUTS, Results, task_source
+from experiments.rasp.results import Results, task_source
 from experiments.rasp.trained import snapshot_at
 from experiments.run_folder.folder import RunFolder, Stage, open_run, read_run
 from jax_rasp.decoder import checkpoint
@@ -27,7 +27,7 @@ from jax_rasp.runtime.compiling import keep_compiled
 from jax_rasp.runtime.devices import active_devices, choose_devices, current_device, using
 
 
-def _train_stage(run: RunFolder, plan: Plan) -> dict[str, Any]:
+def _train(run: RunFolder, plan: Plan) -> Findings:
     task, settings, folder = plan.task, plan.settings, run.path / "checkpoints"
     start = checkpoint.restore(folder, settings)
     if start:
@@ -44,44 +44,40 @@ def _train_stage(run: RunFolder, plan: Plan) -> dict[str, Any]:
             on_progress=lambda steps, loss: advance(steps, f"loss {loss:.4f}"),
             on_checkpoint=partial(checkpoint.save, folder, keep_every=settings.training.keep_every),
         )
-    steps = np.arange(1, final.step + 1)
-    run.write_table("loss", pd.DataFrame({"step": steps, "loss": final.losses, "task": task.name}))
+    loss = pd.DataFrame({"step": np.arange(1, final.step + 1), "loss": final.losses})
     parameters = sum(leaf.size for leaf in jax.tree.leaves(final.params))
     dtype, fused = training_precision(settings)
     layout = {"devices": len(active_devices()), "dtype": np.dtype(dtype).name, "fused": bool(fused)}
-    return {"steps": final.step, "parameters": parameters} | layout
+    return Findings(
+        {"loss": loss}, details={"steps": final.step, "parameters": parameters} | layout
+    )
 
 
-def _measure_stage(results: Results, plan: Plan, stage: str) -> None:
+def _measure(results: Results, plan: Plan, step: str) -> Findings:
     final = snapshot_at(results.run, plan.settings, plan.settings.steps)
     # Other hosts join only the main probes, and any later sweep would wait for them for ever.
-    is_shared = stage == "probe" and not plan.layout
+    is_shared = step == "probe" and not plan.layout
     with with_others("probe", plan, final) if is_shared else using([current_device()]):
+        if step == "history":
+            return probe_history(results.run, plan)
         subject = Subject.decoder(plan, final.params)
-        if stage == "recovery":
-            measure_recovery(results.run, subject).write(results.run, results.labels)
-        elif stage == "rivals":
-            compare_programs(subject, plan.rivals).write(results.run, results.labels)
-        else:
-            results.measure(stage, subject)
+        if step == "recovery":
+            return measure_recovery(results.run, subject)
+        if step == "rivals":
+            return compare_programs(subject, plan.rivals)
+        return results.measure(step, subject)
 
 
-def _history_stage(results: Results, plan: Plan) -> None:
-    with using([current_device()]):
-        probe_history(results.run, plan).write(results.run, results.labels)
-
-
-def _ensure_control(run: RunFolder, control: RunFolder) -> None:
+def _ensure_control(results: Results, control: RunFolder) -> None:
     stage = Stage(
         name="control",
-        settings={},
-        seed=0,
+        title="positive control",
         inputs={name: record["key"] for name, record in control.finished.items()},
         needs=["probe"],
-        outputs=["tables/positive_control.csv"],
+        tables=["positive_control"],
     )
     verdicts = control.table("verdicts").merge(control.table("compiled"))
-    run.ensure(stage, lambda: run.write_table("positive_control", verdicts))
+    results.ensure(stage, lambda: Findings({"positive_control": verdicts}))
 
 
 def run_stages(
@@ -103,26 +99,18 @@ def run_stages(
     kind = devices[0].device_kind
     with open_run(folder, "task") as run, using(devices):
         results = Results(run, {"task": plan.task.name})
-        make, outputs = _train_stage, OUTPUTS["train"]
-        if plan.layout:
-            make, outputs = compiled.compile_stage, compiled.OUTPUTS
-            steps = [*steps, "recovery"] if "probe" in steps else steps
-        run.ensure(plan.stage("train", outputs, kind), partial(make, run, plan))
-        run.describe({"input": task_source(plan)})
-        if preset:
-            run.describe({"preset": preset})
-
-        def measure(name: str) -> None:
-            stage = plan.stage(name, OUTPUTS[name], kind)
-            run.ensure(stage, partial(_measure_stage, results, plan, name))
-
-        measure("evaluate")
-        for name in results.possible(steps):
-            measure(name)
+        make = compiled.compile_model if plan.layout else _train
+        results.ensure(plan.stage("train", kind), partial(make, run, plan))
+        run.describe({"input": task_source(plan)} | ({"preset": preset} if preset else {}))
+        results.ensure(plan.stage("evaluate", kind), partial(_measure, results, plan, "evaluate"))
+        steps = results.possible(steps)
+        if "probe" in steps and plan.layout:
+            steps.append("recovery")
         if "probe" in steps and plan.settings.training.keep_every:
-            stage = plan.stage("history", OUTPUTS["history"], kind)
-            run.ensure(stage, partial(_history_stage, results, plan))
+            steps.append("history")
+        for step in steps:
+            results.ensure(plan.stage(step, kind), partial(_measure, results, plan, step))
         if control:
-            _ensure_control(run, read_run(control))
+            _ensure_control(results, read_run(control))
         results.report(plan)
     return run

@@ -1,6 +1,6 @@
 """Draw a run folder's figures and report from its tables alone."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -43,11 +43,15 @@ def tables_to_show(run: RunFolder) -> Tables:
     return tables
 
 
+def with_warning(run: RunFolder, answer: Sequence[str]) -> Sequence[str]:
+    return [OUTDATED, *answer] if run.is_outdated else answer
+
+
 def opening_of(run: RunFolder, study: Presentation, tables: Tables | None = None) -> Opening:
     """The study's opening, after a warning if the folder is outdated."""
     with run.naming_edits():
         opening = study.opening(run.tables() if tables is None else tables)
-    return replace(opening, answer=[OUTDATED, *opening.answer]) if run.is_outdated else opening
+    return replace(opening, answer=with_warning(run, opening.answer))
 
 
 def outcome_of(run: RunFolder, study: Presentation, shown: Tables) -> Outcome:

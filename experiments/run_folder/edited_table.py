@@ -61,24 +61,16 @@ def _rows(content: bytes, lines: int) -> list[_Row]:
 
 
 def _check_header(header: list[str], columns: Columns) -> None:
+    for separator, called in ((";", "semicolons"), ("\t", "tabs"), ("|", "bars")):
+        if separator in header[0]:
+            raise _DamageError(f"its columns are separated by {called}, not commas")
     missing = [name for name in columns if name not in header]
-    if missing or not columns:
-        for separator, called in ((";", "semicolons"), ("\t", "tabs"), ("|", "bars")):
-            if separator in header[0]:
-                raise _DamageError(f"its columns are separated by {called}, not commas")
     if len(missing) == len(columns) > 1:
         raise _DamageError(f"its first line is not the header {','.join(columns)}")
     if missing:
         raise _DamageError(f"it has no column {missing[0]!r}")
     if twice := [name for name in header if name and header.count(name) > 1]:
         raise _DamageError(f"it has two columns {twice[0]!r}")
-
-
-def _guessed_kind(name: str, cells: list[str]) -> str:
-    """For a folder that records no columns: one that mixes numbers and words has gone wrong."""
-    numbers = [is_number(cell.replace(",", "").rstrip("%")) for cell in cells if cell]
-    is_mixed = is_label_column(name) or "all" in cells  # `all` marks a mean over layers
-    return "number?" if not is_mixed and sum(numbers) > len(numbers) / 3 else "text?"
 
 
 def _checked_cell(cell: str, kind: str, name: str, line: int) -> str:
@@ -110,19 +102,16 @@ def _checked_text(content: bytes, columns: Columns, lines: int) -> str:
         cells += [""] * (len(header) - len(cells))
     checked = []
     for place, name in enumerate(header):
-        values = [cells[place] for _, cells in rows]
-        if not name and not any(values):
-            continue
-        kind = columns.get(name, "text?") if columns else _guessed_kind(name, values)
-        spelled = [_checked_cell(cells[place], kind, name, line) for line, cells in rows]
-        checked.append([name, *spelled])
+        if name or any(cells[place] for _, cells in rows):
+            kind = columns.get(name, "text?")
+            checked.append([name, *(_checked_cell(row[place], kind, name, at) for at, row in rows)])
     text = io.StringIO()
     csv.writer(text).writerows(zip(*checked, strict=True))
     return text.getvalue()
 
 
 def read_edited_table(path: Path, columns: Columns, lines: int) -> pd.DataFrame:
-    """It was written with these columns, if they are known, and this many lines. It may have
+    """It was written with these columns and this many lines. It may have
     gained columns and rows, and other values of the same kind."""
     try:
         text = _checked_text(path.read_bytes(), columns, lines)
@@ -131,3 +120,19 @@ def read_edited_table(path: Path, columns: Columns, lines: int) -> pd.DataFrame:
     # A spreadsheet saves 1.0 as 1.
     numbers = [name for name, kind in columns.items() if kind.startswith("number")]
     return read_table(path, text).astype(dict.fromkeys(numbers, float))
+
+
+def guess_columns(path: Path) -> Columns:
+    """Of a table that may have been edited already. A column that mixes numbers and words has
+    gone wrong, and is taken for one of numbers. Reading it then names the cell."""
+    try:
+        table = read_edited_table(path, {}, 1)
+    except (InputError, OSError):
+        return {}
+    columns = columns_of(table)
+    for name, values in table.select_dtypes(exclude=["number", "bool"]).items():
+        cells = values.dropna().astype(str).str.replace("[,%]", "", regex=True)
+        is_mixed = is_label_column(name) or cells.eq("all").any()  # `all` marks a mean over layers
+        if not is_mixed and 3 * sum(map(is_number, cells)) > len(cells):
+            columns[name] = "number?"
+    return columns

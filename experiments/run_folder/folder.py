@@ -6,31 +6,30 @@ import json
 import re
 import shutil
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 from filelock import FileLock, Timeout
 
 from experiments.console import note
-from experiments.run_folder.edited_table import MEND, columns_of, read_edited_table
-from experiments.run_folder.files import file_hash, read_arrays, read_table, write_table, write_text
+from experiments.run_folder.contents import Contents
+from experiments.run_folder.files import digest, file_hash, write_text
 from experiments.run_folder.manifest import (
     CONTENTS,
-    FORMAT_VERSION,
     MANIFEST,
     REPORT,
     Record,
     library_versions,
     listed_files,
+    new_manifest,
     read_manifest,
 )
 from experiments.run_folder.pieces import Keep, keep_in
 from experiments.run_folder.revisions import current_revision
+from experiments.run_folder.stage import Stage, difference, with_dependants
 from stats.errors import InputError
 
 RUNS = Path("runs")  # holds the run folders that --out does not place
@@ -38,24 +37,7 @@ RUNS = Path("runs")  # holds the run folders that --out does not place
 _PIECES = ".pieces"
 _LONGEST_NAME = 200  # in bytes. A file system takes 255, and endings are still added.
 _NOT_WRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Stage:
-    """A step of a study. Its result is fixed by its settings, seed, inputs and earlier stages."""
-
-    name: str
-    settings: Mapping[str, Any]
-    seed: int
-    outputs: Sequence[str]
-    inputs: Mapping[str, str] = field(default_factory=dict)
-    needs: Sequence[str] = ()
-    device: str = "cpu"
-    revision: int = 0
-    """Of the method. Raise it when a correction changes the result, so that none is reused."""
-    witness: str = ""
-    """A hash of values that the inputs should fix, but that a user's code may take from elsewhere.
-    Unlike an input, it counts only against a record that has one."""
+_UNJUDGED = {"steer"}  # no table is derived from these stages
 
 
 def slug(name: str) -> str:
@@ -74,18 +56,8 @@ def unique_slug(name: str) -> str:
     return f"{slug(name)[:40]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
 
 
-class RunFolder:
-    """A folder and its manifest. Get one from `open_run` or `read_run`."""
-
-    def __init__(self, path: Path, manifest: Record, *, read_only: bool = False) -> None:
-        self.path = path
-        self._manifest = manifest
-        self.read_only = read_only
-        self._kept_in: Path | None = None
-        # Of each file as it was written. A folder from before they were kept has only its stages'.
-        self._hashes: dict[str, str] = manifest.setdefault("hashes", {})
-        for record in self.finished.values():
-            self._hashes |= {name: known for name, known in record["outputs"].items() if known}
+class RunFolder(Contents):
+    """Get one from `open_run` or `read_run`."""
 
     @property
     def finished(self) -> dict[str, Record]:
@@ -96,108 +68,54 @@ class RunFolder:
     @property
     def kind(self) -> str | None:
         """The kind of study that the folder holds."""
-        return self._manifest.get("kind")
+        return self._manifest["kind"]
 
     @property
     def about(self) -> dict[str, str]:
         """What the command was given that no stage records, such as a preset or a file's name."""
-        return self._manifest.get("about", {})
+        return self._manifest["about"]
+
+    def describe(self, about: Mapping[str, str]) -> None:
+        """Add to `about`, which the report shows, or with an empty text take away."""
+        merged = {name: text for name, text in (self.about | dict(about)).items() if text}
+        if merged != self.about:
+            self._manifest["about"] = merged
+            self.forget_derived()
 
     @property
-    def report(self) -> Path:
-        return self.path / REPORT
-
-    def _revisions(self) -> list[tuple[str | None, str, int]]:
-        """The kind of folder, name and revision of each stage here, and of each one gathered."""
-        own = [(self.kind, name, at.get("revision", 0)) for name, at in self.finished.items()]
-        return [*own, *self._manifest.get("gathered", [])]
+    def outdated(self) -> set[str]:
+        """The finished stages whose method was corrected since, and those built on them."""
+        revisions = {name: record["revision"] for name, record in self.finished.items()}
+        old = {name for name in revisions if revisions[name] < current_revision(self.kind, name)}
+        return with_dependants(old, self.finished)
 
     @property
     def is_outdated(self) -> bool:
         """Whether some results, its own or gathered, are of a method that was corrected since."""
-        return any(found < current_revision(kind, name) for kind, name, found in self._revisions())
-
-    def describe(self, about: Mapping[str, str]) -> None:
-        """Add to `about`, or with an empty text take away. The report shows it, so a change has
-        the report drawn again."""
-        merged = {name: text for name, text in (self.about | dict(about)).items() if text}
-        if merged != self.about:
-            self._manifest.update(about=merged, derived_from=None)
-            self._save()
+        gathered = self._manifest["gathered"]
+        is_old = [revision < current_revision(kind, name) for kind, name, revision in gathered]
+        return bool(self.outdated) or any(is_old)
 
     def is_whole(self) -> bool:
-        """Whether every stage is finished, and no file is missing or edited."""
-        present = all((self.path / name).exists() for name in listed_files(self._manifest))
-        return present and self.finished == self._manifest["stages"] and not self._edited()
+        """Whether every stage is finished, and no file is missing or edited. Arrays are too large
+        to check before they are needed."""
+        files = listed_files(self._manifest)
+        edited = self._edited(file for file in files if not file.startswith("arrays/"))
+        is_done = self.finished == self._manifest["stages"]
+        return is_done and self._present(files) == files and not edited
 
-    def _is_as_written(self, name: str) -> bool:
-        return name in self._hashes and self._hash(name) == self._hashes[name]
+    def tables(self, *, leaving_out: Collection[str] = ()) -> dict[str, pd.DataFrame]:
+        """Every table of a finished stage or derived from them, by name."""
+        stages = [record for name, record in self.finished.items() if name not in leaving_out]
+        owned = [file for record in stages for file in record["outputs"]]
+        return self._tables_among([*owned, *self._manifest["derived"]])
 
-    def _edited(self) -> list[str]:
-        """The tables, figures and report that are known to have changed. Arrays are too large to
-        check before they are needed."""
-        names = [name for name in listed_files(self._manifest) if not name.startswith("arrays/")]
-        known = [name for name in names if name in self._hashes]
-        return [name for name in known if self._hash(name) not in (self._hashes[name], None)]
-
-    def edited_tables(self) -> list[str]:
-        return [name for name in self._edited() if name.endswith(".csv")]
-
-    def table(self, name: str) -> pd.DataFrame:
-        """A table may have been edited, but must keep its rows, and its columns and their kinds."""
-        relative = f"tables/{name}.csv"
-        path = self._existing(relative)
-        if self._is_as_written(relative):
-            return read_table(path)
-        columns = self._manifest.get("columns", {}).get(relative, {})
-        return read_edited_table(path, columns, self._manifest.get("lines", {}).get(relative, 1))
-
-    @contextmanager
-    def naming_edits(self, others: Sequence["RunFolder"] = ()) -> Iterator[None]:
-        """Work on the tables inside. If it fails and some were edited, the error names them."""
-        try:
-            yield
-        except InputError:
-            raise
-        except (
-            ArithmeticError,
-            AttributeError,
-            LookupError,
-            NameError,
-            TypeError,
-            ValueError,
-        ) as error:
-            suspects = [run.path / name for run in (self, *others) for name in run.edited_tables()]
-            said = "was edited"
-            if not suspects:
-                tables = [name for name in self._manifest["derived"] if name.endswith(".csv")]
-                suspects = [self.path / name for name in tables if name not in self._hashes]
-                said = "may have been edited"
-            if not suspects:
-                raise
-            cause = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
-            if isinstance(error, KeyError):
-                cause = f"a column or a value is missing: {error}"
-            raise InputError(
-                f"{' or '.join(map(str, suspects))} {said}, and cannot be used ({cause}). {MEND}"
-            ) from error
-
-    def arrays(self, relative: str) -> dict[str, np.ndarray]:
-        """A finished stage's arrays, which must still have the hash that was recorded."""
-        known = {k: v for record in self.finished.values() for k, v in record["outputs"].items()}
-        if file_hash(self._existing(relative)) != known[relative]:
-            raise self._damaged(relative)
-        return read_arrays(self.path / relative)
-
-    def _existing(self, relative: str) -> Path:
-        if not (self.path / relative).is_file():
-            raise InputError(f"{self.path / relative} is missing. Run the command that made it.")
-        return self.path / relative
-
-    def _damaged(self, relative: str) -> InputError:
-        return InputError(
-            f"{self.path / relative} is damaged. Move it away, and run the command that made it."
-        )
+    def joined(self, stages: Sequence[str], ending: str = "") -> pd.DataFrame:
+        """The tables that these stages wrote and whose names end so, stacked. Empty if none."""
+        files = [file for name in stages for file in self.finished.get(name, {}).get("outputs", ())]
+        names = [file[len("tables/") : -len(".csv")] for file in files if file.endswith(".csv")]
+        parts = [self.table(name) for name in names if name.endswith(ending)]
+        return pd.concat(parts, ignore_index=True) if parts else pd.DataFrame()
 
     def pieces(self, stage: str) -> Keep:
         """Keeps the pieces of a stage that is running, until it is done."""
@@ -206,56 +124,90 @@ class RunFolder:
     def _pieces_folder(self, stage: str) -> Path:
         return self.path / _PIECES / slug(stage)
 
-    def tables(self) -> dict[str, pd.DataFrame]:
-        """Every table of a finished stage or derived from them, by name."""
-        owned = [name for record in self.finished.values() for name in record["outputs"]]
-        return self._tables_among([*owned, *self._manifest["derived"]])
+    def ensure(self, stage: Stage, compute: Callable[[], Mapping[str, Any] | None]) -> Record:
+        """Run `compute` unless this very stage is finished. What it returns is kept as details."""
+        stages, title = self._manifest["stages"], stage.title or stage.name
+        identity = {
+            name: getattr(stage, name) for name in ("settings", "seed", "inputs", "witness")
+        }
+        identity["needs"] = {name: stages[name]["key"] for name in stage.needs}
+        identity["revision"] = current_revision(self.kind, stage.name)
+        identity = json.loads(json.dumps(identity))
+        key = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
+        verb = "Running"
+        if not (earlier := stages.get(stage.name)):
+            pass
+        elif reason := difference(earlier, identity):
+            self.set_aside(stage, reason)
+        elif earlier["state"] != "done":
+            verb, key = "Resuming", earlier["key"]
+        elif edited := self._edited(earlier["outputs"]):
+            self.set_aside(stage, f"{edited[0]} has changed since it was written")
+        elif self._present(earlier["outputs"]) == list(earlier["outputs"]):
+            note(f"Reusing {title}")
+            return earlier
+        else:  # a file was deleted. What was built on the stage still holds.
+            key = earlier["key"]
 
-    def derived_tables(self) -> dict[str, pd.DataFrame]:
-        """Those that have not been deleted."""
-        present = [name for name in self._manifest["derived"] if (self.path / name).exists()]
-        return self._tables_among(present)
+        note(f"{verb} {title}")
+        record = stages[stage.name] = identity | {
+            "key": key,
+            "state": "started",
+            "device": stage.device,
+            "versions": library_versions(),
+            "outputs": dict.fromkeys(stage.files),
+        }
+        self._save()
+        started = time.monotonic()
+        details = dict(compute() or {})
+        outputs = {file: self._hash(file) for file in self._present(stage.files)}
+        seconds = round(time.monotonic() - started, 1)
+        record.update(state="done", seconds=seconds, details=details, outputs=outputs)
+        self._hashes |= {file: known for file, known in outputs.items() if known}
+        self._save()
+        shutil.rmtree(self._pieces_folder(stage.name), ignore_errors=True)
+        with suppress(OSError):  # unless another stage is under way
+            (self.path / _PIECES).rmdir()
+        return record
 
-    def _tables_among(self, files: Sequence[str]) -> dict[str, pd.DataFrame]:
-        paths = map(Path, files)
-        return {path.stem: self.table(path.stem) for path in paths if path.parent.name == "tables"}
+    def set_aside(self, stage: Stage, reason: str) -> None:
+        """Move the stage of this name, and all built on it, into a run folder of its own."""
+        self._require_writable()
+        stages = self._manifest["stages"]
+        leaving = with_dependants({stage.name}, stages)
+        moved = {name: stages.pop(name) for name in list(stages) if name in leaving}
+        if any(self._present(record["outputs"]) for record in moved.values()):
+            archive = self._new_archive(slug(stage.name))
+            derived = self._present(self._manifest["derived"])
+            # Verdicts of an earlier method could not be made again.
+            do_stay = bool(self.outdated) and leaving <= _UNJUDGED
+            kept = {"stages": moved, "derived": [] if do_stay else derived, "drawn_from": ""}
+            write_text(archive / MANIFEST, json.dumps(self._manifest | kept, indent=1))
+            # Noted first, so that whoever opens the folder next can finish an interrupted move.
+            self._manifest["moving_to"] = archive.name
+            if not do_stay:
+                self._manifest.update(derived=[], derived_from=[])
+            note(f"Moved the earlier {stage.title or stage.name} to {archive}: {reason}.")
+        self._save()
+        self.finish_move()
 
-    def write_table(self, name: str, table: pd.DataFrame, *, derived: bool = False) -> None:
-        relative = f"tables/{name}.csv"
-        self.make_way([relative])
-        write_table(self.path / relative, table)
-        lines = (self.path / relative).read_bytes().count(b"\n")
-        self._manifest.setdefault("lines", {})[relative] = lines
-        columns = {} if table.columns.empty else columns_of(read_table(self.path / relative))
-        self._manifest.setdefault("columns", {})[relative] = columns
-        if derived:
-            self.record_derived([relative])
-        else:
-            self._hashes[relative] = file_hash(self.path / relative)
+    def finish_move(self) -> None:
+        """Move the files of stages that were set aside, if the manifest notes such a move."""
+        if "moving_to" in self._manifest:
+            archive = self.path / "superseded" / slug(self._manifest.pop("moving_to"))
+            for file in self._present(listed_files(read_manifest(archive / MANIFEST))):
+                self._move(file, archive)
             self._save()
 
-    def make_way(self, names: Sequence[str]) -> None:
-        """Call this before files are replaced. Any that is not as we wrote it is kept."""
-        self._require_writable()
-        for name in names:
-            if not (self.path / name).is_file() or self._is_as_written(name):
-                continue
-            if self._kept_in is None or (self._kept_in / name).exists():
-                self._kept_in = self._new_archive("edited")
-            (self._kept_in / name).parent.mkdir(parents=True, exist_ok=True)
-            (self.path / name).rename(self._kept_in / name)
-            if name in self._hashes:
-                note(f"Moved {name} to {self._kept_in}: it has changed since it was written.")
-
-    def record_derived(self, names: Sequence[str]) -> None:
-        """List files made from the stages' tables: they go when any stage is set aside."""
-        self._manifest["derived"] = sorted({*self._manifest["derived"], *names})
-        self._hashes |= {name: file_hash(self.path / name) for name in names}
-        self._save()
+    @property
+    def has_new_results(self) -> bool:
+        """Whether the derived tables lack what some finished stage found."""
+        keys = {record["key"] for name, record in self.finished.items() if name not in _UNJUDGED}
+        return not keys <= set(self._manifest["derived_from"])
 
     def forget_derived(self) -> None:
         """Have the next `ensure_derived` make the files afresh."""
-        self._manifest["derived_from"] = None
+        self._manifest["drawn_from"] = ""
         self._save()
 
     def ensure_derived(
@@ -263,177 +215,43 @@ class RunFolder:
     ) -> Path:
         """Make the derived files afresh, unless they are as written and neither `also` nor a stage
         or a table, here or in `others`, has changed since. Returns the report's path."""
-        sources = [record["key"] for run in (self, *others) for record in run.finished.values()]
-        if also:
-            sources.append(hashlib.sha256(also.encode()).hexdigest())
-        if self.read_only and (self._manifest.get("derived_from") or [])[: len(sources)] == sources:
-            return self.path / REPORT  # its tables are of these stages, which is all a reader needs
-        names = self._manifest["derived"]
-        edited = [run.path / name for run in others for name in run.edited_tables()]
-        edited += [self.path / name for name in self.edited_tables() if name not in names]
-        sources += map(file_hash, edited)
-        whole = REPORT in names and all(map(self._is_as_written, names))
-        if not whole or self._manifest.get("derived_from") != sources:
-            self._manifest["gathered"] = [at for run in others for at in run._revisions()]
-            self.forget_derived()
-            self.make_way(names)
-            with self._replacing_derived(), self.naming_edits(others):
-                make()
-            self._manifest["derived_from"] = sources
-            self._save()
-        return self.path / REPORT
-
-    @contextmanager
-    def _replacing_derived(self) -> Iterator[None]:
-        """The earlier files go only once the new ones are made, so a failure loses no report."""
-        earlier, self._manifest["derived"] = self._manifest["derived"], []
+        if self.read_only and not self.has_new_results:
+            return self.report  # its tables are of these stages, which is all a reader needs
+        manifest, earlier = self._manifest, self._manifest["derived"]
+        manifest["gathered"] = [
+            [run.kind, name, record["revision"]]
+            for run in others
+            for name, record in run.finished.items()
+        ]
+        keys = [record["key"] for run in (self, *others) for record in run.finished.values()]
+        edited = [run.path / file for run in others for file in run.edited_tables()]
+        edited += [self.path / file for file in self.edited_tables() if file not in earlier]
+        sources = digest(keys, list(map(file_hash, edited)), also, self.is_outdated)
+        is_whole = REPORT in earlier and all(map(self._is_as_written, earlier))
+        if is_whole and manifest["drawn_from"] == sources:
+            return self.report
+        self.forget_derived()
+        self.make_way(earlier)
+        # The earlier files go only once the new ones are made, so a failure loses no report.
+        manifest["derived"] = []
         try:
-            yield
+            with self.naming_edits(others):
+                make()
         except BaseException:
-            self.record_derived([name for name in earlier if (self.path / name).exists()])
+            self.record_derived(self._present(earlier))
             raise
-        for name in set(earlier) - set(self._manifest["derived"]):
-            (self.path / name).unlink(missing_ok=True)
-
-    def ensure(self, stage: Stage, compute: Callable[[], Mapping[str, Any] | None]) -> Record:
-        """Run `compute` unless this very stage is finished. What it returns is kept as details."""
-        stages = self._manifest["stages"]
-        needs = {name: stages[name]["key"] for name in stage.needs}
-        identity = {"settings": stage.settings, "seed": stage.seed, "inputs": stage.inputs}
-        if stage.revision:  # left out until raised, so that earlier keys hold
-            identity["revision"] = stage.revision
-        identity = json.loads(json.dumps(identity | {"needs": needs}))
-        key = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
-        earlier = stages.get(stage.name)
-        verb = "Running"
-        if earlier is None:
-            pass
-        elif earlier["key"] != key:
-            self._set_aside(stage.name, f"it had {_difference(earlier, identity)}")
-        elif earlier.get("witness", stage.witness) != stage.witness:
-            self._set_aside(stage.name, "the same code gave other values then")
-        elif earlier["state"] != "done":
-            verb = "Resuming"
-        elif changed := self._changed_outputs(earlier):
-            self._set_aside(stage.name, f"{changed[0]} has changed since it was written")
-        elif all((self.path / name).exists() for name in earlier["outputs"]):
-            note(f"Reusing {stage.name}")
-            return earlier
-
-        note(f"{verb} {stage.name}")
-        record = stages[stage.name] = identity | {
-            "key": key,
-            "state": "started",
-            "device": stage.device,
-            "versions": library_versions(),
-            "outputs": dict.fromkeys(stage.outputs),
-        }
-        if stage.witness:
-            record["witness"] = stage.witness
+        for file in set(earlier) - set(manifest["derived"]):
+            (self.path / file).unlink(missing_ok=True)
+        manifest.update(derived_from=keys, drawn_from=sources)
         self._save()
-        started = time.monotonic()
-        details = dict(compute() or {})
-        # A stage may leave out a table that its design cannot support.
-        written = [name for name in stage.outputs if (self.path / name).exists()]
-        record.update(
-            state="done",
-            seconds=round(time.monotonic() - started, 1),
-            details=details,
-            outputs={name: self._hash(name) for name in written},
-        )
-        self._hashes |= {name: known for name, known in record["outputs"].items() if known}
-        self._save()
-        shutil.rmtree(self._pieces_folder(stage.name), ignore_errors=True)
-        with suppress(OSError):  # unless another stage is under way
-            (self.path / _PIECES).rmdir()
-        return record
-
-    def _hash(self, name: str) -> str | None:
-        return file_hash(self.path / name) if (self.path / name).is_file() else None
-
-    def _changed_outputs(self, record: Record) -> list[str]:
-        outputs = record["outputs"].items()
-        return [name for name, known in outputs if self._hash(name) not in (known, None)]
-
-    def _set_aside(self, name: str, reason: str) -> None:
-        """Move a stage, and all that was built on it, into a run folder of its own."""
-        self._require_writable()
-        stages = self._manifest["stages"]
-        leaving = _with_dependants(name, stages)
-        moved = {n: record for n, record in stages.items() if n in leaving}
-        files = [file for record in moved.values() for file in record["outputs"]]
-        for gone in leaving:
-            del stages[gone]
-        if any((self.path / file).exists() for file in files):
-            archive = self._new_archive(name)
-            derived = [file for file in self._manifest["derived"] if (self.path / file).exists()]
-            kept = self._manifest | {"stages": moved, "derived": derived, "derived_from": None}
-            write_text(archive / MANIFEST, json.dumps(kept, indent=1))
-            # Noted first, so that whoever opens the folder next can finish an interrupted move.
-            self._manifest.update(derived=[], moving_to=archive.name)
-            note(f"Moved the earlier {name} to {archive}: {reason}.")
-        self._save()
-        self.finish_move()
-
-    def finish_move(self) -> None:
-        """Move the files of stages that were set aside, if the manifest notes such a move."""
-        if "moving_to" not in self._manifest:
-            return
-        archive = self.path / "superseded" / slug(self._manifest.pop("moving_to"))
-        for file in listed_files(read_manifest(archive / MANIFEST)):
-            if (self.path / file).exists():
-                (archive / file).parent.mkdir(parents=True, exist_ok=True)
-                (self.path / file).rename(archive / file)
-        self._save()
-
-    def _new_archive(self, name: str) -> Path:
-        number = 1
-        while True:
-            archive = self.path / "superseded" / f"{slug(name)}-{number}"
-            if not archive.exists():
-                return archive
-            number += 1
-
-    def _require_writable(self) -> None:
-        if self.read_only:
-            raise InputError(
-                f"{self.path} is read-only, and this command has to write there. Use a copy of it."
-            )
-
-    def _save(self) -> None:
-        self._require_writable()
-        write_text(self.path / MANIFEST, json.dumps(self._manifest, indent=1))
-
-
-def _with_dependants(name: str, stages: Mapping[str, Record]) -> set[str]:
-    """A stage, and every stage that needs it, directly or through others."""
-    found = {name}
-    while True:
-        more = {
-            other
-            for other, record in stages.items()
-            if other not in found and not found.isdisjoint(record["needs"])
-        }
-        if not more:
-            return found
-        found |= more
-
-
-def _difference(earlier: Record, identity: Record) -> str:
-    names = ["seed"] if earlier["seed"] != identity["seed"] else []
-    for group in ("settings", "inputs", "needs"):
-        old, new = earlier[group], identity[group]
-        names += [name for name in old | new if old.get(name) != new.get(name)]
-    if not names:
-        return "an earlier revision of the method"
-    return f"other settings ({', '.join(dict.fromkeys(names))})"
+        return self.report
 
 
 def _manifest_in(path: Path, kind: str | None) -> Record:
     manifest = read_manifest(path / MANIFEST)
-    if kind not in (None, manifest.get("kind")):
+    if kind not in (None, manifest["kind"]):
         raise InputError(
-            f"{path} holds a run of the kind {manifest.get('kind')!r}, and this command needs "
+            f"{path} holds a run of the kind {manifest['kind']!r}, and this command needs "
             f"{kind!r}. Choose another folder."
         )
     return manifest
@@ -482,10 +300,7 @@ def open_run(path: Path, kind: str | None = None, *, create: bool = True) -> Ite
         yield read_run(path, kind)
         return
     with lock:
-        manifest: Record
-        manifest = {"format_version": FORMAT_VERSION, "kind": kind, "stages": {}, "derived": []}
-        if (path / MANIFEST).exists():
-            manifest = _manifest_in(path, kind)
-        run = RunFolder(path, manifest)
+        is_new = not (path / MANIFEST).exists()  # another command may have come first
+        run = RunFolder(path, new_manifest(kind) if is_new else _manifest_in(path, kind))
         run.finish_move()
         yield run

@@ -7,14 +7,15 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from experiments.run_folder.migration import from_format_1
 from stats.errors import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 REPORT = "report.html"
 
 CONTENTS = ("tables", "arrays", "checkpoints", "figures", REPORT)
-_RECORD_FIELDS = {"key", "state", "settings", "seed", "inputs", "needs"}
+_RECORD_FIELDS = {"key", "state", "settings", "seed", "inputs", "needs", "revision", "witness"}
 _LIBRARIES = (
     "subspan",
     "numpy",
@@ -40,8 +41,33 @@ def library_versions() -> dict[str, str]:
     return versions
 
 
+def new_manifest(kind: str | None) -> Record:
+    return {
+        "format_version": FORMAT_VERSION,
+        "kind": kind,
+        "about": {},
+        "stages": {},
+        "derived": [],  # the files that are made from the stages' tables
+        "derived_from": [],  # the keys of those stages
+        "drawn_from": "",  # a hash of all that the derived files depend on
+        "gathered": [],  # the kind of folder, name and revision of other folders' stages in them
+        # Of each file as it was written, and of each table:
+        "hashes": {},
+        "lines": {},
+        "columns": {},
+    }
+
+
+def _is_whole(manifest: Record) -> bool:
+    fields = {name: type(value) for name, value in new_manifest("").items() if name != "kind"}
+    return all(isinstance(manifest[name], kind) for name, kind in fields.items()) and all(
+        set(stage) >= _RECORD_FIELDS and isinstance(stage["outputs"], dict)
+        for stage in manifest["stages"].values()
+    )
+
+
 def read_manifest(path: Path) -> Record:
-    """Refuses a manifest that is damaged, or of a newer format."""
+    """In today's format. Refuses one that is damaged, or of a newer format."""
     try:
         manifest = json.loads(path.read_text(encoding="utf-8"))
         if manifest["format_version"] > FORMAT_VERSION:
@@ -49,14 +75,13 @@ def read_manifest(path: Path) -> Record:
                 f"{path} has format {manifest['format_version']}, and this version reads up to "
                 f"{FORMAT_VERSION}. Upgrade subspan."
             )
-        whole = all(set(stage) >= _RECORD_FIELDS for stage in manifest["stages"].values())
-        finished = [stage for stage in manifest["stages"].values() if stage["state"] == "done"]
-        entries = [stage["outputs"] for stage in finished]
-        entries += [manifest.get(name, {}) for name in ("hashes", "lines", "columns")]
-        whole = whole and all(isinstance(entry, dict) for entry in entries)
         # Listed files get moved, so none may lie outside the folder.
-        if whole and all(_is_content(Path(name)) for name in listed_files(manifest)):
-            return manifest
+        if all(_is_content(Path(name)) for name in listed_files(manifest)):
+            manifest = new_manifest(None) | manifest
+            if manifest["format_version"] == 1:
+                from_format_1(manifest, path.parent)
+            if _is_whole(manifest):
+                return manifest
     except InputError:
         raise
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):

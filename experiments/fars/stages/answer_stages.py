@@ -2,20 +2,20 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
 
 import pandas as pd
 
-from experiments.console import note, progress
+from experiments.console import progress
 from experiments.fars.causal.answer_patch import patch_answers
 from experiments.fars.causal.answer_summary import LEAST_ACCURACY, accuracy_by_form, default_pairs
 from experiments.fars.causal.answers import Questions, score_answers
 from experiments.fars.design import Activations, DesignError
 from experiments.fars.settings import Settings
 from experiments.fars.stages import array_stages
+from experiments.method.findings import Findings
 from experiments.run_folder.folder import RunFolder, Stage
 from llm_bridge.last_token import read_last_tokens
 
@@ -30,7 +30,7 @@ class AnswerStages:
     def ensure(self, pairs: Sequence[str]) -> None:
         """With no `pairs`, each form that the model can do is patched from the best other form."""
         design, source = self.questions.design, self.questions.source
-        stage = partial(Stage, settings={}, seed=0, device=str(source.device))
+        stage = partial(Stage, device=str(source.device))
         answers = json.dumps(
             [
                 answer and [answer, self.questions.prompts[row], self.questions.tokens(row, answer)]
@@ -39,33 +39,28 @@ class AnswerStages:
         )
         scoring = stage(
             name="answers",
+            title="test of the model's answers",
             inputs={"answers": hashlib.sha256(answers.encode()).hexdigest()},
             needs=["extract"],
-            outputs=["tables/answers.csv"],
+            tables=["answers"],
         )
-        if not self.run.ensure(scoring, partial(self._write, "answers", self._score))["outputs"]:
+        if not array_stages.ensure_part(self.run, scoring, self._score):
             return
         accuracy = accuracy_by_form(self.run.table("answers"))
         for pair in dict.fromkeys(pairs or default_pairs(accuracy)):
-            name = array_stages.stage_name("answer", pair)
-            patching = stage(
-                name=name, needs=["plan", "answers"], outputs=[f"tables/parts/{name}.csv"]
+            name, title = (
+                array_stages.stage_name("answer", pair),
+                f"patches of the answer in {pair}",
             )
-            compute = partial(self._patch, name, pair, accuracy)
-            self.run.ensure(patching, partial(self._write, f"parts/{name}", compute))
+            patching = stage(
+                name=name, title=title, needs=["plan", "answers"], tables=[f"parts/{name}"]
+            )
+            array_stages.ensure_part(self.run, patching, partial(self._patch, name, pair, accuracy))
 
-    def _write(self, table: str, compute: Callable[[], pd.DataFrame]) -> Mapping[str, Any]:
-        try:
-            self.run.write_table(table, compute().assign(model=self.questions.source.name))
-        except DesignError as error:
-            note(f"  Skipped: {error}")
-            return {"skipped": str(error)}
-        return {}
+    def _score(self) -> Findings:
+        return Findings({"answers": score_answers(self.questions.source.trained(), self.questions)})
 
-    def _score(self) -> pd.DataFrame:
-        return score_answers(self.questions.source.trained(), self.questions)
-
-    def _patch(self, stage: str, pair: str, accuracy: pd.Series) -> pd.DataFrame:
+    def _patch(self, stage: str, pair: str, accuracy: pd.Series) -> Findings:
         design = self.questions.design
         _, target = design.split_pair(pair)
         if reason := design.why_no_controls:
@@ -78,9 +73,10 @@ class AnswerStages:
                 f"verdict on use needs {LEAST_ACCURACY:.0%}."
             )
         model, keep = self.questions.source.trained(), self.run.pieces(stage)
-        return patch_answers(
+        table = patch_answers(
             model, self.questions, self._activations, pair, self.layers, self.settings, keep
         )
+        return Findings({f"parts/{stage}": table})
 
     @cached_property
     def _activations(self) -> Activations:

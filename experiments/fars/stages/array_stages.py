@@ -1,24 +1,25 @@
 """The stages that work from a run folder's saved activations, and need no model."""
 
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Float
 
 import stats
 from experiments.console import note, progress
-from experiments.fars.design import Activations, Design, RowCodes
+from experiments.fars.design import Activations, Design, DesignError, RowCodes
 from experiments.fars.geometry import analysis
 from experiments.fars.geometry.features import Features
 from experiments.fars.geometry.full_space import SURFACE_COLUMNS
 from experiments.fars.geometry.spelling import spelling_scores
-from experiments.fars.settings import REVISIONS, Settings
+from experiments.fars.settings import Settings
 from experiments.fars.stages.constant_layers import constant_layers, with_layer_numbers
+from experiments.method.checks import Evidence, evidence_table
 from experiments.method.findings import Findings
 from experiments.run_folder.edited_table import MEND
-from experiments.run_folder.files import write_arrays
 from experiments.run_folder.folder import RunFolder, Stage, unique_slug
+from experiments.run_folder.study import Study
 from llm_bridge.stimuli.stimulus import Stimulus, digest
 from stats.errors import InputError
 
@@ -34,6 +35,10 @@ def stage_name(kind: str, label: str) -> str:
 
 def model_name(run: RunFolder) -> str:
     return run.finished["extract"]["settings"]["model"]
+
+
+def study(run: RunFolder) -> Study:
+    return Study(run, {"model": model_name(run)})
 
 
 def activations(run: RunFolder, features: str = "trained") -> Activations:
@@ -56,9 +61,8 @@ def extracted_design(run: RunFolder) -> Design:
     return found
 
 
-def _leaving_out(constant: Collection[int]) -> dict[str, Any]:
-    """As a stage's setting. It is listed only when set, so that other runs keep their keys."""
-    return {"constant_layers": sorted(constant)} if constant else {}
+def evidence_tables(name: str, evidence: Evidence) -> dict[str, pd.DataFrame]:
+    return {name: evidence_table(evidence)} if evidence else {}
 
 
 def _varying(layers: Sequence[int], constant: dict[int, str]) -> list[int]:
@@ -97,7 +101,7 @@ def ensure_bases(run: RunFolder, settings: Settings) -> None:
     constant = constant_layers(x, labels)
     layers = [layer for layer in range(x.shape[1]) if layer not in constant]
 
-    def compute() -> None:
+    def measure() -> Findings:
         for layer, reason in constant.items():
             note(f"  Layer {layer} has no basis: it is {reason}.")
         arrays = {}
@@ -106,28 +110,25 @@ def ensure_bases(run: RunFolder, settings: Settings) -> None:
                 note(f"  Skipped the {name} basis: it needs from 2 to {_MAX_CENTROIDS} labels.")
             elif layers:
                 arrays[f"{name}_basis"], arrays[f"{name}_mean"] = _bases(x, codes, k, layers)
-        write_arrays(run.path / BASES, arrays)
+        return Findings(arrays=arrays)
 
     stage = Stage(
         name="bases",
-        settings=settings.pick("k") | _leaving_out(constant),
-        seed=0,
+        title="fit of the subspaces",
+        settings=settings.pick("k") | {"constant_layers": sorted(constant)},
         needs=["extract"],
-        outputs=[BASES],
+        arrays=BASES,
     )
-    run.ensure(stage, compute)
+    study(run).ensure(stage, measure)
 
 
 def ensure_spelling(run: RunFolder, settings: Settings) -> None:
     """Every controlled verdict depends on whether spelling alone beats chance."""
-
-    def compute() -> None:
-        Findings({"spelling": spelling_scores(design(run))}).write(run, {"model": model_name(run)})
-
+    stage = Stage(
+        name="spelling", title="test of spelling alone", needs=["extract"], tables=["spelling"]
+    )
     if settings.controlled:
-        outputs = ["tables/spelling.csv"]
-        stage = Stage(name="spelling", settings={}, seed=0, needs=["extract"], outputs=outputs)
-        run.ensure(stage, compute)
+        study(run).ensure(stage, lambda: Findings({"spelling": spelling_scores(design(run))}))
 
 
 def ensure_analysis(run: RunFolder, settings: Settings) -> None:
@@ -146,7 +147,7 @@ def ensure_analysis(run: RunFolder, settings: Settings) -> None:
     if constant:
         features = {name: x[:, layers] for name, x in features.items()}
 
-    def compute() -> None:
+    def measure() -> Findings:
         table, findings = run.table("stimuli"), Findings()
         surface = table[SURFACE_COLUMNS].to_numpy(float) if "tokens" in table else None
         for layer in sorted(constant):
@@ -158,18 +159,31 @@ def ensure_analysis(run: RunFolder, settings: Settings) -> None:
             )
             if settings.controlled:
                 findings.add(analysis.controlled_analysis(ready, labels, settings, advance))
-        findings.tables = {
+        tables = {
             name: with_layer_numbers(found, layers) for name, found in findings.tables.items()
         }
-        findings.write(run, {"model": model_name(run)}, evidence="analysis_evidence")
+        return Findings(tables | evidence_tables("analysis_evidence", findings.evidence))
 
     names = ("protocol", "k", "alpha", "permutations", "refits", "resamples", "left_out", "splits")
     stage = Stage(
         name="analyze",
-        settings=settings.pick(*names) | _leaving_out(constant),
+        title="analysis of the geometry",
+        settings=settings.pick(*names) | {"constant_layers": sorted(constant)},
         seed=settings.seed,
         needs=["extract", *models[1:]],
-        outputs=[f"tables/{name}.csv" for name in analysis.TABLES],
-        revision=REVISIONS["analyze"],
+        tables=analysis.TABLES,
     )
-    run.ensure(stage, compute)
+    study(run).ensure(stage, measure)
+
+
+def ensure_part(run: RunFolder, stage: Stage, measure: Callable[[], Findings]) -> bool:
+    """For a stage that the stimuli may not support. Returns whether it has a table."""
+
+    def attempt() -> Findings:
+        try:
+            return measure()
+        except DesignError as error:
+            note(f"  Skipped: {error}")
+            return Findings(details={"skipped": str(error)})
+
+    return bool(study(run).ensure(stage, attempt)["outputs"])

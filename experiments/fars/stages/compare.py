@@ -12,7 +12,7 @@ from experiments.fars.geometry.alignment import Side, align
 from experiments.fars.geometry.controlled_subspaces import fars_views, read_choices
 from experiments.fars.geometry.paper_subspaces import best_layer
 from experiments.fars.published import PAIR_SEPARATOR, has_papers_design
-from experiments.fars.settings import REVISIONS, Settings
+from experiments.fars.settings import Settings
 from experiments.fars.stages import array_stages
 from experiments.fars.stages.derived import saved_spelling
 from experiments.fars.verdicts import judge
@@ -20,6 +20,7 @@ from experiments.method.checks import evidence_table, read_evidence
 from experiments.method.findings import Findings
 from experiments.run_folder.folder import RunFolder, Stage
 from experiments.run_folder.gather import gather
+from experiments.run_folder.study import Study
 from stats.errors import InputError
 
 
@@ -55,7 +56,7 @@ def _side(run: RunFolder, design: Design, settings: Settings) -> Side:
 def ensure_comparison(out: RunFolder, runs: Mapping[str, RunFolder], settings: Settings) -> None:
     """Run the `compare` stage, which aligns every pair of runs, unless it is finished."""
 
-    def compute() -> None:
+    def measure() -> Findings:
         design, *_ = map(array_stages.extracted_design, runs.values())
         side = cache(lambda name: _side(runs[name], design, settings))
 
@@ -76,22 +77,23 @@ def ensure_comparison(out: RunFolder, runs: Mapping[str, RunFolder], settings: S
             for pair in pairs:
                 findings.attempt(f"the alignment of {PAIR_SEPARATOR.join(pair)}", aligned, *pair)
                 advance()
-        for name, table in findings.tables.items():
-            out.write_table("alignment_skipped" if name == "skipped" else name, table)
+        if "skipped" in findings.tables:
+            findings.tables["alignment_skipped"] = findings.tables.pop("skipped")
+        return findings
 
     stage = Stage(
         name="compare",
+        title="alignment of the models",
         settings=settings.pick("protocol", "k", "permutations", "refits", "resamples"),
         seed=settings.seed,
         inputs={name: run.finished["analyze"]["key"] for name, run in runs.items()},
-        outputs=[f"tables/alignment{kind}.csv" for kind in ("", "_evidence", "_skipped")],
-        revision=REVISIONS["compare"],
+        tables=["alignment", "alignment_evidence", "alignment_skipped"],
     )
-    out.ensure(stage, compute)
+    Study(out).ensure(stage, measure)
 
 
-def gather_tables(out: RunFolder, runs: Mapping[str, RunFolder], settings: Settings) -> None:
-    """Stack the runs' tables in `out`, with the verdicts on each pair's alignment."""
+def gathered(out: RunFolder, runs: Mapping[str, RunFolder], settings: Settings) -> Findings:
+    """The runs' tables, stacked, with the verdicts on each pair's alignment."""
     evidence = out.tables().get("alignment_evidence", pd.DataFrame(columns=["pair"]))
     pairs = evidence.groupby("pair", sort=False)
     # The runs have the same stimuli, so what holds of one's holds of all.
@@ -100,5 +102,7 @@ def gather_tables(out: RunFolder, runs: Mapping[str, RunFolder], settings: Setti
         spelling=max(map(saved_spelling, runs.values()), key=len),
         with_published=has_papers_design(next(iter(runs.values())).table("stimuli")),
     )
-    judged = [verdicts(read_evidence(rows), pair, settings).tables for pair, rows in pairs]
-    gather(out, [(run, {"model": name}) for name, run in runs.items()], judged)
+    findings = gather((run, {"model": name}) for name, run in runs.items())
+    for pair, rows in pairs:
+        findings.add(Findings(verdicts(read_evidence(rows), pair, settings).tables))
+    return findings

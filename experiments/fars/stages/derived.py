@@ -1,6 +1,7 @@
 """The tables that follow from a run's finished stages: whole tables, summaries and verdicts."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -9,10 +10,12 @@ from experiments.fars.causal.answer_summary import summarise_answers
 from experiments.fars.causal.summary import summarise_effects
 from experiments.fars.geometry.spelling import no_scores
 from experiments.fars.published import has_papers_design
-from experiments.fars.settings import Settings, is_outdated
-from experiments.fars.stages.array_stages import model_name
+from experiments.fars.report.sections import PRESENTATION
+from experiments.fars.settings import Settings
+from experiments.fars.stages.array_stages import evidence_tables, model_name, study
 from experiments.fars.verdicts import judge
-from experiments.method.checks import Evidence, read_evidence
+from experiments.method.checks import read_evidence
+from experiments.method.findings import Findings
 from experiments.report.wording import layer_list
 from experiments.run_folder.folder import RunFolder
 
@@ -22,55 +25,28 @@ _PARTS = {
     "ablate": "ablation",
     "answer": "answer_patching",
 }
-_REDONE_BY = {"analyze": "llm-analyze", "plan": "llm-patch"}
-
-
-def _stage_table(run: RunFolder, stage: str, name: str) -> pd.DataFrame | None:
-    is_written = f"tables/{name}.csv" in run.finished.get(stage, {}).get("outputs", ())
-    return run.table(name) if is_written else None
 
 
 def saved_spelling(run: RunFolder) -> pd.DataFrame:
-    scores = _stage_table(run, "spelling", "spelling")
-    return no_scores() if scores is None else scores
+    scores = run.joined(["spelling"])
+    return scores if len(scores) else no_scores()
 
 
 def _whole_tables(run: RunFolder) -> dict[str, pd.DataFrame]:
-    tables = {}
-    for kind, name in _PARTS.items():
-        parts = [
-            run.table(f"parts/{Path(file).stem}")
-            for stage, record in run.finished.items()
-            if stage.startswith(f"{kind}-")
-            for file in record["outputs"]
-        ]
-        if parts:
-            tables[name] = pd.concat(parts, ignore_index=True)
-    return tables
+    tables = {
+        name: run.joined([stage for stage in run.finished if stage.startswith(f"{kind}-")])
+        for kind, name in _PARTS.items()
+    }
+    return {name: table for name, table in tables.items() if len(table)}
 
 
 def _skipped(run: RunFolder) -> pd.DataFrame:
-    reasons = {
-        stage: record["details"]["skipped"]
-        for stage, record in run.finished.items()
-        if "skipped" in record["details"]
-    }
-    for stage, command in _REDONE_BY.items():
-        if is_outdated(run.finished, stage):
-            reasons[f"the verdicts of {command}"] = (
-                f"its method has been corrected since. Run {command} again"
-            )
-    return pd.DataFrame({"analysis": reasons.keys(), "reason": reasons.values()})
+    details = {stage: record["details"] for stage, record in run.finished.items()}
+    rows = [(stage, found["skipped"]) for stage, found in details.items() if "skipped" in found]
+    return pd.DataFrame(rows, columns=["analysis", "reason"])
 
 
-def _still_valid(evidence: Evidence, run: RunFolder, stage: str) -> Evidence:
-    """The paper's own numbers outlast a correction of the controls."""
-    if not is_outdated(run.finished, stage):
-        return evidence
-    return {name: measure for name, measure in evidence.items() if name.startswith("paper/")}
-
-
-def derive_tables(run: RunFolder, settings: Settings) -> None:
+def derive_tables(run: RunFolder, settings: Settings) -> Findings:
     """Join the finished interventions into whole tables, and judge the claims on all evidence."""
     finished, model, tables = run.finished, model_name(run), _whole_tables(run)
     # The stages' own settings, so that a later command with another preset changes no verdict.
@@ -78,12 +54,12 @@ def derive_tables(run: RunFolder, settings: Settings) -> None:
         resamples = max(stage["settings"]["resamples"] for stage in sources)
         settings = replace(settings, resamples=resamples, seed=sources[0]["seed"])
     findings = summarise_effects(tables, settings)
-    if (answers := _stage_table(run, "answers", "answers")) is not None:
+    if len(answers := run.joined(["answers"])):
         findings.add(summarise_answers(answers, tables.get("answer_patching"), settings))
     findings.tables["interventions_skipped"] = _skipped(run)
-    evidence = _still_valid(findings.evidence, run, "plan")
-    if (analysed := _stage_table(run, "analyze", "analysis_evidence")) is not None:
-        evidence = _still_valid(read_evidence(analysed), run, "analyze") | evidence
+    evidence = findings.evidence
+    if len(analysed := run.joined(["analyze"], "analysis_evidence")):
+        evidence = read_evidence(analysed) | evidence
     verdicts = judge(
         evidence,
         model,
@@ -93,5 +69,10 @@ def derive_tables(run: RunFolder, settings: Settings) -> None:
         layers=layer_list(finished["plan"]["settings"]["layers"]) if "plan" in finished else "",
     )
     findings.add(verdicts)
-    findings.tables |= tables
-    findings.write(run, {"model": model}, evidence="intervention_evidence", derived=True)
+    return Findings(
+        findings.tables | tables | evidence_tables("intervention_evidence", findings.evidence)
+    )
+
+
+def ensure_report(run: RunFolder, settings: Settings) -> Path:
+    return study(run).ensure_report(PRESENTATION, partial(derive_tables, run, settings))

@@ -1,9 +1,9 @@
 """The stages that fill a language model's run folder."""
 
-from collections.abc import Callable, Mapping, Sequence
+import hashlib
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,24 +15,24 @@ from experiments.fars.causal.donors import Rows, find_donors
 from experiments.fars.causal.effects import Measured, Recording
 from experiments.fars.causal.patch import SHARED_ENDING, patch_pair, replace_whole
 from experiments.fars.causal.unembedding import unembedding_overlap
-from experiments.fars.design import Activations, Design, DesignError
+from experiments.fars.design import Activations, Design
 from experiments.fars.geometry.full_space import surface_features
 from experiments.fars.options import Options
-from experiments.fars.settings import REVISIONS
 from experiments.fars.stages import array_stages
 from experiments.fars.stages.answer_stages import AnswerStages
 from experiments.fars.stages.array_stages import stage_name
-from experiments.fars.stages.token_reuse import token_digest, token_inputs
 from experiments.language_models.joining import ensure_joining
 from experiments.language_models.language_model import Loaded, ModelSource
 from experiments.language_models.loading import choose_layers, evenly_spaced
 from experiments.language_models.memory import require_memory
-from experiments.run_folder.files import write_arrays
+from experiments.method.findings import Findings
+from experiments.run_folder.files import digest
 from experiments.run_folder.folder import RunFolder, Stage
 from experiments.run_folder.pieces import Keep, Piece, keep_nothing
+from experiments.run_folder.study import Study
 from llm_bridge.last_token import read_last_tokens
 from llm_bridge.model import HookedModel
-from llm_bridge.stimuli.stimulus import digest
+from llm_bridge.stimuli.stimulus import digest as stimuli_digest
 from stats.errors import InputError
 from stats.inputs import Inputs, Ragged
 
@@ -40,6 +40,11 @@ PAPER_PAIRS = ("en-math", "en-zh", "en-code", "code-math")
 
 _TEXTS_A_PIECE = 128
 _SHARE_TO_RECALL = 0.25  # of the free memory
+_TITLES = {
+    "patch": "patches of {}",
+    "ending": "patches of {} after a shared ending",
+    "ablate": "ablations in {}",
+}
 
 
 def choose_pairs(design: Design, options: Options) -> Sequence[str]:
@@ -74,6 +79,14 @@ def _extract(model: HookedModel, prompts: Ragged, keep: Keep = keep_nothing) -> 
             activations[rows] = piece
             advance(len(rows))
     return activations
+
+
+def _part(run: RunFolder, stage: str, compute: Callable[[Keep], Measured]) -> Findings:
+    table, path = compute(run.pieces(stage))
+    for rejected, reason in path.rejected.items():
+        note(f"  Not on the {rejected} path: {reason}")
+    details = {"path": path.name, "check_error": path.error, "rejected": path.rejected}
+    return Findings({f"parts/{stage}": table}, details=details)
 
 
 class ModelStages:
@@ -133,48 +146,45 @@ class ModelStages:
                 read_last_tokens(model, prompts)
 
     def extract(self, run: RunFolder) -> None:
-        def compute() -> Mapping[str, Any]:
-            activations = _extract(self._recalling_model(), self._prompts, run.pieces("extract"))
-            write_arrays(run.path / array_stages.ARRAYS["trained"], {"activations": activations})
-            table = pd.DataFrame(map(vars, self.design.stimuli)).join(
-                surface_features(self._prompts)
-            )
-            run.write_table("stimuli", table.assign(model=self.source.name))
-            bos = self.source.tokenizer.bos_token_id
-            return {
-                "shape": list(activations.shape),
-                "adds_bos": all(ids[0] == bos for ids in self._prompts),
-                "tokens": token_digest(self._prompts),
-                **self.source.whereabouts,
-            }
+        source, prompts, stimuli = self.source, self._prompts, self.design.stimuli
 
-        self.source.adopt_dtype(run, "extract")
-        tokens = token_inputs(run, self._prompts, self.source, self.options.form)
-        settings = {"model": self.source.name, "dtype": self.source.dtype}
-        if self.source.given:
+        def measure() -> Findings:
+            activations = _extract(self._recalling_model(), prompts, run.pieces("extract"))
+            table = pd.DataFrame(map(vars, stimuli)).join(surface_features(prompts))
+            adds_bos = all(ids[0] == source.tokenizer.bos_token_id for ids in prompts)
+            details = {"shape": list(activations.shape), "adds_bos": adds_bos} | source.whereabouts
+            return Findings(
+                {"stimuli": table}, arrays={"activations": activations}, details=details
+            )
+
+        source.adopt_dtype(run, "extract")
+        settings = {"model": source.name, "dtype": source.dtype, **asdict(self.options.form)}
+        settings["instances"] = self.options.instances
+        if source.given:
             settings["source"] = "loaded"
-        # Listed only when set, so that a folder which never recorded them stays reusable.
-        given = asdict(self.options.form) | {"instances": self.options.instances}
+        # The counts are in the table too, so they can be checked for an extraction with no witness.
+        counts = digest([len(ids) for ids in prompts], [len(set(ids)) for ids in prompts])
         stage = self._stage(
             name="extract",
-            settings=settings | {name: value for name, value in given.items() if value},
-            inputs={"model": self.source.version, "stimuli": digest(self.design.stimuli)} | tokens,
-            outputs=[array_stages.ARRAYS["trained"], "tables/stimuli.csv"],
+            title="extraction of the activations",
+            settings=settings,
+            inputs={"model": source.version, "stimuli": stimuli_digest(stimuli), "tokens": counts},
+            witness=hashlib.sha256(repr([list(ids) for ids in prompts]).encode()).hexdigest(),
+            tables=["stimuli"],
+            arrays=array_stages.ARRAYS["trained"],
         )
-        run.ensure(stage, compute)
+        Study(run, {"model": source.name}).ensure(stage, measure)
         array_stages.ensure_bases(run, self.settings)
 
     def extract_untrained(self, run: RunFolder) -> None:
-        def compute() -> None:
+        def measure() -> Findings:
             activations = _extract(self.source.untrained(), self._prompts, run.pieces("untrained"))
-            write_arrays(run.path / array_stages.ARRAYS["untrained"], {"activations": activations})
+            return Findings(arrays={"activations": activations})
 
         if self._has_control:
-            outputs = [array_stages.ARRAYS["untrained"]]
-            run.ensure(
-                self._stage(name="untrained", settings={}, needs=["extract"], outputs=outputs),
-                compute,
-            )
+            title, file = "extraction from an untrained model", array_stages.ARRAYS["untrained"]
+            stage = self._stage(name="untrained", title=title, needs=["extract"], arrays=file)
+            Study(run).ensure(stage, measure)
 
     def intervene(self, run: RunFolder, forms: Sequence[str]) -> None:
         """Patch each pair and ablate in each of `forms`. Every one is a stage of its own."""
@@ -187,15 +197,13 @@ class ModelStages:
         needed = 4 * largest * variants * self.source.width
         require_memory(needed, f"Patching {largest} texts of one form", "Give fewer --layers.")
         # All of them hang on this stage, so that one table never mixes different settings.
-        shared = self.settings.pick("k", "random_draws", "protocol", "resamples")
-        plan = self._stage(
-            name="plan",
-            settings={"layers": self.layers, **shared},
-            needs=["extract"],
-            outputs=[],
-            revision=REVISIONS["plan"],
+        shared = {"layers": self.layers} | self.settings.pick(
+            "k", "random_draws", "protocol", "resamples"
         )
-        run.ensure(plan, lambda: None)
+        plan = self._stage(
+            name="plan", title="choice of layers", settings=shared, needs=["extract"]
+        )
+        Study(run).ensure(plan)
         jobs: list[tuple[str, Callable[[Activations, str, Keep], Measured], str]]
         jobs = [("patch", self._patch, pair) for pair in self.pairs]
         if self.settings.controlled:
@@ -212,38 +220,21 @@ class ModelStages:
         activations = array_stages.activations(run)
         self._ended.clear()
         for kind, compute, label in dict.fromkeys(jobs):
-            name = stage_name(kind, label)
-            stage = self._stage(
-                name=name, settings={}, needs=["plan"], outputs=[f"tables/parts/{name}.csv"]
-            )
-            run.ensure(
-                stage, partial(self._write_part, run, name, partial(compute, activations, label))
-            )
+            name, title = stage_name(kind, label), _TITLES[kind].format(label)
+            stage = self._stage(name=name, title=title, needs=["plan"], tables=[f"parts/{name}"])
+            measure = partial(_part, run, name, partial(compute, activations, label))
+            array_stages.ensure_part(run, stage, measure)
         if self.settings.controlled:
-            outputs = ["tables/unembedding.csv"]
-            stage = self._stage(name="unembedding", settings={}, needs=["plan"], outputs=outputs)
-            run.ensure(stage, partial(self._write_overlap, run, activations))
+            name, title = "unembedding", "overlap with the unembedding"
+            stage = self._stage(name=name, title=title, needs=["plan"], tables=[name])
+            array_stages.study(run).ensure(stage, partial(self._overlap, activations))
 
-    def _write_overlap(self, run: RunFolder, activations: Activations) -> Mapping[str, Any]:
+    def _overlap(self, activations: Activations) -> Findings:
         try:
             table = unembedding_overlap(self._recording(activations), self.layers, self.settings.k)
         except InputError as error:
-            return {"skipped": str(error)}
-        run.write_table("unembedding", table.assign(model=self.source.name))
-        return {}
-
-    def _write_part(
-        self, run: RunFolder, name: str, compute: Callable[[Keep], Measured]
-    ) -> Mapping[str, Any]:
-        try:
-            table, path = compute(run.pieces(name))
-        except DesignError as error:
-            note(f"  Skipped: {error}")
-            return {"skipped": str(error)}
-        for rejected, reason in path.rejected.items():
-            note(f"  Not on the {rejected} path: {reason}")
-        run.write_table(f"parts/{name}", table.assign(model=self.source.name))
-        return {"path": path.name, "check_error": path.error, "rejected": path.rejected}
+            return Findings(details={"skipped": str(error)})
+        return Findings({"unembedding": table})
 
     def _recording(self, activations: Activations) -> Recording:
         prompts = dict(enumerate(self._prompts))

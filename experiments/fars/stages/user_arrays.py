@@ -17,9 +17,11 @@ from experiments.fars.stages import array_stages
 from experiments.fars.stages.constant_layers import constant_layers
 from experiments.fars.stages.layer_keys import NAME, activation_keys
 from experiments.language_models.memory import require_memory
+from experiments.method.findings import Findings
 from experiments.report.wording import listed
-from experiments.run_folder.files import file_hash, write_arrays
+from experiments.run_folder.files import file_hash
 from experiments.run_folder.folder import RunFolder, Stage
+from experiments.run_folder.study import Study
 from llm_bridge.stimuli.stimulus import digest
 from stats.errors import InputError, require_choice
 
@@ -171,31 +173,21 @@ class UserArrays:
                     f"Layer 0 is {constant[0]}."
                 )
 
-    def _store(self, run: RunFolder, name: str) -> dict[str, list[int]]:
-        write_arrays(run.path / array_stages.ARRAYS[name], {NAME: self._arrays[name]})
-        if name == "trained":
-            run.write_table("stimuli", pd.DataFrame(self._design.stimuli).assign(model=self.name))
-        return {"shape": list(self.shape)}
+    def _findings(self, name: str) -> Findings:
+        tables = {"stimuli": pd.DataFrame(self._design.stimuli)} if name == "trained" else {}
+        details = {"shape": list(self.shape)}
+        return Findings(tables, arrays={NAME: self._arrays[name]}, details=details)
 
     def store(self, run: RunFolder, settings: Settings) -> None:
-        hashes = {name: file_hash(path) for name, path in self._paths.items()}
-        first = Stage(
-            name="extract",
-            settings={"model": self.name, "source": "arrays"},
-            seed=0,
-            inputs={"activations": hashes["trained"], "stimuli": digest(self._design.stimuli)},
-            outputs=[array_stages.ARRAYS["trained"], "tables/stimuli.csv"],
-        )
-        run.ensure(first, partial(self._store, run, "trained"))
-        if "untrained" in hashes:
-            second = Stage(
-                name="untrained",
-                settings={},
-                seed=0,
-                inputs={"activations": hashes["untrained"]},
-                needs=["extract"],
-                outputs=[array_stages.ARRAYS["untrained"]],
-            )
-            run.ensure(second, partial(self._store, run, "untrained"))
+        for name, path in self._paths.items():
+            inputs = {"activations": file_hash(path)}
+            stage = partial(Stage, title=f"import of {path.name}", arrays=array_stages.ARRAYS[name])
+            if name == "trained":
+                inputs["stimuli"] = digest(self._design.stimuli)
+                source = {"model": self.name, "source": "arrays"}
+                stored = stage(name="extract", settings=source, inputs=inputs, tables=["stimuli"])
+            else:
+                stored = stage(name="untrained", inputs=inputs, needs=["extract"])
+            Study(run, {"model": self.name}).ensure(stored, partial(self._findings, name))
         self._arrays.clear()
         array_stages.ensure_bases(run, settings)

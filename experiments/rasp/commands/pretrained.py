@@ -24,7 +24,7 @@ from experiments.rasp.plans.plan import Plan, make_plan
 from experiments.rasp.plans.presets import PRETRAINED_SETTINGS, pretrained_sizes
 from experiments.rasp.report import views
 from experiments.rasp.report.sections import PRESENTATION
-from experiments.rasp.results import OUTPUTS, Results, task_source
+from experiments.rasp.results import Results, task_source
 from experiments.report.presentation import outcome_of
 from experiments.run_folder.folder import Stage, open_run
 from jax_rasp.runtime.compiling import keep_compiled
@@ -46,6 +46,7 @@ def _prompt_stage(plan: Plan, source: ModelSource, examples: str, shots: int) ->
     data = plan.settings.data
     return Stage(
         name="prompt",
+        title="prompt with worked examples",
         settings={
             "task": plan.task.name,
             "model": source.name,
@@ -61,8 +62,7 @@ def _prompt_stage(plan: Plan, source: ModelSource, examples: str, shots: int) ->
             "examples": sha256(examples.encode()).hexdigest(),
             **plan.hashes.get("train", {}),
         },
-        outputs=OUTPUTS["prompt"],
-        revision=source.logits_revision,
+        tables=["prompt"],
     )
 
 
@@ -101,18 +101,16 @@ def pretrained_command(
     ):
         results = Results(run, {"task": plan.task.name, "model": model})
 
-        def show_prompt() -> None:
+        def show_prompt() -> Findings:
             text = examples + render(fitting_rows(plan.task, data, plan.sizes.probe_tokens)[0])[0]
-            lines = pd.DataFrame({"text": text.splitlines()})
-            Findings({"prompt": lines}).write(run, results.labels)
+            return Findings({"prompt": pd.DataFrame({"text": text.splitlines()})})
 
-        def evaluate() -> dict[str, bool]:
-            results.measure("evaluate", subject)
-            path = source.trained().path
-            return {"packed": path is not None and path.is_packed}
+        def evaluate() -> Findings:
+            findings, path = subject.evaluate(), source.trained().path
+            return replace(findings, details={"packed": path is not None and path.is_packed})
 
         def stage(name: str) -> Stage:
-            planned = plan.stage(name, OUTPUTS[name], str(source.device))
+            planned = plan.stage(name, str(source.device))
             if name == "probe":
                 planned = replace(planned, settings={**planned.settings, "layers": chosen})
             return replace(planned, needs=["prompt"]) if planned.needs == ["train"] else planned
@@ -120,14 +118,14 @@ def pretrained_command(
         source.adopt_dtype(run, "prompt")
         if "probe" in steps and "probe" not in run.finished:
             source.expect_control()
-        run.ensure(_prompt_stage(plan, source, examples, shots), show_prompt)
-        run.ensure(stage("evaluate"), evaluate)
+        results.ensure(_prompt_stage(plan, source, examples, shots), show_prompt)
+        results.ensure(stage("evaluate"), evaluate)
         run.describe({"input": task_source(plan), "preset": preset})
         if stop_if_unable and results.exact_match() < COMPETENT:
             note(f"{results.inability()}. Stopping here, as --stop-if-unable asks.")
             steps = []
         for name in results.possible(steps):
-            run.ensure(stage(name), partial(results.measure, name, subject))
+            results.ensure(stage(name), partial(results.measure, name, subject))
         results.report(plan)
     shown = views.headlines(run.tables(), erasure="erase" in steps, swaps="interchange" in steps)
     return outcome_of(run, PRESENTATION, shown)

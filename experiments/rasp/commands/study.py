@@ -13,9 +13,10 @@ from experiments.rasp.plans.plan import make_plan, task_name
 from experiments.rasp.report import views
 from experiments.rasp.report.sections import PRESENTATION
 from experiments.rasp.stages import run_stages
-from experiments.report.presentation import draw_report, outcome_of
+from experiments.report.presentation import outcome_of
 from experiments.run_folder.folder import RUNS, RunFolder, open_run, slug
 from experiments.run_folder.gather import gather
+from experiments.run_folder.study import Study
 from jax_rasp.runtime.devices import choose_device
 from jax_rasp.tasks import TASKS
 from stats.errors import InputError
@@ -46,11 +47,6 @@ def analyse_command(task: str, steps: Sequence[str], options: Options) -> Outcom
     run = run_stages(plan, options.folder(task), options.device, steps, preset=preset)
     shown = views.headlines(run.tables(), erasure="erase" in steps, swaps="interchange" in steps)
     return outcome_of(run, PRESENTATION, shown)
-
-
-def _gather(combined: RunFolder, runs: Sequence[RunFolder]) -> None:
-    gather(combined, [(run, {"seed": run.finished["train"]["seed"]}) for run in runs])
-    draw_report(combined, PRESENTATION)
 
 
 def study_command(
@@ -95,6 +91,7 @@ def study_command(
             run = stack.enter_context(open_run(gathered, "tasks"))
             sources = dict.fromkeys(each.about["input"] for each in runs)
             run.describe({"input": ", ".join(sources), "preset": preset})
-            run.ensure_derived(partial(_gather, run, runs), runs)
+            seeded = [(each, {"seed": each.finished["train"]["seed"]}) for each in runs]
+            Study(run).ensure_report(PRESENTATION, partial(gather, seeded), runs)
     shown = views.headlines(run.tables(), erasure=True, swaps=True)
     return outcome_of(run, PRESENTATION, shown)

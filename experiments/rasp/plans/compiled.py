@@ -20,8 +20,6 @@ from jax_rasp.decoder.settings import DecoderSettings, TrainingConfig
 from jax_rasp.decoder.train import Snapshot
 from stats.errors import InputError
 
-TRUE_SUBSPACES = "arrays/compiled.safetensors"
-OUTPUTS = ["checkpoints", "tables/compiled.csv", TRUE_SUBSPACES]
 SETTINGS = PRETRAINED_SETTINGS
 
 _VOCAB_SIZE = 24
@@ -76,7 +74,7 @@ def compiled_plan(
     return with_compiled_model(plan.with_program(program) if program else plan)
 
 
-def compile_stage(run: RunFolder, plan: Plan) -> dict[str, Any]:
+def compile_model(run: RunFolder, plan: Plan) -> Findings:
     layout, config = plan.layout, plan.settings.decoder
     assert layout is not None
     note(
@@ -98,7 +96,7 @@ def compile_stage(run: RunFolder, plan: Plan) -> dict[str, Any]:
         placed = {"layer": layout.layer_of(variable), "rank": len(variable)}
         rows.append({"variable": name, **placed, "read": layout.is_read(variable)})
     findings.tables["compiled"] = pd.DataFrame(rows)
-    findings.write(run, {"task": plan.task.name}, arrays=TRUE_SUBSPACES)
     parameters = sum(leaf.size for leaf in jax.tree.leaves(params))
     shape = {name: asdict(config)[name] for name in ("depth", "width", "heads")}
-    return shape | {"parameters": parameters}
+    findings.details = shape | {"parameters": parameters}
+    return findings

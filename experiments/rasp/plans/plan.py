@@ -1,13 +1,15 @@
 """What a command works on: a built-in task or a user's file, its settings, and their stages."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from experiments.rasp.plans.presets import FIELDS, OWN_TASK, StudySizes, make_settings
+from experiments.rasp.plans.steps import STEPS, TRUE_SUBSPACES
 from experiments.rasp.tasks.task_file import TaskFile, read_task_file
 from experiments.rasp.tasks.token_names import TokenNames
 from experiments.run_folder.files import digest
@@ -21,42 +23,8 @@ from jax_rasp.tasks.data import lengths_up_to
 from jax_rasp.tasks.task import Task
 from stats.errors import InputError, require_choice
 
-_STAGE_SETTINGS = {
-    "evaluate": ("test_length", "test_samples"),
-    "probe": ("test_length", "test_samples", "probe_tokens", "probe_splits"),
-    "history": (),
-    "erase": ("erase_lengths", "erase_samples", "rank_step"),
-    "interchange": ("interchange_pairs", "interchange_steps", "rank_step"),
-    "recovery": (),
-    "rivals": ("test_samples", "probe_tokens", "interchange_pairs", "rank_step"),
-}
 # One changes no result, and the other is recorded apart.
-_NOT_TRAINING = {"checkpoint_every", "seed"}.union(*_STAGE_SETTINGS.values())
-# Recorded only when not at their default. A manifest that lacks one stays reusable.
-_SWITCHES = (
-    "muon",
-    "position_decay",
-    "position_gaps",
-    "fixed_tokens",
-    "spread_tokens",
-    "matching_head",
-    "length_scaling",
-    "stick_breaking",
-    "full_precision",
-    "position_encoding",
-    "keep_every",
-)
-REVISIONS = {"probe": 2, "erase": 2, "interchange": 2}
-_NEEDS = {
-    "train": [],
-    "rivals": ["train"],
-    "evaluate": ["train"],
-    "probe": ["train"],
-    "history": ["probe"],
-    "erase": ["probe"],
-    "interchange": ["probe"],
-    "recovery": ["probe"],
-}
+_NOT_TRAINING = {"checkpoint_every", "seed"}.union(*(step.settings for step in STEPS.values()))
 
 
 @dataclass(frozen=True)
@@ -100,28 +68,31 @@ class Plan:
         require_choice("program", name, programs)
         return replace(self, task=replace(self.task, program=programs[name]), program_name=name)
 
-    def stage(self, name: str, outputs: Sequence[str], device: str) -> Stage:
+    def stage(self, name: str, device: str) -> Stage:
         values, inputs = self.values, self.hashes.get(name, {})
-        if name == "train":
-            at_default = {key for key in _SWITCHES if values[key] == FIELDS[key].default}
-            unlisted = _NOT_TRAINING | at_default
-            listed = {key: value for key, value in values.items() if key not in unlisted}
-            recorded = {"task": self.task.name} | listed
-            if self.layout:  # whose weights change with the program
-                recorded["compiled"] = self.program_name
-                inputs = {**inputs, **self.hashes.get("probe", {})}
-        else:
-            recorded = {key: values[key] for key in _STAGE_SETTINGS[name]}
-        return Stage(
-            name=name,
-            settings=recorded,
-            seed=self.settings.seed,
-            outputs=outputs,
-            inputs=inputs,
-            needs=_NEEDS[name],
-            device=device,
-            revision=REVISIONS.get(name, 0),
-            witness=self._witness(name),
+        stage = partial(
+            Stage, name=name, seed=self.settings.seed, device=device, witness=self._witness(name)
+        )
+        if step := STEPS.get(name):
+            return stage(
+                title=step.title,
+                settings={key: values[key] for key in step.settings},
+                inputs=inputs,
+                needs=[step.needs],
+                tables=step.tables,
+                arrays=step.arrays,
+            )
+        settings = {"task": self.task.name}
+        settings |= {key: value for key, value in values.items() if key not in _NOT_TRAINING}
+        stage = partial(stage, outputs=["checkpoints"])
+        if not self.layout:
+            return stage(title="training", settings=settings, inputs=inputs, tables=["loss"])
+        return stage(
+            title="compilation",
+            settings=settings | {"compiled": self.program_name},
+            inputs={**inputs, **self.hashes.get("probe", {})},  # the weights follow the program
+            tables=["compiled"],
+            arrays=TRUE_SUBSPACES,
         )
 
     def _witness(self, stage: str) -> str:
@@ -192,10 +163,7 @@ def was_trained_on(argument: str, stages: Mapping[str, Record]) -> bool:
 
 def recorded_settings(stages: Mapping[str, Record]) -> dict[str, str]:
     """Overrides that give back the settings of a folder's finished stages."""
-    values: dict[str, Any] = {name: FIELDS[name].default for name in _SWITCHES}
-    for name in _NEEDS:
+    values = {"seed": stages["train"]["seed"]}
+    for name in ("train", *STEPS):
         values |= stages.get(name, {}).get("settings", {})
-    values = {name: value for name, value in values.items() if name in FIELDS}
-    return {
-        name: str(value) for name, value in (values | {"seed": stages["train"]["seed"]}).items()
-    }
+    return {name: str(value) for name, value in values.items() if name in FIELDS}

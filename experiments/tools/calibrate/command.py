@@ -8,9 +8,9 @@ from pathlib import Path
 import pandas as pd
 
 from experiments.console import Outcome, quietly
-from experiments.method.vocabulary import RULES
-from experiments.report.presentation import draw_report
+from experiments.method.findings import Findings
 from experiments.run_folder.folder import RUNS, RunFolder, Stage, open_run
+from experiments.run_folder.study import Study
 from experiments.tools.calibrate import report
 from jax_rasp.runtime.compiling import keep_compiled
 from jax_rasp.runtime.devices import choose_devices, using
@@ -20,19 +20,16 @@ _MODULES = {"rasp": "programs", "ask": "tables", "fars": "concepts"}
 _TRUTH = {True: "yes", False: "no", None: "open"}
 
 
-def _run_cases(run: RunFolder, study: str, seed: int) -> None:
+def _run_cases(study: str, seed: int) -> Findings:
     cases = import_module(f"{__package__}.{_MODULES[study]}")
     with quietly():
         trials = [trial._replace(truth=_TRUTH[trial.truth]) for trial in cases.trials(seed)]
-    run.write_table(f"parts/{study}-{seed}", pd.DataFrame(trials).assign(study=study, seed=seed))
+    return Findings({f"parts/{study}-{seed}": pd.DataFrame(trials).assign(study=study, seed=seed)})
 
 
-def _summarise(run: RunFolder) -> None:
-    current = [name for name, stage in run.finished.items() if stage.get("revision") == RULES]
-    trials = pd.concat([run.table(f"parts/{name}") for name in current], ignore_index=True)
-    run.write_table("trials", trials, derived=True)
-    run.write_table("calibration", report.rates(trials), derived=True)
-    draw_report(run, report.PRESENTATION)
+def _summarise(run: RunFolder) -> Findings:
+    trials = run.joined(list(run.finished))
+    return Findings({"trials": trials, "calibration": report.rates(trials)})
 
 
 def calibrate_command(only: Sequence[str], *, seed: int, seeds: int, out: Path | None) -> Outcome:
@@ -42,13 +39,14 @@ def calibrate_command(only: Sequence[str], *, seed: int, seeds: int, out: Path |
         require_choice("study", study, _MODULES)
     keep_compiled()
     with open_run(out or RUNS / "calibration", "calibration") as run, using(choose_devices("cpu")):
+        for name in sorted(run.outdated):
+            run.set_aside(Stage(name=name), "it had an earlier revision of the method")
         for study in only or _MODULES:
             for each in range(seed, seed + seeds):
-                name = f"{study}-{each}"
-                outputs = [f"tables/parts/{name}.csv"]
-                stage = Stage(name=name, settings={}, seed=each, outputs=outputs, revision=RULES)
-                run.ensure(stage, partial(_run_cases, run, study, each))
-        page = run.ensure_derived(partial(_summarise, run))
+                name, title = f"{study}-{each}", f"cases of {study} with seed {each}"
+                stage = Stage(name=name, title=title, seed=each, tables=[f"parts/{name}"])
+                Study(run).ensure(stage, partial(_run_cases, study, each))
+        page = Study(run).ensure_report(report.PRESENTATION, partial(_summarise, run))
         tables = run.tables()
     sections = [part for part in report.sections(tables) if not part.folded]
     shown = {part.title: part.table for part in sections if part.table is not None}

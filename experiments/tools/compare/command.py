@@ -11,8 +11,7 @@ from experiments.ask.reopened import AskedRun
 from experiments.console import Outcome, note
 from experiments.language_models.loading import Loading
 from experiments.method.findings import Findings
-from experiments.method.vocabulary import DECODABLE, RULES, USED, has_earlier_rules
-from experiments.report.presentation import draw_report, opening_of
+from experiments.report.presentation import opening_of
 from experiments.run_folder.files import where
 from experiments.run_folder.folder import (
     RUNS,
@@ -23,6 +22,7 @@ from experiments.run_folder.folder import (
     slug,
     unique_slug,
 )
+from experiments.run_folder.study import Study
 from experiments.tables.positions import LAST, quoted_ends
 from experiments.tools.compare import report
 from experiments.tools.compare.pairs import Member, compare_pair
@@ -101,9 +101,6 @@ def _appearance(member: Member) -> pd.DataFrame:
     verdicts = where(asked.run.table("verdicts"), part=member.part).filter(
         ["position", "verdict", "rules"]
     )
-    if has_earlier_rules(verdicts):  # whose probes still stand
-        note(f"{member.name} was judged by earlier rules, so its use counts as not tested.")
-        verdicts = verdicts.replace({"verdict": {USED: DECODABLE}})
     columns = ["position", "part", "layer", "measure", "value", "low", "high", "model", "variable"]
     table = sites[columns].merge(verdicts, on="position")
     table.insert(0, "run", member.name)
@@ -114,31 +111,27 @@ def _appearance(member: Member) -> pd.DataFrame:
 def _ensure_pair(combined: RunFolder, member: Member, reference: Member) -> str:
     name = f"compare-{unique_slug(member.name)}"
 
-    def compute() -> None:
-        Findings({f"parts/{name}": compare_pair(member, reference)}).write(combined, {})
-
     def identity(asked: AskedRun) -> str:
         keys = [asked.run.finished[asked.probed[at, member.part]]["key"] for at in member.positions]
         return hashlib.sha256(repr((keys, asked.can_swap)).encode()).hexdigest()
 
     stage = Stage(
         name=name,
+        title=f"comparison of {member.name} with {reference.name}",
         settings={"positions": member.positions, "part": member.part, "with": reference.name},
         seed=member.asked.design.seed,
         inputs={"run": identity(member.asked), "reference": identity(reference.asked)},
-        outputs=[f"tables/parts/{name}.csv"],
+        tables=[f"parts/{name}"],
     )
-    combined.ensure(stage, compute)
+    Study(combined).ensure(
+        stage, lambda: Findings({f"parts/{name}": compare_pair(member, reference)})
+    )
     return name
 
 
-def _derive(combined: RunFolder, members: Sequence[Member], stages: Sequence[str]) -> None:
-    tables = {"appearance": pd.concat(map(_appearance, members), ignore_index=True)}
-    if written := [name for name in stages if combined.finished[name]["outputs"]]:
-        parts = [combined.table(f"parts/{name}") for name in written]
-        tables["comparison"] = pd.concat(parts, ignore_index=True)
-    Findings(tables).write(combined, {}, derived=True)
-    draw_report(combined, report.PRESENTATION)
+def _derive(combined: RunFolder, members: Sequence[Member], stages: Sequence[str]) -> Findings:
+    appearance = pd.concat(map(_appearance, members), ignore_index=True)
+    return Findings({"appearance": appearance, "comparison": combined.joined(stages)})
 
 
 def compare_command(
@@ -174,10 +167,11 @@ def compare_command(
         stages = [_ensure_pair(combined, member, loadable[-1]) for member in loadable[:-1]]
         is_rough = any(asked.run.about.get("preset") == "smoke" for asked in runs)
         combined.describe(runs[-1].run.about | ({"preset": "smoke"} if is_rough else {}))
-        path = combined.ensure_derived(
+        path = Study(combined).ensure_report(
+            report.PRESENTATION,
             partial(_derive, combined, members, stages),
             [asked.run for asked in runs],
-            also=repr((names, positions, RULES)),
+            also=repr((names, positions)),
         )
         tables = combined.tables()
     shown = {"Where the variable appears": report.summary(tables["appearance"])}

@@ -9,11 +9,13 @@ import pandas as pd
 from experiments.api import ask
 from experiments.ask.method.design import TEST, VALIDATION
 from experiments.console import Outcome, note, progress
-from experiments.fars import commands as fars
 from experiments.fars.settings import make_settings
+from experiments.fars.stages import derived as fars
 from experiments.method.findings import Findings
 from experiments.report import dose as dose_page
+from experiments.report.presentation import with_warning
 from experiments.run_folder.folder import Stage, open_run
+from experiments.run_folder.study import Study
 from experiments.tools.steer.dose import log_likelihoods, respond
 from experiments.tools.steer.options import SteerOptions
 from experiments.tools.steer.subject import Subject, find_subject
@@ -144,26 +146,26 @@ def steer_command(folder: Path, options: SteerOptions) -> Outcome:
         }
         stage = Stage(
             name="steer",
+            title=f"steering toward {options.toward}",
             settings=settings,
             seed=options.seed,
             inputs={"model": subject.source.version},
             needs=[subject.stage],
-            outputs=["tables/generations.csv", "tables/dose.csv"],
+            tables=["generations", "dose"],
             device=str(subject.source.device),
-            revision=1,
         )
-        run.ensure(
-            stage, lambda: _steer(subject, prompts, tokens, options).write(run, {"model": model})
+        Study(run, {"model": model}).ensure(
+            stage, lambda: _steer(subject, prompts, tokens, options)
         )
         if run.kind == "ask":
-            paths = {"report": ask.ensure_report(run)}
+            ask.ensure_report(run)
         else:
-            paths = fars.ensure_report(run, make_settings())
+            fars.ensure_report(run, make_settings())
         generations, dose = run.table("generations"), run.table("dose")
     tables = {"Generations": generations, "Dose": dose}
     printed = {
         "Continuations of the first prompt": dose_page.sample(generations, prompts[:1]),
         "Dose": dose_page.short_dose(dose),
     }
-    paths = {"generations": folder / "tables/generations.csv"} | paths
-    return Outcome(tables, paths, answer=dose_page.answer(dose), printed=printed)
+    paths = {"generations": folder / "tables/generations.csv", "report": run.report}
+    return Outcome(tables, paths, answer=with_warning(run, dose_page.answer(dose)), printed=printed)

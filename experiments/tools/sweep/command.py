@@ -10,12 +10,14 @@ from typing import Any
 import pandas as pd
 
 from experiments.console import Outcome, note
-from experiments.method.vocabulary import RULES
-from experiments.report.presentation import draw_report, opening_of
+from experiments.method.findings import Findings
+from experiments.report.presentation import opening_of
 from experiments.report.wording import listed
 from experiments.run_folder.files import file_hash
 from experiments.run_folder.folder import RUNS, RunFolder, open_run, read_run, slug
 from experiments.run_folder.gather import gather
+from experiments.run_folder.revisions import REVISIONS
+from experiments.run_folder.study import Study
 from experiments.tools.redraw import ANY_STUDY
 from experiments.tools.sweep.grid import Job, Sweep, read_sweep
 from experiments.tools.sweep.job import Launch, run_here
@@ -27,8 +29,8 @@ _FILE_OPTIONS = ("--stimuli", "--model", "--activations", "--untrained")
 
 
 def _key(job: Job, folder: Path) -> str:
-    """Changes with the rules, the job's arguments, and any file or model folder that they name."""
-    found: list[object] = [job.arguments, RULES]
+    """Changes with the methods, the job's arguments, and any file or model that they name."""
+    found: list[object] = [job.arguments, REVISIONS]
     for word in job.arguments[1:]:
         option, _, value = word.partition("=")
         path = folder / (value if option in _FILE_OPTIONS else word)
@@ -118,14 +120,13 @@ def sweep_command(file: Path, out: Path | None, check: Callable[[Sequence[str]],
         done = [job for job in sweep.jobs if job.name not in reasons]
         runs = [read_run(folders[job.name]) for job in done]
 
-        def make() -> None:
-            combined.write_table("runs", table, derived=True)
-            gather(combined, zip(runs, map(_labels, done, runs), strict=True))
-            draw_report(combined, ANY_STUDY)
+        def derive() -> Findings:
+            gathered = gather(zip(runs, map(_labels, done, runs), strict=True))
+            return Findings({"runs": table} | gathered.tables)
 
         presets = {run.about["preset"] for run in runs if "preset" in run.about}
         combined.describe({"input": file.name, "preset": listed(sorted(presets)) or "not recorded"})
-        report = combined.ensure_derived(make, runs, also=table.to_csv())
+        report = Study(combined).ensure_report(ANY_STUDY, derive, runs, also=table.to_csv())
     shown = table.assign(ran=["now" if name in pending else "earlier" for name in launches])
     paths = {"table": out / "tables" / "runs.csv", "report": report}
     status = 1 if reasons else 0

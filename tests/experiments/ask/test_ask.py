@@ -275,7 +275,7 @@ def test_finished_stages_are_reused_and_an_interrupted_study_carries_on(
         patched.setattr("experiments.ask.stages.probe_sites", interrupt)
         assert run_command(*command, "--at=last").status == 130
     resumed = succeed(*command, "--at=last").err
-    assert "Resuming probe-block-last" in resumed and "Running" not in resumed
+    assert "Resuming probes at last (block)" in resumed and "Running" not in resumed
     assert subspan.load(folder).verdicts["position"].tolist() == ["mean", "subject", "last"]
     assert "Moved the earlier examples" in succeed(*command, "--suffix=!").err
 

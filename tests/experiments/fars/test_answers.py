@@ -186,7 +186,10 @@ def test_only_a_form_that_the_model_can_do_gets_a_verdict(model_folders, tmp_pat
         lambda *given: score_answers(*given).eval("correct = form == 'code'"),
     )
     result = succeed(*command, "--json")
-    assert ("Reusing patch-en-code" in result.err, "Running answers" in result.err) == (True, True)
+    assert (
+        "Reusing patches of en-code" in result.err,
+        "Running test of the model's answers" in result.err,
+    ) == (True, True)
     by_form = pd.DataFrame(json.loads(result.out)["tables"]["Form by form"]).set_index("form")
     verdicts = by_form["verdict: used"]
     assert verdicts[verdicts != "not tested"].index.tolist() == ["code"]

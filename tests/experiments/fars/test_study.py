@@ -146,7 +146,7 @@ def test_each_stage_runs_alone_and_the_papers_protocol_skips_the_controls(
     compared = ["llm-compare", tmp_path / "run", copy / "tiny-gpt2", "--preset", "smoke"]
     with figures_only_in("both"):
         result = succeed(*compared, "--protocol", "paper", "--out", tmp_path / "both")
-    assert "Running analyze" in result.err
+    assert "Running analysis" in result.err
     assert set(read_table(tmp_path / "run/tables/subspace.csv")["protocol"]) == {"paper"}
     assert set(read_table(tmp_path / "run/tables/claims.csv")["verdict"]) == {"not tested"}
     assert "a&lt;script&gt;$x_{" in (tmp_path / "both/report.html").read_text()

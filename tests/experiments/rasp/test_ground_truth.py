@@ -77,7 +77,7 @@ def test_a_compiled_model_is_an_ordinary_run_and_its_program_is_named(task, prog
     assert set(read_table(folder / "tables/exact_match.csv")["exact_match"]) == {1}
     assert "The output is right" in succeed("rasp-generate", task, 1, 2, 2, "--out", folder).out
     compared = succeed("rasp-compare", task, "--out", folder, *SMALL[2:])
-    assert "Reusing train" in compared.err
+    assert "Reusing compilation" in compared.err
     assert f'The model follows "{program}" and not "{rival}"' in compared.out
     assert f"def {program}" in (folder / "report.html").read_text(encoding="utf-8")
 

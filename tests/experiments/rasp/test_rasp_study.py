@@ -19,7 +19,6 @@ from tests.command_line import intervening_on_any_model, succeed
 from tests.manual import TUTORIAL, TUTORIAL_FILE, blocks
 
 SMOKE = ["--preset", "smoke", "--set", "depth=1"]
-FORMAT_1 = Path(__file__).parents[2] / "fixtures" / "format-1"
 
 
 @pytest.fixture(scope="module")
@@ -116,13 +115,3 @@ def test_table_1_takes_the_most_harmful_layer_and_says_when_the_rank_tells_nothi
     assert table.loc[0, ["layer", "baseline", "erased", "random", "SEM"]].tolist() == pytest.approx(
         [1, 0.75, 0.15, 0.525, sem(0.75 * random)]
     )
-
-
-def test_a_model_saved_in_format_1_is_probed_as_it_is(tmp_path):
-    folder = shutil.copytree(FORMAT_1 / "task", tmp_path / "run")
-    result = succeed("rasp-probe", "count", "--out", folder, "--set", "probe_tokens=100")
-    assert "Reusing train\nReusing evaluate\nRunning probe" in result.err
-    assert not (folder / "superseded").exists()
-    page = (folder / "report.html").read_text(encoding="utf-8")
-    assert "count_end_num" in page
-    assert "<dt>preset" not in page  # the default preset is not the one that trained this model

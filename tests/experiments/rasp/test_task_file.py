@@ -284,8 +284,8 @@ def test_a_data_file_that_changes_what_the_task_gives_is_noticed(tmp_path, capsy
         plan = make_plan("t.py", "smoke", {"vocab_size": "8"})
         with open_run(tmp_path / "run", "task") as run:
             for name in ("train", "probe"):
-                run.ensure(plan.stage(name, [], "cpu"), lambda: None)
+                run.ensure(plan.stage(name, "cpu"), lambda: None)
         return re.findall(r"Reusing (\w+)", capsys.readouterr().err)
 
-    assert reused("4 0") == [] and reused("4 0") == ["train", "probe"]
-    assert reused("4 1") == ["train"] and reused("3 1") == []
+    assert reused("4 0") == [] and reused("4 0") == ["training", "probes"]
+    assert reused("4 1") == ["training"] and reused("3 1") == []

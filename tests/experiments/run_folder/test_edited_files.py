@@ -92,12 +92,12 @@ def test_an_edit_that_breaks_a_table_is_named_with_its_cause(table, saved, cause
     [("task", "exact_match", "exact_match"), ("model", "patch_summary", "value")],
 )
 def test_a_folder_that_records_no_columns_names_the_table_too(kind, name, column, tmp_path):
-    file = shutil.copytree(FORMAT_1 / kind, tmp_path / kind) / f"tables/{name}.csv"
-    rows = pd.read_csv(file, dtype=str)
+    rows = pd.read_csv(FORMAT_1 / kind / f"tables/{name}.csv", dtype=str)
     with_word = rows.assign(**{column: ["n/a", *rows[column][1:]]})
     for edited, cause in ((rows.drop(columns=column), column), (with_word, "line 2 has 'n/a'")):
-        edited.to_csv(file, index=False)
-        result = subspan("report", tmp_path / kind)
+        folder = shutil.copytree(FORMAT_1 / kind, tmp_path / kind, dirs_exist_ok=True)
+        edited.to_csv(file := folder / f"tables/{name}.csv", index=False)
+        result = subspan("report", folder)
         assert (result.status, str(file) in result.err, cause in result.err) == (2, True, True)
 
 

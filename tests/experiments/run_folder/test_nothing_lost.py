@@ -1,7 +1,5 @@
 """Kills, a full disk and damaged files."""
 
-import json
-import re
 import resource
 import shutil
 import subprocess
@@ -17,7 +15,6 @@ from safetensors.numpy import load_file
 
 from experiments.rasp.plans.plan import make_plan
 from experiments.run_folder import pieces
-from experiments.run_folder.files import read_table
 from experiments.run_folder.folder import open_run
 from jax_rasp.decoder import checkpoint
 from tests.command_line import subspan, succeed
@@ -147,32 +144,3 @@ def test_a_table_that_is_cut_short_is_named_and_not_read(tmp_path, cut):
     result = subspan("report", tmp_path)
     assert (result.status, f"{table} is damaged" in result.err) == (2, True)
     assert ensure(tmp_path)
-
-
-@pytest.mark.parametrize(("kind", "heading"), [("task", "Exact match"), ("model", "claims")])
-def test_a_folder_of_format_1_opens_whole(kind, heading):
-    folder = Path(shutil.copytree(FORMAT_1 / kind, "run"))
-    succeed("report", folder)
-    page = (folder / "report.html").read_text(encoding="utf-8")
-    assert re.search(f"<h2>.*{heading}", page)
-    stages = json.loads((folder / "manifest.json").read_text())["stages"]
-    assert all(f">{name}</td>" in page for name in stages)
-    with open_run(folder) as run:
-        arrays = [f"arrays/{path.name}" for path in folder.glob("arrays/*")]
-        assert all(run.arrays(name) for name in arrays)
-        for name in arrays:
-            (folder / name).write_bytes((folder / name).read_bytes()[:-4] + b"oops")
-            with pytest.raises(ValueError, match=f"{name} is damaged"):
-                run.arrays(name)
-
-
-@pytest.mark.usefixtures("without_figures")
-def test_an_analysis_of_an_earlier_method_is_redone_from_its_activations_and_kept(tmp_path):
-    folders = [shutil.copytree(FORMAT_1 / "model", tmp_path / name) for name in "ab"]
-    before = read_table(folders[0] / "tables/claims.csv").set_index("claim")["paper"]
-    result = succeed("llm-compare", *folders, "--protocol=paper", "--out", tmp_path / "both")
-    assert ("Running analyze" in result.err, "Loading" in result.err) == (True, False)
-    assert "Run llm-patch again" in result.out
-    assert (folders[0] / "superseded/analyze-1/tables/subspace.csv").is_file()
-    after = read_table(folders[0] / "tables/claims.csv").set_index("claim")["paper"]
-    assert after[before.index].tolist() == pytest.approx(before.tolist(), abs=0.01)

@@ -4,7 +4,8 @@ import pandas as pd
 import pytest
 
 from experiments.run_folder.files import atomic, read_table, write_table
-from experiments.run_folder.folder import Stage, open_run
+from experiments.run_folder.folder import Stage, open_run, read_run
+from experiments.run_folder.revisions import REVISIONS
 
 
 def ensure(path, name="first", value=1, needs=(), fail=False):
@@ -17,9 +18,8 @@ def ensure(path, name="first", value=1, needs=(), fail=False):
             if fail:
                 raise KeyboardInterrupt
 
-        outputs = [f"tables/{name}.csv"]
         run.ensure(
-            Stage(name=name, settings={"value": value}, seed=0, needs=needs, outputs=outputs),
+            Stage(name=name, settings={"value": value}, needs=needs, tables=[name]),
             compute,
         )
     return bool(calls)
@@ -33,7 +33,7 @@ def values(path):
 def test_a_finished_stage_is_reused_and_recorded(tmp_path):
     assert [ensure(tmp_path), ensure(tmp_path)] == [True, False]
     manifest = json.loads((tmp_path / "manifest.json").read_text())
-    assert manifest["format_version"] == 1
+    assert manifest["format_version"] == 2
     assert {"settings", "seed", "inputs", "versions", "device", "state"} <= set(
         manifest["stages"]["first"]
     )
@@ -80,7 +80,7 @@ def test_a_folder_in_use_is_refused(tmp_path):
     [
         ("manifest.json", "{", "damaged"),
         ("manifest.json", '{"name": "a web app"}', "not a subspan manifest"),
-        ("manifest.json", '{"format_version": 2}', "Upgrade"),
+        ("manifest.json", '{"format_version": 3}', "Upgrade"),
         ("manifest.json", '{"format_version": 1, "stages": {}, "derived": ["../x"]}', "damaged"),
         ("report.html", "mine", "no run folder"),
     ],
@@ -134,3 +134,21 @@ def test_derived_files_are_made_again_only_when_a_stage_changes_or_one_is_lost(t
     assert derive() == ("first second", True)
     (tmp_path / "report.html").unlink()
     assert derive() == ("first second", True)
+
+
+def test_a_raised_revision_outdates_its_stage_and_keeps_the_ones_before(
+    tmp_path, monkeypatch, capsys
+):
+    ensure(tmp_path)
+    ensure(tmp_path, "second", needs=["first"])
+    ensure(tmp_path, "third", needs=["second"])
+    with open_run(tmp_path / "gathered") as gathered:
+        gathered.ensure_derived(lambda: None, [read_run(tmp_path)])
+    assert not gathered.is_outdated
+    monkeypatch.setitem(REVISIONS, "", {"second": 1})
+    assert read_run(tmp_path).outdated == {"second", "third"}
+    assert read_run(tmp_path / "gathered").is_outdated
+    assert [ensure(tmp_path), ensure(tmp_path, "second", needs=["first"])] == [False, True]
+    assert "an earlier revision of the method" in capsys.readouterr().err
+    assert values(tmp_path / "superseded/second-1") == {"second": 1, "third": 1}
+    assert not read_run(tmp_path).is_outdated and not ensure(tmp_path, "second", needs=["first"])
