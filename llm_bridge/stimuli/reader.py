@@ -84,7 +84,8 @@ def _require_equal_counts(counts: Mapping[tuple[str, str], int]) -> None:
 
 def _cells(table: Table, given: Mapping[str, str], keep: Sequence[str]) -> pd.DataFrame:
     """Under their usual names. A text needs no answer, so one that cannot be read is left empty."""
-    headers, faults = _headers(table, given), []
+    headers = _headers(table, given)
+    faults: list[InputError] = []
     labels = [headers[name] for name in _LABELS if name in headers]
     answers = [headers["answer"]] if "answer" in headers else []
     limits = dict.fromkeys(labels, MAX_LABEL) | {headers["text"]: MAX_TEXT}

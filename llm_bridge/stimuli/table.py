@@ -218,7 +218,8 @@ class Table:
         is empty in all the columns named here is left out. `limit` has the most rows that there
         may be, and what a message calls them.
         """
-        used, rows = self._used(required, [*labels, *answers, *others]), {}
+        used = self._used(required, [*labels, *answers, *others])
+        rows: dict[int, dict[str, str]] = {}
         for row, record in self._records(required, used, text, answers):
             rows[row] = cells_of(record, row)
             if len(rows) > limit[0]:
