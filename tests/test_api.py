@@ -2,6 +2,7 @@
 
 import inspect
 from pkgutil import resolve_name
+from typing import get_origin
 
 import pytest
 
@@ -116,7 +117,7 @@ def test_a_function_takes_its_documented_parameters(name):
 def test_a_result_has_its_documented_attributes_and_methods(name):
     decoder = {"TrainedDecoder": resolve_name("experiments.rasp.trained:TrainedDecoder")}
     kind = inspect.get_annotations(resolve_name(name), locals=decoder, eval_str=True)["return"]
-    attributes, methods = RESULTS[name]
+    kind, (attributes, methods) = get_origin(kind) or kind, RESULTS[name]
     assert [at for at in attributes.split() if not has_attribute(kind, at)] == []
     for method, written in methods.items():
         assert_takes(getattr(kind, method), f"self, {written}")

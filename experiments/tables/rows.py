@@ -30,7 +30,7 @@ OPTIONAL = ("answer", "foil", "pair", "group")
 MAX_ROWS = 20_000
 MAX_LABELS = 200
 
-_ANSWERS, _LABELS = ("answer", "foil"), ("label", "pair", "group")
+_LABELS = ("label", "pair", "group")
 
 
 @dataclass(frozen=True)
@@ -146,16 +146,8 @@ def read_texts(
 
     with reading(source):
         opened = Table(source, required, encoding=encoding)
-        cells = opened.read(
-            cells_of,
-            required=required,
-            text=headers["text"],
-            labels=[headers[name] for name in _LABELS if name in headers],
-            answers=[headers[name] for name in _ANSWERS if name in headers],
-            others=used,
-            keep=kept,
-            limit=(MAX_ROWS, "texts"),
-        )
+        limit = MAX_ROWS, "texts"
+        cells = opened.read(headers, required, cells_of, others=used, keep=kept, limit=limit)
         table = _named(cells, headers)
         _require_labels(table["label"])
         for message in opened.notes:

@@ -86,13 +86,13 @@ def _cells(table: Table, given: Mapping[str, str], keep: Sequence[str]) -> pd.Da
     """Under their usual names. A text needs no answer, so one that cannot be read is left empty."""
     headers = _headers(table, given)
     faults: list[InputError] = []
-    labels = [headers[name] for name in _LABELS if name in headers]
-    answers = [headers["answer"]] if "answer" in headers else []
-    limits = dict.fromkeys(labels, MAX_LABEL) | {headers["text"]: MAX_TEXT}
+    limits = {header: MAX_LABEL for name, header in headers.items() if name in _LABELS}
+    limits[headers["text"]] = MAX_TEXT
+    answer = headers.get("answer")
 
     def cells_of(record: Record, row: int) -> dict[str, str]:
         cells = {header: text_cell(record, header, row, at) for header, at in limits.items()}
-        for answer in set(answers) - set(limits):
+        if answer and answer not in cells:
             try:
                 cells[answer] = text_cell(record, answer, row, MAX_LABEL)
             except InputError as error:
@@ -100,15 +100,8 @@ def _cells(table: Table, given: Mapping[str, str], keep: Sequence[str]) -> pd.Da
                 faults.append(error)
         return cells
 
-    cells = table.read(
-        cells_of,
-        required=[header for name, header in headers.items() if name in (*REQUIRED, *given)],
-        text=headers["text"],
-        labels=labels,
-        answers=answers,
-        keep=keep,
-        limit=(MAX_ROWS, "stimuli"),
-    )
+    required = [header for name, header in headers.items() if name in (*REQUIRED, *given)]
+    cells = table.read(headers, required, cells_of, keep=keep, limit=(MAX_ROWS, "stimuli"))
     if faults:
         table.remarks.append(
             f"left out {len(faults):,} of its answers, the first because {faults[0]}"

@@ -202,23 +202,22 @@ class Table:
 
     def read(
         self,
+        headers: Mapping[str, str],
+        required: Sequence[str],
         cells_of: Callable[[Record, int], dict[str, str]],
         *,
-        required: Sequence[str],
-        text: str,
-        labels: Sequence[str],
-        answers: Sequence[str],
         others: Sequence[str] = (),
         keep: Collection[str],
         limit: tuple[int, str],
     ) -> pd.DataFrame:
         """The tidied cells that `cells_of` takes from each row, under their headers.
 
-        Rows are numbered as a spreadsheet does it, in JSON from 1, and in memory from 0. One that
-        is empty in all the columns named here is left out. `limit` has the most rows that there
-        may be, and what a message calls them.
+        `headers` has those of the text, any answer and foil, and the labels. A row that is empty
+        in all of them and in `others` is left out. Rows are numbered as a spreadsheet does it, in
+        JSON from 1, and in memory from 0. `limit` has the most rows, and what a message calls them.
         """
-        used = self._used(required, [*labels, *answers, *others])
+        text, answers = headers["text"], [headers[at] for at in ("answer", "foil") if at in headers]
+        used = self._used(required, [*headers.values(), *others])
         rows: dict[int, dict[str, str]] = {}
         for row, record in self._records(required, used, text, answers):
             rows[row] = cells_of(record, row)
@@ -228,7 +227,7 @@ class Table:
             raise InputError("it has a header but no texts.")
         cells = pd.DataFrame(list(rows.values()), list(rows), dtype=object).fillna("")
         # A column may serve twice, and what the model reads must keep its case.
-        labels = [at for at in labels if at in cells and at not in (text, *answers)]
+        labels = [at for at in headers.values() if at in cells and at not in (text, *answers)]
         answers = [at for at in answers if at in cells]
         rest = [at for at in cells if at not in (text, *labels, *answers)]
         tidying = Tidying(cells, keep)
