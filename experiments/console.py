@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 from rich import progress as bars
 from rich.console import Console
@@ -23,7 +24,7 @@ class Outcome:
     answer: Sequence[str] = ()
     """The sentences that the report opens with."""
     printed: dict[str, pd.DataFrame] | None = None
-    """What the terminal shows, where `tables` has names that are meant for programs."""
+    """What the terminal shows, where that is less than the `tables` that --json gives."""
 
 
 _is_quiet: ContextVar[bool] = ContextVar("is_quiet", default=False)
@@ -69,6 +70,8 @@ def as_text(table: pd.DataFrame) -> pd.DataFrame:
     def cell(value: object) -> str:
         if pd.isna(value):
             return "–"
+        if isinstance(value, bool | np.bool_):
+            return "yes" if value else "no"
         return f"{value:z.3f}" if isinstance(value, float) else str(value)
 
     return table.astype(object).map(cell)
@@ -91,7 +94,8 @@ def show(outcome: Outcome, *, as_json: bool) -> None:
         paths = {name: str(path) for name, path in outcome.paths.items()}
         print(json.dumps({"tables": tables, **paths, "answer": list(outcome.answer)}))
         return
-    for title, table in (outcome.printed or outcome.tables).items():
+    printed = outcome.tables if outcome.printed is None else outcome.printed
+    for title, table in printed.items():
         rows = [list(map(str, table.columns)), *as_text(table).to_numpy().tolist()]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -15,13 +15,13 @@ from experiments.fars.design import Design
 from experiments.fars.forewarning import forewarn
 from experiments.fars.geometry.analysis import check_analysis_size, sharing_cores
 from experiments.fars.options import Options, load_design
-from experiments.fars.report import views
+from experiments.fars.report import terminal, views
 from experiments.fars.report.sections import PRESENTATION
 from experiments.fars.settings import Settings, make_settings
 from experiments.fars.stages import array_stages, compare
 from experiments.fars.stages.derived import ensure_report
 from experiments.fars.stages.user_arrays import UserArrays
-from experiments.report.presentation import opening_of
+from experiments.report.presentation import opening_of, outcome_of
 from experiments.report.wording import counted
 from experiments.run_folder.folder import RUNS, RunFolder, open_run, slug
 from experiments.run_folder.manifest import Record
@@ -86,22 +86,8 @@ def _describe(run: RunFolder, options: Options, activations: Path | None = None)
     run.describe({"activations": saved, "input": source, "preset": _preset([run], options)})
 
 
-def _verdicts(run: RunFolder, report: Path) -> Outcome:
-    tables = run.tables()
-    claims = tables["claims"].groupby("model", sort=False) if "claims" in tables else []
-    named = {f"Claims: {model}": views.short_claims(rows) for model, rows in claims}
-    worded = {f"Claims: {model}": views.worded_claims(rows) for model, rows in claims}
-    more = {}
-    if len(by_form := views.form_by_form(tables)):
-        more["Form by form"] = by_form
-    if len(skipped := views.skipped(tables)):
-        more["Skipped"] = skipped[["analysis", "reason"]].drop_duplicates()
-    return Outcome(
-        named | more,
-        {"report": report},
-        answer=opening_of(run, PRESENTATION, tables).answer,
-        printed=worded | more,
-    )
+def _verdicts(run: RunFolder) -> Outcome:
+    return outcome_of(run, PRESENTATION, *terminal.verdicts(run.tables()))
 
 
 def _forewarn(run: RunFolder, design: Design, settings: Settings) -> None:
@@ -161,7 +147,8 @@ def _analyze_arrays(
         arrays.store(run, settings)
         array_stages.ensure_analysis(run, settings)
         _describe(run, options, activations)
-        return _verdicts(run, ensure_report(run, settings))
+        ensure_report(run, settings)
+        return _verdicts(run)
 
 
 def analyze_command(
@@ -173,7 +160,8 @@ def analyze_command(
         raise InputError("--untrained goes with --activations. A model's control is made for you.")
     (stages,) = _analysable(options.model_names[:1], options)
     with _filled(stages, out, analyse=True) as run:
-        return _verdicts(run, ensure_report(run, stages.settings))
+        ensure_report(run, stages.settings)
+        return _verdicts(run)
 
 
 def patch_command(options: Options, out: Path | None) -> Outcome:
@@ -181,21 +169,20 @@ def patch_command(options: Options, out: Path | None) -> Outcome:
     if not stages.pairs:
         raise InputError("Patching needs two forms, and the stimuli have only one.")
     with _filled(stages, out, patch=stages.targets) as run:
-        paths, tables = {"report": ensure_report(run, stages.settings)}, {}
-        for pair in stages.pairs:
-            stage = array_stages.stage_name("patch", pair)
-            if path := run.finished[stage]["details"].get("path"):
-                title = f"Patching {pair} on the {path} path: means over layers, with 95% intervals"
-                tables[title] = views.short_patching(run.table("patch_summary"), pair)
-        if len(by_form := views.form_by_form(run.tables())):
-            tables["Form by form"] = by_form
-        return Outcome(tables, paths, answer=opening_of(run, PRESENTATION).answer)
+        ensure_report(run, stages.settings)
+        patched = {
+            pair: path
+            for pair in stages.pairs
+            if (path := run.finished[array_stages.stage_name("patch", pair)]["details"].get("path"))
+        }
+        return outcome_of(run, PRESENTATION, *terminal.patches(run.tables(), patched))
 
 
 def run_study(stages: "ModelStages", folder: Path) -> Outcome:
     note(f"Studying {stages.source.name} in {folder}")
     with _filled(stages, folder, analyse=True, patch=stages.design.forms) as run:
-        return _verdicts(run, ensure_report(run, stages.settings))
+        ensure_report(run, stages.settings)
+        return _verdicts(run)
 
 
 def study_command(options: Options, out: Path | None) -> Outcome:
@@ -284,4 +271,5 @@ def compare_command(folders: Sequence[Path], options: Options, out: Path | None)
         preset = _preset([combined, *opened], options)
         combined.describe({"input": "; ".join(sources), "preset": preset})
         derive = partial(compare.gathered, combined, runs, settings)
-        return _verdicts(combined, Study(combined).ensure_report(PRESENTATION, derive, opened))
+        Study(combined).ensure_report(PRESENTATION, derive, opened)
+        return _verdicts(combined)

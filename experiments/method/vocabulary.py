@@ -1,7 +1,5 @@
 """The words that every study gives its verdicts in. docs/method.md defines them."""
 
-import pandas as pd
-
 TRIVIAL = "trivial"
 NOT_DECODABLE = "not decodable"
 INCONCLUSIVE = "inconclusive"
@@ -18,11 +16,3 @@ READABLE = (USED, CONFOUNDED, READ_OUT, DECODABLE)
 
 RULES = 2
 """The revision of the rules, which each table of verdicts keeps in its column `rules`."""
-EARLIER_RULES = (
-    "The verdicts here come from earlier rules, which could affirm a false claim. Run the command "
-    "that made this folder again: it keeps any trained model and saved activations."
-)
-
-
-def has_earlier_rules(verdicts: pd.DataFrame) -> bool:
-    return not verdicts.reindex(columns=["rules"])["rules"].ge(RULES).all()

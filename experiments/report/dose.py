@@ -8,12 +8,12 @@ from matplotlib.figure import Figure
 
 from experiments.console import with_interval
 from experiments.report.page import Section, Tables
-from experiments.report.plotting import GREEN, VERMILION, Style, curve, panels, shared_legend
+from experiments.report.plotting import GREEN, VERMILION, curves, line, panels
 from experiments.run_folder.files import where
 
-_STYLES: dict[str, Style] = {
-    "subspace": {"color": VERMILION, "marker": "o", "label": "the label's direction"},
-    "random": {"color": GREEN, "marker": "s", "ls": ":", "label": "random, of equal norm"},
+_DIRECTIONS = {
+    "subspace": line("the label's direction", VERMILION, "o"),
+    "random": line("random, of equal norm", GREEN, "s", ":"),
 }
 _SHIFTS = {
     "margin": ("the margin of the label's answer over its foil", "logits"),
@@ -34,27 +34,25 @@ def answer(dose: pd.DataFrame) -> list[str]:
     how = (
         "where strength 1 did best on validation texts" if first["layer_was_chosen"] else "as asked"
     )
-    sentences = [
+    setting = (
         f"{first['steered']} was steered toward {first['toward']} at layer {first['layer']}, "
         f"{how}, along the direction from the position {first['position']}."
-    ]
+    )
     steered = steered[steered["strength"] != 0]
     if steered.empty:
-        return sentences
+        return [setting]
     # The strength nearest to 1, so that none is picked by its result.
     found = steered.iloc[(steered["strength"] - 1).abs().argmin()]
     random = where(dose, direction="random", strength=found["strength"]).iloc[0]
     what, unit = _SHIFTS[first["measure"]]
-    sentences.append(
+    return [
         f"On test texts, strength {found['strength']:g} moves {what} by {found['value']:+z.3f} "
         f"{unit} (95% interval {found['low']:z.3f} to {found['high']:z.3f}), and a random "
-        f"direction by {random['value']:+z.3f}."
-    )
-    sentences.append(
+        f"direction by {random['value']:+z.3f}.",
         f"The push costs {found['text_cost']:z.2f} nats a token on the test texts, and changes the "
-        f"plain model's surprise at the continuations by {found['fluency_cost']:+z.2f}."
-    )
-    return sentences
+        f"plain model's surprise at the continuations by {found['fluency_cost']:+z.2f}.",
+        setting,
+    ]
 
 
 def short_dose(dose: pd.DataFrame) -> pd.DataFrame:
@@ -80,21 +78,18 @@ def _figure(dose: pd.DataFrame) -> Figure:
         "text_cost": ("Cost on test texts", "nats a token"),
     }
     for axes, (column, (title, label)) in zip(grid, titles.items(), strict=True):
-        for direction, style in _STYLES.items():
-            curve(axes, where(dose, direction=direction), "strength", column, **style)
+        curves(axes, dose, "strength", "direction", _DIRECTIONS, column)
         axes.axhline(0, color="black", lw=0.5)
         axes.set(title=title, xlabel="Strength", ylabel=label.capitalize())
-    return shared_legend(figure, grid)
+    return figure
 
 
 def dose_sections(tables: Tables) -> Iterator[Section]:
     if "dose" not in tables:
         return
     for model, dose in tables["dose"].groupby("model", sort=False):
-        text, figure = (
-            " ".join([*answer(dose), _CAPTION]),
-            (f"dose_{model}", partial(_figure, dose)),
-        )
+        text = " ".join([*answer(dose), _CAPTION])
+        figure = f"dose_{model}", partial(_figure, dose)
         yield Section(f"Steering {model}", text, short_dose(dose), figure)
         generations = where(tables["generations"], model=model)
         yield Section(

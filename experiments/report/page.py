@@ -3,8 +3,8 @@
 import base64
 import io
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from experiments.console import as_text
 from experiments.report.latex import write_latex
 from experiments.report.lettering import make_drawable
-from experiments.report.plotting import STYLE
+from experiments.report.plotting import STYLE, add_legend
 from experiments.run_folder.files import atomic, write_text
 from experiments.run_folder.folder import REPORT, RunFolder, slug
 from experiments.workers import each
@@ -41,7 +41,7 @@ class Opening:
     """A report's first screen. The terminal ends with the same sentences."""
 
     answer: Sequence[str]
-    """Three or four plain sentences."""
+    """What was found, then the evidence and its controls, then what to run next."""
     facts: Mapping[str, str] = field(default_factory=dict)
     """What was run, such as the model, a sample text and the layers."""
     figure: NamedFigure | None = None
@@ -63,6 +63,7 @@ def _render(draw: Callable[[], Figure]) -> _Drawn:
 
     with matplotlib.rc_context(STYLE):
         figure = draw()
+        add_legend(figure)
         escaped = make_drawable(figure)
         files = {kind: saved(kind) for kind in ("png", "pdf")}
         kind, picture = "png", files["png"]
@@ -87,8 +88,17 @@ def _save_figures(run: RunFolder, figures: Sequence[NamedFigure]) -> dict[NamedF
     return {figure: url for figure, (_, url) in drawn.items()}
 
 
+def _after(opening: Opening, sections: Iterable[Section]) -> Iterator[Section]:
+    """The figure that a report opens with is not shown again."""
+    for section in sections:
+        if not (opening.figure and section.figure and section.figure[0] == opening.figure[0]):
+            yield section
+        elif section.table is not None:
+            yield replace(section, figure=None)
+
+
 def write_page(run: RunFolder, title: str, opening: Opening, sections: Iterable[Section]) -> Path:
-    sections = list(sections)
+    sections = list(_after(opening, sections))
     write_latex(run, [(part.title, part.table) for part in sections if part.table is not None])
     figures = [*(section.figure for section in sections), opening.figure]
     images = _save_figures(run, list(filter(None, figures)))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from experiments.console import Outcome, note
 from experiments.report.page import Opening, Section, Tables, write_page
+from experiments.report.wording import listed
 from experiments.run_folder.folder import RunFolder
 from stats.errors import InputError
 
@@ -31,7 +32,10 @@ def _title(tables: Tables) -> str:
         if column in table and "claim" not in table
         for name in table[column].unique()
     ]
-    return f"subspan: {', '.join(dict.fromkeys(subjects or list(tables)[:1]))}"
+    # A user's variable, in the tables of `ask` and of `compare`.
+    asked = [tables[name]["variable"] for name in ("examples", "appearance") if name in tables]
+    variable = f"“{listed(asked[0])}” in " if asked else ""
+    return f"subspan: {variable}{', '.join(dict.fromkeys(subjects or list(tables)[:1]))}"
 
 
 def tables_to_show(run: RunFolder) -> Tables:
@@ -54,9 +58,12 @@ def opening_of(run: RunFolder, study: Presentation, tables: Tables | None = None
     return replace(opening, answer=with_warning(run, opening.answer))
 
 
-def outcome_of(run: RunFolder, study: Presentation, shown: Tables) -> Outcome:
-    """What a command ends with: the tables `shown`, the report's opening, and its path."""
-    return Outcome(shown, {"report": run.report}, answer=opening_of(run, study).answer)
+def outcome_of(
+    run: RunFolder, study: Presentation, tables: Tables, printed: Tables | None = None
+) -> Outcome:
+    """What a command ends with: some tables, the report's opening, and its path."""
+    answer = opening_of(run, study).answer
+    return Outcome(tables, {"report": run.report}, answer=answer, printed=printed)
 
 
 def draw_report(run: RunFolder, study: Presentation) -> Path:

@@ -3,13 +3,14 @@
 from collections.abc import Iterable
 
 _MOST_NAMED = 6
+_LONGEST_SAMPLE = 300
 
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
-def listed(names: Iterable[object]) -> str:
+def listed(names: Iterable[object], last: str = "and") -> str:
     """Each name once, as in "a, b and c". The end of a long list is only counted."""
     words = list(dict.fromkeys(map(str, names)))
     if len(words) > _MOST_NAMED:
@@ -17,7 +18,7 @@ def listed(names: Iterable[object]) -> str:
         words = [*words[:shown], f"{len(words) - shown} more"]
     if len(words) < 2:
         return "".join(words)
-    return f"{', '.join(words[:-1])} and {words[-1]}"
+    return f"{', '.join(words[:-1])} {last} {words[-1]}"
 
 
 def spanned(values: Iterable[float], form: str = "{:.0%}") -> str:
@@ -32,3 +33,12 @@ def layer_list(layers: Iterable[int]) -> str:
     if len(numbers) > 2 and numbers[-1] - numbers[0] == len(numbers) - 1:
         return f"{numbers[0]} to {numbers[-1]}"
     return ", ".join(map(str, numbers))
+
+
+def capitalised(text: str) -> str:
+    """Unlike `str.capitalize`, it leaves the other letters alone."""
+    return text[:1].upper() + text[1:]
+
+
+def excerpt(text: str) -> str:
+    return text if len(text) <= _LONGEST_SAMPLE else f"{text[:_LONGEST_SAMPLE]}…"

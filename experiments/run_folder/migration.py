@@ -3,6 +3,7 @@
 Only the manifest is changed, in memory. It is saved when a command next writes to the folder.
 """
 
+from math import nan
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,18 @@ _UNLISTED: dict[tuple[str, str], dict[str, Any]] = {
     ("ask", "format"): {"join": "auto", "overruled": []},
 }
 _PROMPT_FORMAT = {"bos": "tokenizer", "chat_template": False, "suffix": "", "instances": None}
+# The columns that tables gained, with what they hold in an earlier one. Each table is known by its
+# name, and by a column that it has always had.
+_GAINED: dict[tuple[str, str], dict[str, Any]] = {
+    ("verdicts", "position"): {"effect": nan, "origin": ""},
+    ("behaviour", "accuracy"): {"failed_label": "", "top_1": nan, "probability": nan},
+    ("transfer", "fitted_on"): {"chosen": True, "verdict": ""},
+    ("probes", "condition"): {"positions": "output", "grid_edge": ""},
+    ("interchange", "condition"): {"single_accuracy": nan},
+    ("interchange_checks", "rival"): {"read_out": False},
+    ("claims", "claim"): {"layers": ""},
+    ("checks", "claim"): {"rival": ""},
+}
 _GATHERING = ("tasks", "comparison", "ask comparison", "sweep")
 _VERDICTS = {"tables/verdicts.csv", "tables/claims.csv", "tables/appearance.csv"}
 
@@ -77,4 +90,9 @@ def with_todays_columns(name: str, table: pd.DataFrame, *, is_edited: bool) -> p
     # Edited labels may sort in another order than those that the arrays were numbered by.
     if name == "examples" and "label_code" not in table and not is_edited:
         return table.assign(label_code=pd.factorize(table["label"], sort=True)[0])
+    if name == "interchange" and "best" not in table:  # only a learned subspace was a candidate
+        table = table.assign(best=table["chosen"] & table["condition"].eq("learned"))
+    for (known, mark), gained in _GAINED.items():
+        if known == name and mark in table:
+            table = table.assign(**{key: gained[key] for key in gained if key not in table})
     return table

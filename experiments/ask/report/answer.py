@@ -12,17 +12,15 @@ from experiments.method.checks import Check
 from experiments.method.vocabulary import (
     CONFOUNDED,
     DECODABLE,
-    EARLIER_RULES,
     INCONCLUSIVE,
     NOT_DECODABLE,
     READ_OUT,
     READABLE,
     TRIVIAL,
     USED,
-    has_earlier_rules,
 )
 from experiments.report.page import Tables
-from experiments.report.wording import counted
+from experiments.report.wording import capitalised, listed
 from experiments.run_folder.files import where
 from stats.edits import PARTS
 
@@ -33,6 +31,15 @@ PART_NAMES = {
     "head": "single heads",
 }
 _BEST_FIRST = (*READABLE, TRIVIAL, INCONCLUSIVE, NOT_DECODABLE)
+_FINDINGS = {
+    USED: "{model} holds {variable} in {part}, and uses it.",
+    CONFOUNDED: "{model} holds {variable} in {part}, and uses it or something that goes with it.",
+    READ_OUT: "{model} holds {variable} in {part}, but a shift works only in the last block.",
+    DECODABLE: "{model} holds {variable} in {part}, but is not shown to use it.",
+    TRIVIAL: "The token itself gives {variable}, so reading it from {model} is trivial.",
+    INCONCLUSIVE: "This table cannot tell whether {model} holds {variable} in {part}.",
+    NOT_DECODABLE: "In {model}, {variable} cannot be read linearly from {part} at these positions.",
+}
 _ORIGINS = {
     FROM_EMBEDDING: "the embedding gives it, before any block has run",
     COMPUTED: "the model has computed it",
@@ -40,10 +47,6 @@ _ORIGINS = {
     "unembedding",
 }
 _SHARE_OF_STRONGEST_HEAD = 0.25
-
-
-def _joined(words: Sequence[str], last: str = "and") -> str:
-    return f" {last} ".join([", ".join(words[:-1]), words[-1]]) if len(words) > 1 else words[0]
 
 
 def main_part(tables: Tables) -> str:
@@ -74,7 +77,7 @@ def _layers(layers: Sequence[int], studied: Sequence[int]) -> str:
         else:
             runs.append([layer])
     spans = [str(run[0]) if len(run) == 1 else f"{run[0]} to {run[-1]}" for run in runs]
-    return f"layer{'s' if len(layers) > 1 else ''} {_joined(spans)}"
+    return f"layer{'s' if len(layers) > 1 else ''} {listed(spans)}"
 
 
 def _readable(rows: pd.DataFrame, chance: float) -> str:
@@ -83,10 +86,6 @@ def _readable(rows: pd.DataFrame, chance: float) -> str:
     if rows["head"].notna().any() or not is_readable.any():
         return site_name(rows.iloc[rows["value"].argmax()])
     return _layers(rows["layer"][is_readable].tolist(), rows["layer"].tolist())
-
-
-def _reason(verdict: pd.Series) -> str:
-    return verdict["note"].split(";")[0]
 
 
 def joins(examples: pd.DataFrame) -> str:
@@ -116,39 +115,54 @@ def _behaviour(tables: Tables) -> str:
         )
     else:
         outcome = f"which does not show that it can do the task, so {untested}"
-    return (
+    sentence = (
         f"{model} prefers the answer to its foil for {found['accuracy']:.0%} of {found['n']} "
-        f"texts, {outcome}. The answer, joined {joins(examples)}, is its first choice for "
+        f"texts, {outcome}."
+    )
+    if "join" not in examples:
+        return sentence
+    return (
+        f"{sentence} The answer, joined {joins(examples)}, is its first choice for "
         f"{found['top_1']:.0%}, and with its foil has a probability of {found['probability']:.2g}."
     )
 
 
-def _variable(examples: pd.DataFrame) -> str:
+def _finding(tables: Tables, part: str) -> str:
+    """The best verdict at any position, in one line."""
+    examples, verdicts = tables["examples"], where(tables["verdicts"], part=part)
     labels, name = sorted(set(examples["label"])), examples["variable"].iloc[0]
-    values = _joined(labels, "or") if len(labels) <= 3 else f"one of {len(labels)} values"
-    return f"The {name if name == 'label' else f'variable {name}'} ({values})"
+    values = listed(labels, "or") if len(labels) <= 3 else f"one of {len(labels)} values"
+    return _FINDINGS[min(verdicts["verdict"], key=_BEST_FIRST.index)].format(
+        model=examples["model"].iloc[0],
+        variable=f"the {name if name == 'label' else f'variable {name}'} ({values})",
+        part=PART_NAMES[part],
+    )
 
 
-def _reading(tables: Tables, part: str) -> str:
-    verdicts, variable = where(tables["verdicts"], part=part), _variable(tables["examples"])
+def _with_note(tables: Tables, verdict: pd.Series) -> str:
+    place = _place(tables, verdict["position"])
+    whole = ", over the whole table," if "value_verdicts" in tables else ""
+    note = verdict["note"]
+    why = f" {capitalised(note)}." if pd.notna(note) and note else ""
+    return f"{capitalised(place)}{whole} the verdict is “{verdict['verdict']}”.{why}"
+
+
+def _reading(tables: Tables, part: str) -> list[str]:
+    verdicts = where(tables["verdicts"], part=part)
     chance, told = tables["examples"]["chance"].iloc[0], _told(verdicts, READABLE)
     if not told:
-        if trivial := [_place(tables, position) for position in _told(verdicts, [TRIVIAL])]:
-            return f"{variable} is given by the token {_joined(trivial)}, so reading it is trivial."
-        undecided = verdicts[verdicts["verdict"] == INCONCLUSIVE]
-        if undecided.empty:
-            return f"{variable} cannot be read linearly from {PART_NAMES[part]} at these positions."
-        return f"{variable} is not shown to be readable: {_reason(undecided.iloc[0])}."
+        return []
     places = []
     for position in told:
         rows = where(tables["sites"], position=position, part=part, measure="probe")
         places.append(f"{_place(tables, position)} in {_readable(rows, chance)}")
-    tested = where(tables["site_checks"], part=part, check="beats chance")
+    # Each of a probe's checks has its lead over chance as its value.
+    tested = where(tables["site_checks"], part=part, measure="probe")
     best = chance + tested["value"][tested["position"].isin(told)].max()
-    return (
-        f"{variable} can be read {_joined(places)}, for up to {best:.0%} of held-out texts at "
-        f"layers that were chosen without them, where chance is {chance:.0%}."
-    )
+    return [
+        f"It can be read {listed(places)}, for up to {best:.0%} of held-out texts at layers that "
+        f"were chosen without them, where chance is {chance:.0%}."
+    ]
 
 
 def _effect(tables: Tables, verdict: pd.Series) -> str:
@@ -163,13 +177,13 @@ def _effect(tables: Tables, verdict: pd.Series) -> str:
 def _used(tables: Tables, used: pd.DataFrame) -> list[str]:
     effects = ", and ".join(_effect(tables, verdict) for _, verdict in used.iterrows())
     origins = "; ".join(
-        f"{_joined([_place(tables, at) for at in rows['position']])} {_ORIGINS[origin]}"
+        f"{listed([_place(tables, at) for at in rows['position']])} {_ORIGINS[origin]}"
         for origin, rows in used.groupby("origin", sort=False)
     )
     sentences = [
         f"The model uses it: a shift to another label moves the answer {effects}. An effect of 1 "
         "reverses the choice.",
-        f"{origins[0].upper()}{origins[1:]}.",
+        f"{capitalised(origins)}.",
     ]
     if ANSWER not in set(tables["site_checks"].get("column", [])):
         sentences.append(
@@ -180,31 +194,25 @@ def _used(tables: Tables, used: pd.DataFrame) -> list[str]:
 
 
 def _use(tables: Tables, part: str) -> list[str]:
-    verdicts = where(tables["verdicts"], part=part).dropna(subset="effect")
-    if verdicts.empty:
-        return []
-    if told := _told(verdicts, [USED]):
-        sentences = _used(tables, verdicts[verdicts["position"].isin(told)])
-        if late := [_place(tables, position) for position in _told(verdicts, [READ_OUT])]:
+    """The evidence of use, or else what stands in the way of the best verdict."""
+    verdicts = where(tables["verdicts"], part=part)
+    swapped = verdicts.dropna(subset="effect")
+    if told := _told(swapped, [USED]):
+        sentences = _used(tables, swapped[swapped["position"].isin(told)])
+        if late := [_place(tables, position) for position in _told(swapped, [READ_OUT])]:
             sentences.append(
-                f"It is read-out only {_joined(late)}: only the last block has an effect."
+                f"It is read-out only {listed(late)}: only the last block has an effect."
             )
         return sentences
-    openings = {
-        CONFOUNDED: "Its use is confounded {}",
-        READ_OUT: "It is read-out only {}",
-        DECODABLE: "The model is not shown to use it {}",
-        TRIVIAL: "Its use is trivial {}",
-    }
-    for word, opening in openings.items():
-        if len(found := where(verdicts, verdict=word)):
-            best = found.iloc[found["effect"].argmax()]
-            where_it_is = _place(tables, best["position"])
-            if where(tables.get("value_verdicts", found), verdict=USED).size:
-                where_it_is += ", over the whole table"
-            reason = _reason(best).removeprefix("use is not shown: ")
-            return [f"{opening.format(where_it_is)}: {reason}."]
-    return ["Use gets no verdict, since that is judged only where a probe has found something."]
+    best = _best_first(verdicts.sort_values("effect", ascending=False)).iloc[0]
+    is_explained = best["verdict"] in READABLE and swapped.empty  # by the sentence on the task
+    return [] if is_explained or best["verdict"] == NOT_DECODABLE else [_with_note(tables, best)]
+
+
+def _best_first(verdicts: pd.DataFrame) -> pd.DataFrame:
+    return verdicts.sort_values(
+        "verdict", key=lambda words: words.map(_BEST_FIRST.index), kind="stable"
+    )
 
 
 def _by_value(tables: Tables, part: str) -> list[str]:
@@ -213,28 +221,21 @@ def _by_value(tables: Tables, part: str) -> list[str]:
         return []
     sentences = []
     for column, rows in where(tables["value_verdicts"], part=part).groupby("across", sort=False):
-        best = rows.sort_values("verdict", key=lambda words: words.map(_BEST_FIRST.index))
         clauses = [
             f"“{row.verdict}” for {row.within}"
             + ("" if pd.isna(row.effect) else f" (effect {row.effect:z.2f})")
-            for row in best.drop_duplicates("within").itertuples()
+            for row in _best_first(rows).drop_duplicates("within").itertuples()
         ]
-        sentences.append(f"Within each value of {column}, the best verdict is {_joined(clauses)}.")
+        sentences.append(f"Within each value of {column}, the best verdict is {listed(clauses)}.")
     return sentences
 
 
 def _strongest_heads(tables: Tables) -> str:
-    whole = where(tables["sites"], part="head", measure="whole").sort_values(
-        "value", ascending=False
-    )
+    whole = where(tables["sites"], part="head", measure="whole")
     strong = whole[whole["value"] >= _SHARE_OF_STRONGEST_HEAD * whole["value"].max()]
-    heads = list(
-        dict.fromkeys(site_name(row).removeprefix("head ") for _, row in strong.iterrows())
-    )
-    named = (
-        _joined(heads) if len(heads) <= 8 else f"{counted(len(heads), 'head')}, led by {heads[0]}"
-    )
-    return f"swapped whole, the heads with at least a quarter of the strongest effect are {named}"
+    ranked = strong.sort_values("value", ascending=False)
+    heads = listed(site_name(row) for _, row in ranked.iterrows())
+    return f"swapped whole, those with at least a quarter of the strongest effect are {heads}"
 
 
 def _other_parts(tables: Tables, main: str) -> list[str]:
@@ -245,17 +246,19 @@ def _other_parts(tables: Tables, main: str) -> list[str]:
             clauses.append(f"in {PART_NAMES[part]} the verdict is “{best}”")
         if part == "head" and best == USED:
             clauses.append(_strongest_heads(tables))
-    sentence = "; ".join(clauses)
-    return [f"{sentence[0].upper()}{sentence[1:]}."] if clauses else []
+    return [f"{capitalised('; '.join(clauses))}."] if clauses else []
 
 
 def answer(tables: Tables) -> list[str]:
     if "verdicts" not in tables:
         return ["This study is not finished. Run its command again to carry on."]
-    if has_earlier_rules(tables["verdicts"]) or "label_code" not in tables["examples"]:
-        return [EARLIER_RULES]
     part = main_part(tables)
-    behaviour, reading = _behaviour(tables), _reading(tables, part)
-    first = [behaviour, reading] if "behaviour" in tables else [reading, behaviour]
-    more = [*_use(tables, part), *_other_parts(tables, part), *_by_value(tables, part)]
-    return [*first, *more, *transfer_sentences(tables, partial(_place, tables))]
+    return [
+        _finding(tables, part),
+        *_reading(tables, part),
+        *_use(tables, part),
+        _behaviour(tables),
+        *_other_parts(tables, part),
+        *_by_value(tables, part),
+        *transfer_sentences(tables, partial(_place, tables)),
+    ]

@@ -2,25 +2,36 @@
 
 from matplotlib.figure import Figure
 
-from experiments.report import plotting
 from experiments.report.page import Tables
-from experiments.report.plotting import Style, curve, heat, panels, shared_legend
+from experiments.report.plotting import (
+    BLUE,
+    GREEN,
+    GREY,
+    ORANGE,
+    PURPLE,
+    SKY,
+    VERMILION,
+    curves,
+    facets,
+    heat,
+    line,
+    panels,
+)
 from experiments.run_folder.files import where
 
-_ACCURACIES: dict[str, Style] = {
-    "probe": {"color": plotting.BLUE, "marker": "o", "label": "probe"},
-    "untrained": {"color": plotting.GREY, "ls": "--", "label": "probe of an untrained model"},
+_ACCURACIES = {
+    "probe": line("probe", BLUE, "o"),
+    "untrained": line("probe of an untrained model", GREY, ".", "--"),
 }
-_EFFECTS: dict[str, Style] = {
-    "whole": {"color": "black", "label": "whole vector"},
-    "subspace": {"color": plotting.BLUE, "label": "label's subspace"},
-    "shift": {"color": plotting.VERMILION, "marker": "o", "label": "shift by the label alone"},
-    "learned": {"color": plotting.PURPLE, "ls": "--", "label": "learned subspace"},
-    "erased": {"color": plotting.ORANGE, "marker": "^", "label": "subspace erased"},
-    "random": {"color": plotting.GREEN, "ls": ":", "label": "random change of equal norm"},
-    "same_label": {"color": plotting.SKY, "ls": "-.", "label": "source of the same label"},
+_EFFECTS = {
+    "whole": line("whole vector", "black", "."),
+    "subspace": line("label's subspace", BLUE, "."),
+    "shift": line("shift by the label alone", VERMILION, "o"),
+    "learned": line("learned subspace", PURPLE, ".", "--"),
+    "erased": line("subspace erased", ORANGE, "^"),
+    "random": line("random change of equal norm", GREEN, ".", ":"),
+    "same_label": line("source of the same label", SKY, ".", "-."),
 }
-_MOST_COLUMNS = 4
 
 
 def _position_names(tables: Tables) -> dict[str, str]:
@@ -35,16 +46,11 @@ def site_map(tables: Tables, part: str) -> Figure:
     sites, names = where(tables["sites"], part=part), _position_names(tables)
     chance = tables["examples"]["chance"].iloc[0]
     maps = [
-        (
-            "probe",
-            "Where it can be read (probe accuracy)",
-            "Blues",
-            chance,
-        ),
+        ("probe", "Where it can be read (probe accuracy)", "Blues", chance),
         ("shift", "Where a shift works (1 is a reversal)", "RdBu_r", -1),
     ]
     maps = [described for described in maps if described[0] in set(sites["measure"])]
-    figure, grid = panels(1, len(maps), sharex=True)
+    figure, grid = panels(len(maps), 1, sharex=True)
     figure.set_size_inches(8, 0.4 + len(maps) * (0.5 + 0.3 * max(2, sites["position"].nunique())))
     for axes, (measure, title, colours, low) in zip(grid, maps, strict=True):
         values = where(sites, measure=measure).pivot_table(
@@ -75,20 +81,15 @@ def head_map(tables: Tables, position: str) -> Figure:
     return figure
 
 
-def curves(tables: Tables, part: str, *, effects: bool) -> Figure:
+def by_layer(tables: Tables, part: str, *, effects: bool) -> Figure:
     """A panel for each position, with the probes or else the swaps beside their controls."""
-    styles, names = _EFFECTS if effects else _ACCURACIES, _position_names(tables)
-    sites = where(tables["sites"], part=part)
-    positions = list(sites[sites["measure"].isin(styles)].groupby("position", sort=False))
-    columns = min(len(positions), _MOST_COLUMNS)
-    figure, grid = panels(columns, -(-len(positions) // columns), sharey=True)
-    for spare in grid[len(positions) :]:
-        spare.remove()
-    for axes, (position, rows) in zip(grid, positions, strict=False):
-        for measure, style in styles.items():
-            curve(axes, where(rows, measure=measure), "layer", **{"marker": "."} | style)
-        baseline = 0 if effects else tables["examples"]["chance"].iloc[0]
+    styles, sites = _EFFECTS if effects else _ACCURACIES, where(tables["sites"], part=part)
+    sites = sites[sites["measure"].isin(styles)].replace({"position": _position_names(tables)})
+    figure, positions = facets(sites, ["position"], sharey=True)
+    baseline = 0 if effects else tables["examples"]["chance"].iloc[0]
+    for axes, rows in positions:
+        curves(axes, rows, "layer", "measure", styles)
         axes.axhline(baseline, color="black", lw=0.5, label=None if effects else "chance")
-        axes.set(title=names[position], xlabel="Layer")
-    grid[0].set_ylabel("Effect" if effects else "Balanced accuracy")
-    return shared_legend(figure, grid[: len(positions)], columns=3)
+        axes.set_xlabel("Layer")
+    figure.axes[0].set_ylabel("Effect" if effects else "Balanced accuracy")
+    return figure

@@ -11,11 +11,12 @@ from experiments.ask.report import figures
 from experiments.ask.report.answer import PART_NAMES, answer, joins, main_part
 from experiments.ask.report.transfer import transfer_sections
 from experiments.console import with_interval
-from experiments.method.vocabulary import EARLIER_RULES, has_earlier_rules
+from experiments.report.cells import every_check, without_empty_columns
 from experiments.report.dose import dose_sections
 from experiments.report.page import Opening, Section, Tables
 from experiments.report.presentation import Presentation
-from experiments.report.wording import layer_list
+from experiments.report.views import View, only, sections_of
+from experiments.report.wording import excerpt, layer_list
 from experiments.run_folder.files import where
 from experiments.run_folder.folder import unique_slug
 
@@ -35,41 +36,83 @@ _METHOD = (
     "over twice its clean value. A probe is a logistic regression, fitted and chosen on the first "
     "two splits. Near-copies stay in one split, and so does each word that carries the label."
 )
-_LEARNED = (
-    "At these sites a learned direction moves the answer, although swapping the whole vector does "
-    "far less. The search finds a direction halfway between one that differs with the label and "
-    "one that later layers would read. Swapping along it writes into the second, where the model "
-    "itself puts nothing about the label. So it shows what a site can be made to do, and earns no "
-    "verdict."
-)
+
+
+def _with_site(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows.assign(site=[site_name(row) for _, row in rows.iterrows()])
 
 
 def short_verdicts(verdicts: pd.DataFrame) -> pd.DataFrame:
-    shown = verdicts.assign(site=[site_name(row) for _, row in verdicts.iterrows()])
-    return shown.filter(
-        ["across", "within", "position", "part", "site", "verdict", "origin", "note"]
+    shown = ["across", "within", "position", "part", "site", "verdict", "origin", "note"]
+    return _with_site(verdicts).filter(shown)
+
+
+def _behaviour(whole: pd.DataFrame, by_value: pd.DataFrame | None) -> pd.DataFrame:
+    rows = pd.concat([whole, by_value])
+    shown = ["within", "accuracy", "logit_difference", "top_1", "probability", "n", "can_do_task"]
+    return without_empty_columns(
+        rows.assign(accuracy=with_interval(rows, "accuracy")).filter(shown)
     )
+
+
+def _overreaching(sites: pd.DataFrame) -> pd.DataFrame:
+    table = _with_site(overreaching(sites)).filter(
+        ["position", "part", "site", "value", "value_whole"]
+    )
+    return table.rename(columns={"value": "learned", "value_whole": "whole vector"})
+
+
+_VERDICTS = (
+    View(["verdicts"], "Verdicts", RULE, short_verdicts),
+    View(
+        ["value_verdicts"],
+        "Verdicts by value",
+        "The same study, on the rows of each value by themselves.",
+        short_verdicts,
+    ),
+    View(
+        ["behaviour"],
+        "Can the model do the task?",
+        "How often it prefers the answer to the foil, and by how many logits; how often the "
+        "answer is its first choice; and the probability that it gives the two together.",
+        _behaviour,
+        optional=["value_behaviour"],
+    ),
+)
+_DETAILS = (
+    View(
+        ["sites"],
+        "Why a learned direction earns nothing",
+        "At these sites a learned direction moves the answer, although swapping the whole vector "
+        "does far less. The search finds a direction halfway between one that differs with the "
+        "label and one that later layers would read. Swapping along it writes into the second, "
+        "where the model itself puts nothing about the label. So it shows what a site can be made "
+        "to do, and earns no verdict.",
+        _overreaching,
+    ),
+    every_check("site_checks"),
+    View(
+        ["audit"],
+        "The table",
+        "What was found in the table before any model ran.",
+        lambda audit: audit[["finding", "detail"]],
+    ),
+)
 
 
 def _runs(tables: Tables) -> dict[str, Tables]:
     """A sweep gathers several runs, which it tells apart by `model`."""
-    return {
-        model: {
-            name: rows
-            for name, table in tables.items()
-            if "model" in table and len(rows := where(table, model=model))
-        }
-        for model in tables["examples"]["model"].unique()
-    }
+    return {model: only(tables, "model", model) for model in tables["examples"]["model"].unique()}
 
 
 def opening(tables: Tables) -> Opening:
     runs = _runs(tables)
     model, first = next(iter(runs.items()))
+    sentences = answer(first)
     if "verdicts" not in first:
-        return Opening(answer(first))
+        return Opening(sentences)
     sample = first["examples"].iloc[0]
-    facts = {"model": "\n".join(runs), "sample text": f"{sample['text']:.300}"}
+    facts = {"model": "\n".join(runs), "sample text": excerpt(sample["text"])}
     facts["its label"] = sample["label"]
     if sample.get("answer_tokens"):
         facts["its answer's tokens"] = sample["answer_tokens"]
@@ -78,11 +121,13 @@ def opening(tables: Tables) -> Opening:
         facts["answers are joined"] = f"{joins(first['examples'])}, as decided by {deciders}"
     facts["layers"] = layer_list(first["sites"]["layer"])
     facts["parts"] = ", ".join(first["verdicts"]["part"].unique())
-    figure = ("map", partial(figures.site_map, first, main_part(first)))
-    if len(runs) == 1:
-        return Opening(answer(first), facts, figure, _MAP)
-    sentences = [f"This gathers {len(runs)} runs, of which the first is {model}.", *answer(first)]
-    return Opening(sentences, facts, figure, _MAP)
+    if len(runs) > 1:
+        sentences.append(
+            f"That is {model}, the first of the {len(runs)} runs that are gathered here."
+        )
+    return Opening(
+        sentences, facts, ("map", partial(figures.site_map, first, main_part(first))), _MAP
+    )
 
 
 def _head_sections(tables: Tables, suffix: str) -> Iterator[Section]:
@@ -94,8 +139,7 @@ def _head_sections(tables: Tables, suffix: str) -> Iterator[Section]:
                 "The map has the effect of swapping each whole head. The heads in the table were "
                 "measured exactly, and the others are estimates from gradients."
             )
-            named = exact.assign(site=[site_name(row) for _, row in exact.iterrows()])
-            table = named.pivot_table("value", "site", "measure", sort=False)
+            table = _with_site(exact).pivot_table("value", "site", "measure", sort=False)
             table = table.sort_values("whole", ascending=False).reset_index()
         figure = (
             f"heads_{unique_slug(position)}{suffix}",
@@ -109,7 +153,7 @@ def _part_sections(tables: Tables, part: str, suffix: str) -> Iterator[Section]:
         f"Reading the label from {PART_NAMES[part]}{suffix}",
         "A probe above chance shows that the label can be read. Where the untrained model does as "
         "well, the tokens alone give it away. Bands are 95% intervals over test groups.",
-        figure=(f"probes_{part}{suffix}", partial(figures.curves, tables, part, effects=False)),
+        figure=(f"probes_{part}{suffix}", partial(figures.by_layer, tables, part, effects=False)),
     )
     if len(where(tables["sites"], part=part, measure="subspace")):
         yield Section(
@@ -118,27 +162,15 @@ def _part_sections(tables: Tables, part: str, suffix: str) -> Iterator[Section]:
             "passes on. The shift leaves out all but the label. The two controls should stay near "
             "0. Erasing sets the subspace to the labels' common mean, and so gives about half the "
             "effect of a swap.",
-            figure=(f"swaps_{part}{suffix}", partial(figures.curves, tables, part, effects=True)),
+            figure=(f"swaps_{part}{suffix}", partial(figures.by_layer, tables, part, effects=True)),
         )
 
 
 def _evidence(tables: Tables, suffix: str) -> Iterator[Section]:
-    rule = EARLIER_RULES if has_earlier_rules(tables["verdicts"]) else RULE
-    yield Section(f"Verdicts{suffix}", rule, short_verdicts(tables["verdicts"]))
-    if "value_verdicts" in tables:
-        text = "The same study, on the rows of each value by themselves."
-        yield Section(f"Verdicts by value{suffix}", text, short_verdicts(tables["value_verdicts"]))
-    if "behaviour" in tables:
-        behaviour = pd.concat([tables["behaviour"], tables.get("value_behaviour")])
-        shown = ["within", "accuracy", "logit_difference", "top_1", "probability", "n"]
-        yield Section(
-            f"Can the model do the task?{suffix}",
-            "How often it prefers the answer to the foil, and by how many logits; how often the "
-            "answer is its first choice; and the probability that it gives the two together.",
-            behaviour.assign(accuracy=with_interval(behaviour, "accuracy")).filter(
-                [*shown, "can_do_task"]
-            ),
-        )
+    if suffix:
+        figure = (f"map{suffix}", partial(figures.site_map, tables, main_part(tables)))
+        yield Section(f"The answer{suffix}", " ".join(answer(tables)), figure=figure)
+    yield from sections_of(_VERDICTS, tables, suffix)
     yield from transfer_sections(tables, suffix)
     yield from dose_sections(tables)
     parts = tables["verdicts"]["part"].unique()
@@ -148,36 +180,15 @@ def _evidence(tables: Tables, suffix: str) -> Iterator[Section]:
             yield Section(f"The map of {PART_NAMES[part]}{suffix}", _MAP, figure=figure)
         yield from _part_sections(tables, part, suffix)
     yield from _head_sections(tables, suffix)
-    if len(flagged := overreaching(tables["sites"])):
-        table = flagged.assign(site=[site_name(row) for _, row in flagged.iterrows()])
-        table = table[["position", "part", "site", "value", "value_whole"]]
-        table = table.rename(columns={"value": "learned", "value_whole": "whole vector"})
-        yield Section(f"Why a learned direction earns nothing{suffix}", _LEARNED, table)
-    checks = tables["site_checks"]
-    checks = checks.assign(margin=with_interval(checks, "margin"))
-    yield Section(
-        f"Every check{suffix}",
-        "A margin is a measure less its baseline, with a 95% interval over test groups. These "
-        "p-values are not yet corrected.",
-        checks[["position", "part", "layer", "check", "margin", "p", "passed"]],
-        folded=True,
-    )
 
 
 def sections(tables: Tables) -> Iterator[Section]:
     runs = _runs(tables)
     for model, run in runs.items():
         suffix = f": {model}" if len(runs) > 1 else ""
-        if suffix and "verdicts" in run:
-            figure = (f"map{suffix}", partial(figures.site_map, run, main_part(run)))
-            yield Section(f"The answer{suffix}", " ".join(answer(run)), figure=figure)
         if "verdicts" in run:
             yield from _evidence(run, suffix)
-        yield Section(
-            f"The table{suffix}",
-            "What was found in the table before any model ran.",
-            run["audit"][["finding", "detail"]],
-        )
+        yield from sections_of(_DETAILS, run, suffix)
     yield Section("Method", _METHOD)
 
 

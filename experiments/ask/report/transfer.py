@@ -31,10 +31,6 @@ _TEXT = (
 )
 
 
-def _chosen(rows: pd.DataFrame) -> pd.DataFrame:
-    return rows[rows["chosen"].ne(False)] if "chosen" in rows else rows
-
-
 def _between_values(rows: pd.DataFrame) -> pd.DataFrame:
     return rows[(rows["fitted_on"] != rows["tested_on"]) & (rows["fitted_on"] != OTHERS)]
 
@@ -65,7 +61,7 @@ def _places(tables: Tables) -> Iterator[tuple[str, str, str, pd.DataFrame]]:
     if "transfer" in tables:
         for key, rows in tables["transfer"].groupby(["across", "position", "part"], sort=False):
             if "probe" in set(rows["measure"]):
-                yield *key, _chosen(rows)
+                yield *key, rows[rows["chosen"].ne(False)]
 
 
 def transfer_sentences(tables: Tables, place: Callable[[str], str]) -> list[str]:
@@ -85,11 +81,11 @@ def _matrices(rows: pd.DataFrame) -> Figure:
     measures = [measure for measure in _PANELS if measure in set(rows["measure"])]
     probes = where(rows, measure="probe")
     fitted, tested = probes["fitted_on"].unique(), probes["tested_on"].unique()
-    figure, grid = panels(2, 2)
-    figure.set_size_inches(max(8, 4 + len(tested)), 2 * (1.1 + 0.3 * len(fitted)))
-    for spare in grid[len(measures) :]:
-        spare.remove()
-    for axes, measure in zip(grid, measures, strict=False):
+    figure, grid = panels(len(measures), 2)
+    figure.set_size_inches(
+        max(8, 4 + len(tested)), -(-len(measures) // 2) * (1.4 + 0.3 * len(fitted))
+    )
+    for axes, measure in zip(grid, measures, strict=True):
         values = where(rows, measure=measure).pivot_table("value", *_CELL)
         values = values.reindex(index=fitted, columns=tested)
         layers = where(rows, measure=measure).groupby("fitted_on")["layer"].unique()
@@ -97,8 +93,6 @@ def _matrices(rows: pd.DataFrame) -> Figure:
         chance = probes["chance"].min()
         heat(axes, values, "RdBu", -1 if measure == "shift" else 2 * chance - 1, 1)
         axes.set(title=_PANELS[measure], xlabel="Tested on", ylabel="Fitted on")
-        if len(tested) > 4:
-            axes.tick_params(axis="x", labelrotation=90)
     return figure
 
 

@@ -1,18 +1,25 @@
-"""A FARS study in three sentences: is a subspace shared, in which forms, and is it used?"""
+"""A FARS study in sentences: is a subspace shared, in which forms, and is it used?"""
 
-from collections.abc import Iterable, Mapping
+import shlex
+from collections.abc import Iterator
 
 import pandas as pd
 
 from experiments.fars.causal.answer_summary import LEAST_ACCURACY
 from experiments.fars.causal.summary import ALL
-from experiments.fars.claims import ANSWER_CONTROLS
 from experiments.fars.geometry.spelling import best_spelling
 from experiments.fars.report import views
+from experiments.fars.report.beside_paper import RHO, is_papers, under_papers_protocol
 from experiments.fars.verdicts import FEWEST_CONCEPTS
-from experiments.method.vocabulary import EARLIER_RULES
+from experiments.method.vocabulary import (
+    CONFOUNDED,
+    INCONCLUSIVE,
+    NOT_SUPPORTED,
+    NOT_TESTED,
+    SUPPORTED,
+)
 from experiments.report.page import Tables
-from experiments.report.wording import counted, listed, spanned
+from experiments.report.wording import counted, excerpt, layer_list, listed, spanned
 from experiments.run_folder.files import where
 
 FORM_NAMES = {
@@ -23,188 +30,122 @@ FORM_NAMES = {
     "math": "maths",
     "structured": "structured records",
 }
-
-_SUBSPACE = "a small subspace that holds a text's concept across the forms it can be written in"
-_RHO = "{:z.2f}"
 _FOUND = {
-    "supported": "is found in {}",
-    "not supported": "is not found in {}",
-    "inconclusive": "can be neither shown nor ruled out in {}",
+    SUPPORTED: "is found in {}",
+    NOT_SUPPORTED: "is not found in {}",
+    INCONCLUSIVE: "can be neither shown nor ruled out in {}",
 }
+_GAIN = "{:z.3f}"
 
 
 def _rows(tables: Tables, name: str, **equal: object) -> pd.DataFrame:
     return where(tables[name], **equal) if name in tables else pd.DataFrame(columns=list(equal))
 
 
-def _judged(tables: Tables, claim: str) -> pd.DataFrame:
-    """A claim's row for each model that has a verdict on it."""
-    rows = _rows(tables, "claims", claim=claim)
-    return rows[rows["verdict"] != "not tested"] if len(rows) else rows
+def _judged(tables: Tables, claim: str, table: str = "claims") -> pd.DataFrame:
+    """A claim's row for each model, or each form, that has a verdict on it."""
+    rows = _rows(tables, table, claim=claim)
+    return rows[rows["verdict"] != NOT_TESTED] if len(rows) else rows
 
 
-def _by_verdict(names: Mapping[str, Iterable[str]], clauses: Mapping[str, str]) -> str:
-    parts = [text.format(listed(names[key])) for key, text in clauses.items() if key in names]
-    return ", and ".join(parts)
+def _is_confounded(claims: pd.DataFrame) -> bool:
+    return len(claims) > 0 and bool(claims["verdict"].eq(CONFOUNDED).all())
 
 
-def _models_by_verdict(claims: pd.DataFrame) -> dict[str, pd.Series]:
-    return {verdict: rows["model"] for verdict, rows in claims.groupby("verdict")}
+def _found_in(rows: pd.DataFrame, column: str) -> str:
+    """Such as "is found in a, and is not found in b"."""
+    names = {verdict: listed(found[column]) for verdict, found in rows.groupby("verdict")}
+    return ", and ".join(text.format(names[key]) for key, text in _FOUND.items() if key in names)
 
 
-def _form_names(tables: Tables, forms: Iterable[str]) -> list[str]:
+def _with_form_names(tables: Tables, rows: pd.DataFrame) -> pd.DataFrame:
     is_known = set(tables["stimuli"]["form"]) == set(FORM_NAMES)
-    return [FORM_NAMES[form] if is_known else form for form in forms]
+    return rows.replace({"form": FORM_NAMES}) if is_known else rows
 
 
-def _why_untested(tables: Tables, claims: pd.DataFrame) -> str:
-    if claims.empty:
-        if "held_out" not in tables and "skipped" in tables:
-            return "the table Skipped says why"
-        return "llm-analyze does that"
-    if claims["value"].notna().any():
-        return (
-            f"a verdict needs {FEWEST_CONCEPTS} concepts, and for a variable with fewer labels "
-            "there is subspan ask"
-        )
-    return (
-        f"texts of one concept lie close together in it (RSA {spanned(claims['paper'], _RHO)}), "
-        "but those are the very texts that it was fitted to, which flatters it"
-    )
-
-
-def _shared(tables: Tables) -> str:
-    claims, models = _judged(tables, "fars_shared"), listed(tables["stimuli"]["model"])
-    if claims.empty:
-        why = _why_untested(tables, _rows(tables, "claims", claim="fars_rsa"))
-        return f"It was not tested whether there is, in {models}, {_SUBSPACE}: {why}."
-    score = f"a concept RSA of {spanned(claims['value'], _RHO)}"
-    if (claims["verdict"] == "confounded").all():
-        return (
-            f"These stimuli cannot show whether there is, in {models}, {_SUBSPACE}, because "
-            f"spelling alone passes the test: on a form left out of the fit, the subspace reaches "
-            f"{score}, and {best_spelling(tables['spelling'])}."
-        )
+def _shared(tables: Tables) -> list[str]:
+    if (claims := _judged(tables, "fars_shared")).empty:
+        return []
     controls = "0 by chance"
-    untrained = _rows(tables, "checks", claim="fars_shared", against="an untrained model")
+    untrained = _rows(tables, "checks", claim="fars_shared", rival="untrained/fars_concept_rsa")
     if len(untrained):
-        controls += f" and {spanned(untrained['baseline'], _RHO)} with untrained weights"
-    return (
-        f"{_SUBSPACE.capitalize()} {_by_verdict(_models_by_verdict(claims), _FOUND)}: on a form "
-        f"left out of the fit, it reaches {score}, against {controls}."
+        controls += f" and {spanned(untrained['baseline'], RHO)} with untrained weights"
+    score = (
+        "On a form left out of the fit, the subspace reaches a concept RSA of "
+        f"{spanned(claims['value'], RHO)}, against {controls}."
     )
-
-
-def _in_forms(tables: Tables, rows: pd.DataFrame) -> str:
-    """Those of one model's rows that are supported."""
-    forms = rows.loc[rows["verdict"] == "supported", "form"]
-    if len(forms) == len(rows) > 2:
-        return f"all {len(rows)} forms"
-    return listed(_form_names(tables, forms)) or "no form"
+    if _is_confounded(claims):
+        return [score]
+    subspace = "A small subspace that holds a text's concept across the forms it can be written in"
+    return [f"{subspace} {_found_in(claims, 'model')}. {score}", *_forms(tables)]
 
 
 def _forms(tables: Tables) -> list[str]:
-    rows = _rows(tables, "form_verdicts", claim="fars_shared")
-    if rows.empty or (rows["verdict"] == "not tested").all():
-        return []
-    if (rows["verdict"] == "confounded").all():
-        means = rows.groupby("form", sort=False)["value"].mean()
-        least, most = _form_names(tables, [means.idxmin(), means.idxmax()])
-        return [
-            f"For the same reason no single form gets a verdict, though the scores run from "
-            f"{means.min():z.2f} in {least} to {means.max():z.2f} in {most}."
-        ]
-    if rows["model"].nunique() > 1:
-        models: dict[str, list[str]] = {}
-        for model, of_model in rows.groupby("model", sort=False):
-            models.setdefault(_in_forms(tables, of_model), []).append(model)
-        parts = [f"{forms} in {listed(names)}" for forms, names in models.items()]
-        return [f"Form by form, it is found for {'; for '.join(parts)}."]
-    if (rows["verdict"] == "supported").all():
-        scores = spanned(rows["value"], _RHO)
-        return [f"It is found in {_in_forms(tables, rows)}, each left out in turn (RSA {scores})."]
-    forms = {key: _form_names(tables, found["form"]) for key, found in rows.groupby("verdict")}
-    return [f"Form by form, it {_by_verdict(forms, _FOUND)}."]
-
-
-def _at_layers(claims: pd.DataFrame) -> str:
-    layers = claims["layers"].unique()
-    return f"layers {layers[0]}" if len(layers) == 1 else "each model's patched layers"
-
-
-def _best_layer(tables: Tables) -> str:
-    """A mean over layers hides an effect that only a few have."""
-    rows = _rows(tables, "answer_summary", method="fars", metric="gain")
+    rows = _with_form_names(tables, _judged(tables, "fars_shared", "form_verdicts"))
     if rows.empty:
-        return ""
-    gains = rows[rows["layer"] != ALL].groupby("layer")["value"].mean()
-    return f" (the best layer, {gains.idxmax()}, gives {gains.max():z.3f})"
+        return []
+    if rows["model"].nunique() == 1:
+        return [f"Form by form, it {_found_in(rows, 'form')}."]
+    models = rows.groupby("model", sort=False)
+    return [f"Form by form, in {model} it {_found_in(own, 'form')}." for model, own in models]
+
+
+def _on_average(claims: pd.DataFrame) -> str:
+    layers = claims["layers"].unique()
+    return "on average over " + (
+        f"layers {layers[0]}" if len(layers) == 1 else "the patched layers"
+    )
 
 
 def _used_for_answers(tables: Tables, claims: pd.DataFrame) -> str:
-    by_form = _rows(tables, "form_verdicts", claim="answer_shift")
-    checks = _rows(tables, "checks", claim="answer_shift")
-    controls = checks[checks["against"].isin(ANSWER_CONTROLS.values())].groupby("model")["baseline"]
+    # The check with no rival is against no patch, whose baseline is 0.
+    control = _rows(tables, "checks", claim="answer_shift")["baseline"].max()
     effect = (
-        f"patching in another concept from another form raises the probability of that concept's "
-        f"answer by {spanned(claims['value'], '{:z.3f}')} on average over {_at_layers(claims)}, "
-        f"against at most {controls.max().max():z.3f} for the controls"
+        "Patching in another concept from another form raises the probability of that concept's "
+        f"answer by {spanned(claims['value'], _GAIN)} {_on_average(claims)}, against at most "
+        f"{control:z.3f} for the controls."
     )
-    if (claims["verdict"] == "confounded").all():
-        return f"Nor can the stimuli show whether it is used, although {effect}."
-    verdicts = _by_verdict(_models_by_verdict(claims), _FOUND)
-    if tables["stimuli"]["model"].nunique() > 1:
-        unable = [name for name in tables["stimuli"]["model"] if name not in set(claims["model"])]
-        rest = f"; use has no verdict in {listed(unable)}" if unable else ""
-        return f"Use of the subspace {verdicts}: {effect}{rest}."
-    tested = listed(_form_names(tables, by_form["form"]))
-    used = _in_forms(tables, by_form)
-    if (claims["verdict"] == "supported").all() and (by_form["verdict"] != "supported").any():
-        tested += f" (form by form, in {used})"
-    accuracy = tables["accuracy"]
-    unable = accuracy.loc[accuracy["value"] < LEAST_ACCURACY, "form"]
-    rest = ""
-    if len(unable):
-        names = listed(_form_names(tables, unable))
-        rest = f"; in {names}, too few of its answers are right for a verdict"
-    verdict = _FOUND[claims["verdict"].item()].format(tested)
-    return f"Use of the subspace {verdict}: {effect}{_best_layer(tables)}{rest}."
+    if _is_confounded(claims):
+        return effect
+    models = tables["stimuli"]["model"]
+    if models.nunique() > 1:
+        unable = listed(models[~models.isin(claims["model"])])
+        rest = f" Use has no verdict in {unable}." if unable else ""
+        return f"Use of the subspace {_found_in(claims, 'model')}. {effect}{rest}"
+    by_form = _with_form_names(tables, _rows(tables, "form_verdicts", claim="answer_shift"))
+    sentences = [f"Use of the subspace {_found_in(claims, 'model')}.", effect]
+    if (by_form["verdict"] != NOT_TESTED).any():
+        sentences.append(f"Form by form, use {_found_in(by_form, 'form')}.")
+    # A mean over layers hides an effect that only a few have.
+    if len(rows := _rows(tables, "answer_summary", method="fars", metric="gain")):
+        gains = rows[rows["layer"] != ALL].groupby("layer")["value"].mean()
+        sentences.append(f"The best layer, {gains.idxmax()}, gives {gains.max():z.3f}.")
+    accuracy = _with_form_names(tables, tables["accuracy"])
+    if unable := listed(accuracy["form"][accuracy["value"] < LEAST_ACCURACY]):
+        sentences.append(f"In {unable}, too few of the model's answers are right for a verdict.")
+    return " ".join(sentences)
 
 
-def _used_for_output(claims: pd.DataFrame, checks: pd.DataFrame) -> str:
-    random = where(checks, against=ANSWER_CONTROLS["equal_norm"])["baseline"]
-    effect = (
-        f"patching in another concept from another form moves the next-token distribution "
-        f"{spanned(claims['value'], '{:z.3f}')} nats toward that text's, on average over "
-        f"{_at_layers(claims)}, against {spanned(random, '{:z.3f}')} for a random change"
-    )
-    if (claims["verdict"] == "confounded").all():
-        return f"Nor can the stimuli show whether it is used, although {effect}."
-    return f"Use of the subspace {_by_verdict(_models_by_verdict(claims), _FOUND)}: {effect}."
-
-
-def _used(tables: Tables) -> str:
+def _used(tables: Tables) -> list[str]:
     if len(claims := _judged(tables, "answer_shift")):
-        return _used_for_answers(tables, claims)
-    accuracy = _rows(tables, "accuracy")
+        return [_used_for_answers(tables, claims)]
+    accuracy = _with_form_names(tables, _rows(tables, "accuracy"))
     if len(accuracy) and accuracy["value"].max() < LEAST_ACCURACY:
         best = accuracy.iloc[accuracy["value"].argmax()]
-        return (
-            "Whether it is used gets no verdict, because too few answers are right to begin with: "
-            f"{best['value']:.0%} in {_form_names(tables, [best['form']])[0]}, the best form."
-        )
-    if len(claims := _judged(tables, "donor_shift")):
-        return _used_for_output(claims, _rows(tables, "checks", claim="donor_shift"))
-    if len(claims := _rows(tables, "claims", claim="fars_overlap")):
-        return (
-            "Whether it is used was not tested against controls; a patch from the same concept in "
-            f"another form keeps {spanned(claims['paper'])} of the ten likeliest next tokens."
-        )
-    if "patch_summary" in tables:
-        return (
-            "Whether it is used was not tested, because no patch crossed from one form to another."
-        )
-    return "Whether it is used was not tested: llm-patch does that."
+        return [
+            "Use of the subspace gets no verdict, because too few answers are right to begin with: "
+            f"{best['value']:.0%} in {best['form']}, the best form."
+        ]
+    if (claims := _judged(tables, "donor_shift")).empty:
+        return []
+    effect = (
+        "Patching in another concept from another form moves the next-token distribution "
+        f"{spanned(claims['value'], _GAIN)} nats toward that text's, {_on_average(claims)}, "
+        f"against {spanned(claims['null'], _GAIN)} for a random change."
+    )
+    if _is_confounded(claims):
+        return [effect]
+    return [f"Use of the subspace {_found_in(claims, 'model')}. {effect}"]
 
 
 def _unembedding(tables: Tables) -> list[str]:
@@ -217,30 +158,58 @@ def _unembedding(tables: Tables) -> list[str]:
 
 
 def _agreement(tables: Tables) -> list[str]:
-    """How alike the models' subspaces are. Nothing unless models were compared."""
-    cca = _rows(tables, "alignment", metric="cca")
+    cca = _rows(tables, "alignment", metric="cca", protocol="held_out")
     if cca.empty:
         return []
-    held_out = where(cca, protocol="held_out", features="trained")
-    if held_out.empty:
-        return [
-            "On the texts that they were fitted to, which flatters them, the models' subspaces "
-            f"correlate at {spanned(where(cca, protocol='paper')['value'], _RHO)} (CCA)."
-        ]
-    untrained = where(cca, protocol="held_out", features="untrained")["value"]
-    floor = (
-        f"{spanned(untrained, _RHO)} between untrained models" if len(untrained) else "0 by chance"
-    )
-    ceiling = held_out["ceiling"].dropna()
-    if len(ceiling):
-        floor += f" and {spanned(ceiling, _RHO)} between a model and a copy of itself"
+    trained, untrained = (where(cca, features=name) for name in ("trained", "untrained"))
+    floor = "0 by chance"
+    if len(untrained):
+        floor = f"{spanned(untrained['value'], RHO)} between untrained models"
+    if len(ceiling := trained["ceiling"].dropna()):
+        floor += f" and {spanned(ceiling, RHO)} between a model and a copy of itself"
     return [
-        f"On unseen texts, the models' subspaces correlate at {spanned(held_out['value'], _RHO)} "
+        f"On unseen texts, the models' subspaces correlate at {spanned(trained['value'], RHO)} "
         f"(CCA), against {floor}."
     ]
 
 
-def sizes(stimuli: pd.DataFrame) -> str:
+def _way_out_of_spelling(tables: Tables) -> str:
+    if not is_papers(tables):
+        return "To learn how to mend the stimuli, run subspan llm-stimuli on them."
+    stimuli = tables["stimuli"]
+    command = ["subspan", "llm-study", "--stimuli", "matched"]
+    if views.has_tokens(stimuli) and stimuli["model"].nunique() == 1:
+        command += ["--model", stimuli["model"].iloc[0]]
+    return f"For a verdict, use the set that spelling cannot pass: {shlex.join(command)}"
+
+
+def _next_steps(tables: Tables, judged: pd.DataFrame) -> Iterator[str]:
+    """What stands between this run and a verdict on each question."""
+    if judged.empty and tables["claims"]["value"].notna().any():
+        yield (
+            f"A verdict needs {FEWEST_CONCEPTS} concepts. For a variable with fewer labels, run "
+            "subspan ask."
+        )
+        return
+    why = "That needs two forms, and the controls that --protocol paper skips."
+    if len(views.skipped(tables)):
+        why = "The table Skipped says why."
+    if judged.empty:
+        yield f"The study gives no verdict. {why}"
+        return
+    for question, claims, table, command in (
+        ("the forms share the subspace", ["fars_shared"], "subspace", "llm-analyze"),
+        ("the model uses it", ["answer_shift", "donor_shift"], "patch_summary", "llm-patch"),
+    ):
+        if judged["claim"].isin(claims).any():
+            continue
+        if table in tables:
+            yield f"Whether {question} has no verdict. {why}"
+        else:
+            yield f"To test whether {question}, run subspan {command} with the same options."
+
+
+def _sizes(stimuli: pd.DataFrame) -> str:
     rows = where(stimuli, model=stimuli["model"].iloc[0])
     return (
         f"{counted(len(rows), 'text')} of {counted(rows['concept'].nunique(), 'concept')} "
@@ -248,20 +217,61 @@ def sizes(stimuli: pd.DataFrame) -> str:
     )
 
 
-def answer(tables: Tables) -> list[str]:
+def _without_claims(tables: Tables) -> list[str]:
     stimuli = tables["stimuli"]
-    saved = f"We saved the activations of {listed(stimuli['model'])} on {sizes(stimuli)}."
+    saved = f"We saved the activations of {listed(stimuli['model'])} on {_sizes(stimuli)}."
+    if len(views.skipped(tables)):
+        return [
+            "These stimuli cannot test for a concept subspace. The table Skipped says why.",
+            saved,
+        ]
+    if "patch_summary" in tables:
+        return [
+            "No patch crossed from one form to another, so none tests for a concept subspace.",
+            saved,
+        ]
+    return [saved, "To test them, run subspan llm-analyze or llm-patch with the same options."]
+
+
+def answer(tables: Tables) -> list[str]:
+    if "stimuli" not in tables:  # a comparison that stopped before it gathered its runs
+        return ["The comparison did not finish. Run its command again."]
     if "claims" not in tables:
-        if len(views.skipped(tables)):
-            status = "These stimuli cannot test for a concept subspace; the table Skipped says why."
-        elif "patch_summary" in tables:
-            status = (
-                "No patch crossed from one form to another, so none tests for a concept subspace."
-            )
-        else:
-            status = "Nothing has been tested yet: llm-analyze and llm-patch do that."
-        return [saved, status]
-    if views.has_earlier_verdicts(tables["claims"]):
-        return [saved, EARLIER_RULES]
-    use = [_used(tables), *_unembedding(tables)]
-    return [_shared(tables), *_forms(tables), *use, *_agreement(tables)]
+        return _without_claims(tables)
+    judged = tables["claims"][tables["claims"]["verdict"] != NOT_TESTED]
+    # On the paper's own stimuli, the comparison with it is what the reader came for.
+    sentences = under_papers_protocol(tables) if is_papers(tables) or judged.empty else []
+    sentences += [*_shared(tables), *_used(tables), *_agreement(tables)]
+    main = judged[judged["claim"].isin(["fars_shared", "answer_shift", "donor_shift"])]
+    if not _is_confounded(main):
+        return [*sentences, *_unembedding(tables), *_next_steps(tables, judged)]
+    spelling = (
+        f"On these stimuli, spelling alone passes the test: {best_spelling(tables['spelling'])}. "
+        "So subspan gives no verdict."
+    )
+    ordered = [*sentences, spelling] if is_papers(tables) else [spelling, *sentences]
+    return [*ordered, _way_out_of_spelling(tables)]
+
+
+def facts(tables: Tables) -> dict[str, str]:
+    if "stimuli" not in tables:
+        return {}
+    stimuli = tables["stimuli"]
+    first = stimuli.iloc[0]
+    found = {
+        "model": listed(stimuli["model"]),
+        "stimuli": _sizes(stimuli),
+        "forms": listed(stimuli["form"]),
+    }
+    if isinstance(first["text"], str) and first["text"]:  # another tool's activations may have none
+        found["sample text"] = excerpt(first["text"])
+        item = where(stimuli, concept=first["concept"], instance=first["instance"])
+        if len(others := item["text"][item["form"] != first["form"]]):
+            found["in another form"] = excerpt(others.iloc[len(others) // 2])
+        found["its concept"] = first["concept"]
+    for label, name in (("layers analysed", "subspace"), ("layers patched", "patch_summary")):
+        if name in tables:
+            rows = tables[name][tables[name]["layer"] != ALL]
+            by_model = rows["layer"].astype(int).groupby(rows["model"], sort=False)
+            found[label] = "; ".join(dict.fromkeys(layer_list(layers) for _, layers in by_model))
+    return found

@@ -67,7 +67,11 @@ def check_plan(plan: Plan, *, for_probing: bool = False) -> Outcome:
     tables = {title: pd.DataFrame([passed])}
     if rows:
         tables["Accuracy without a model"] = pd.DataFrame(rows)
-    return Outcome(tables)
+    answer = [
+        f"The program gives the right answer on all {len(checked.rows):,} sequences.",
+        "To train a model on it and look inside, run subspan rasp-study on the same task.",
+    ]
+    return Outcome(tables, answer=answer)
 
 
 def check_command(task: str, options: Options) -> Outcome:

@@ -22,8 +22,8 @@ from experiments.rasp.examples.as_text import AsText, render, worked_examples
 from experiments.rasp.method.subject import Subject
 from experiments.rasp.plans.plan import Plan, make_plan
 from experiments.rasp.plans.presets import PRETRAINED_SETTINGS, pretrained_sizes
-from experiments.rasp.report import views
 from experiments.rasp.report.sections import PRESENTATION
+from experiments.rasp.report.terminal import headlines
 from experiments.rasp.results import Results, task_source
 from experiments.report.presentation import outcome_of
 from experiments.run_folder.folder import Stage, open_run
@@ -127,5 +127,4 @@ def pretrained_command(
         for name in results.possible(steps):
             results.ensure(stage(name), partial(results.measure, name, subject))
         results.report(plan)
-    shown = views.headlines(run.tables(), erasure="erase" in steps, swaps="interchange" in steps)
-    return outcome_of(run, PRESENTATION, shown)
+    return outcome_of(run, PRESENTATION, *headlines(run.tables(), steps))

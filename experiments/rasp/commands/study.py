@@ -12,6 +12,7 @@ from experiments.rasp.plans.folder_plan import plan_if_compiled
 from experiments.rasp.plans.plan import make_plan, task_name
 from experiments.rasp.report import views
 from experiments.rasp.report.sections import PRESENTATION
+from experiments.rasp.report.terminal import headlines
 from experiments.rasp.stages import run_stages
 from experiments.report.presentation import outcome_of
 from experiments.run_folder.folder import RUNS, RunFolder, open_run, slug
@@ -26,7 +27,7 @@ def _scores(run: RunFolder) -> Outcome:
     tables = run.tables()
     shown = {"Exact match on unseen sequences": views.exact_match_summary(tables["exact_match"])}
     if "compiled" in tables:
-        shown["Where each variable is"] = views.compiled(tables)
+        shown["Where each variable is"] = views.compiled(tables["compiled"], tables.get("recovery"))
     return outcome_of(run, PRESENTATION, shown)
 
 
@@ -45,8 +46,7 @@ def analyse_command(task: str, steps: Sequence[str], options: Options) -> Outcom
     plan, preset = options.plan_for_folder(task)
     check_plan(plan, for_probing=True)
     run = run_stages(plan, options.folder(task), options.device, steps, preset=preset)
-    shown = views.headlines(run.tables(), erasure="erase" in steps, swaps="interchange" in steps)
-    return outcome_of(run, PRESENTATION, shown)
+    return outcome_of(run, PRESENTATION, *headlines(run.tables(), steps))
 
 
 def study_command(
@@ -93,5 +93,4 @@ def study_command(
             run.describe({"input": ", ".join(sources), "preset": preset})
             seeded = [(each, {"seed": each.finished["train"]["seed"]}) for each in runs]
             Study(run).ensure_report(PRESENTATION, partial(gather, seeded), runs)
-    shown = views.headlines(run.tables(), erasure=True, swaps=True)
-    return outcome_of(run, PRESENTATION, shown)
+    return outcome_of(run, PRESENTATION, *headlines(run.tables(), steps))

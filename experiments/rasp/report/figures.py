@@ -1,6 +1,4 @@
-"""The figures of the RASP-L study. Each takes one task's rows, with one seed or several."""
-
-from collections.abc import Iterator
+"""The figures of the RASP-L study. A curve is the mean over seeds, unless each seed has its own."""
 
 import pandas as pd
 from matplotlib.axes import Axes
@@ -8,188 +6,54 @@ from matplotlib.figure import Figure
 
 from experiments.method.verdicts import near_width
 from experiments.rasp.report.views import by_seed, draw_means
-from experiments.report import plotting
-from experiments.report.plotting import Style, curve, log_scale, panels, shared_legend
+from experiments.report.plotting import (
+    BLUE,
+    GREEN,
+    GREY,
+    ORANGE,
+    PURPLE,
+    SHARE,
+    SKY,
+    VERMILION,
+    curve,
+    curves,
+    facets,
+    line,
+    log_scale,
+    nth_line,
+    with_band,
+)
 from experiments.run_folder.files import where
 from stats.edits import EMBEDDING
 from stats.lookup import LOOKUPS
 
-_SHARE = (-0.04, 1.04)
-_METHODS: dict[str, Style] = {
-    "intact": {"color": "black", "label": "nothing erased"},
-    "probe": {
-        "color": plotting.VERMILION,
-        "marker": "o",
-        "label": "probe (the paper's projection)",
-    },
-    "random": {"color": plotting.BLUE, "marker": "s", "label": "random ± SEM"},
-    "centred": {"color": plotting.ORANGE, "marker": "^", "ls": "--", "label": "probe, mean kept"},
-    "variance_matched": {
-        "color": plotting.SKY,
-        "marker": "v",
-        "ls": "--",
-        "label": "equal variance, mean kept ± SEM",
-    },
-    "leace": {"color": plotting.GREEN, "marker": "D", "ls": ":", "label": "LEACE"},
+_PROBES = {
+    "shuffled": line("shuffled labels", PURPLE, "v"),
+    "untrained": line("untrained model", VERMILION, "s"),
+    "trained": line("trained model", BLUE, "o"),
 }
-
-_SWAPS: dict[str, Style] = {
-    "random": _METHODS["random"] | {"label": "random"},
-    "untrained": {"color": plotting.PURPLE, "marker": "v", "label": "untrained model"},
-    "wrong_source": {
-        "color": plotting.ORANGE,
-        "marker": "^",
-        "ls": "--",
-        "label": "wrong source",
-    },
-    "probe": _METHODS["probe"] | {"label": "probe"},
-    "means": {"color": plotting.SKY, "marker": "P", "label": "mean differences"},
-    "learned": {"color": plotting.GREEN, "marker": "D", "label": "learned"},
+_ERASURES = {
+    "intact": line("nothing erased", "black"),
+    "probe": line("probe (the paper's projection)", VERMILION, "o"),
+    "random": line("random ± SEM", BLUE, "s"),
+    "centred": line("probe, mean kept", ORANGE, "^", "--"),
+    "variance_matched": line("equal variance, mean kept ± SEM", SKY, "v", "--"),
+    "leace": line("LEACE", GREEN, "D", ":"),
+}
+_SWAPS = {
+    "random": line("random", BLUE, "s"),
+    "untrained": line("untrained model", PURPLE, "v"),
+    "wrong_source": line("wrong source", ORANGE, "^", "--"),
+    "probe": line("probe", VERMILION, "o"),
+    "means": line("mean differences", SKY, "P"),
+    "learned": line("learned", GREEN, "D"),
 }
 
 
-def _mark_training_length(axes: Axes, rows: pd.DataFrame) -> None:
-    longest = rows["train_length"].max()
+def _length_axis(axes: Axes, rows: pd.DataFrame) -> None:
     label = "longest in the probes' fit" if "model" in rows else "longest in training"
-    axes.axvline(longest, color=plotting.GREY, ls="--", lw=0.8, label=label)
-
-
-def _grid(count: int) -> tuple[Figure, list[Axes]]:
-    columns = min(count, 4)
-    figure, axes = panels(columns, -(-count // columns))
-    for spare in axes[count:]:
-        spare.remove()
-    return figure, axes[:count]
-
-
-def exact_match(scores: pd.DataFrame) -> Figure:
-    """Exact match by sequence length, with a line for each seed."""
-    figure, grid = _grid(scores["task"].nunique())
-    for axes, (task, task_rows) in zip(grid, scores.groupby("task", sort=False), strict=True):
-        for index, rows in enumerate(by_seed(task_rows)):
-            seed = f"seed {rows['seed'].iloc[0]}" if "seed" in rows else "exact match"
-            axes.errorbar(
-                rows["length"],
-                rows["exact_match"],
-                rows["standard_error"],
-                **plotting.series_style(index),
-                markersize=2,
-                linewidth=1,
-                elinewidth=0.5,
-                label=f"{seed} ± standard error",
-            )
-        _mark_training_length(axes, task_rows)
-        axes.set(xlabel="Sequence length (tokens)", ylabel="Exact match", ylim=_SHARE, title=task)
-    return shared_legend(figure, grid)
-
-
-def loss(losses: pd.DataFrame) -> Figure:
-    """Training loss by step, averaged in bins."""
-    figure, grid = _grid(losses["task"].nunique())
-    for axes, (task, task_rows) in zip(grid, losses.groupby("task", sort=False), strict=True):
-        for index, rows in enumerate(by_seed(task_rows)):
-            bins = (rows["step"] - 1) // max(1, len(rows) // 200)
-            means = rows.groupby(bins)[["step", "loss"]].mean()
-            axes.plot(means["step"], means["loss"], color=plotting.series_style(index)["color"])
-        axes.set(xlabel="Step", ylabel="Cross-entropy on the output (nats)", title=task)
-        log_scale(axes)
-    return figure
-
-
-def probes(table: pd.DataFrame) -> Figure:
-    """Probe accuracy by layer for each variable, beside the baselines."""
-    variables = table.groupby(["task", "variable"], sort=False)
-    figure, grid = _grid(len(variables))
-    for axes, ((task, variable), variable_rows) in zip(grid, variables, strict=True):
-        groups = variable_rows.groupby(["condition", "layer"])
-        means = groups[["accuracy", "longer_accuracy"]].mean()
-        lookup = variable_rows.groupby("condition")["accuracy"].mean().filter(LOOKUPS).max()
-        axes.axhline(lookup, color=plotting.ORANGE, lw=4, alpha=0.5, label="best lookup")
-        majority = means.loc["majority", "accuracy"].max()
-        axes.axhline(majority, color=plotting.GREY, ls="--", lw=1, label="majority class")
-        for condition, column, label, colour, marker, line in (
-            ("shuffled", "accuracy", "shuffled labels", plotting.PURPLE, "v", "-"),
-            ("untrained", "accuracy", "untrained model", plotting.VERMILION, "s", "-"),
-            ("trained", "longer_accuracy", "trained, longer sequences", plotting.SKY, "^", ":"),
-            ("trained", "accuracy", "trained model", plotting.BLUE, "o", "-"),
-        ):
-            rows = means.loc[condition].reset_index()
-            curve(axes, rows, "layer", column, color=colour, marker=marker, ls=line, label=label)
-        layers = sorted(set(variable_rows["layer"]))
-        axes.set_xticks(layers, ["embedding", *map(str, layers[1:])])
-        axes.set(xlabel="Layer", ylabel="Accuracy", ylim=_SHARE, title=f"{task}: {variable}")
-    return shared_legend(figure, grid, columns=3)
-
-
-def probes_by_position(table: pd.DataFrame) -> Figure:
-    """Each layer's probe accuracy along the prompt and along the output."""
-    variables = table.groupby(["task", "variable", "side"], sort=False)
-    figure, grid = _grid(len(variables))
-    layers = sorted(set(table["layer"]))
-    for axes, ((task, variable, side), rows) in zip(grid, variables, strict=True):
-        for layer, layer_rows in rows.groupby("layer"):
-            means = layer_rows.groupby("index", as_index=False)["accuracy"].mean()
-            label = "embedding" if layer == EMBEDDING else f"layer {layer}"
-            style = plotting.series_style(layers.index(layer))
-            curve(axes, means, "index", "accuracy", **style, label=label)
-        axes.locator_params(axis="x", integer=True, min_n_ticks=1)
-        along = "Position in the prompt" if side == "prompt" else "Output step"
-        axes.set(xlabel=along, ylabel="Accuracy", ylim=_SHARE, title=f"{task}: {variable}")
-    return shared_legend(figure, grid, columns=4)
-
-
-def probes_by_step(probes: pd.DataFrame, scores: pd.DataFrame) -> Figure:
-    """Each block's probe accuracy over training, beside exact match."""
-    variables = probes.groupby(["task", "variable"], sort=False)
-    figure, grid = _grid(len(variables))
-    for axes, ((task, variable), rows) in zip(grid, variables, strict=True):
-        lookup = rows["best_lookup"].mean()
-        axes.axhline(lookup, color=plotting.GREY, lw=4, alpha=0.3, label="best lookup")
-        by_step = where(scores, task=task).groupby("step", as_index=False)
-        means = by_step[["exact_match", "longer_exact_match"]].mean()
-        curve(axes, means, "step", "exact_match", color="black", label="exact match")
-        longer = {"color": "black", "ls": ":", "label": "exact match, longer"}
-        curve(axes, means, "step", "longer_exact_match", **longer)
-        for layer, layer_rows in rows.groupby("layer"):
-            means = layer_rows.groupby("step", as_index=False)["accuracy"].mean()
-            style = plotting.series_style(layer)
-            curve(axes, means, "step", "accuracy", **style, label=f"probe, layer {layer}")
-        axes.locator_params(axis="x", nbins=4)
-        axes.set(xlabel="Step", ylabel="Accuracy", ylim=_SHARE, title=f"{task}: {variable}")
-    return shared_legend(figure, grid, columns=3)
-
-
-def _sites(erasure: pd.DataFrame) -> tuple[Figure, list[Axes], Iterator[tuple[Axes, pd.DataFrame]]]:
-    """A row of panels for each variable, and a column for each layer."""
-    variables = erasure["variable"].unique()
-    layers = sorted(set(erasure["layer"]))
-    figure, grid = panels(len(layers), len(variables))
-    sites = [(variable, layer) for variable in variables for layer in layers]
-    for axes, (variable, layer) in zip(grid, sites, strict=True):
-        axes.set(title=f"{variable}, layer {layer}", ylabel="Exact match", ylim=_SHARE)
-    parts = (where(erasure, variable=variable, layer=layer) for variable, layer in sites)
-    return figure, grid, zip(grid, parts, strict=True)
-
-
-def _method_curves(axes: Axes, rows: pd.DataFrame, x: str) -> None:
-    means = draw_means(rows, ["method", x])
-    means = means.assign(low=means["value"] - means["sem"], high=means["value"] + means["sem"])
-    for method, style in _METHODS.items():
-        curve(axes, where(means, method=method), x, **style)
-
-
-def erasure_by_length(erasure: pd.DataFrame) -> Figure:
-    """Exact match by sequence length after each method erases the whole subspace."""
-    figure, grid, sites = _sites(where(erasure, whole=True))
-    for axes, rows in sites:
-        _method_curves(axes, rows, "length")
-        _mark_training_length(axes, rows)
-        rank = rows["rank"][rows["method"] != "leace"].max()
-        width = rows["width"].max()
-        warning = ": tells nothing" if near_width(rank, width) else ""
-        axes.set_title(f"{axes.get_title()}\nrank {rank} of {width}{warning}")
-        axes.set_xlabel("Sequence length (tokens)")
-    return shared_legend(figure, grid, columns=3)
+    axes.axvline(rows["train_length"].max(), color=GREY, ls="--", lw=0.8, label=label)
+    axes.set(xlabel="Sequence length (tokens)", ylabel="Exact match", ylim=SHARE)
 
 
 def _rank_axis(axes: Axes, highest: int) -> None:
@@ -198,41 +62,124 @@ def _rank_axis(axes: Axes, highest: int) -> None:
     axes.set_xticks(ticks, map(str, ticks))
 
 
-def rank_sweep(erasure: pd.DataFrame) -> Figure:
-    """Exact match by the rank erased."""
-    figure, grid, sites = _sites(erasure)
-    for axes, rows in sites:
-        intact = rows["method"] == "intact"
-        width = rows["width"].max()
-        axes.axhline(rows["exact_match"][intact].mean(), **_METHODS["intact"])
-        _method_curves(axes, rows[~intact], "rank")
-        near = next(rank for rank in range(width + 1) if near_width(rank, width))
-        axes.axvspan(
-            near, 1.2 * width, color=plotting.GREY, alpha=0.15, lw=0, label="tells nothing"
+def exact_match(scores: pd.DataFrame) -> Figure:
+    figure, tasks = facets(with_band(scores, "exact_match", "standard_error"), ["task"])
+    for axes, task_rows in tasks:
+        for index, rows in enumerate(by_seed(task_rows)):
+            seed = f"seed {rows['seed'].iloc[0]}" if "seed" in rows else "exact match"
+            curve(axes, rows, "length", ms=2, lw=1, **nth_line(f"{seed} ± standard error", index))
+        _length_axis(axes, task_rows)
+    return figure
+
+
+def loss(losses: pd.DataFrame) -> Figure:
+    figure, tasks = facets(losses, ["task"])
+    for axes, task_rows in tasks:
+        for index, rows in enumerate(by_seed(task_rows)):
+            bins = (rows["step"] - 1) // max(1, len(rows) // 200)
+            means = rows.groupby(bins)[["step", "loss"]].mean()
+            curve(axes, means, "step", "loss", ms=0, **nth_line(None, index))
+        axes.set(xlabel="Step", ylabel="Cross-entropy on the output (nats)")
+        log_scale(axes)
+    return figure
+
+
+def probes(table: pd.DataFrame) -> Figure:
+    figure, variables = facets(table, ["task", "variable"])
+    for axes, rows in variables:
+        means = rows.groupby("condition")["accuracy"].mean()
+        axes.axhline(
+            means.filter(LOOKUPS).max(), color=ORANGE, lw=4, alpha=0.5, label="best lookup"
         )
+        axes.axhline(means["majority"], color=GREY, ls="--", lw=1, label="majority class")
+        longer = line("trained, longer sequences", SKY, "^", ":")
+        curve(axes, where(rows, condition="trained"), "layer", "longer_accuracy", **longer)
+        curves(axes, rows, "layer", "condition", _PROBES, "accuracy")
+        layers = sorted(set(rows["layer"]))
+        axes.set_xticks(layers, ["embedding", *map(str, layers[1:])])
+        axes.set(xlabel="Layer", ylabel="Accuracy", ylim=SHARE)
+    return figure
+
+
+def _layer_curves(axes: Axes, rows: pd.DataFrame, x: str) -> None:
+    for index, (layer, of_layer) in enumerate(rows.groupby("layer")):
+        label = "probe, embedding" if layer == EMBEDDING else f"probe, layer {layer}"
+        curve(axes, of_layer, x, "accuracy", **nth_line(label, index))
+    axes.set(ylabel="Accuracy", ylim=SHARE)
+
+
+def probes_by_position(table: pd.DataFrame) -> Figure:
+    figure, sides = facets(table, ["task", "variable", "side"])
+    for axes, rows in sides:
+        _layer_curves(axes, rows, "index")
+        task, variable, side = rows[["task", "variable", "side"]].iloc[0]
+        along = "Position in the prompt" if side == "prompt" else "Output step"
+        axes.set(xlabel=along, title=f"{task}: {variable}")
+    return figure
+
+
+def probes_by_step(table: pd.DataFrame, scores: pd.DataFrame) -> Figure:
+    figure, variables = facets(table, ["task", "variable"])
+    for axes, rows in variables:
+        axes.axhline(rows["best_lookup"].mean(), color=GREY, lw=4, alpha=0.3, label="best lookup")
+        own = where(scores, task=rows["task"].iloc[0])
+        curve(axes, own, "step", "exact_match", **line("exact match", "black"))
+        curve(axes, own, "step", "longer_exact_match", **line("the same, longer", "black", "", ":"))
+        _layer_curves(axes, rows, "step")
+        axes.locator_params(axis="x", nbins=4)
+        axes.set_xlabel("Step")
+    return figure
+
+
+def _sites(table: pd.DataFrame) -> tuple[Figure, list[tuple[Axes, pd.DataFrame]]]:
+    """A row of panels for each variable, and a column for each layer."""
+    ordered = pd.concat(
+        rows.sort_values("layer") for _, rows in table.groupby("variable", sort=False)
+    )
+    ordered["site"] = ordered["variable"] + ", layer " + ordered["layer"].astype(str)
+    return facets(ordered, ["site"], columns=table["layer"].nunique())
+
+
+def _erasure_curves(axes: Axes, rows: pd.DataFrame, x: str) -> None:
+    means = with_band(draw_means(rows, ["method", x]), "value", "sem")
+    curves(axes, means, x, "method", _ERASURES)
+
+
+def erasure(table: pd.DataFrame) -> Figure:
+    """Exact match by sequence length after each method erases the whole subspace."""
+    figure, sites = _sites(where(table, whole=True))
+    for axes, rows in sites:
+        _erasure_curves(axes, rows, "length")
+        _length_axis(axes, rows)
+        rank, width = rows["rank"][rows["method"] != "leace"].max(), rows["width"].max()
+        warning = ": tells nothing" if near_width(rank, width) else ""
+        axes.set_title(f"{axes.get_title()}\nrank {rank} of {width}{warning}")
+    return figure
+
+
+def rank_sweep(table: pd.DataFrame) -> Figure:
+    figure, sites = _sites(table)
+    for axes, rows in sites:
+        intact, width = rows["method"] == "intact", rows["width"].max()
+        axes.axhline(rows["exact_match"][intact].mean(), **_ERASURES["intact"])
+        _erasure_curves(axes, rows[~intact], "rank")
+        near = next(rank for rank in range(width + 1) if near_width(rank, width))
+        axes.axvspan(near, 1.2 * width, color=GREY, alpha=0.15, lw=0, label="tells nothing")
         _rank_axis(axes, width)
-        axes.set(xlabel="Rank erased", xlim=(0.8, 1.2 * width))
-    return shared_legend(figure, grid, columns=3)
+        axes.set(xlabel="Rank erased", xlim=(0.8, 1.2 * width), ylabel="Exact match", ylim=SHARE)
+    return figure
 
 
 def interchange(table: pd.DataFrame) -> Figure:
-    """Agreement with the program by the rank swapped."""
-    figure, grid, sites = _sites(table)
+    figure, sites = _sites(table)
     for axes, rows in sites:
-        if rows.empty:
-            continue
-        means = (
-            rows.groupby(["condition", "rank"])[["accuracy", "longer_accuracy"]]
-            .mean()
-            .reset_index()
+        whole = where(rows, condition="whole")["accuracy"].mean()
+        axes.axhline(whole, color="black", lw=1, label="whole layer")
+        curves(axes, rows, "rank", "condition", _SWAPS, "accuracy")
+        longer = line("learned, longer", GREEN, "D", ":")
+        curve(
+            axes, where(rows, condition="learned"), "rank", "longer_accuracy", mfc="white", **longer
         )
-        whole = where(means, condition="whole")
-        learned = where(means, condition="learned")
-        axes.axhline(whole["accuracy"].mean(), color="black", lw=1, label="whole layer")
-        for condition, style in _SWAPS.items():
-            curve(axes, where(means, condition=condition), "rank", "accuracy", **style)
-        longer = {"ls": ":", "mfc": "white", "label": "learned, longer"}
-        curve(axes, learned, "rank", "longer_accuracy", **_SWAPS["learned"] | longer)
-        _rank_axis(axes, where(means, condition="random")["rank"].max())
-        axes.set(xlabel="Rank swapped", ylabel="Agreement")
-    return shared_legend(figure, grid, columns=3)
+        _rank_axis(axes, where(rows, condition="random")["rank"].max())
+        axes.set(xlabel="Rank swapped", ylabel="Agreement", ylim=SHARE)
+    return figure

@@ -11,16 +11,8 @@ import pandas as pd
 
 from experiments.console import with_interval
 from experiments.method.swap_verdicts import WRONG_SOURCE
-from experiments.method.verdicts import (
-    BEATS_SHUFFLES,
-    COMPETENT,
-    RISING,
-    UNTESTED,
-    deciding_erasures,
-    near_width,
-    why_erasure_fails,
-)
-from experiments.report.page import Tables
+from experiments.method.verdicts import COMPETENT, RISING, deciding_erasures, near_width
+from experiments.report.cells import tally
 from experiments.run_folder.files import where
 from stats.inference import t_interval
 from stats.lookup import LOOKUPS
@@ -95,8 +87,10 @@ def exact_match_summary(scores: pd.DataFrame) -> pd.DataFrame:
     )
 
 
-def exact_match_by_task(scores: pd.DataFrame) -> pd.DataFrame:
-    """Each task's exact match across seeds, beside the paper's."""
+def exact_match(scores: pd.DataFrame) -> pd.DataFrame:
+    """One model's summary. Or each task's exact match across seeds, beside the paper's."""
+    if "seed" not in scores:
+        return exact_match_summary(scores)
     rows = []
     for task, task_rows in scores.groupby("task", sort=False):
         means = [exact_match_summary(rows)["exact_match"] for rows in by_seed(task_rows)]
@@ -117,16 +111,8 @@ def exact_match_by_task(scores: pd.DataFrame) -> pd.DataFrame:
 
 def verdicts(table: pd.DataFrame) -> pd.DataFrame:
     """Each variable's verdicts, with a count for each where the seeds disagree."""
-
-    def tally(values: pd.Series) -> str:
-        counts = values[values != ""].value_counts()
-        if len(counts) == 1 and counts.iloc[0] == len(values):
-            return counts.index[0]
-        return "; ".join(f"{value} ({count} of {len(values)})" for value, count in counts.items())
-
     said = list(table.filter(["verdict", "reason", "interchange", "interchange_reason"]))
-    text = table.astype(dict.fromkeys(said, object)).fillna(dict.fromkeys(said, ""))
-    groups = text.groupby(["task", "variable"], sort=False)
+    groups = table.astype(dict.fromkeys(said, object)).groupby(["task", "variable"], sort=False)
     return groups[said].agg(tally).reset_index()
 
 
@@ -139,10 +125,10 @@ def probes(table: pd.DataFrame) -> pd.DataFrame:
         plain = rows.groupby("condition")["accuracy"].first()
         doubts = {
             "not converged": best["converged"].eq(False).any(),
-            "grid too narrow": "grid_edge" in best and best["grid_edge"].eq(RISING).any(),
+            "grid too narrow": best["grid_edge"].eq(RISING).any(),
         }
         return {
-            "positions": trained.get("positions", "output"),
+            "positions": trained["positions"],
             "layer": int(trained["layer"]),
             "accuracy": trained["accuracy"],
             "balanced": trained["balanced_accuracy"],
@@ -213,49 +199,29 @@ def table_1_by_range(erasure: pd.DataFrame) -> pd.DataFrame:
     return _at_worst_layer(erasure, summarise)
 
 
-def published(table: pd.DataFrame) -> pd.DataFrame:
-    """The paper's rows for the variables in `table`."""
-    return table[["task", "variable"]].drop_duplicates().merge(_PUBLISHED)
-
-
-def _shuffles_beaten(checks: pd.DataFrame) -> str:
-    for row in where(checks, check=BEATS_SHUFFLES).itertuples():
-        return f"{row.draws - row.draws_as_harmful:.0f} of {row.draws:.0f}"
-    return "not run"
+def published(erasure: pd.DataFrame) -> pd.DataFrame:
+    """The paper's rows for the same variables. They say nothing about a pretrained model."""
+    rows = erasure[["task", "variable"]].drop_duplicates().merge(_PUBLISHED)
+    return rows.iloc[:0] if "model" in erasure else rows
 
 
 def controlled_erasure(checks: pd.DataFrame) -> pd.DataFrame:
     """Each variable's exact match after erasure, beside the random controls."""
 
     def summarise(rows: pd.DataFrame) -> Row:
-        first, failure = rows.iloc[0], why_erasure_fails(rows)
-        values = rows.set_index("measure")["value"]
-        passed = (
-            "not tested" if (failure or "").startswith(UNTESTED) else "no" if failure else "yes"
-        )
-        return {key: first[key] for key in ("layer", "rank")} | {
-            "intact": values["intact"],
-            "erased": first["baseline"],
-            "random": values["random"],
-            "equal variance": values["variance_matched"],
-            "shuffles beaten": _shuffles_beaten(rows),
-            "passed": passed,
-        }
-
-    return _across_seeds(deciding_erasures(checks), summarise)
-
-
-def controlled_erasure_when_longer(checks: pd.DataFrame) -> pd.DataFrame:
-    """The same erasure and controls, on sequences past the training length."""
-
-    def summarise(rows: pd.DataFrame) -> Row:
-        values = rows.set_index("measure")["longer_value"]
-        return {
-            "intact": values["intact"],
-            "erased": rows["longer_baseline"].iloc[0],
-            "random": values["random"],
-            "equal variance": values["variance_matched"],
-        }
+        first, by_measure = rows.iloc[0], rows.drop_duplicates("measure").set_index("measure")
+        found = {"layer": first["layer"], "rank": first["rank"]}
+        for prefix, lengths in (("", ""), ("longer_", "longer: ")):
+            if f"{prefix}value" in rows:
+                values = by_measure[f"{prefix}value"]
+                found[f"{lengths}intact"] = values["intact"]
+                found[f"{lengths}erased"] = first[f"{prefix}baseline"]
+                found[f"{lengths}random"] = values["random"]
+                found[f"{lengths}equal variance"] = values["variance_matched"]
+        beaten = "not run"
+        for row in where(rows, rival="shuffled_margin").itertuples():
+            beaten = f"{row.draws - row.draws_as_harmful:.0f} of {row.draws:.0f}"
+        return found | {"shuffles beaten": beaten}
 
     return _across_seeds(deciding_erasures(checks), summarise)
 
@@ -278,7 +244,7 @@ def interchange(table: pd.DataFrame) -> pd.DataFrame:
 
     def summarise(rows: pd.DataFrame) -> Row:
         chosen = where(rows, chosen=True).set_index("condition")
-        best = rows[rows.get("best", rows["chosen"] & (rows["condition"] == "learned"))].iloc[0]
+        best = where(rows, best=True).iloc[0]
         layer = where(rows, layer=best["layer"])
         # The probe may have fewer directions than the best subspace.
         within = layer[(layer["rank"] <= best["rank"]) | (layer["condition"] == "whole")]
@@ -289,7 +255,7 @@ def interchange(table: pd.DataFrame) -> pd.DataFrame:
             "rank": int(best["rank"]),
             "kept": best["kept"],
             "longer": best["longer_accuracy"],
-            "one position": best.get("single_accuracy", np.nan),
+            "one position": best["single_accuracy"],
             "learned": chosen.loc["learned", "accuracy"],
             "means": chosen["accuracy"].get("means", np.nan),
             "probe": others.get("probe", np.nan),
@@ -312,29 +278,26 @@ def ability(scores: pd.DataFrame) -> pd.DataFrame:
     return table
 
 
-def compiled(tables: Tables) -> pd.DataFrame:
+def compiled(truth: pd.DataFrame, recovery: pd.DataFrame | None = None) -> pd.DataFrame:
     """Where a compiled model holds each variable, and how much of what was found lies there."""
-    truth = tables["compiled"]
     shown = truth[["task", "variable", "layer", "rank"]].assign(
         read=truth["read"].map({True: "yes", False: "no: a decoy"})
     )
-    if "recovery" not in tables:
+    if recovery is None:
         return shown
-    inside = tables["recovery"].pivot_table(
-        "inside", ["task", "variable"], "subspace", dropna=False
-    )
+    inside = recovery.pivot_table("inside", ["task", "variable"], "subspace", dropna=False)
     headings = {"means": "the labels' subspace", "probe": "the probe's", "whole": "the whole layer"}
     inside = inside.reindex(columns=list(headings)).rename(columns=headings).add_prefix("inside: ")
     return shown.merge(inside.reset_index(), how="left")
 
 
-def positive_control(tables: Tables) -> pd.DataFrame:
+def positive_control(trained: pd.DataFrame, control: pd.DataFrame) -> pd.DataFrame:
     """Each variable's verdicts on the trained model, and on the compiled program."""
-    keys, said = ["task", "variable"], ["verdict", "interchange"]
-    trained, control = (
-        verdicts(tables[name]).set_index(keys)[said] for name in ("verdicts", "positive_control")
-    )
-    return trained.join(control.add_suffix(" if compiled")).reset_index()
+    keys = ["task", "variable"]
+    shown = [
+        verdicts(rows).filter([*keys, "verdict", "interchange"]) for rows in (trained, control)
+    ]
+    return shown[0].merge(shown[1], "left", keys, suffixes=("", " if compiled"))
 
 
 def rivals(table: pd.DataFrame) -> pd.DataFrame:
@@ -344,33 +307,6 @@ def rivals(table: pd.DataFrame) -> pd.DataFrame:
         agreement=with_interval(table, "agreement"),
     )
     return shown[["program", "rival", "test", "layer", "sequences", "agreement"]]
-
-
-def headlines(tables: Tables, *, erasure: bool, swaps: bool = False) -> dict[str, pd.DataFrame]:
-    """The tables that a command prints, by title."""
-    shown = {}
-    if "model" in tables["exact_match"]:
-        shown["Can the model do the task?"] = ability(tables["exact_match"])
-    if "verdicts" not in tables:
-        return shown
-    shown["Probe accuracy on unseen sequences"] = probes(tables["probes"])
-    if erasure and "erasure" in tables:
-        shown["Exact match after erasure: the paper's protocol"] = table_1(tables["erasure"])
-        shown["The same, by range of lengths"] = table_1_by_range(tables["erasure"])
-        if "erasure_checks" in tables:
-            shown["Exact match after erasure: controlled"] = controlled_erasure(
-                tables["erasure_checks"]
-            )
-    if swaps and "interchange" in tables:
-        shown["Agreement with the program after a swap"] = interchange(tables["interchange"])
-    if swaps and "corruptions" in tables:
-        shown["Agreement with the program after a wrong token"] = corruptions(tables["corruptions"])
-    if "compiled" in tables:
-        shown["Where each variable is"] = compiled(tables)
-    shown["Verdicts"] = verdicts(tables["verdicts"])
-    if "positive_control" in tables:
-        shown["Beside the positive control"] = positive_control(tables)
-    return {title: table for title, table in shown.items() if len(table)}
 
 
 def trace(cells: pd.DataFrame) -> pd.DataFrame:

@@ -9,6 +9,7 @@ import pandas as pd
 
 from experiments.console import Outcome, quietly
 from experiments.method.findings import Findings
+from experiments.report.presentation import outcome_of
 from experiments.run_folder.folder import RUNS, RunFolder, Stage, open_run
 from experiments.run_folder.study import Study
 from experiments.tools.calibrate import report
@@ -46,8 +47,9 @@ def calibrate_command(only: Sequence[str], *, seed: int, seeds: int, out: Path |
                 name, title = f"{study}-{each}", f"cases of {study} with seed {each}"
                 stage = Stage(name=name, title=title, seed=each, tables=[f"parts/{name}"])
                 Study(run).ensure(stage, partial(_run_cases, study, each))
-        page = Study(run).ensure_report(report.PRESENTATION, partial(_summarise, run))
+        Study(run).ensure_report(report.PRESENTATION, partial(_summarise, run))
         tables = run.tables()
-    sections = [part for part in report.sections(tables) if not part.folded]
-    shown = {part.title: part.table for part in sections if part.table is not None}
-    return Outcome(shown, {"report": page}, answer=report.opening(tables).answer)
+    parts = list(report.sections(tables))
+    every = {part.title: part.table for part in parts if part.table is not None}
+    printed = {part.title: every[part.title] for part in parts if not part.folded}
+    return outcome_of(run, report.PRESENTATION, every, printed)

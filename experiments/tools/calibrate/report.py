@@ -9,8 +9,9 @@ from matplotlib.figure import Figure
 from scipy.stats import binomtest
 
 from experiments.console import with_interval
+from experiments.report.cells import tally, wide
 from experiments.report.page import Opening, Section, Tables
-from experiments.report.plotting import BLUE, VERMILION, panels, shared_legend
+from experiments.report.plotting import BLUE, VERMILION, facets, name_rows
 from experiments.report.presentation import Presentation
 from experiments.report.wording import counted, layer_list, listed
 from experiments.run_folder.files import where
@@ -38,11 +39,7 @@ def rates(trials: pd.DataFrame) -> pd.DataFrame:
 
 
 def matrix(trials: pd.DataFrame) -> pd.DataFrame:
-    """For one study's variables: each case's verdicts, with their counts."""
-
-    def tally(verdicts: pd.Series) -> str:
-        return "; ".join(f"{name}: {count}" for name, count in verdicts.value_counts().items())
-
+    """For one study's variables: each case's verdicts."""
     headings = {"used": "verdicts", "follows": "after a swap"}
     is_asked = trials["case"].isin(where(trials, question="used")["case"])
     rows = trials.assign(question=trials["question"].where(is_asked, "used"))
@@ -52,9 +49,7 @@ def matrix(trials: pd.DataFrame) -> pd.DataFrame:
 
 
 def rate_table(rows: pd.DataFrame) -> pd.DataFrame:
-    shown = rows.assign(
-        rate=with_interval(rows), missed=rows["missed"].map({True: "missed", False: ""})
-    )
+    shown = rows.assign(rate=with_interval(rows))
     counts = ["seeds", "untested", "positives"]
     return shown.filter(["case", "question", "truth", *counts, "rate", "missed"])
 
@@ -63,10 +58,7 @@ def claim_table(rows: pd.DataFrame) -> pd.DataFrame:
     """How often each FARS claim is supported. A star marks a true claim."""
     cells = rows["positives"].astype(str).mask(rows["seeds"] == 0, "–")
     cells += rows["truth"].map({"yes": "*", "no": "", "open": "?"})
-    table = rows.assign(cell=cells).pivot_table(
-        "cell", "question", "case", aggfunc="first", sort=False
-    )
-    return table.rename_axis(index="claim", columns=None).reset_index()
+    return wide(rows.assign(claim=rows["question"]), ["claim"], "case", cells)
 
 
 def _worst(rows: pd.DataFrame, *, lowest: bool) -> str:
@@ -92,10 +84,9 @@ def _sentence(study: str, rows: pd.DataFrame) -> str:
 
 
 def _figure(table: pd.DataFrame) -> Figure:
-    studies = list(table.groupby("study", sort=False))
-    figure, axes = panels(len(studies))
+    figure, studies = facets(table.assign(name=table["study"].map(STUDIES)), ["name"])
     figure.set_size_inches(max(6, 4.2 * len(studies)), 4)
-    for panel, (study, rows) in zip(axes, studies, strict=True):
+    for panel, rows in studies:
         cases = list(rows["case"].unique())
         for truth, label, colour, marker, target in (
             ("no", "a false claim", VERMILION, "x", MOST_FALSE),
@@ -105,16 +96,21 @@ def _figure(table: pd.DataFrame) -> Figure:
             places = cells["case"].map(cases.index) + (0.15 if truth == "yes" else -0.15)
             panel.plot(cells["value"], places, marker, color=colour, ms=6, alpha=0.6, label=label)
             panel.axvline(target, color=colour, ls=":", lw=1)
-        panel.set_yticks(range(len(cases)), cases)
-        panel.set(title=STUDIES[study], xlabel="Share of seeds affirmed", xlim=(-0.05, 1.05))
-        panel.set_ylim(len(cases) - 0.5, -0.5)
-    return shared_legend(figure, axes)
+        name_rows(panel, cases)
+        panel.set(xlabel="Share of seeds affirmed", xlim=(-0.05, 1.05))
+    return figure
 
 
 def opening(tables: Tables) -> Opening:
     table, seeds = tables["calibration"], tables["trials"]["seed"]
-    repeats = counted(seeds.nunique(), "seed")
-    first = f"We ran the verdicts on cases whose truth is known, under {repeats}."
+    repeats, judged = (
+        counted(seeds.nunique(), "seed"),
+        table[table["truth"] != "open"].dropna(subset="value"),
+    )
+    first = (
+        f"On cases whose truth is known, the verdicts met {(~judged['missed']).sum()} of "
+        f"{counted(len(judged), 'target')}, under {repeats}."
+    )
     sentences = [_sentence(study, rows) for study, rows in table.groupby("study", sort=False)]
     caption = (
         "Each mark is one question about one case, such as whether its variable is used. False "
@@ -135,7 +131,7 @@ def sections(tables: Tables) -> Iterator[Section]:
             )
             yield Section("FARS: truth against verdict", text, claim_table(rows))
         else:
-            text = "How many seeds gave each verdict to each kind of variable."
+            text = "The verdict on each kind of variable, with counts where the seeds disagree."
             trials = where(tables["trials"], study=study)
             yield Section(f"{STUDIES[study]}: truth against verdict", text, matrix(trials))
         yield Section(
@@ -143,7 +139,7 @@ def sections(tables: Tables) -> Iterator[Section]:
             "Of the seeds in which a question was tested, the share in which it is answered with "
             "yes, with its 95% interval.",
             rate_table(rows),
-            folded=study == "fars",
+            folded=True,
         )
 
 

@@ -8,9 +8,9 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from experiments.method.vocabulary import READABLE, TRIVIAL, USED, has_earlier_rules
+from experiments.method.vocabulary import READABLE, TRIVIAL, USED
 from experiments.report.page import Opening, Section, Tables
-from experiments.report.plotting import BLUE, GREY, curve, panels, shared_legend
+from experiments.report.plotting import BLUE, GREY, NO_VALUE, curve, facets, line, name_rows, panels
 from experiments.report.presentation import Presentation
 from experiments.report.wording import listed, spanned
 from experiments.run_folder.files import where
@@ -100,7 +100,7 @@ def _likeness(comparison: pd.DataFrame) -> Iterator[str]:
 
 def _strips(axes: Axes, rows: pd.DataFrame, runs: list[str], colours: str, low: float) -> None:
     """A layer's cell reaches back to the studied layer before it, so that any depths line up."""
-    axes.set_facecolor("#DDDDDD")
+    axes.set_facecolor(NO_VALUE)
     for run, layers in rows.groupby("run", sort=False):
         layers, place = layers.sort_values("layer"), runs.index(run)
         edges, values = np.r_[0, layers["share_of_depth"]], layers["value"].to_numpy()[None]
@@ -109,8 +109,8 @@ def _strips(axes: Axes, rows: pd.DataFrame, runs: list[str], colours: str, low: 
         )
     if len(rows):
         axes.figure.colorbar(mesh, ax=axes, pad=0.02, aspect=12)
-    axes.set_yticks(range(len(runs)), runs)
-    axes.set(xlim=(0, 1), ylim=(len(runs) - 0.5, -0.5))
+    name_rows(axes, runs)
+    axes.set_xlim(0, 1)
     axes.spines[:].set_visible(False)
 
 
@@ -119,7 +119,7 @@ def appearance_figure(appearance: pd.DataFrame) -> Figure:
     kinds = [("probe", "Read", "Blues", appearance["chance"].iloc[0])]
     if "subspace" in set(appearance["measure"]):
         kinds.append(("subspace", "Swapped", "RdBu_r", -1))
-    figure, grid = panels(len(kinds), len(positions), sharex=True, sharey=True)
+    figure, grid = panels(len(kinds) * len(positions), len(kinds), sharex=True, sharey=True)
     figure.set_size_inches(9, 0.5 + len(positions) * (0.5 + 0.25 * len(runs)))
     cells = [(position, *kind) for position in positions for kind in kinds]
     for axes, (position, measure, title, colours, low) in zip(grid, cells, strict=True):
@@ -131,18 +131,14 @@ def appearance_figure(appearance: pd.DataFrame) -> Figure:
 
 
 def _curves(rows: pd.DataFrame) -> Figure:
-    measures = [measure for measure in _MEASURES if measure in set(rows["measure"])]
-    columns = min(3, len(measures))
-    figure, grid = panels(columns, -(-len(measures) // columns))
-    for spare in grid[len(measures) :]:
-        spare.remove()
-    for axes, measure in zip(grid, measures, strict=False):
-        found = where(rows, measure=measure)
-        curve(axes, found, "layer", color=BLUE, marker="o", label="between the models")
-        curve(axes, found, "layer", "ceiling", color="black", ls="--", label="ceiling")
-        curve(axes, found, "layer", "floor", color=GREY, ls=":", label="floor")
-        axes.set(title=_MEASURES[measure], xlabel="Layer")
-    return shared_legend(figure, grid[: len(measures)])
+    named = pd.concat(where(rows, measure=key).assign(name=name) for key, name in _MEASURES.items())
+    figure, parts = facets(named, ["name"], columns=3)
+    for axes, found in parts:
+        curve(axes, found, "layer", **line("between the models", BLUE, "o"))
+        curve(axes, found, "layer", "ceiling", **line("ceiling", "black", dashes="--"))
+        curve(axes, found, "layer", "floor", **line("floor", GREY, dashes=":"))
+        axes.set_xlabel("Layer")
+    return figure
 
 
 def opening(tables: Tables) -> Opening:
@@ -150,7 +146,7 @@ def opening(tables: Tables) -> Opening:
     runs = appearance["run"].unique()
     first = f"Of {len(runs)} models, the label can be read in "
     first += _holders(appearance, [*READABLE, TRIVIAL])
-    if "subspace" in set(appearance["measure"]) and not has_earlier_rules(appearance):
+    if "subspace" in set(appearance["measure"]):
         first += f", and is used in {_holders(appearance, [USED])}"
     answer = [f"{first}."]
     if "comparison" in tables:

@@ -286,7 +286,7 @@ def test_a_model_that_cannot_do_the_task_is_not_intervened_on(tokenizer, tmp_pat
     result = subspan.ask(
         AGREEMENT[:64].to_dict("records"), model, tokenizer, out=tmp_path, preset="smoke"
     )
-    assert "cannot do the task, and use is not tested. The answer, joined" in result.answer[0]
+    assert "cannot do the task, and use is not tested. The answer, joined" in result.answer[-1]
     assert set(result.sites["measure"]) == {"probe", "untrained"}
     assert result.verdicts["position"].tolist()[::3] == ["changed", "last"]
     assert not any(module._forward_hooks for module in model.modules())

@@ -130,7 +130,7 @@ def test_a_model_that_always_gives_one_answer_cannot_do_the_task(folder, tmp_pat
     table = table.replace({"answer": {"is": "am"}, "foil": {"is": "am"}})
     result = subspan.ask(table, folder, at="subject", layers=[0], out=tmp_path)
     assert result.tables["behaviour"]["low"].item() > 0.7
-    assert "0% of those labelled plural. So it cannot do the task" in result.answer[0]
+    assert "0% of those labelled plural. So it cannot do the task" in result.answer[-1]
     assert "shift" not in set(result.sites["measure"])
 
 

@@ -164,7 +164,7 @@ def test_the_model_settles_a_doubt_unless_the_user_does(
     expected = np.mean([sum(probability(row["text"], at) for at in answers) for row in table])
     assert result.tables["behaviour"]["probability"].item() == pytest.approx(expected, rel=1e-3)
     words = {"none": "without a space", "space": "with a space"}[join]
-    assert f"joined {words}, is its first choice" in result.answer[0]
+    assert f"joined {words}, is its first choice" in result.answer[-1]
     assert f"{words}, as decided by {decider}" in result.report.read_text(encoding="utf-8")
 
 

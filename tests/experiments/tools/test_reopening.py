@@ -159,5 +159,5 @@ def test_the_summary_names_every_layer_that_is_readable(run):
 
     tables = api.load(run).tables
     verdicts = tables["verdicts"].query("position == 'last'").assign(verdict="decodable")
-    reading = answer(tables | {"sites": sites(tables["sites"]), "verdicts": verdicts})[0]
+    reading = answer(tables | {"sites": sites(tables["sites"]), "verdicts": verdicts})[1]
     assert "in layers 0 and 2 to 3" in reading
