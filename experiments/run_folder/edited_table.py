@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from experiments.run_folder.files import is_label_column, is_number, read_table
+from experiments.run_folder.files import is_number, read_table
 from stats.errors import InputError
 
 Columns = Mapping[str, str]
@@ -120,19 +120,3 @@ def read_edited_table(path: Path, columns: Columns, lines: int) -> pd.DataFrame:
     # A spreadsheet saves 1.0 as 1.
     numbers = [name for name, kind in columns.items() if kind.startswith("number")]
     return read_table(path, text).astype(dict.fromkeys(numbers, float))
-
-
-def guess_columns(path: Path) -> Columns:
-    """Of a table that may have been edited already. A column that mixes numbers and words has
-    gone wrong, and is taken for one of numbers. Reading it then names the cell."""
-    try:
-        table = read_edited_table(path, {}, 1)
-    except (InputError, OSError):
-        return {}
-    columns = columns_of(table)
-    for name, values in table.select_dtypes(exclude=["number", "bool"]).items():
-        cells = values.dropna().astype(str).str.replace("[,%]", "", regex=True)
-        is_mixed = is_label_column(name) or cells.eq("all").any()  # `all` marks a mean over layers
-        if not is_mixed and 3 * sum(map(is_number, cells)) > len(cells):
-            columns[name] = "number?"
-    return columns

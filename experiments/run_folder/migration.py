@@ -9,8 +9,8 @@ from typing import Any
 
 import pandas as pd
 
-from experiments.run_folder.edited_table import guess_columns
-from experiments.run_folder.files import digest, read_table
+from experiments.run_folder.edited_table import Columns, columns_of, read_edited_table
+from experiments.run_folder.files import digest, is_label_column, is_number, read_table
 from stats.errors import InputError
 
 # Format 1 left these out of a stage's settings while they had these values.
@@ -63,6 +63,22 @@ def _migrate_extraction(record: dict[str, Any], stimuli: Path) -> None:
         pass  # unfinished or damaged, and so extracted again
 
 
+def _guess_columns(path: Path) -> Columns:
+    """Of a table that may have been edited already. A column that mixes numbers and words has
+    gone wrong, and is taken for one of numbers. Reading it then names the cell."""
+    try:
+        table = read_edited_table(path, {}, 1)
+    except (InputError, OSError):
+        return {}
+    columns = columns_of(table)
+    for name, values in table.select_dtypes(exclude=["number", "bool"]).items():
+        cells = values.dropna().astype(str).str.replace("[,%]", "", regex=True)
+        is_mixed = is_label_column(name) or cells.eq("all").any()  # `all` marks a mean over layers
+        if not is_mixed and 3 * sum(map(is_number, cells)) > len(cells):
+            columns[name] = "number?"
+    return columns
+
+
 def from_format_1(manifest: dict[str, Any], folder: Path) -> None:
     kind, hashes = manifest["kind"], manifest["hashes"]
     for name, record in manifest["stages"].items():
@@ -79,10 +95,12 @@ def from_format_1(manifest: dict[str, Any], folder: Path) -> None:
     # such a file is checked when it is read, and kept when it is replaced.
     for file in {*hashes, *manifest["derived"]} - set(manifest["columns"]):
         if file.endswith(".csv"):
-            manifest["columns"][file] = guess_columns(folder / file)
+            manifest["columns"][file] = _guess_columns(folder / file)
     if kind in _GATHERING and not manifest["gathered"] and _VERDICTS & set(manifest["derived"]):
         manifest["gathered"] = [["task", "probe", 0]]  # not recorded, so take it to be outdated
-    manifest.update(format_version=2, derived_from=manifest["derived_from"] or [])
+    # Format 1 cleared this to have the report drawn again, though the tables still held.
+    keys = [record["key"] for record in manifest["stages"].values()] if manifest["derived"] else []
+    manifest.update(format_version=2, derived_from=manifest["derived_from"] or keys)
 
 
 def with_todays_columns(name: str, table: pd.DataFrame, *, is_edited: bool) -> pd.DataFrame:
