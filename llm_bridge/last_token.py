@@ -1,27 +1,16 @@
 """Read and patch the last token of texts: the short way in, for a user's own analysis."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from dataclasses import replace
 
 import numpy as np
-import torch
 from jaxtyping import Float
-from torch import Tensor
 
-from llm_bridge.forward.batches import in_batches
-from llm_bridge.forward.kernels import faster_kernels
-from llm_bridge.forward.layouts import whole_texts
-from llm_bridge.forward.passes import logits_with_one_patch_each
-from llm_bridge.forward.proofs.agreement import relative_error, tolerance
-from llm_bridge.forward.sites import Sites
-from llm_bridge.forward.state import frozen, rows_per_call
 from llm_bridge.loading.models import Model, Tokenizer, require_head, text_config, tokenize
 from llm_bridge.loading.prompts import PromptFormat
 from llm_bridge.model import HookedModel
 from stats.checks import as_numpy
 from stats.edits import Edit, Site
-from stats.errors import InputError, is_out_of_memory
+from stats.errors import InputError
 from stats.inputs import Inputs, Ragged
 
 
@@ -54,59 +43,6 @@ def extract(
     return read_last_tokens(
         HookedModel(model), tokenize(model, tokenizer, texts, form), on_progress
     )
-
-
-def _one_patch_each(
-    model: Model,
-    sites: Sites,
-    prompts: Ragged,
-    layers: Sequence[int],
-    vectors: Float[np.ndarray, "text width"],
-) -> Float[np.ndarray, "text vocab"]:
-    """No two texts share work, so they only run in batches. A batch is kept if one short text
-    gives the same logits alone, and otherwise each of its texts runs alone."""
-    lowest_checked = len(sites.blocks)
-
-    def run(texts: list[int], *, fast: bool) -> Float[Tensor, "text vocab"]:
-        inputs = Inputs.at_last_tokens([prompts[text] for text in texts])
-        layout = whole_texts(model, replace(inputs, answers=[[0]] * len(texts)))
-        each_layer = [layers[text] for text in texts]
-        with faster_kernels(model) if fast else nullcontext():
-            return logits_with_one_patch_each(
-                model, sites, layout, each_layer, vectors[texts], shortcut=fast
-            )
-
-    def agrees(texts: list[int], found: Float[Tensor, "text vocab"]) -> bool:
-        """A high patch would hide whatever went wrong below it, so a lower one is checked anew."""
-        nonlocal lowest_checked
-        witness = min(texts, key=lambda text: (layers[text], len(prompts[text])))
-        if layers[witness] < lowest_checked:
-            alone = run([witness], fast=False)
-            error = relative_error(found[None, [texts.index(witness)]], alone[None], alone[None])
-            if not error <= tolerance(model.dtype):
-                return False
-            if len(prompts[witness]) < len(prompts[texts[0]]):  # so padding was put to the test
-                lowest_checked = layers[witness]
-        return bool(found.sum().isfinite())
-
-    def checked(texts: list[int]) -> Float[Tensor, "text vocab"]:
-        try:
-            if agrees(texts, found := run(texts, fast=True)):
-                return found
-        except Exception as failure:  # a family can refuse a batch with any exception
-            if is_out_of_memory(failure):
-                raise
-        return torch.cat([run([text], fast=False) for text in texts])
-
-    sizes = [len(ids) for ids in prompts]
-    with frozen(model):
-        # Short texts differ much in length, so small batches spare more padding than they cost.
-        batches = in_batches(sizes, rows_per_call(model) // 2, checked)
-        order, parts = zip(*((texts, found.cpu()) for texts, found in batches), strict=True)
-    logits = torch.cat(parts)[np.argsort(np.concatenate(order))]
-    if not logits.sum().isfinite():
-        raise InputError(f"The logits are not finite in {model.dtype}. Use the dtype float32.")
-    return logits.numpy()
 
 
 def patched_logits(
@@ -142,11 +78,16 @@ def patched_logits(
     hooked, each_layer = HookedModel(model), np.broadcast_to(named.ravel(), len(vectors)).tolist()
     if not each_layer or any(layer not in range(hooked.depth) for layer in each_layer):
         raise InputError(f"Give each variant a layer from 0 to {hooked.depth - 1}, not {layers}.")
-    if not isinstance(text, str):
-        return _one_patch_each(model, hooked.sites, prompts, [*map(int, each_layer)], vectors)
-    edits = [
-        Edit.swap(Site(int(layer)), vector)
-        for layer, vector in zip(each_layer, vectors, strict=True)
-    ]
-    ((_, logits),) = hooked.logits(Inputs.at_last_tokens(prompts), edits)
-    return logits[:, 0].cpu().numpy()
+    inputs = Inputs.at_last_tokens(prompts)
+    if isinstance(text, str):
+        edits = map(Edit.swap, (Site(int(layer)) for layer in each_layer), vectors)
+        logits = hooked.logits(inputs, list(edits))[0]
+    else:
+        at_each_layer = tuple(
+            Edit.swap(Site(int(layer)), vectors).only_at(np.equal(each_layer, layer))
+            for layer in set(each_layer)
+        )
+        logits = hooked.logits(inputs, [at_each_layer])[:, 0]
+    if not np.isfinite(logits).all():
+        raise InputError(f"The logits are not finite in {model.dtype}. Use the dtype float32.")
+    return logits

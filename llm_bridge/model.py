@@ -1,8 +1,9 @@
 """A Hugging Face model that is read and edited at any sites and positions."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,35 +16,33 @@ from llm_bridge.forward import layouts, passes
 from llm_bridge.forward.batches import in_batches
 from llm_bridge.forward.kernels import ArrangedWeights, faster_kernels
 from llm_bridge.forward.passes import Logits
-from llm_bridge.forward.paths import Path, PathChoice, Paths, edits_per_call, tail_lengths
+from llm_bridge.forward.paths import Path, PathChoice, Paths, tail_lengths, variants_per_call
 from llm_bridge.forward.proofs.batching import Batching
 from llm_bridge.forward.proofs.gradients import prove_gradients
 from llm_bridge.forward.proofs.structure import PartsProof, prove_blocks, require_finite
 from llm_bridge.forward.sites import Sites
-from llm_bridge.forward.state import frozen, input_device, rows_per_call, to_device
+from llm_bridge.forward.state import frozen, input_device, rows_per_call, to_device, to_host
 from llm_bridge.loading.models import Model, require_head, text_config
 from llm_bridge.loading.prompts import require_runnable
-from stats.edits import Edit, Site
+from stats.edits import Edit, Intervention, Site, at_marks, edits_of
 from stats.errors import InputError, is_out_of_memory
 from stats.inputs import Inputs, Scores, Search
 from stats.subspace import Basis
 
 Result = TypeVar("Result")
 BySite = dict[Site, Float[np.ndarray, "mark width"]]
-Measure = Callable[[Path, Inputs, list[Edit]], Tensor]
 
-_MARKS_ON_DEVICE = 512  # the host waits for the device no more often than this
-
-
-def _expected(inputs: Inputs, device: torch.device) -> Int[Tensor, " answer"]:
-    tokens = [token for answers in inputs.answers for token in answers]
-    return to_device(torch.tensor(tokens, dtype=torch.long), device)
+_VALUES_ON_DEVICE = 2**24  # the host waits for the device no more often than this
 
 
-def _log_probabilities(logits: Logits, inputs: Inputs) -> Float[Tensor, "edit answer"]:
+def _on_device(values: np.ndarray, like: Tensor) -> Tensor:
+    return to_device(torch.from_numpy(values), like.device)
+
+
+def _log_probabilities(logits: Logits, inputs: Inputs) -> Float[Tensor, "intervention answer"]:
     if inputs.foils is not None:
         return logits[..., 0] - logits[..., 1]
-    expected = _expected(inputs, logits.device)[None, :, None]
+    expected = _on_device(inputs.expected, logits)[None, :, None]
     return logits.take_along_dim(expected, dim=2)[..., 0] - logits.logsumexp(dim=2)
 
 
@@ -56,26 +55,25 @@ def _with_an_answer(inputs: Inputs) -> Inputs:
 
 
 def _gather(
-    inputs: Inputs,
-    sites: Sequence[Site],
-    batches: Iterator[tuple[list[int], list[Tensor]]],
-    on_progress: Callable[[int], None],
-) -> BySite:
-    """Each batch's rows for each site, on the host and in the order of the marks."""
-    found: BySite = {}
-    texts, waiting, left = [], [], len(inputs)
-    for batch, rows in batches:
-        texts += batch
-        waiting.append(rows)
-        marks = inputs.marks_of(texts)
-        if rows[0].is_cpu or len(marks) >= _MARKS_ON_DEVICE or len(texts) == left:
-            for site, parts in zip(sites, zip(*waiting, strict=True), strict=True):
-                if site not in found:
-                    found[site] = np.empty((inputs.mark_starts[-1], parts[0].shape[1]), np.float32)
-                found[site][marks] = torch.cat(parts).cpu().numpy()
-            on_progress(len(texts))
-            texts, waiting, left = [], [], left - len(texts)
+    batches: Iterable[tuple[list[int], Float[Tensor, "token ..."]]],
+    starts: Int[np.ndarray, " text_and_end"],
+) -> Float[np.ndarray, "token ..."]:
+    """Each batch's rows, on the host and in the order of the texts, whose rows have `starts`."""
+    found, rows, waiting, left = np.empty(0, np.float32), [], [], len(starts) - 1
+    for texts, values in batches:
+        rows += [np.arange(starts[text], starts[text + 1]) for text in texts]
+        waiting.append(values)
+        left -= len(texts)
+        if not left or sum(map(torch.numel, waiting)) >= _VALUES_ON_DEVICE:
+            if not found.size:
+                found = np.empty((starts[-1], *values.shape[1:]), np.float32)
+            found[np.concatenate(rows)] = to_host(torch.cat(waiting))
+            rows, waiting = [], []
     return found
+
+
+def _columns(values: Float[np.ndarray, "mark all"], widths: Iterable[int]) -> list[np.ndarray]:
+    return np.split(values, np.cumsum(list(widths))[:-1], axis=1)
 
 
 class HookedModel:
@@ -136,105 +134,146 @@ class HookedModel:
             budget //= 2
         return in_batches(sizes, budget, in_state)
 
-    def _edited(
-        self, inputs: Inputs, edits: Sequence[Edit], measure: Measure, *, gradients: bool = False
-    ) -> Iterator[tuple[list[int], Float[Tensor, "edit token *value"]]]:
-        """What `measure` finds on the chosen path, for each batch of texts."""
-        if not edits:
-            raise InputError("Give at least one edit. Edit(site) changes nothing.")
+    def _require_fit(self, inputs: Inputs, interventions: Sequence[Intervention]) -> None:
+        if not interventions:
+            raise InputError("Give at least one intervention. An empty tuple changes nothing.")
         require_head(self.module)
+        edits = [edit for intervention in interventions for edit in edits_of(intervention)]
         widths = {site: self.sites.width(site) for site in {edit.site for edit in edits}}
         self._parts.require(widths)
         for edit in edits:
             edit.require_fit(inputs.mark_starts[-1], widths[edit.site])
-        order = np.argsort([edit.site.last_untouched_layer for edit in edits], kind="stable")
-        restore: Any = slice(None) if (np.diff(order) > 0).all() else np.argsort(order).tolist()
-        per_call, choice = min(edits_per_call(inputs), len(edits)), None
-        recalls = not gradients and self.recall.holds(inputs)
 
-        def work(texts: list[int]) -> Tensor:
+    def _intervene(
+        self,
+        inputs: Inputs,
+        interventions: Sequence[Intervention],
+        work: Callable[[list[int], Path, list[list[Intervention]]], Result],
+        *,
+        gradients: bool = False,
+    ) -> Iterator[tuple[list[int], Result]]:
+        """`work` gets a batch's texts, the chosen path, and the interventions of each call. These
+        come in the order of `_order`."""
+        self._require_fit(inputs, interventions)
+        order, choice = self._order(interventions), None
+        per_call = min(variants_per_call(inputs), len(interventions))
+        recalls = not gradients and self.recall.holds(inputs)
+        shares_work = len(interventions) > 1 or len(inputs.prefix) or recalls
+        batched = len(inputs) > 1 and self.may_batch(inputs)
+
+        def path_for(texts: list[int], variants: list[Intervention]) -> Path:
             nonlocal choice
-            batch, marks = inputs.take(texts), inputs.marks_of(texts)
-            ordered = [edits[at].at_marks(marks) for at in order]
-            choice = choice or self._paths.choose(
-                _with_an_answer(batch), ordered, recalls=recalls, among=inputs
-            )
+            if not shares_work:
+                return partial(self._paths.whole_texts, fast=batched and not gradients)
+            batch = _with_an_answer(inputs.take(texts))
+            choice = choice or self._paths.choose(batch, variants, recalls=recalls, among=inputs)
             self.path = choice
             # A cache is updated in place, which a backward pass cannot always follow.
-            path = (
-                self._paths.plain_hooks
-                if gradients and not choice.is_packed
-                else self._paths[choice]
-            )
-            parts = [
-                measure(path, batch, ordered[first : first + per_call])
-                for first in range(0, len(edits), per_call)
-            ]
-            return (torch.cat(parts) if len(parts) > 1 else parts[0])[restore]
+            is_plain = gradients and not choice.is_packed
+            return self._paths.plain_hooks if is_plain else self._paths[choice]
+
+        def on_batch(texts: list[int]) -> Result:
+            marks = inputs.marks_of(texts)
+            variants: list[Intervention] = [at_marks(interventions[at], marks) for at in order]
+            calls = [variants[first : first + per_call] for first in range(0, len(order), per_call)]
+            return work(texts, path_for(texts, variants), calls)
 
         tails = zip(inputs.ids, tail_lengths(inputs), strict=True)
         sizes = [len(ids) + (per_call - 1) * tail for ids, tail in tails]
-        batched = len(inputs) > 1 and self.may_batch(inputs)
-        return self._in_batches(inputs, sizes, work, batched=batched, gradients=gradients)
+        return self._in_batches(inputs, sizes, on_batch, batched=batched, gradients=gradients)
 
-    def run(self, inputs: Inputs, edits: Sequence[Edit]) -> Scores:
-        """Score the answers under each edit, on the fastest path that agrees with plain hooks."""
+    def _order(self, interventions: Sequence[Intervention]) -> Int[np.ndarray, " intervention"]:
+        return np.argsort(list(map(self._paths.last_untouched_layer, interventions)), kind="stable")
 
-        def score(path: Path, batch: Inputs, some: list[Edit]) -> Float[Tensor, "edit answer 2"]:
-            logits = path(batch, some)
-            values = _log_probabilities(logits, batch)
-            if batch.foils is None:
-                return torch.stack([logits.argmax(2) == _expected(batch, logits.device), values], 2)
-            return torch.stack([values > 0, values], dim=2)
+    def run(self, inputs: Inputs, interventions: Sequence[Intervention]) -> Scores:
+        """Score the answers under each, on the fastest path that agrees with plain hooks."""
 
-        found = np.empty((len(edits), inputs.answer_starts[-1], 2), np.float32)
-        for texts, scores in self._edited(inputs, edits, score):
-            found[:, inputs.answers_of(texts)] = scores.cpu().numpy()
-        return Scores(found[..., 0] > 0, found[..., 1])
+        def score(logits: Logits, batch: Inputs) -> Float[Tensor, "intervention answer 2"]:
+            return torch.stack([_log_probabilities(logits, batch), logits.argmax(2).float()], 2)
 
-    def logits(self, inputs: Inputs, edits: Sequence[Edit]) -> Iterator[tuple[int, Logits]]:
-        """As `run`, but each text's number and its whole logits, which stay on the device. A text
-        without answers gets those of its last token. The longest text comes first."""
-        inputs = _with_an_answer(inputs)
-        for texts, logits in self._edited(
-            inputs, edits, lambda path, batch, some: path(batch, some)
-        ):
-            counts = [len(inputs.answers[text]) for text in texts]
-            yield from zip(texts, logits.split(counts, dim=1), strict=True)
+        def work(texts: list[int], path: Path, calls: list[list[Intervention]]) -> Tensor:
+            batch = inputs.take(texts)
+            return torch.cat([score(path(batch, call), batch) for call in calls]).transpose(0, 1)
 
-    def _single_passes(
+        found = _gather(self._intervene(inputs, interventions, work), inputs.answer_starts)
+        values, likeliest = found[:, np.argsort(self._order(interventions))].T
+        if inputs.foils is None:
+            return Scores(likeliest == inputs.expected, values, likeliest.astype(int))
+        preferred = np.where(values > 0, inputs.expected, np.concatenate(inputs.foils))
+        return Scores(values > 0, values, preferred)
+
+    def logits(
         self,
         inputs: Inputs,
-        work: Callable[[list[int], layouts.Layout], Result],
-        *,
-        batched: bool,
-        gradients: bool = False,
-    ) -> Iterator[tuple[list[int], Result]]:
-        """`work` on batches with one variant of each text. A prefix runs once, if that is right."""
-        lengths = [len(ids) for ids in inputs.ids]
+        interventions: Sequence[Intervention],
+        reduce: Callable[[Float[Tensor, "intervention vocab"]], Tensor] = lambda logits: logits,
+    ) -> Float[np.ndarray, "answer ..."]:
+        """What `reduce` makes of each answer's whole logits, on the device. A text without answers
+        gets those of its last token."""
+        inputs, restore = _with_an_answer(inputs), np.argsort(self._order(interventions))
 
-        recalls = not gradients and self.recall.holds(inputs)
+        def work(texts: list[int], path: Path, calls: list[list[Intervention]]) -> Tensor:
+            parts = [path(inputs.take(texts), call) for call in calls]
+            logits = torch.cat(parts) if len(parts) > 1 else parts[0]
+            if (np.diff(restore) < 0).any():
+                logits = logits[_on_device(restore, logits)]
+            return torch.stack([reduce(of_answer) for of_answer in logits.unbind(1)]).float()
+
+        return _gather(self._intervene(inputs, interventions, work), inputs.answer_starts)
+
+    def grad(
+        self, inputs: Inputs, interventions: Sequence[Intervention]
+    ) -> list[list[Float[np.ndarray, "mark width"]]]:
+        """For each intervention and each of its edits, the gradient of the answers' scores with
+        respect to the activations that the edit leaves. One backward pass gives many."""
+        self._require_gradients(inputs)
+        order, device = self._order(interventions), input_device(self.module)
+
+        def nudged(edit: Edit, marks: int) -> Edit:
+            shift: Any = torch.zeros(marks, self.sites.width(edit.site), device=device)
+            if edit.shift is not None:
+                shift += _on_device(np.array(edit.shift, np.float32), shift)
+            return replace(edit, shift=shift.requires_grad_())
+
+        def work(texts: list[int], path: Path, calls: list[list[Intervention]]) -> Tensor:
+            batch, found = inputs.take(texts), []
+            for call in calls:
+                marks = batch.mark_starts[-1]
+                variants = [tuple(nudged(edit, marks) for edit in edits_of(each)) for each in call]
+                shifts: Any = [edit.shift for edits in variants for edit in edits]
+                total = _log_probabilities(path(batch, variants), batch).sum()
+                found += passes.gradients_of(total, shifts)
+            return torch.cat(found, dim=1)
+
+        found = _gather(
+            self._intervene(inputs, interventions, work, gradients=True), inputs.mark_starts
+        )
+        edits = {at: edits_of(interventions[at]) for at in order}
+        widths = [self.sites.width(edit.site) for each in edits.values() for edit in each]
+        columns = iter(_columns(found, widths))
+        by_number = {at: [next(columns) for _ in each] for at, each in edits.items()}
+        return [by_number[at] for at in sorted(by_number)]
+
+    def _require_gradients(self, inputs: Inputs) -> None:
+        require_head(self.module)
+        if not self._has_gradients:
+            self._once(lambda: prove_gradients(self.module, self.sites, inputs), gradients=True)
+            self._has_gradients = True
+
+    def _is_read_packed(self, inputs: Inputs, *, recalls: bool, batched: bool) -> bool:
+        """Whether a prefix, or the texts' starts from an earlier pass, can be left out."""
+        if not (len(inputs.prefix) or recalls):
+            return False
 
         def check(texts: list[int]) -> PathChoice:
             batch = _with_an_answer(inputs.take(texts))
             batch = batch if recalls else batch.marked_everywhere()
             return self._paths.choose(batch, [Edit(Site(0))], recalls=recalls)
 
-        is_packed = False
-        if len(inputs.prefix) or recalls:
-            require_head(self.module)  # the check compares logits
-            self.path = next(self._in_batches(inputs, lengths, check, batched=batched))[1]
-            is_packed = self.path.recalls if recalls else self.path.is_packed
-
-        def lay_out_and_work(texts: list[int]) -> Result:
-            if is_packed:
-                return work(texts, self._paths.packed_layout(inputs.take(texts), recalls=recalls))
-            return work(texts, layouts.whole_texts(self.module, inputs.take(texts)))
-
-        sizes = lengths if is_packed else [len(inputs.prefix) + length for length in lengths]
-        return self._in_batches(
-            inputs, sizes, lay_out_and_work, batched=batched, gradients=gradients
-        )
+        require_head(self.module)  # the check compares logits
+        lengths = [len(ids) for ids in inputs.ids]
+        self.path = next(self._in_batches(inputs, lengths, check, batched=batched))[1]
+        return self.path.recalls if recalls else self.path.is_packed
 
     def read(
         self,
@@ -245,91 +284,52 @@ class HookedModel:
         """The activations at the marks, as float32. `on_progress` is told of finished texts."""
         sites = list(dict.fromkeys(sites))
         self._parts.require(sites)
-        is_safe = self.may_batch(inputs)
+        is_safe, widths = self.may_batch(inputs), []
+        if not is_safe:
+            self.recall.forget()
+        recalls = self.recall.holds(inputs)
+        can_keep = Site(self.depth - 1) in sites and not len(inputs.prefix) and not recalls
+        is_packed = self._is_read_packed(inputs, recalls=recalls, batched=is_safe)
 
-        def read(layout: layouts.Layout) -> list[Tensor]:
+        def read(layout: layouts.Layout) -> Float[Tensor, "mark all"]:
             with faster_kernels(self.module, self._weights) if is_safe else nullcontext():
-                return passes.read_marks(self.module, self.sites, layout, sites, shortcut=is_safe)
+                found = passes.read_marks(self.module, self.sites, layout, sites, shortcut=is_safe)
+            widths[:] = [rows.shape[1] for rows in found]
+            return torch.cat(found, dim=1)
 
-        def read_and_keep(texts: list[int], layout: layouts.Layout) -> list[Tensor]:
+        def read_and_keep(batch: Inputs, layout: layouts.Layout) -> Tensor:
             cache = DynamicCache()
-            arguments = layout.arguments | {
-                layouts.cache_argument(self.module): cache,
-                "use_cache": True,
-            }
+            filling = {layouts.cache_argument(self.module): cache, "use_cache": True}
             try:
-                found = read(replace(layout, arguments=arguments))
+                found = read(replace(layout, arguments=layout.arguments | filling))
             except Exception:  # a family that wants a cache of its own, or no room for one
                 self.recall.forget()
                 return read(layout)
-            self.recall.keep([inputs.ids[text] for text in texts], cache)
+            self.recall.keep(batch.ids, cache)
             return found
 
-        if not is_safe:
-            self.recall.forget()
-        is_whole = Site(self.depth - 1) in sites and not len(inputs.prefix)
-        can_keep = is_whole and not self.recall.holds(inputs)
+        def work(texts: list[int]) -> Tensor:
+            batch = inputs.take(texts)
+            if is_packed:
+                found = read(self._paths.packed_layout(batch, recalls=recalls))
+            elif can_keep and self.recall.awaits(batch.ids):
+                found = read_and_keep(batch, layouts.whole_texts(self.module, batch))
+            else:
+                found = read(layouts.whole_texts(self.module, batch))
+            on_progress(len(texts))
+            return found
 
-        def work(texts: list[int], layout: layouts.Layout) -> list[Tensor]:
-            if can_keep and self.recall.awaits([inputs.ids[text] for text in texts]):
-                return read_and_keep(texts, layout)
-            return read(layout)
-
-        batches = self._single_passes(inputs, work, batched=is_safe)
-        found = _gather(inputs, sites, batches, on_progress)
+        sizes = [len(ids) + (0 if is_packed else len(inputs.prefix)) for ids in inputs.ids]
+        values = _gather(self._in_batches(inputs, sizes, work, batched=is_safe), inputs.mark_starts)
+        found = dict(zip(sites, _columns(values, widths), strict=True))
         for site in sorted(sites, key=lambda site: site.layer):
             require_finite(self.module, site.layer, bool(np.isfinite(found[site]).all()))
         return found
 
-    def _require_gradients(self, inputs: Inputs) -> None:
-        require_head(self.module)
-        if not self._has_gradients:
-            self._once(lambda: prove_gradients(self.module, self.sites, inputs), gradients=True)
-            self._has_gradients = True
-
-    def gradients(self, inputs: Inputs, sites: Sequence[Site]) -> BySite:
-        """Of the log-probability of a text's answers, with respect to each marked activation. One
-        backward pass gives those of all the sites."""
-        sites = list(dict.fromkeys(sites))
-
-        def work(texts: list[int], layout: layouts.Layout) -> list[Tensor]:
-            def objective(logits: Logits) -> Tensor:
-                return _log_probabilities(logits, inputs.take(texts)).sum()
-
-            return passes.mark_gradients(self.module, self.sites, layout, sites, objective)
-
-        self._parts.require(sites)
-        self._require_gradients(inputs)
-        batches = self._single_passes(inputs, work, batched=self.may_batch(inputs), gradients=True)
-        return _gather(inputs, sites, batches, lambda count: None)
-
-    def gradients_under(
-        self, inputs: Inputs, edits: Sequence[Edit]
-    ) -> Float[np.ndarray, "edit mark width"]:
-        """As `gradients`, for each edit by itself, at the activations that it leaves at its site.
-        The sites must have one width."""
-        self._require_gradients(inputs)
-        device, width = input_device(self.module), self.sites.width(edits[0].site)
-
-        def gradient(path: Path, batch: Inputs, some: list[Edit]) -> Tensor:
-            shifts: Any = np.zeros((len(some), batch.mark_starts[-1], width), np.float32)
-            for shift, edit in zip(shifts, some, strict=True):
-                shift += 0 if edit.shift is None else edit.shift
-            shifts = to_device(torch.from_numpy(shifts), device).requires_grad_()
-            shifted = [replace(edit, shift=shift) for edit, shift in zip(some, shifts, strict=True)]
-            total = _log_probabilities(path(batch, shifted), batch).sum()
-            return torch.autograd.grad(total, shifts)[0]
-
-        found = np.empty((len(edits), inputs.mark_starts[-1], width), np.float32)
-        for texts, gradients in self._edited(inputs, edits, gradient, gradients=True):
-            found[:, inputs.marks_of(texts)] = gradients.cpu().numpy()
-        return found
-
     def search(self, inputs: Inputs, search: Search, ranks: Sequence[int]) -> list[Basis]:
         """A subspace of each rank."""
-        self._parts.require([search.site])
         self._require_gradients(inputs)
-        with torch.inference_mode(False):
+        with torch.inference_mode(False), torch.enable_grad():
             return [self._search_rank(inputs, search, rank) for rank in ranks]
 
     def _search_rank(self, inputs: Inputs, search: Search, rank: int) -> Basis:
@@ -338,22 +338,32 @@ class HookedModel:
         within = columns.new_tensor(search.within)
         optimizer = torch.optim.Adam([columns.requires_grad_()], lr=search.rate)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(search.batches))
-        batched = self.may_batch(inputs)
         for step in search.batches:
-
-            def gradient(texts: list[int], layout: layouts.Layout, step: Any = step) -> Tensor:
-                chosen = step[texts]
-                basis: Any = torch.linalg.qr(within @ columns)[0].T
-                swap = Edit.swap(search.site, search.source[inputs.marks_of(chosen)], basis)
-                logits = passes.edited_logits(self.module, self.sites, layout, [swap])
-                found = _log_probabilities(logits, inputs.take(chosen))[0]
-                loss = -found @ found.new_tensor(search.weights[inputs.answers_of(chosen)])
-                return torch.autograd.grad(loss / len(step), columns)[0]
-
-            batches = self._single_passes(
-                inputs.take(step), gradient, batched=batched, gradients=True
-            )
-            columns.grad = torch.stack([part for _, part in batches]).sum(dim=0)
+            basis = torch.linalg.qr(within @ columns)[0].T
+            source = search.source[inputs.marks_of(step)]
+            weights = search.weights[inputs.answers_of(step)] / len(step)
+            optimizer.zero_grad()
+            basis.backward(self._slope(inputs.take(step), search.site, source, weights, basis))
             optimizer.step()
             schedule.step()
-        return torch.linalg.qr(within @ columns.detach())[0].T.double().cpu().numpy()
+        return to_host(torch.linalg.qr(within @ columns.detach())[0].T).astype(np.float64)
+
+    def _slope(
+        self,
+        inputs: Inputs,
+        site: Site,
+        source: Float[np.ndarray, "mark width"],
+        weights: Float[np.ndarray, " answer"],
+        basis: Float[Tensor, "k width"],
+    ) -> Float[Tensor, "k width"]:
+        """Of the weighted cross-entropy after a swap, with respect to its basis."""
+        leaf: Any = basis.detach().requires_grad_()
+
+        def work(texts: list[int], path: Path, calls: list[list[Intervention]]) -> Tensor:
+            batch = inputs.take(texts)
+            (scores,) = _log_probabilities(path(batch, calls[0]), batch)
+            own = _on_device(weights[inputs.answers_of(texts)].astype(np.float32), scores)
+            return torch.autograd.grad(-scores @ own, leaf)[0]
+
+        batches = self._intervene(inputs, [Edit(site, leaf, leaf, source)], work, gradients=True)
+        return torch.stack([slope for _, slope in batches]).sum(dim=0)

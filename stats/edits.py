@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from stats.checks import as_numpy, require_finite, whole_number
-from stats.erasure import Eraser
+from stats.erasure import Eraser, edited
 from stats.errors import InputError, require_choice
 from stats.subspace import Basis
 
@@ -57,9 +57,8 @@ class Site:
 class Edit:
     """At a site's marked positions, x becomes x + (toward − x) readᵀ write + shift.
 
-    Without `read` and `write`, all of x becomes `toward`. `Edit(site)` changes nothing, and so
-    gives the clean output beside other edits. The fields are kept as they are given, so that a
-    model can put tensors in them and take their gradients.
+    Without `read` and `write`, all of x becomes `toward`. `Edit(site)` changes nothing. The fields
+    are kept as they are given, so that a model can put tensors in them and take their gradients.
     """
 
     site: Site
@@ -67,6 +66,8 @@ class Edit:
     write: Float[np.ndarray, "k width"] | None = None
     toward: Vectors | None = None
     shift: Vectors | None = None
+    at: Bool[np.ndarray, " mark"] | None = None
+    """The marked positions that it changes, if not all."""
 
     @classmethod
     def erase(cls, site: Site, eraser: Eraser) -> "Edit":
@@ -75,12 +76,8 @@ class Edit:
 
     @classmethod
     def swap(cls, site: Site, source: Vectors, basis: Basis | None = None) -> "Edit":
-        """Take the part in `basis`, or else the whole vector, from `source`.
-
-        Tensors become arrays, except for a basis that requires gradients: a search is training it.
-        """
-        if basis is not None and not getattr(basis, "requires_grad", False):
-            basis = as_numpy(basis, "basis")
+        """Take the part in `basis`, or else the whole vector, from `source`."""
+        basis = None if basis is None else as_numpy(basis, "basis")
         return cls(site, basis, basis, as_numpy(source, "source"))
 
     @classmethod
@@ -88,13 +85,33 @@ class Edit:
         """Add `shift`."""
         return cls(site, shift=as_numpy(shift, "shift"))
 
+    def only_at(self, at: Bool[np.ndarray, " mark"]) -> "Edit":
+        return replace(self, at=at)
+
+    @property
+    def does_nothing(self) -> bool:
+        is_empty = self.toward is None and self.shift is None
+        return is_empty or (self.at is not None and not self.at.any())
+
     def at_marks(self, marks: Int[np.ndarray, " chosen"]) -> "Edit":
-        """The same edit for some of the marked positions."""
+        """The same edit for texts that have only some of the marked positions."""
 
         def chosen(vectors: Vectors | None) -> Vectors | None:
             return vectors if vectors is None or vectors.ndim == 1 else vectors[marks]
 
-        return replace(self, toward=chosen(self.toward), shift=chosen(self.shift))
+        at = None if self.at is None else self.at[marks]
+        return replace(self, toward=chosen(self.toward), shift=chosen(self.shift), at=at)
+
+    def apply(self, x: Float[np.ndarray, "mark width"]) -> Float[np.ndarray, "mark width"]:
+        """What the edit makes of activations that are already known."""
+        changed = x
+        if self.toward is not None and self.read is not None and self.write is not None:
+            changed = edited(x, self.read, self.write, self.toward)
+        elif self.toward is not None:
+            changed = np.broadcast_to(self.toward, x.shape)
+        if self.shift is not None:
+            changed = changed + self.shift
+        return changed if self.at is None else np.where(self.at[:, None], changed, x)
 
     def require_fit(self, marks: int, width: int) -> None:
         """Refuse arrays that are not finite, or do not fit the site's width and the marks."""
@@ -110,7 +127,22 @@ class Edit:
                     f"An edit of {self.site} needs {name} shaped [k, {width}], "
                     f"not {list(matrix.shape)}."
                 )
+        if self.at is not None and (self.at.shape, self.at.dtype) != ((marks,), bool):
+            raise InputError(f"An edit of {self.site} needs at to hold {marks} booleans.")
         for name in ("read", "write", "toward", "shift"):
             values = getattr(self, name)
-            if values is not None:
+            if values is not None and not getattr(values, "requires_grad", False):
                 require_finite(as_numpy(values), f"In an edit of {self.site}, {name}")
+
+
+Intervention = Edit | tuple[Edit, ...]
+"""One edit, or several that act in one pass. Those at one site act in their order."""
+CLEAN: Intervention = ()
+
+
+def edits_of(intervention: Intervention) -> tuple[Edit, ...]:
+    return (intervention,) if isinstance(intervention, Edit) else intervention
+
+
+def at_marks(intervention: Intervention, marks: Int[np.ndarray, " chosen"]) -> tuple[Edit, ...]:
+    return tuple(edit.at_marks(marks) for edit in edits_of(intervention))

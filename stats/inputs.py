@@ -85,6 +85,10 @@ class Inputs:
     def text_of_answer(self) -> Int[np.ndarray, " answer"]:
         return np.repeat(np.arange(len(self)), np.diff(self.answer_starts))
 
+    @property
+    def expected(self) -> Int[np.ndarray, " answer"]:
+        return np.array([token for tokens in self.answers for token in tokens], np.int64)
+
     def marks_of(self, texts: TextNumbers) -> Int[np.ndarray, " chosen_mark"]:
         """Where some texts lie along the `mark` axis."""
         return _ranges(self.mark_starts, texts)
@@ -118,12 +122,14 @@ class Inputs:
 
 
 class Scores(NamedTuple):
-    """How each expected token fares under each edit, given the true tokens before it."""
+    """How each expected token fares under each intervention, given the true tokens before it."""
 
-    correct: Bool[np.ndarray, "edit answer"]
+    correct: Bool[np.ndarray, "intervention answer"]
     """Whether it is the likeliest token, or likelier than its foil."""
-    log_probability: Float[np.ndarray, "edit answer"]
+    log_probability: Float[np.ndarray, "intervention answer"]
     """With a foil, less that of the foil: the difference of their logits."""
+    likeliest: Int[np.ndarray, "intervention answer"]
+    """The token that the model prefers: of all, or of the answer and its foil."""
 
 
 @dataclass(frozen=True, eq=False)

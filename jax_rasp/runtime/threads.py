@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+import jax
+
 from jax_rasp.runtime.devices import active_devices, spans_hosts, using
 
 Item = TypeVar("Item")
@@ -20,7 +22,7 @@ def two_at_a_time(work: Callable[[Item], Result], items: Sequence[Item]) -> Iter
 
     def on_the_device(item: Item) -> Result:
         with using(devices):  # the choice belongs to a thread
-            return work(item)
+            return jax.block_until_ready(work(item))
 
     with ThreadPoolExecutor(2) as pool:
         yield from pool.map(on_the_device, items)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch import nn
 from transformers import GenerationConfig
 
 from llm_bridge.forward.batches import in_batches
-from llm_bridge.forward.passes import apply_edit
+from llm_bridge.forward.edits import apply_edits, stack_edits
 from llm_bridge.forward.proofs.structure import PartsProof
 from llm_bridge.forward.sites import Hidden, Sites
 from llm_bridge.forward.state import frozen, input_device, rows_per_call, uncompiled
@@ -22,17 +21,6 @@ from stats.errors import InputError
 from stats.inputs import Ragged
 
 _COLDEST = 1e-6  # below this temperature sampling is greedy, and would overflow
-
-
-def _on_device(edit: Edit, device: torch.device) -> Edit:
-    """Copied once, and not again for each new token."""
-    arrays = {name: getattr(edit, name) for name in ("read", "write", "toward", "shift")}
-    tensors: dict[str, Any] = {
-        name: torch.tensor(np.array(values, np.float32), device=device)
-        for name, values in arrays.items()
-        if values is not None
-    }
-    return replace(edit, **tensors)
 
 
 def _record_last(module: nn.Module) -> None:
@@ -54,10 +42,10 @@ def editing(model: Model, edit: Edit) -> Iterator[None]:
         raise InputError(f"Give a loaded Hugging Face model, not {model!r:.60}.")
     sites = Sites(model)
     edit.require_fit(1, sites.width(edit.site))
-    ready = _on_device(edit, input_device(model))
+    ready = stack_edits([edit], 1, input_device(model))  # not again for each new token
 
     def change(hidden: Hidden) -> Hidden:
-        return apply_edit(hidden, ready).to(hidden.dtype)
+        return apply_edits(hidden, ready).to(hidden.dtype)
 
     PartsProof(model, sites).require([edit.site])
     with uncompiled(), sites.hook(edit.site, change, batch=1):

@@ -4,7 +4,7 @@ Each runs the model's own forward, so its final norm, head and logit scaling app
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
@@ -14,15 +14,16 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
+from llm_bridge.forward.edits import Stack, apply_edits, edits_by_site, stack_edits
 from llm_bridge.forward.kernels import replaced_forward
 from llm_bridge.forward.layouts import Growth, Layout, Slots
 from llm_bridge.forward.precision import in_float32
 from llm_bridge.forward.sites import Hidden, Sites
 from llm_bridge.forward.state import input_device, to_device
 from llm_bridge.loading.models import Model
-from stats.edits import Edit, Site
+from stats.edits import Intervention, Site
 
-Logits = Float[Tensor, "edit answer vocab"]
+Logits = Float[Tensor, "intervention answer vocab"]
 """With foils, the last axis has only the answer and its foil."""
 Rows = Float[Tensor, "token width"]
 Index = Int[Tensor, "row_and_column token"]
@@ -45,33 +46,12 @@ def _put(hidden: Hidden, index: Index, rows: Rows, *, in_place: bool = False) ->
     return put(tuple(index.to(hidden.device)), rows.to(hidden.dtype))
 
 
-def apply_edit(x: Rows, edit: Edit) -> Rows:
-    """x + (toward − x) readᵀ write + shift, in float32. The edit may hold tensors."""
-
-    def tensor(values: Any) -> Tensor:
-        if not isinstance(values, Tensor):
-            values = torch.from_numpy(np.array(values, dtype=np.float32))
-        return to_device(values, x.device)
-
-    x = x.float()
-    if edit.read is not None:
-        x = x + (tensor(edit.toward) - x) @ tensor(edit.read).T @ tensor(edit.write)
-    elif edit.toward is not None:
-        x = tensor(edit.toward).expand_as(x)
-    return x if edit.shift is None else x + tensor(edit.shift)
-
-
-def _edit_variants(edits: Sequence[Edit], index: Index, in_place: bool, hidden: Hidden) -> Hidden:
-    """`index` has the marks of each edit's variant in turn."""
-    x = _take(hidden, index)
-    marks = len(x) // len(edits)
-    if all(edit.read is None and edit.shift is None for edit in edits):
-        # Whole replacements go to the device together: a study has hundreds for each text.
-        vectors = [np.broadcast_to(np.asarray(edit.toward), (marks, x.shape[1])) for edit in edits]
-        changed = apply_edit(x, Edit.swap(edits[0].site, np.concatenate(vectors)))
-    else:
-        changed = torch.cat(list(map(apply_edit, x.split(marks), edits)))
-    return _put(hidden, index, changed, in_place=in_place)
+def _edit_variants(
+    stack: Stack, count: int, index: Index, in_place: bool, hidden: Hidden
+) -> Hidden:
+    """`index` has the marks of each of the `count` edits' variants in turn."""
+    changed = apply_edits(_take(hidden, index).unflatten(0, (count, -1)), stack)
+    return _put(hidden, index, changed.flatten(0, 1), in_place=in_place)
 
 
 def _without_last_slots(value: Any, total: int, absent: int) -> Any:
@@ -179,56 +159,31 @@ def edited_logits(
     model: Model,
     sites: Sites,
     layout: Layout,
-    edits: Sequence[Edit],
+    interventions: Sequence[Intervention],
     *,
     shortcuts: bool = False,
+    skip_vocabulary: bool = False,
 ) -> Logits:
-    """Edit i applies to the layout's variant i. `shortcuts` is for a packed layout, and leaves out
-    what no wanted logit depends on."""
-    variants_by_site: dict[Site, list[int]] = {}
-    for variant, edit in enumerate(edits):
-        if edit.toward is not None or edit.shift is not None:
-            variants_by_site.setdefault(edit.site, []).append(variant)
+    """Intervention i applies to the layout's variant i. `shortcuts` leaves out what no wanted
+    logit depends on."""
+    device, by_site = input_device(model), list(edits_by_site(interventions))
+    # A backward pass needs what they overwrite, and would spread the NaN of what they leave out.
+    shortcuts = shortcuts and not torch.is_grad_enabled()
     with ExitStack() as undo:
         if layout.growth:  # hooked first, so that a copy is made before any edit
             undo.enter_context(_growing(sites, layout.growth))
-        for site, variants in variants_by_site.items():
-            index = _index(layout.marks[:, variants], input_device(model))
+        for site, edits in by_site:
+            stack = stack_edits(list(edits.values()), layout.marks.shape[2], device)
+            index = _index(layout.marks[:, list(edits)], device)
             # Otherwise each head's edit would copy the outputs of all the heads.
-            in_place = shortcuts and site.part == "head" and not torch.is_grad_enabled()
-            change = partial(_edit_variants, [edits[at] for at in variants], index, in_place)
+            in_place = shortcuts and site.part == "head"
+            change = partial(_edit_variants, stack, len(edits), index, in_place)
             undo.enter_context(sites.hook(site, change, layout.batch))
         top = len(sites.blocks) - 1
-        # A backward pass would spread the NaN of the slots that are left out.
-        if shortcuts and not torch.is_grad_enabled() and Site(top, "mlp") not in variants_by_site:
-            answering = _index(_answering_in(top, layout), input_device(model))
+        if shortcuts and Site(top, "mlp") not in dict(by_site):
+            answering = _index(_answering_in(top, layout), device)
             undo.enter_context(_mlp_only_at(sites.blocks[top], answering))
-        return answer_logits(model, layout, skip_vocabulary=shortcuts)
-
-
-def logits_with_one_patch_each(
-    model: Model,
-    sites: Sites,
-    layout: Layout,
-    layers: Sequence[int],
-    vectors: Float[np.ndarray, "text width"],
-    *,
-    shortcut: bool,
-) -> Float[Tensor, "text vocab"]:
-    """Each text of a layout of whole texts has its one mark replaced, after its own layer."""
-    device = input_device(model)
-    with ExitStack() as undo:
-        for layer in set(layers):
-            texts = np.flatnonzero(np.equal(layers, layer))
-            index, edit = (
-                _index(layout.marks[:, :, texts], device),
-                Edit.swap(Site(layer), vectors[texts]),
-            )
-            change = partial(_edit_variants, [edit], index, False)
-            undo.enter_context(sites.hook(edit.site, change, layout.batch))
-        if shortcut:
-            undo.enter_context(_mlp_only_at(sites.blocks[-1], _index(layout.answering, device)))
-        return answer_logits(model, layout)[0]
+        return answer_logits(model, layout, skip_vocabulary=skip_vocabulary)
 
 
 def read_marks(
@@ -255,26 +210,8 @@ def read_marks(
     return [found[site] for site in wanted]
 
 
-def mark_gradients(
-    model: Model,
-    sites: Sites,
-    layout: Layout,
-    wanted: Sequence[Site],
-    objective: Callable[[Logits], Float[Tensor, ""]],
-) -> list[Rows]:
-    """The gradient of `objective` with respect to each distinct site's activations."""
-    index, nudges = _index(layout.marks, input_device(model)), {}
-
-    def nudge(site: Site, hidden: Hidden) -> Hidden:
-        x = _take(hidden, index)
-        nudges[site] = torch.zeros_like(x, dtype=torch.float32, requires_grad=True)
-        return _put(hidden, index, x + nudges[site])
-
-    with ExitStack() as undo:
-        for site in wanted:
-            undo.enter_context(sites.hook(site, partial(nudge, site), layout.batch))
-        value = objective(answer_logits(model, layout))
-    leaves = [nudges[site] for site in wanted]
+def gradients_of(value: Float[Tensor, ""], leaves: Sequence[Tensor]) -> list[Tensor]:
+    """Zeros for a leaf that the value does not depend on."""
     if not value.requires_grad:
         return [torch.zeros_like(leaf) for leaf in leaves]
     return list(torch.autograd.grad(value, leaves, materialize_grads=True))

@@ -1,9 +1,11 @@
-"""Three paths to the logits under many edits, and the choice of the fastest that is right.
+"""Three paths to the logits under many interventions, and the choice of the fastest that is right.
 
-Each takes edits in the order of the layers that they leave untouched.
+Each takes interventions in the order of the layers that they leave untouched. A text's *tail* runs
+from its first mark to its end. No edit changes what comes before the tail, nor the layers below it.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -22,11 +24,12 @@ from llm_bridge.forward.proofs.packing import why_not_packed
 from llm_bridge.forward.recall import Recall
 from llm_bridge.forward.sites import Sites
 from llm_bridge.loading.models import Model
-from stats.edits import Edit, Site
+from stats.edits import CLEAN, Edit, Intervention, Site, at_marks, edits_of
 from stats.errors import InputError, is_out_of_memory
 from stats.inputs import Inputs
 
-Path = Callable[[Inputs, Sequence[Edit]], Logits]
+Path = Callable[[Inputs, Sequence[Intervention]], Logits]
+Places = tuple[tuple[int, str], ...]
 
 _COPIED_SLOTS = 384  # in one packed call, whose attention is quadratic in them
 _CACHED_ROWS = 64  # in one call, where each row holds a copy of the cache
@@ -51,17 +54,23 @@ def tail_lengths(inputs: Inputs) -> list[int]:
     return [len(ids) - start for ids, start in zip(inputs.ids, inputs.tail_starts, strict=True)]
 
 
-def edits_per_call(inputs: Inputs) -> int:
+def variants_per_call(inputs: Inputs) -> int:
     return 1 + max(1, _COPIED_SLOTS // max(tail_lengths(inputs)))
 
 
-def _for_first_text(edit: Edit, batch: Inputs) -> Edit:
+def _places(intervention: Intervention) -> Places:
+    return tuple(
+        dict.fromkeys((edit.site.layer, edit.site.part) for edit in edits_of(intervention))
+    )
+
+
+def _for_first_text(patch: Intervention, batch: Inputs) -> Intervention:
     """The other texts are not compared, so any of the first one's vectors will do for them."""
-    return edit.at_marks(np.arange(batch.mark_starts[-1]) % batch.mark_starts[1])
+    return at_marks(patch, np.arange(batch.mark_starts[-1]) % batch.mark_starts[1])
 
 
 def _contrast_error(
-    path: Path, text: Inputs, patch: Edit, truth: Float[Tensor, "answer vocab"]
+    path: Path, text: Inputs, patch: Intervention, truth: Float[Tensor, "answer vocab"]
 ) -> float:
     """With foils a path may skip the rest of the vocabulary. The error is a share of the range."""
     assert text.foils is not None
@@ -77,15 +86,15 @@ class _Reach(NamedTuple):
     tail: int
     slots: int
     prefix: int
-    places: frozenset[tuple[int, str]]
+    places: frozenset[Places]
     recalls: bool
 
     @classmethod
-    def of(cls, inputs: Inputs, edits: Sequence[Edit], recalls: bool) -> "_Reach":
+    def of(cls, inputs: Inputs, variants: Sequence[Intervention], recalls: bool) -> "_Reach":
         tails, lengths = tail_lengths(inputs), [len(ids) for ids in inputs.ids]
         in_a_row = sum if len(inputs.prefix) else max
-        slots = in_a_row(lengths) + (len(edits) - 1) * in_a_row(tails)
-        places = frozenset((edit.site.layer, edit.site.part) for edit in edits)
+        slots = in_a_row(lengths) + (len(variants) - 1) * in_a_row(tails)
+        places = frozenset(map(_places, variants))
         return cls(max(lengths), max(tails), slots, len(inputs.prefix), places, recalls)
 
     def covers(self, other: "_Reach") -> bool:
@@ -109,6 +118,18 @@ class Paths:
         path = getattr(self, choice.name)
         return partial(path, recalls=True) if choice.recalls else path
 
+    def last_untouched_layer(self, intervention: Intervention) -> int:
+        layers = [edit.site.last_untouched_layer for edit in edits_of(intervention)]
+        return min(layers, default=len(self._sites.blocks) - 1)
+
+    def whole_texts(
+        self, inputs: Inputs, variants: Sequence[Intervention], *, fast: bool
+    ) -> Logits:
+        """One variant has no work to share, so its texts only run side by side."""
+        layout = layouts.whole_texts(self._model, inputs)
+        with faster_kernels(self._model, self._weights) if fast else nullcontext():
+            return edited_logits(self._model, self._sites, layout, variants, shortcuts=fast)
+
     def packed_layout(
         self, inputs: Inputs, after_layers: Sequence[int] = (), *, recalls: bool = False
     ) -> layouts.Layout:
@@ -125,43 +146,50 @@ class Paths:
         )
 
     def shared_prefix(
-        self, inputs: Inputs, edits: Sequence[Edit], *, recalls: bool = False
+        self, inputs: Inputs, variants: Sequence[Intervention], *, recalls: bool = False
     ) -> Logits:
         """One pass, in which whatever lies below an edit or before its marks runs once."""
-        after_layers = [edit.site.last_untouched_layer for edit in edits[:-1]]
+        after_layers = [self.last_untouched_layer(each) for each in variants[:-1]]
         layout = self.packed_layout(inputs, after_layers, recalls=recalls)
         with faster_kernels(self._model, self._weights):
-            return edited_logits(self._model, self._sites, layout, edits, shortcuts=True)
+            return edited_logits(
+                self._model, self._sites, layout, variants, shortcuts=True, skip_vocabulary=True
+            )
 
-    def copied_cache(self, inputs: Inputs, edits: Sequence[Edit]) -> Logits:
-        """Each text runs once up to its first mark, and its tail once for each edit."""
-        return self._text_by_text(inputs, edits, self._tails_after_cache)
+    def copied_cache(self, inputs: Inputs, variants: Sequence[Intervention]) -> Logits:
+        """Each text runs once up to its first mark, and its tail once for each variant."""
+        return self._text_by_text(inputs, variants, self._tails_after_cache)
 
-    def plain_hooks(self, inputs: Inputs, edits: Sequence[Edit]) -> Logits:
-        """One whole pass for each text and edit: slow, and right for every model."""
-        return self._text_by_text(inputs, edits, self._whole_passes)
+    def plain_hooks(self, inputs: Inputs, variants: Sequence[Intervention]) -> Logits:
+        """One whole pass for each text and variant: slow, and right for every model."""
+        return self._text_by_text(inputs, variants, self._whole_passes)
 
     def _text_by_text(
-        self, inputs: Inputs, edits: Sequence[Edit], run: Callable[[Inputs, list[Edit]], Logits]
+        self,
+        inputs: Inputs,
+        variants: Sequence[Intervention],
+        run: Callable[[Inputs, list[Intervention]], Logits],
     ) -> Logits:
         parts = []
         for text in range(len(inputs)):
             marks = inputs.marks_of([text])
-            parts.append(run(inputs.take([text]), [edit.at_marks(marks) for edit in edits]))
+            parts.append(run(inputs.take([text]), [at_marks(each, marks) for each in variants]))
         return torch.cat(parts, dim=1)
 
-    def _tails_after_cache(self, text: Inputs, edits: list[Edit]) -> Logits:
+    def _tails_after_cache(self, text: Inputs, variants: list[Intervention]) -> Logits:
         start = min(text.tail_starts[0], text.answering(0).start)
         cache, parts = layouts.cache_of(self._model, [*text.prefix, *text.ids[0][:start]]), []
-        for first in range(0, len(edits), _CACHED_ROWS):
-            some = edits[first : first + _CACHED_ROWS]
+        for first in range(0, len(variants), _CACHED_ROWS):
+            some = variants[first : first + _CACHED_ROWS]
             layout = layouts.tails_after_cache(self._model, text, start, cache, len(some))
             parts.append(edited_logits(self._model, self._sites, layout, some))
         return torch.cat(parts)
 
-    def _whole_passes(self, text: Inputs, edits: list[Edit]) -> Logits:
+    def _whole_passes(self, text: Inputs, variants: list[Intervention]) -> Logits:
         layout = layouts.whole_texts(self._model, text)
-        return torch.cat([edited_logits(self._model, self._sites, layout, [e]) for e in edits])
+        return torch.cat(
+            [edited_logits(self._model, self._sites, layout, [each]) for each in variants]
+        )
 
     def _zero_edit_errors(
         self, path: Path, text: Inputs, clean: Logits, longest_tail: int
@@ -173,17 +201,24 @@ class Paths:
         """
         marks = [[max(0, len(text.ids[0]) - tail)] for tail in (1, min(2, longest_tail))]
         zero = Edit.steer(Site(0), np.zeros(self._sites.width(Site(0))))
-        edited, own = path(replace(text.take([0, 0]), marks=marks), [zero, Edit(Site(0))]).split(1)
+        edited, own = path(replace(text.take([0, 0]), marks=marks), [zero, CLEAN]).split(1)
         clean = clean.repeat(1, 2, 1)
         return (
             agreement.relative_error(edited, own, own),
             agreement.relative_error(own, clean, clean),
         )
 
+    def _large_patches(self, text: Inputs, variants: Sequence[Intervention]) -> list[Intervention]:
+        """In the place of each variant, a patch at each of its sites."""
+        sites = [dict.fromkeys(edit.site for edit in edits_of(each)) for each in variants]
+        wanted = [site for of_variant in sites for site in of_variant] or [Site(0)]
+        patches = agreement.large_patches(self._model, self._sites, text, wanted)
+        return [tuple(patches[site] for site in of_variant) for of_variant in sites]
+
     def choose(
         self,
         batch: Inputs,
-        edits: Sequence[Edit],
+        variants: Sequence[Intervention],
         *,
         recalls: bool = False,
         among: Inputs | None = None,
@@ -195,10 +230,10 @@ class Paths:
         texts of all the batches, since a later one may hold a longer text or tail.
         """
         # Each place's last edit lies farthest from the text, where local attention goes wrong.
-        checked = {(edit.site.layer, edit.site.part): at for at, edit in enumerate(edits)}.values()
-        filler = [at for at in range(len(edits)) if at not in checked]
-        tried = sorted([*checked, *filler[: max(0, edits_per_call(batch) - len(checked))]])
-        reach = _Reach.of(batch, [edits[at] for at in tried], recalls)
+        checked = {_places(each): at for at, each in enumerate(variants)}.values()
+        filler = [at for at in range(len(variants)) if at not in checked]
+        tried = sorted([*checked, *filler[: max(0, variants_per_call(batch) - len(checked))]])
+        reach = _Reach.of(batch, [variants[at] for at in tried], recalls)
         among = among or batch
         longest = len(among.prefix) + max(map(len, among.ids))
         longest_tail = max(*tail_lengths(among), *map(len, among.answers))
@@ -207,16 +242,15 @@ class Paths:
             if known.covers(reach) and not not_packed:
                 return choice
         first = replace(batch.take([0]), foils=None)
-        places = [edits[at].site for at in checked]
-        patches = agreement.large_patches(self._model, self._sites, first, places)
-        plain = self.plain_hooks(first, [*patches, Edit(Site(0))])
+        patches = self._large_patches(first, [variants[at] for at in checked])
+        plain = self.plain_hooks(first, [*patches, CLEAN])
         if not plain.isfinite().all():
             raise InputError(
                 f"The logits are not finite in {self._model.dtype}. Use the dtype float32."
             )
         truth, clean = plain[:-1], plain[-1:]
         patched = {at: _for_first_text(p, batch) for at, p in zip(checked, patches, strict=True)}
-        trial = [patched.get(at, edits[at]) for at in tried]
+        trial = [patched.get(at, variants[at]) for at in tried]
         rejected: dict[str, str] = {}
         candidates = [PathChoice(name, 0.0, {}) for name in ("shared_prefix", "copied_cache")]
         if recalls:

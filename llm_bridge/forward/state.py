@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -61,6 +62,11 @@ def to_device(values: Tensor, device: torch.device) -> Tensor:
     if device.type == "cuda" and values.is_cpu:
         return values.pin_memory().to(device, non_blocking=True)
     return values.to(device)
+
+
+def to_host(values: Tensor) -> np.ndarray:
+    """This waits for all the work that is queued, so results come back in few, large lots."""
+    return values.cpu().numpy()
 
 
 def rows_per_call(model: Model) -> int:

@@ -11,6 +11,7 @@ import torch
 from llm_bridge.forward import layouts
 from llm_bridge.forward.passes import Logits, read_marks
 from llm_bridge.forward.sites import Sites
+from llm_bridge.forward.state import to_host
 from llm_bridge.loading.models import Model
 from stats.edits import Edit, Site
 from stats.inputs import Inputs
@@ -20,17 +21,19 @@ _ROUNDING_STEPS, _ZERO_EDIT_ROUNDING_STEPS = 16, 4
 _LEAST_EFFECT = 0.5  # as a share of the logits' spread, for a patch that cannot reach them
 
 
-def large_patches(model: Model, sites: Sites, text: Inputs, places: Sequence[Site]) -> list[Edit]:
+def large_patches(
+    model: Model, sites: Sites, text: Inputs, places: Sequence[Site]
+) -> dict[Site, Edit]:
     """For each place, a random change that is as large as the residual stream there. Each has a
     vector for every mark of `text`."""
     wanted = list(dict.fromkeys([*places, *(Site(place.layer) for place in places)]))
     found = read_marks(model, sites, layouts.whole_texts(model, text), wanted, shortcut=False)
-    x = {site: rows.cpu().numpy() for site, rows in zip(wanted, found, strict=True)}
-    rng, edits = np.random.default_rng(0), []
+    x = dict(zip(wanted, map(to_host, found), strict=True))
+    rng, edits = np.random.default_rng(0), {}
     for place in places:
         noise = rng.normal(size=x[place].shape) / np.sqrt(x[place].shape[1])
         sizes = np.linalg.norm(x[Site(place.layer)], axis=1, keepdims=True)
-        edits.append(Edit.swap(place, x[place] + sizes * noise))
+        edits[place] = Edit.swap(place, x[place] + sizes * noise)
     return edits
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from llm_bridge.forward import layouts, passes
 from llm_bridge.forward.sites import Sites
+from llm_bridge.forward.state import input_device, to_host
 from llm_bridge.loading.models import Model
 from stats.edits import EMBEDDING, Edit, Site
 from stats.errors import InputError
@@ -46,8 +47,10 @@ def _gradient(model: Model, sites: Sites, text: Inputs) -> Vectors:
         for module in sites.blocks.modules():
             undo.enter_context(module.register_forward_hook(require_link))
         layout = layouts.whole_texts(model, text)
-        (found,) = passes.mark_gradients(model, sites, layout, [_SITE], lambda x: x.diff().sum())
-    return found.cpu().numpy()
+        nudge: Any = torch.zeros(len(text.ids[0]), width, device=input_device(model))
+        nudged = Edit(_SITE, shift=nudge.requires_grad_())
+        margin = passes.edited_logits(model, sites, layout, [nudged]).diff().sum()
+    return to_host(passes.gradients_of(margin, [nudge])[0])
 
 
 @torch.no_grad()
@@ -58,7 +61,7 @@ def _error(
     shifts = np.concatenate([step * direction for step in (*_STEPS, *-_STEPS)])
     layout = layouts.whole_texts(model, text.take([0] * 2 * len(_STEPS)))
     margins = passes.edited_logits(model, sites, layout, [Edit.steer(_SITE, shifts)]).diff()
-    ahead, behind = margins.cpu().numpy().reshape(2, -1)
+    ahead, behind = to_host(margins).reshape(2, -1)
     slopes = (ahead - behind) / (2 * _STEPS)
     settles = np.abs(np.diff(slopes)) < _TOLERANCE * np.abs(slopes[1:])
     if model.dtype.itemsize == 2 and not (settles[1:] & settles[:-1]).any():

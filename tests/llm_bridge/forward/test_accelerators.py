@@ -81,11 +81,11 @@ def test_a_path_that_applies_half_of_each_patch_is_refused(dtype, share, monkeyp
     model = tiny_model("llama").to(dtype)
     # As in GPT-2, all the logits lie far from zero.
     model.lm_head.bias = nn.Parameter(torch.full((model.lm_head.out_features,), -100, dtype=dtype))
-    right, apply_edit = paths.Paths.shared_prefix, passes.apply_edit
+    right, apply_edit = paths.Paths.shared_prefix, passes.apply_edits
 
     def shared_prefix(self, inputs, edits):
         with monkeypatch.context() as patch:
-            patch.setattr(passes, "apply_edit", lambda x, e: x + share * (apply_edit(x, e) - x))
+            patch.setattr(passes, "apply_edits", lambda x, e: x + share * (apply_edit(x, e) - x))
             return right(self, inputs, edits)
 
     monkeypatch.setattr(paths.Paths, "shared_prefix", shared_prefix)
@@ -108,7 +108,7 @@ def test_flash_attention_is_never_given_a_4d_mask(monkeypatch):
     model.config._attn_implementation = "flash_attention_2"
     prompts, _, vectors = random_case([9], [0])
     hooked = HookedModel(model)
-    list(hooked.logits(Inputs.at_last_tokens(prompts), [Edit.swap(Site(0), vectors[0])] * 2))
+    hooked.logits(Inputs.at_last_tokens(prompts), [Edit.swap(Site(0), vectors[0])] * 2)
     assert "flash_attention_2" in hooked.path.rejected["shared_prefix"]
     assert masks
     assert all(mask is None or mask.ndim == 2 for mask in masks)

@@ -32,9 +32,7 @@ def one_hooked_forward(model, ids, layer=None, vector=None):
 def patch_last_tokens(hooked, prompts, layers, vectors):
     """Each prompt's logits under each patch, and then its clean ones."""
     edits = [Edit.swap(Site(layer), vectors[:, at]) for at, layer in enumerate(layers)]
-    found = dict(hooked.logits(Inputs.at_last_tokens(prompts), [*edits, Edit(Site(0))]))
-    assert sorted(found) == list(range(len(prompts)))
-    return [found[prompt][:, 0] for prompt in range(len(prompts))]
+    return torch.from_numpy(hooked.logits(Inputs.at_last_tokens(prompts), [*edits, ()]))
 
 
 def assert_matches_plain_hooks(model, prompts, layers, vectors):

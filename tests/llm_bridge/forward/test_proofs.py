@@ -116,7 +116,7 @@ def test_experts_without_a_backward_pass_are_named(dtype):
     model = tiny_model("mixtral").to(dtype)
     find_blocks(model)[1].mlp.experts.register_forward_hook(lambda _, __, output: output.detach())
     with pytest.raises(InputError, match="No gradient passes through MixtralExperts"):
-        HookedModel(model).gradients(some_inputs(), [Site(0)])
+        HookedModel(model).grad(some_inputs(), [Edit(Site(0))])
 
 
 @pytest.mark.parametrize("share", [0, 2])
@@ -125,14 +125,14 @@ def test_a_wrong_backward_pass_differs_from_finite_differences(share):
     mlp = find_blocks(model)[1].mlp
     mlp.register_forward_hook(lambda _, __, x: share * x + (1 - share) * x.detach())
     with pytest.raises(InputError, match="differs from finite differences"):
-        HookedModel(model).gradients(some_inputs(), [Site(0)])
+        HookedModel(model).grad(some_inputs(), [Edit(Site(0))])
 
 
 def test_a_compiled_model_and_inference_mode_give_the_plain_results():
     def results(model):
         hooked, edit = HookedModel(model), Edit.steer(Site(1), np.ones(32))
         scores = hooked.run(some_inputs(), [edit]).log_probability
-        return np.r_[scores.ravel(), hooked.gradients_under(some_inputs(), [edit]).ravel()]
+        return np.r_[scores.ravel(), np.ravel(hooked.grad(some_inputs(), [edit]))]
 
     expected = results(tiny_model("llama"))
     compiled = torch.compile(tiny_model("llama"), backend="eager")

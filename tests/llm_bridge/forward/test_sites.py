@@ -167,7 +167,7 @@ def test_zero_changes_nothing_the_parts_add_up_and_gradients_pass(family, dtype,
     with torch.no_grad():
         plain = [plain_pass(model, family, inputs, at, Site(0), lambda x: x) for at in range(4)]
     np.testing.assert_allclose(found[-1], torch.cat(plain).float().cpu(), atol=3 * tolerance)
-    assert all(gradient.any() for gradient in hooked.gradients(inputs, sites).values())
+    assert all(gradient.any() for gradient in hooked.grad(inputs, [tuple(map(Edit, sites))])[0])
     if family != "mamba":
         wanted = [Site(0), Site(1, "attention"), Site(1, "mlp"), Site(1)]
         *terms, after = hooked.read(inputs, wanted).values()
@@ -189,7 +189,8 @@ def test_edits_match_after_a_prefix_and_in_several_calls(family, monkeypatch):
 def test_reads_and_gradients_match_plain_hooks(family, prefix, device):
     model, inputs, sites = tiny_model(family).to(device), some_inputs(prefix), sites_of(family)
     hooked = HookedModel(model)
-    read, gradients = hooked.read(inputs, sites), hooked.gradients(inputs, sites)
+    read, (found,) = hooked.read(inputs, sites), hooked.grad(inputs, [tuple(map(Edit, sites))])
+    gradients = dict(zip(sites, found, strict=True))
     assert all(weights.grad is None and weights.requires_grad for weights in model.parameters())
     for site in sites:
         seen = []
@@ -214,7 +215,7 @@ def test_foils_and_gradients_under_edits_match_plain_hooks(family, device):
     hooked, contrasted = HookedModel(model), replace(inputs, foils=rivals.answers)
     shift = np.random.default_rng(0).normal(size=(7, 32))
     edits = [Edit.steer(site, shift) for site in (Site(1), Site(0, "mlp"), Site(0))]
-    scores, gradients = hooked.run(contrasted, edits), hooked.gradients_under(contrasted, edits)
+    scores, gradients = hooked.run(contrasted, edits), hooked.grad(contrasted, edits)
     for at, edit in enumerate(edits):
         moved, margins = torch.tensor(shift, device=device, requires_grad=True), []
         for text in range(len(inputs)):
@@ -230,7 +231,7 @@ def test_foils_and_gradients_under_edits_match_plain_hooks(family, device):
         expected.sum().backward(inputs=[moved])
         np.testing.assert_allclose(scores.log_probability[at], expected.detach().cpu(), atol=1e-3)
         assert scores.correct[at].tolist() == (expected > 0).tolist()
-        np.testing.assert_allclose(gradients[at], moved.grad.cpu(), atol=1e-3)
+        np.testing.assert_allclose(gradients[at][0], moved.grad.cpu(), atol=1e-3)
 
 
 def test_what_lies_below_an_edit_or_before_its_mark_runs_once():

@@ -14,7 +14,7 @@ from experiments.language_models.loading import Loading
 from llm_bridge.loading.models import find_blocks
 from llm_bridge.model import HookedModel
 from stats import InputError
-from stats.edits import Site
+from stats.edits import Edit, Site
 from stats.inputs import Inputs
 from tests.llm_bridge.forward.test_patching import assert_matches_plain_hooks, random_case
 from tests.tiny_models import tiny_model
@@ -102,7 +102,7 @@ def test_rows_after_the_text_are_refused_by_name(tokenizer):
 @pytest.mark.filterwarnings("ignore:.*(autograd kernel|TypedStorage|quantized tensor)")
 def test_a_model_without_gradients_is_refused_where_they_are_needed():
     with pytest.raises(InputError, match="No gradient passes"):
-        HookedModel(with_int8_layers()).gradients(Inputs([[5, 6, 7]], [[1]], [[8]]), [Site(0)])
+        HookedModel(with_int8_layers()).grad(Inputs([[5, 6, 7]], [[1]], [[8]]), [Edit(Site(0))])
 
 
 @pytest.mark.filterwarnings("ignore:.*(TypedStorage|quantized tensor)")

@@ -74,14 +74,14 @@ def matrices_saved(model):
     """How many numbers a backward pass keeps in float32 tensors of the weights' shapes."""
     hooked, text, saved = HookedModel(model), some_inputs().take([0]), []
     shapes = {shape for at in model.parameters() for shape in (at.shape, at.shape[::-1])}
-    hooked.gradients(text, [Site(EMBEDDING)])  # which also proves them
+    hooked.grad(text, [Edit(Site(EMBEDDING))])  # which also proves them
 
     def pack(x):
         saved.append(x.numel() * (x.ndim == 2 and x.shape in shapes and x.dtype == torch.float32))
         return x
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
-        (gradient,) = hooked.gradients(text, [Site(EMBEDDING)]).values()
+        ((gradient,),) = hooked.grad(text, [Edit(Site(EMBEDDING))])
     return sum(saved), gradient
 
 
