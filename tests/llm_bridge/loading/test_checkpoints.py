@@ -18,7 +18,7 @@ from jax_rasp.runtime import devices
 from llm_bridge.loading.models import build_untrained
 from llm_bridge.model import HookedModel
 from stats import InputError
-from stats.edits import EMBEDDING, Site
+from stats.edits import EMBEDDING, Edit, Site
 from tests.llm_bridge.forward.test_sites import some_inputs
 from tests.manual import DOCS
 from tests.tiny_models import save_adapter, save_tiny, tiny_model
