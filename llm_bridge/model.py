@@ -65,9 +65,10 @@ def _gather(
         waiting.append(values)
         left -= len(texts)
         if not left or sum(map(torch.numel, waiting)) >= _VALUES_ON_DEVICE:
+            arrived = to_host(torch.cat(waiting))
             if not found.size:
-                found = np.empty((starts[-1], *values.shape[1:]), np.float32)
-            found[np.concatenate(rows)] = to_host(torch.cat(waiting))
+                found = np.empty((starts[-1], *arrived.shape[1:]), arrived.dtype)
+            found[np.concatenate(rows)] = arrived
             rows, waiting = [], []
     return found
 
@@ -217,7 +218,7 @@ class HookedModel:
             logits = torch.cat(parts) if len(parts) > 1 else parts[0]
             if (np.diff(restore) < 0).any():
                 logits = logits[_on_device(restore, logits)]
-            return torch.stack([reduce(of_answer) for of_answer in logits.unbind(1)]).float()
+            return torch.stack([reduce(of_answer) for of_answer in logits.unbind(1)])
 
         return _gather(self._intervene(inputs, interventions, work), inputs.answer_starts)
 
@@ -284,7 +285,8 @@ class HookedModel:
         """The activations at the marks, as float32. `on_progress` is told of finished texts."""
         sites = list(dict.fromkeys(sites))
         self._parts.require(sites)
-        is_safe, widths = self.may_batch(inputs), []
+        is_safe = self.may_batch(inputs)
+        widths: list[int] = []
         if not is_safe:
             self.recall.forget()
         recalls = self.recall.holds(inputs)

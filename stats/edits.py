@@ -146,3 +146,13 @@ def edits_of(intervention: Intervention) -> tuple[Edit, ...]:
 
 def at_marks(intervention: Intervention, marks: Int[np.ndarray, " chosen"]) -> tuple[Edit, ...]:
     return tuple(edit.at_marks(marks) for edit in edits_of(intervention))
+
+
+def change_of(
+    intervention: Intervention, x: Float[np.ndarray, "mark width"]
+) -> Float[np.ndarray, "mark width"]:
+    """What an intervention at one site adds to the activations there."""
+    changed = x
+    for edit in edits_of(intervention):
+        changed = edit.apply(changed)
+    return changed - x

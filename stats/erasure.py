@@ -102,6 +102,11 @@ class Eraser:
     write: Float[np.ndarray, "k width"]
     mean: Float[np.ndarray, " width"]
 
+    @classmethod
+    def along(cls, basis: Float[np.ndarray, "k width"], mean: np.ndarray | None = None) -> "Eraser":
+        """Sets the part in an orthonormal basis to that of `mean`, or else to zero."""
+        return cls(basis, basis, np.zeros(basis.shape[1]) if mean is None else mean)
+
     @property
     def rank(self) -> int:
         return len(self.read)
@@ -148,14 +153,19 @@ def leace(x: ArrayLike, labels: Labels) -> Eraser:
     [[1.0, 1.0], [1.0, -1.0], [1.0, 1.0], [1.0, -1.0]]
     """
     given = as_numpy(x, "x")
+    return eraser_of(given, one_hot(encode_classes(labels, len(as_matrix(given)))))
+
+
+def eraser_of(given: np.ndarray, features: Float[np.ndarray, "row feature"]) -> Eraser:
+    """LEACE for any features of the rows: no linear function of x then correlates with them."""
     centred, mean = centre(as_matrix(given))
-    members = one_hot(encode_classes(labels, len(centred)))
     if not centred.any():
         return Eraser(centred[:0], centred[:0], mean)
     singular, axes = _axes_to_whiten(given, centred)
     spread = singular[:, None] / np.sqrt(len(centred) - 1)
     # Centred labels leave no room for rounding to add a direction to the labels − 1 that exist.
-    contrasts = (members - members.mean(axis=0)) / np.sqrt(members.sum(axis=0) * len(centred))
+    sizes = np.sqrt((features**2).sum(axis=0) * len(centred))
+    contrasts = (features - features.mean(axis=0)) / sizes
     cross = contrasts.T @ (centred @ (axes / spread).T)
     _, correlations, directions = np.linalg.svd(cross, full_matrices=False)
     directions = directions[correlations > 1e-8]

@@ -3,7 +3,7 @@
 from itertools import combinations
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int, Shaped
 
 from stats.checks import encode
 
@@ -33,7 +33,7 @@ def lookup(keys: Codes, labels: Codes, new_keys: Codes) -> Codes:
 
 
 def balanced_accuracy(
-    right: Bool[np.ndarray, "*probe row"], labels: Codes
+    right: Shaped[np.ndarray, "*probe row"], labels: Codes
 ) -> Float[np.ndarray, "*probe"]:
     """The mean over labels of the share of their rows that are right."""
     codes = encode(labels, len(labels))

@@ -29,7 +29,7 @@ _MEAN_ROUNDING = 1e-14  # of a mean, as a share of the values that it is taken o
 
 
 @dataclass(frozen=True)
-class Subspace:
+class Components:
     """Principal directions through a mean, in order of falling variance."""
 
     basis: Basis
@@ -52,7 +52,7 @@ def fix_signs(basis: Basis) -> Basis:
 
 def _principal_axes(
     points: Matrix, k: int | None, what: str, noise: float = 0, most: int | None = None
-) -> Subspace:
+) -> Components:
     """A direction whose singular value is not above `noise` does not count toward the rank."""
     centred, mean = centre(points)
     require_measurable(np.maximum(centred.max(), -centred.min()), "x")
@@ -67,10 +67,10 @@ def _principal_axes(
     singular, axes = refined(centred, singular, axes, k)
     squares = singular**2
     variance, explained = squares[:k] / (len(points) - 1), squares[:k] / squares.sum()
-    return Subspace(fix_signs(axes[:k]), mean, variance, explained)
+    return Components(fix_signs(axes[:k]), mean, variance, explained)
 
 
-def pca(x: ArrayLike, k: int | None = None) -> Subspace:
+def pca(x: ArrayLike, k: int | None = None) -> Components:
     """The `k` directions of most variance; by default, all with over 10⁻⁷ of the first's spread."""
     return _principal_axes(as_matrix(x), k, "rows")
 
@@ -80,7 +80,7 @@ def leading_axes(x: ArrayLike, most: int) -> Basis:
     return _principal_axes(as_matrix(x), None, "rows", most=most).basis
 
 
-def centroid_pca(x: ArrayLike, labels: Labels, k: int | None = None) -> Subspace:
+def centroid_pca(x: ArrayLike, labels: Labels, k: int | None = None) -> Components:
     """The top `k` principal directions of the labels' mean vectors (Yuan and Su's FARS).
 
     Each label weighs the same, whatever its number of rows. `k` is at most labels − 1.

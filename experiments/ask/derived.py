@@ -7,11 +7,12 @@ from pathlib import Path
 import pandas as pd
 
 from experiments.ask.method.learned import overreaching
+from experiments.ask.method.site_checks import site_name
 from experiments.ask.method.transfer import judge_transfer
-from experiments.ask.method.verdicts import Context, judge_places, site_name
+from experiments.ask.method.verdicts import Context, judge_places
 from experiments.ask.report.sections import PRESENTATION
 from experiments.method.findings import Findings
-from experiments.method.verdicts import UNABLE
+from experiments.method.verdicts import UNABLE, untested
 from experiments.method.vocabulary import USED
 from experiments.run_folder.files import where
 from experiments.run_folder.folder import RunFolder
@@ -27,15 +28,16 @@ def _joined(run: RunFolder, stages: Sequence[str], table: str) -> pd.DataFrame:
 
 
 def _context(run: RunFolder, behaviour: pd.DataFrame | None, checks: pd.DataFrame) -> Context:
-    untested, is_headless = None, run.finished.get("behaviour", {}).get("outputs") == {}
+    verdict, is_headless = None, run.finished.get("behaviour", {}).get("outputs") == {}
     if behaviour is None:
-        untested = "the model has no head" if is_headless else "the table has no answers"
+        why = "the model has no head" if is_headless else "the table has no answers"
+        verdict = untested("untested", why)
     elif not behaviour["can_do_task"].all():
-        untested = UNABLE
+        verdict = UNABLE
     elif "use" not in set(checks["role"]) and set(checks["position"]) != {"mean"}:
-        untested = "too few rows have a source"
+        verdict = untested("untested", "too few rows have a source")
     details = run.finished["examples"]["details"]
-    return Context(untested, details["held_out"], details["not_held_out"])
+    return Context(verdict, details["held_out"], details["not_held_out"])
 
 
 def _with_overreach(verdicts: pd.DataFrame, sites: pd.DataFrame) -> pd.DataFrame:
@@ -61,7 +63,7 @@ def _by_value(run: RunFolder, column: str, stages: Sequence[str]) -> Findings:
     for value, rows in checks.groupby("within"):
         own = where(behaviour, within=value) if len(behaviour) else None
         contexts[value] = _context(run, own, rows)
-    verdicts = judge_places(checks, ["within", "position", "part"], contexts)
+    verdicts = judge_places(checks, ["within", "position", "part"], contexts.__getitem__)
     verdicts.insert(0, "across", column)
     tables = {"value_verdicts": verdicts, "value_checks": checks, "value_behaviour": behaviour}
     return Findings(tables | {"transfer": judge_transfer(_joined(run, stages, "transfer"))})
@@ -87,7 +89,7 @@ def derive_tables(run: RunFolder) -> Findings:
     sites["estimated"] = sites["estimated"].eq(True)
     was_scored = stages.get("behaviour", {}).get("outputs")
     context = _context(run, run.table("behaviour") if was_scored else None, checks)
-    verdicts = _with_overreach(judge_places(checks, ["position", "part"], context), sites)
+    verdicts = _with_overreach(judge_places(checks, ["position", "part"], lambda _: context), sites)
     positions = pd.DataFrame(
         {"position": stages[name]["settings"]["position"], **stages[name]["details"]}
         for name in names

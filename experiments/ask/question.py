@@ -9,13 +9,15 @@ import numpy as np
 import pandas as pd
 
 from experiments.ask.method.choices import Choices
-from experiments.ask.method.design import BySite, Codes, Design
-from experiments.ask.method.rivals import Rival
 from experiments.ask.method.shifts import Place
 from experiments.ask.method.use import origin_sites
 from experiments.language_models.joining import Answered
 from experiments.language_models.language_model import ModelSource
 from experiments.language_models.loading import Layers, choose_layers, evenly_spaced
+from experiments.method.correlates import Rival
+from experiments.method.examples import Codes
+from experiments.method.model import BySite
+from experiments.method.pairs import PairedExamples
 from experiments.tables.across import Across, read_across
 from experiments.tables.audit import audit_table
 from experiments.tables.positions import (
@@ -48,7 +50,7 @@ class StudyTable:
     """All that is known without a model."""
 
     texts: LabelledTexts
-    design: Design
+    design: PairedExamples
     grouping: Grouping
     foils: list[str] | None
     rivals: Sequence[Rival]
@@ -57,7 +59,7 @@ class StudyTable:
     audit: pd.DataFrame
     across: Across | None = None
 
-    def rivals_in(self, design: Design) -> Sequence[Rival]:
+    def rivals_in(self, design: PairedExamples) -> Sequence[Rival]:
         """`design` is the whole one, or that within a value of --across."""
         return find_rivals(self.texts, design, self.foils, self.position_names)
 
@@ -113,7 +115,7 @@ class Question:
         assert self.choices
         there = replace(self.choices, positions=np.concatenate(self.positions[position]))
         is_stated = not {"foil", "pair"}.isdisjoint(self.table.texts.table)
-        return Place(model, there, x, self.table.rivals_in, model.depth - 1, is_stated)
+        return Place(model, there, x, self.table.rivals_in, is_stated)
 
 
 def read_study_table(

@@ -10,8 +10,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 
-from experiments.ask.method.design import BySite
-from experiments.method.model import Model
+from experiments.method.model import BySite, Model
 from experiments.tables.positions import MEAN, Positions, on_first_token
 from stats.edits import Site
 from stats.errors import InputError

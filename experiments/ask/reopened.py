@@ -8,13 +8,15 @@ import numpy as np
 import pandas as pd
 
 from experiments.ask.method.choices import Choices
-from experiments.ask.method.design import SPLIT_NAMES, BySite, Design
 from experiments.ask.question import make_choices
 from experiments.ask.reading import read_positions
 from experiments.ask.saved import label_codes
 from experiments.ask.stages import position_digest, token_digest
 from experiments.language_models.language_model import ModelSource, source_of_stage
 from experiments.language_models.loading import Loading
+from experiments.method.examples import SPLIT_NAMES
+from experiments.method.model import BySite
+from experiments.method.pairs import PairedExamples
 from experiments.run_folder.files import USER_COLUMN
 from experiments.run_folder.folder import RunFolder
 from experiments.tables.positions import Positions, find_positions, quoted_ends
@@ -54,9 +56,9 @@ class AskedRun:
         return (layer + 1) / self._depth
 
     @cached_property
-    def design(self) -> Design:
+    def design(self) -> PairedExamples:
         examples, rows = self.examples, pd.Index(self.examples["row"])
-        return Design(
+        return PairedExamples(
             labels=label_codes(self.run)[0],
             groups=examples["unit_of_resampling"].to_numpy(),
             splits=pd.Index(SPLIT_NAMES).get_indexer(examples["split"]),

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from experiments.ask.method.design import Codes
-from experiments.ask.method.subspaces import LabelSubspace
 from experiments.language_models.steering import FoundSubspace
+from experiments.method.examples import Codes
+from experiments.method.fit import LabelSubspace
 from experiments.run_folder.folder import RunFolder, unique_slug
 from stats.edits import Site
 from stats.errors import InputError

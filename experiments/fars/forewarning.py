@@ -5,7 +5,7 @@ import pandas as pd
 from experiments.console import note
 from experiments.fars.design import Design
 from experiments.fars.geometry.spelling import best_spelling, confounds, spelling_scores
-from experiments.fars.verdicts import FEWEST_CONCEPTS
+from experiments.method.checks import FEWEST_UNITS
 from experiments.report.wording import counted
 
 _ADVICE = (
@@ -36,10 +36,10 @@ def what_spelling_does(scores: pd.DataFrame) -> list[str]:
 
 def too_few_concepts(design: Design) -> list[str]:
     count = len(design.concepts if design.why_no_controls else design.core[0].concepts)
-    if count >= FEWEST_CONCEPTS:
+    if count >= FEWEST_UNITS:
         return []
     return [
-        f"A verdict here needs {FEWEST_CONCEPTS} concepts, and these stimuli have "
+        f"A verdict here needs {FEWEST_UNITS} concepts, and these stimuli have "
         f"{counted(count, 'concept')} to test. For a variable with few labels, use subspan ask."
     ]
 

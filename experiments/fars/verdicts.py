@@ -1,7 +1,7 @@
 """The tables of verdicts: on each claim, on each form, and the checks behind them."""
 
 from collections.abc import Sequence
-from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -12,18 +12,41 @@ from experiments.fars.geometry.spelling import confounds
 from experiments.fars.published import published
 from experiments.fars.settings import Settings
 from experiments.method.checks import (
+    FEWEST_UNITS,
     Check,
-    CheckResult,
     Evidence,
-    run_check,
+    check_table,
     unit_interval,
-    verdict,
 )
 from experiments.method.findings import Findings
-from experiments.method.vocabulary import CONFOUNDED, INCONCLUSIVE, NOT_SUPPORTED, NOT_TESTED, RULES
+from experiments.method.verdicts import Verdict, judge
+from experiments.method.vocabulary import (
+    CONFOUNDED,
+    INCONCLUSIVE,
+    NOT_SUPPORTED,
+    NOT_TESTED,
+    RULES,
+    SUPPORTED,
+)
 
-# With four concepts, the smallest p that flipping their signs can give is 1/16.
-FEWEST_CONCEPTS = 5
+RULE = (
+    "A claim is supported when every one of its checks has a one-sided p of at most 0.05, and a "
+    "margin that is large enough to matter and whose 95% interval lies above zero. It is not "
+    "supported when a check's whole interval lies below the smallest margin that would matter. "
+    "Otherwise it is inconclusive. The error rate is 5% a claim."
+)
+_CONFOUNDED = Verdict(CONFOUNDED, "spelling")
+_CHECK_COLUMNS = [
+    "claim",
+    "against",
+    "baseline",
+    "margin",
+    "low",
+    "high",
+    "p",
+    "smallest",
+    "passed",
+]
 _SPELLING = {True: "beats chance", False: "at chance", None: "not scored"}
 
 Row = dict[str, Any]
@@ -40,19 +63,22 @@ def _is_testable(claim: Claim, evidence: Evidence, confounded: bool | None) -> b
     return claim.measure in evidence and (not absent or is_excused)
 
 
-def _verdict(results: Sequence[CheckResult], evidence: Evidence, settings: Settings) -> str:
+def _verdict(claim: Claim, checks: pd.DataFrame, evidence: Evidence, settings: Settings) -> Verdict:
     """A mean over layers dilutes an effect that only a few have. So a claim is denied only if its
     best layer denies it too. That layer is picked by its result, and can support nothing."""
-    if (found := verdict(results)) != NOT_SUPPORTED:
-        return found
     at_best = dict(evidence) | {
         name.removeprefix(BEST_LAYER): measure
         for name, measure in evidence.items()
         if name.startswith(BEST_LAYER)
     }
-    rerun = partial(run_check, evidence=at_best, resamples=settings.resamples, seed=settings.seed)
-    again = [rerun(result.check) for result in results if result.refutes]
-    return NOT_SUPPORTED if verdict(again) == NOT_SUPPORTED else INCONCLUSIVE
+    present = [check for check in claim.checks if check.can_run(evidence)]
+    denying = list(compress(present, checks["high"] < checks["smallest"]))
+    return judge(
+        checks,
+        Verdict(INCONCLUSIVE, "not_shown"),
+        Verdict(NOT_SUPPORTED, "refuted"),
+        refuting=check_table(denying, at_best, settings.seed, settings.resamples),
+    ) or Verdict(SUPPORTED, "supported")
 
 
 def _test(
@@ -60,40 +86,29 @@ def _test(
 ) -> tuple[Row, Sequence[Row]]:
     """The claim's controlled value and verdict, and a row for each check."""
     row: Row = dict.fromkeys(("value", "low", "high", "null", "p"), np.nan)
-    row |= {"verdict": NOT_TESTED, "not_shown_to_beat": ""}
+    row |= {"verdict": NOT_TESTED, "not_shown_to_beat": "", "cause": "untested"}
     if not _is_testable(claim, evidence, confounded):
         return row, []
     resamples, seed, values = settings.resamples, settings.seed, evidence[claim.measure].values
-    present = [check for check in claim.checks if check.can_run(evidence)]
-    results = [run_check(check, evidence, resamples=resamples, seed=seed) for check in present]
+    checks = check_table(claim.checks, evidence, seed, resamples)
     interval = unit_interval(values, resamples=resamples, seed=seed)
     low, high = np.clip([interval.low, interval.high], *claim.bounds)
     row |= {"value": interval.estimate, "low": low, "high": high}
-    if present[0].measure == claim.measure:
-        row["null"] = results[0].baseline
-    if len(values) < FEWEST_CONCEPTS:
-        return row, []
-    failed = [result.check.label for result in results if not result.passed]
-    failed += [f"{check.label} (not run)" for check in claim.checks if check not in present]
-    row |= {
-        "p": max(result.p for result in results),
-        "verdict": CONFOUNDED if confounded else _verdict(results, evidence, settings),
-        "not_shown_to_beat": "; ".join(failed),
-    }
-    checks = [
-        {
-            "claim": claim.name,
-            "against": result.check.label,
-            **result.columns,
-            "smallest": result.check.smallest,
-            "passed": result.passed,
-        }
-        for result in results
+    if checks["measure"].iloc[0] == claim.measure:
+        row["null"] = checks["baseline"].iloc[0]
+    if len(values) < FEWEST_UNITS:
+        return row | {"cause": "too_few"}, []
+    failed = checks.loc[~checks["passed"], "check"].tolist()
+    failed += [f"{check.label} (not run)" for check in claim.checks if not check.can_run(evidence)]
+    word, cause, _ = _CONFOUNDED if confounded else _verdict(claim, checks, evidence, settings)
+    row |= {"p": checks["p"].max(), "verdict": word, "cause": cause}
+    checks = checks.assign(claim=claim.name, against=checks["check"])[
+        [*_CHECK_COLUMNS, "measure", "rival"]
     ]
-    return row, checks
+    return row | {"not_shown_to_beat": "; ".join(failed)}, checks.to_dict("records")
 
 
-def judge(
+def judge_claims(
     evidence: Evidence,
     model: str,
     settings: Settings,

@@ -1,4 +1,4 @@
-"""One rule that turns measurements and their controls into a verdict on a claim.
+"""Hold measurements against their controls.
 
 A measure is one value for each independent unit, usually a concept, whose mean is the estimate.
 A check passes when the measure beats its null or a rival measure, unit by unit.
@@ -6,22 +6,18 @@ A check passes when the measure beats its null or a rival measure, unit by unit.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 
-from experiments.method.vocabulary import INCONCLUSIVE, NOT_SUPPORTED, NOT_TESTED, SUPPORTED
 from stats.inference import Interval, bootstrap_ci, sign_flip_p
 
 ALPHA = 0.05
-RULE = (
-    "A claim is supported when every one of its checks has a one-sided p of at most 0.05, and a "
-    "margin that is large enough to matter and whose 95% interval lies above zero. It is not "
-    "supported when a check's whole interval lies below the smallest margin that would matter. "
-    "Otherwise it is inconclusive. The error rate is 5% a claim."
-)
+RESAMPLES = 2000
+FEWEST_UNITS = 5  # with fewer, no test that flips their signs can reach p ≤ 0.05
 
 
 @dataclass(frozen=True)
@@ -69,7 +65,11 @@ def read_evidence(table: pd.DataFrame) -> Evidence:
 
 
 def unit_interval(
-    values: ArrayLike, sizes: Int[np.ndarray, " unit"] | None = None, *, resamples: int, seed: int
+    values: ArrayLike,
+    sizes: Int[np.ndarray, " unit"] | None = None,
+    *,
+    resamples: int = RESAMPLES,
+    seed: int,
 ) -> Interval:
     """One unit has no interval. With `sizes`, the values are from `by_unit`, and each resample is
     a mean over its own tokens, which cannot leave their range."""
@@ -84,6 +84,7 @@ def unit_interval(
 @dataclass(frozen=True)
 class Check:
     label: str
+    """For a reader. The code finds a check by its measure and rival."""
     measure: str
     rival: str | None = None
     """Another measure over the same units; None for the measure's own null."""
@@ -94,43 +95,51 @@ class Check:
         return self.measure in evidence and (self.rival is None or self.rival in evidence)
 
 
-@dataclass(frozen=True)
-class CheckResult:
-    check: Check
+class CheckResult(NamedTuple):
+    """A row of any study's table of checks."""
+
+    check: str
+    measure: str
+    rival: str | None
+    value: float
     baseline: float
-    margin: Interval
+    margin: float
+    low: float
+    high: float
     p: float
-
-    @property
-    def passed(self) -> bool:
-        matters = self.margin.estimate >= self.check.smallest
-        return self.p <= ALPHA and self.margin.low > 0 and matters
-
-    @property
-    def refutes(self) -> bool:
-        return self.margin.high < self.check.smallest
-
-    @property
-    def columns(self) -> dict[str, float]:
-        """As both studies' tables of checks have them."""
-        margin = {"margin": self.margin.estimate, "low": self.margin.low, "high": self.margin.high}
-        return {"baseline": self.baseline, **margin, "p": self.p}
+    passed: bool
+    smallest: float
 
 
-def run_check(check: Check, evidence: Evidence, *, resamples: int, seed: int) -> CheckResult:
+def run_check(
+    check: Check, evidence: Evidence, *, resamples: int = RESAMPLES, seed: int
+) -> CheckResult:
     measure = evidence[check.measure]
     baseline = np.asarray(evidence[check.rival].values if check.rival else measure.null)
     margins = measure.values - baseline
-    p = np.fmax(sign_flip_p(margins, permutations=resamples, seed=seed), measure.p)
+    p = float(np.fmax(sign_flip_p(margins, permutations=resamples, seed=seed), measure.p))
     margin = unit_interval(
         margins, measure.sizes if check.rival else None, resamples=resamples, seed=seed
     )
-    return CheckResult(check, float(baseline.mean()), margin, float(p))
+    return CheckResult(
+        check.label,
+        check.measure,
+        check.rival,
+        value=measure.estimate,
+        baseline=float(baseline.mean()),
+        margin=margin.estimate,
+        low=margin.low,
+        high=margin.high,
+        p=p,
+        passed=bool(p <= ALPHA and margin.low > 0 and margin.estimate >= check.smallest),
+        smallest=check.smallest,
+    )
 
 
-def verdict(results: Sequence[CheckResult]) -> str:
-    if not results:
-        return NOT_TESTED
-    if all(result.passed for result in results):
-        return SUPPORTED
-    return NOT_SUPPORTED if any(result.refutes for result in results) else INCONCLUSIVE
+def check_table(
+    checks: Sequence[Check], evidence: Evidence, seed: int, resamples: int = RESAMPLES
+) -> pd.DataFrame:
+    """A row for each check that the evidence allows."""
+    possible = [check for check in checks if check.can_run(evidence)]
+    rows = [run_check(check, evidence, resamples=resamples, seed=seed) for check in possible]
+    return pd.DataFrame(rows, columns=CheckResult._fields)

@@ -1,92 +1,68 @@
-"""The erasures of one variable at one layer, and the random ones that they are held against."""
+"""The random changes that a swap or an erasure is held against."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
-from experiments.method.examples import EVERYWHERE
-from stats.erasure import Eraser, edited, leace
+from stats.checks import Matrix
+from stats.edits import Edit, Site
+from stats.erasure import Eraser, edited, eraser_of
 from stats.subspace import Basis, random_basis, variance_matched_bases
-
-
-@dataclass(frozen=True)
-class Effort:
-    """How many subspaces are tried. Each costs a pass of the model."""
-
-    rank_step: int = 2
-    """A subspace is also cut to the powers of this."""
-    cut_draws: int = 10
-    """The random erasures beside each cut one."""
-    pairs_a_step: int = 32
-    """In the search for a subspace to swap."""
-
-    def ranks(self, whole: int) -> list[int]:
-        """The powers of `rank_step` below a subspace's rank, and that rank."""
-        powers = range(whole.bit_length() + 1)
-        return sorted({whole, *(min(self.rank_step**power, whole) for power in powers)} - {0})
-
-
-class Erasure(NamedTuple):
-    eraser: Eraser
-    place: str
-    """The positions to which it applies."""
-
-    def top(self, rank: int) -> "Erasure":
-        return self._replace(eraser=self.eraser.top(rank))
-
-
-def papers_projection(basis: Basis) -> Erasure:
-    return Erasure(Eraser(basis, basis, np.zeros(basis.shape[1])), EVERYWHERE)
+from stats.variables import Variable
 
 
 def random_bases(rank: int, width: int, count: int, seed: Sequence[int]) -> list[Basis]:
-    rng = np.random.default_rng([*seed, rank])
+    rng = np.random.default_rng(seed)
     return [random_basis(rank, width, seed=rng) for _ in range(count)]
 
 
-class Erasers:
-    """Erasures that keep the mean of some activations, at the `place` where those were read."""
+def as_large_as(site: Site, change: Matrix, directions: Float[np.ndarray, "row width"]) -> Edit:
+    """Moves each row along its direction, by as much as its `change` would."""
+    sizes, lengths = (np.linalg.norm(each, axis=1, keepdims=True) for each in (change, directions))
+    return Edit.steer(site, directions * sizes / np.maximum(lengths, 1e-30))
 
-    def __init__(self, x: Float[np.ndarray, "row width"], place: str, seed: int) -> None:
-        self._x, self._place, self._seed, self.width = x, place, seed, x.shape[1]
+
+class Erasers:
+    """Erasers that keep the mean of some activations."""
+
+    def __init__(self, x: Float[np.ndarray, "row width"], variable: Variable, seed: int) -> None:
+        self._x, self._variable, self._seed, self.width = x, variable, seed, x.shape[1]
         self._mean = x.mean(axis=0, dtype=np.float64)
         # Few rows with the covariance of x, up to scale: matching variance needs no more.
         triangle = np.asarray(np.linalg.qr(x - self._mean, mode="r"))
         self._spread = np.vstack([triangle, -triangle])
 
-    def mean_kept(self, basis: Basis) -> Erasure:
-        return Erasure(Eraser(basis, basis, self._mean), self._place)
+    def mean_kept(self, basis: Basis) -> Eraser:
+        return Eraser.along(basis, self._mean)
 
-    def leace(self, labels: np.ndarray) -> Erasure:
-        return Erasure(leace(self._x, labels), self._place)
+    def leace(self, labels: np.ndarray) -> Eraser:
+        return eraser_of(self._x, self._variable.encode(labels))
 
-    def _squared_change(self, erasure: Erasure) -> float:
+    def _squared_change(self, eraser: Eraser) -> float:
         """Its mean over the rows that stand for the activations."""
-        eraser, x = erasure.eraser, self._spread
+        x = self._spread
         change = edited(x, eraser.read, eraser.write, np.zeros(self.width)) - x
         return float((change**2).sum() / len(x))
 
-    def variance_matched(self, erasure: Erasure, count: int, stream: int) -> list[Erasure]:
-        """Random subspaces whose erasure changes the activations as much as `erasure` does.
+    def variance_matched(self, eraser: Eraser, count: int, stream: int) -> list[Eraser]:
+        """Random subspaces whose erasure changes the activations as much as `eraser` does.
 
         Where there is room, the draws avoid the subspace that it writes in: if that held the most
         variance, every match would be the subspace itself.
         """
-        written = np.linalg.qr(erasure.eraser.write.T)[0].T
+        written = np.linalg.qr(eraser.write.T)[0].T
         bases = variance_matched_bases(
             self._spread,
             written,
             count,
             seed=np.random.default_rng([self._seed, stream]),
             outside=len(written) <= self.width / 4,
-            target=self._squared_change(erasure),
+            target=self._squared_change(eraser),
         )
         return [self.mean_kept(basis) for basis in bases]
 
-    def variance_removed(self, erasure: Erasure) -> float:
+    def variance_removed(self, eraser: Eraser) -> float:
         """The variance of the change, as a share of the layer's."""
         total = (self._spread**2).sum() / len(self._spread)
-        return self._squared_change(erasure) / max(float(total), 1e-300)
+        return self._squared_change(eraser) / max(float(total), 1e-300)

@@ -1,120 +1,67 @@
-"""Labelled inputs, as the method takes them. They know nothing of where they came from."""
+"""Labelled places in texts. They know nothing of where they came from, nor of any model."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache
-from typing import NamedTuple
+from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
-import pandas as pd
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 
-from experiments.method.model import Model
-from stats.edits import Site
-from stats.inputs import Inputs, Scores
-from stats.lookup import trivial_by
+from experiments.method.checks import Measure, by_unit, unit_interval
+from stats.inference import Interval
+from stats.variables import CATEGORY, Variable
 
-Column = Int[np.ndarray, " example"]
+FIT, VALIDATION, TEST, LONGER = range(4)
+"""`LONGER` holds texts that are longer than any in the fit. They are scored apart."""
+SPLIT_NAMES = ("fit", "validation", "test")
+NO_SPLIT = -1
 
-EVERYWHERE = "everywhere"
-
-
-def all_correct(
-    scores: Scores, owners: Int[np.ndarray, " answer"], count: int
-) -> Bool[np.ndarray, "edit owner"]:
-    """Whether all the answer tokens of each text or outcome are right. Greedy decoding would then
-    write them, so one pass stands in for generation."""
-    return np.stack([np.bincount(owners, ~right, count) == 0 for right in scores.correct])
+Codes = Int[np.ndarray, " row"]
+Rows = Int[np.ndarray, " chosen"]
 
 
 @dataclass(frozen=True)
 class Examples:
-    """Marked positions, each with the value of one or more variables."""
+    """Subspaces are fitted on one split, sites are chosen on another, and a third tests them."""
 
-    inputs: Inputs
-    marks: Column
-    """Which of the inputs' marks each example is."""
-    labels: Mapping[str, Column]
-    """By variable."""
-    keys: Mapping[str, Column]
-    """What else is known of each example without a model, such as its token."""
-    positions: pd.DataFrame
-    """Where each example lies in its text, in the columns by which accuracy is broken down."""
-    units: Column
-    """Examples of one unit stay on one side of every split, and are resampled together."""
-    longer: Bool[np.ndarray, " example"]
-    """Those from longer texts than any in the fit. They are scored apart."""
-    guesses: Mapping[str, Mapping[str, Column]]
-    """For scored examples, by variable: what `majority` and any lookups guess without a model."""
+    labels: Codes
+    groups: Codes
+    """The rows of a group lie in one split, and are resampled together."""
+    splits: Codes
+    _: KW_ONLY
+    seed: int = 0
+    variable: Variable = CATEGORY
 
+    def rows(self, split: int) -> Rows:
+        return np.flatnonzero(self.splits == split)
 
-@dataclass(frozen=True)
-class Sample:
-    """The examples at one set of positions, for a fit and for its test."""
+    @property
+    def all_rows(self) -> Rows:
+        return np.flatnonzero(self.splits != NO_SPLIT)
 
-    place: str
-    """The name of those positions."""
-    fit: Examples
-    test: Examples
-    shuffled: Callable[[str, int], Column]
-    """A variable's labels for the fit, under each numbered shuffle."""
-    markers: Sequence[int]
-    """The values, such as EOS, that mark a place in a sequence and are no item of it."""
+    @property
+    def learning_rows(self) -> Rows:
+        """All that a test may learn from."""
+        return np.flatnonzero(np.isin(self.splits, (FIT, VALIDATION)))
 
-    def is_trivial(self, name: str) -> bool:
-        inside, labels = ~self.test.longer, self.test.labels[name]
-        guesses = self.test.guesses[name]
-        return bool(trivial_by({key: (guesses[key] == labels)[inside].mean() for key in guesses}))
+    def mean_over(self, values: Float[np.ndarray, " chosen"], rows: Rows) -> Measure:
+        """As a value for each group. Its null is zero."""
+        return Measure(by_unit(values, self.groups[rows]).values, null=0.0)
 
+    def interval(self, measure: Measure) -> Interval:
+        return unit_interval(measure.values, measure.sizes, seed=self.seed)
 
-class Read(NamedTuple):
-    """A sample's activations."""
+    @property
+    def chance(self) -> float:
+        """The balanced accuracy on the test rows of any guess that knows nothing."""
+        return 1 / len(np.unique(self.labels[self.rows(TEST)]))
 
-    fit: Float[np.ndarray, "fit_example layer width"]
-    test: Float[np.ndarray, "test_example layer width"]
+    def above_chance(self, correct: Float[np.ndarray, " test_row"]) -> Measure:
+        """Balanced accuracy less chance, by group. Every label weighs the same, and `correct` may
+        be a share of several probes."""
+        rows = self.rows(TEST)
+        weights = self.chance * len(rows) / np.bincount(self.labels[rows])[self.labels[rows]]
+        return self.mean_over((correct - self.chance) * weights, rows)
 
-
-def read_samples(model: Model, samples: Sequence[Sample], layers: Sequence[int]) -> dict[str, Read]:
-    """By place. Examples that share their inputs are read in one pass."""
-    sites = [Site(layer) for layer in layers]
-    read = cache(lambda inputs: model.read(inputs, sites))
-
-    def activations(examples: Examples) -> Float[np.ndarray, "example layer width"]:
-        return np.stack([read(examples.inputs)[site][examples.marks] for site in sites], axis=1)
-
-    return {each.place: Read(activations(each.fit), activations(each.test)) for each in samples}
-
-
-@dataclass(frozen=True)
-class Trials:
-    """Texts on which the model's whole answer is scored."""
-
-    inputs: Mapping[str, Inputs]
-    """The same texts, marked at each sample's place and `EVERYWHERE`."""
-    lengths: Int[np.ndarray, " text"]
-
-
-@dataclass(frozen=True)
-class Pairs:
-    """Counterfactuals: what the model should write on a base, given a source's variable.
-
-    An *outcome* is one thing that it should write, which may take several tokens.
-    """
-
-    base: Inputs
-    """Its marks are swapped, and its answers are the counterfactual ones."""
-    source: Inputs
-    """It has a mark for each of the base's."""
-    wrong_source: Inputs
-    """So has this. Swapping from it shows what damage alone scores."""
-    outcomes: Int[np.ndarray, " answer"]
-    changed: Bool[np.ndarray, " outcome"]
-    """Those that the swap should change."""
-    kept: Bool[np.ndarray, " outcome"]
-    """Those that it should leave as they were. An outcome that is neither is not scored."""
-    units: Int[np.ndarray, " outcome"]
-
-
-PairSets = Mapping[str, Pairs]
-"""One variable's pairs for `fit`, `validation` and `test`. It may also have `longer` ones, and
-`single` ones that are swapped at one position."""
+    def accuracy_columns(self, above_chance: Measure) -> dict[str, float]:
+        found = self.interval(above_chance)
+        values = np.clip(self.chance + np.array([found.estimate, found.low, found.high]), 0, 1)
+        return dict(zip(("value", "low", "high"), values.tolist(), strict=True))

@@ -1,4 +1,4 @@
-"""What the method needs of a model. Our decoders and Hugging Face models both provide it."""
+"""What the engine needs of a model. Our decoders and Hugging Face models both provide it."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -6,38 +6,32 @@ from typing import Protocol
 import numpy as np
 from jaxtyping import Float
 
-from stats.edits import Edit, Site
+from stats.edits import Intervention, Site
 from stats.inputs import Inputs, Scores, Search
 from stats.subspace import Basis
+
+BySite = dict[Site, Float[np.ndarray, "row width"]]
 
 
 class Model(Protocol):
     """`FrozenDecoder` in JAX, or `HookedModel` in PyTorch."""
 
-    def read(
-        self, inputs: Inputs, sites: Sequence[Site]
-    ) -> dict[Site, Float[np.ndarray, "mark width"]]:
+    depth: int
+
+    def read(self, inputs: Inputs, sites: Sequence[Site]) -> BySite:
         """The activations at the marked positions."""
 
-    def run(self, inputs: Inputs, edits: Sequence[Edit]) -> Scores:
-        """How the answers fare under each edit by itself."""
+    def run(self, inputs: Inputs, interventions: Sequence[Intervention]) -> Scores:
+        """How the answers fare under each intervention. The logits stay on the device."""
+
+    def grad(
+        self, inputs: Inputs, interventions: Sequence[Intervention]
+    ) -> list[list[Float[np.ndarray, "mark width"]]]:
+        """For each intervention and each of its edits, the gradient of the answers' scores with
+        respect to the activations that the edit leaves."""
 
     def search(self, inputs: Inputs, search: Search, ranks: Sequence[int]) -> list[Basis]:
         """For each rank, the subspace whose swap makes the answers likeliest."""
-
-
-class Differentiable(Model, Protocol):
-    """A model that also takes foils, and gives the gradient of its answers' scores."""
-
-    def gradients(
-        self, inputs: Inputs, sites: Sequence[Site]
-    ) -> dict[Site, Float[np.ndarray, "mark width"]]:
-        """With respect to the marked activations of each site."""
-
-    def gradients_under(
-        self, inputs: Inputs, edits: Sequence[Edit]
-    ) -> Float[np.ndarray, "edit mark width"]:
-        """The same after each edit, at its site."""
 
 
 class Models(Protocol):

@@ -7,17 +7,18 @@ import numpy as np
 import pandas as pd
 
 from experiments.console import progress
-from experiments.method.examples import Examples, Sample, all_correct, read_samples
+from experiments.method.examples import FIT, LONGER
 from experiments.method.findings import Findings
-from experiments.method.penalties import fit_each_layer
-from experiments.method.probe import correct_by_layer
+from experiments.method.intervene import unedited
+from experiments.method.metrics import all_correct
+from experiments.method.probe import probe
+from experiments.rasp.examples.sample import Sample, read_samples
 from experiments.rasp.method.subject import Subject
 from experiments.rasp.plans.plan import Plan
 from experiments.rasp.trained import snapshot_at
 from experiments.run_folder.folder import RunFolder
 from experiments.run_folder.pieces import Piece
 from jax_rasp.model import FrozenDecoder
-from stats.edits import Edit, Site
 from stats.lookup import LOOKUPS
 
 
@@ -26,14 +27,11 @@ def _measure(run: RunFolder, plan: Plan, samples: Mapping[str, Sample], step: in
     config = plan.settings.decoder
     model = FrozenDecoder(config, snapshot_at(run, plan.settings, step).params)
     activations, accuracy = read_samples(model, [*samples.values()], range(config.depth)), []
-    for name, sample in samples.items():
-        fit, test, x = sample.fit, sample.test, activations[sample.place]
-        sweeps = fit_each_layer(x.fit, fit.labels[name], fit.units, [plan.settings.seed])
-        by_layer = correct_by_layer(sweeps, x.test, test, name)
-        accuracy.append([correct[:, ~test.longer].mean() for correct in by_layer])
-    scores = model.run(test.inputs, [Edit(Site(config.depth - 1))])
-    (right,) = all_correct(scores, test.inputs.text_of_answer, len(test.inputs))
-    is_longer = np.isin(np.arange(len(right)), test.units[test.longer])
+    for sample in samples.values():
+        accuracy.append(probe(activations[sample.place], sample).scores.mean(axis=(1, 2)))
+    unseen = np.unique(sample.groups[sample.splits != FIT])
+    right = unedited(model, all_correct(sample.inputs.take(unseen)))
+    is_longer = np.isin(unseen, sample.groups[sample.rows(LONGER)])
     longer = right[is_longer].mean() if is_longer.any() else np.nan
     return {
         "accuracy": np.array(accuracy),
@@ -41,16 +39,15 @@ def _measure(run: RunFolder, plan: Plan, samples: Mapping[str, Sample], step: in
     }
 
 
-def _best_lookup(test: Examples, name: str) -> float:
-    right = [test.guesses[name][lookup] == test.labels[name] for lookup in LOOKUPS]
-    return max(each[~test.longer].mean() for each in right)
+def _best_lookup(sample: Sample) -> float:
+    return max(sample.score(sample.guesses[lookup]).mean() for lookup in LOOKUPS)
 
 
 def probe_history(run: RunFolder, plan: Plan) -> Findings:
     """The tables `probes_by_step` and `exact_match_by_step`, on the probes' own sequences."""
-    samples, _ = Subject.decoder(plan, snapshot_at(run, plan.settings, 0).params).samples
+    samples = Subject.decoder(plan, snapshot_at(run, plan.settings, 0).params).samples
     steps, keep = [0, *plan.settings.kept_steps], run.pieces("history")
-    lookups = {name: _best_lookup(sample.test, name) for name, sample in samples.items()}
+    lookups = {name: _best_lookup(sample) for name, sample in samples.items()}
     probes, scores = [], []
     with progress("Checkpoints", len(steps)) as advance:
         for step in steps:

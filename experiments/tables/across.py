@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from experiments.ask.method.design import FIT, OTHERS, SPLIT_NAMES, Design
 from experiments.ask.method.transfer import Values
+from experiments.method.examples import FIT, SPLIT_NAMES
+from experiments.method.pairs import OTHERS, PairedExamples
 from experiments.tables.rows import LabelledTexts
 from llm_bridge.stimuli.table import column_name
 from stats.errors import InputError
@@ -18,7 +19,7 @@ class Across(NamedTuple):
     values: Values
 
 
-def read_across(texts: LabelledTexts, header: str, design: Design) -> Across:
+def read_across(texts: LabelledTexts, header: str, design: PairedExamples) -> Across:
     column, cells = column_name(header), texts.column(header)
     if (cells == "").any():
         raise InputError(f"Row {(cells == '').idxmax()}, column {column} is empty. Fill it.")

@@ -8,9 +8,10 @@ from jaxtyping import Bool
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import RidgeClassifier
 
-from experiments.ask.method.design import FIT, NO_SOURCE, SPLIT_NAMES, TEST, VALIDATION, Design
-from experiments.ask.method.rivals import Rival
-from experiments.ask.method.verdicts import FEWEST_TEST_GROUPS
+from experiments.method.checks import FEWEST_UNITS
+from experiments.method.correlates import Rival
+from experiments.method.examples import FIT, SPLIT_NAMES, TEST, VALIDATION
+from experiments.method.pairs import NO_SOURCE, PairedExamples
 from experiments.report.wording import counted, spanned
 from experiments.tables.splits.dealing import FEWEST_GROUPS, Grouping
 from experiments.tables.splits.links import WORD
@@ -20,7 +21,7 @@ _EXAMPLES = 3
 Finding = tuple[str, str]
 
 
-def words_are_right(texts: pd.Series, design: Design) -> Bool[np.ndarray, " test_row"]:
+def words_are_right(texts: pd.Series, design: PairedExamples) -> Bool[np.ndarray, " test_row"]:
     """Where a linear classifier of the words, in any order, gives a test row's label."""
     is_test, is_fitted = design.splits == TEST, np.isin(design.splits, (FIT, VALIDATION))
     words = TfidfVectorizer(token_pattern=WORD, sublinear_tf=True)
@@ -34,7 +35,7 @@ def _rows(marked: pd.Series) -> str:
     return f"{counted(marked.sum(), 'row')}, such as {rows}"
 
 
-def _counts(table: pd.DataFrame, design: Design) -> Iterator[Finding]:
+def _counts(table: pd.DataFrame, design: PairedExamples) -> Iterator[Finding]:
     counts = table["label"].value_counts().sort_index()
     yield "labels", f"{', '.join(f'{label}: {count}' for label, count in counts.items()):.300}"
     groups = [len(set(design.groups[design.rows(split)])) for split in range(len(SPLIT_NAMES))]
@@ -43,7 +44,7 @@ def _counts(table: pd.DataFrame, design: Design) -> Iterator[Finding]:
     )
     sizes = np.bincount(design.groups)
     yield "groups", f"{sum(groups)} of size {spanned(sizes, '{}')}: {shares}"
-    if groups[TEST] < FEWEST_TEST_GROUPS:
+    if groups[TEST] < FEWEST_UNITS:
         yield (
             "too few groups",
             f"every verdict will be inconclusive with fewer than {FEWEST_GROUPS}",
@@ -59,7 +60,7 @@ def _regrouping(grouping: Grouping) -> Iterator[Finding]:
         yield "words that carry the label, and cannot be held out", grouping.not_held_out
 
 
-def _suspect_rows(table: pd.DataFrame, design: Design) -> Iterator[Finding]:
+def _suspect_rows(table: pd.DataFrame, design: PairedExamples) -> Iterator[Finding]:
     suspects = {
         "duplicate texts": table["text"].duplicated(),
         "texts with two labels": table.groupby("text")["label"].transform("nunique") > 1,
@@ -72,7 +73,9 @@ def _suspect_rows(table: pd.DataFrame, design: Design) -> Iterator[Finding]:
             yield name, _rows(pd.Series(marked, index=table.index))
 
 
-def _predictors(rivals: Sequence[Rival], design: Design, words: np.ndarray) -> Iterator[Finding]:
+def _predictors(
+    rivals: Sequence[Rival], design: PairedExamples, words: np.ndarray
+) -> Iterator[Finding]:
     chance = f"where chance is {design.chance:.0%}"
     for rival in rivals:
         if rival.accuracy is not None:
@@ -83,7 +86,7 @@ def _predictors(rivals: Sequence[Rival], design: Design, words: np.ndarray) -> I
 
 def audit_table(
     table: pd.DataFrame,
-    design: Design,
+    design: PairedExamples,
     grouping: Grouping,
     rivals: Sequence[Rival],
 ) -> pd.DataFrame:

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool
 
-from experiments.ask.method.design import Codes
+from experiments.method.examples import Codes
 from experiments.tables.rows import LabelledTexts
 from experiments.tables.tokens import Prompt
 from llm_bridge.stimuli.table import column_name

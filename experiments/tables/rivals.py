@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pandas as pd
 
-from experiments.ask.method.design import NO_SOURCE, Codes, Design, Rows
-from experiments.ask.method.rivals import ANSWER, UNNAMED, Rival
+from experiments.method.correlates import ANSWER, UNNAMED, Rival
+from experiments.method.examples import Codes, Rows
+from experiments.method.pairs import NO_SOURCE, PairedExamples
 from experiments.run_folder.files import USER_COLUMN
 from experiments.tables.rows import LabelledTexts
 from experiments.tables.splits.links import answer_codes, codes_of
@@ -27,11 +28,11 @@ def _fixes(keys: Sequence[Codes], values: Codes) -> bool:
     return bool(pd.Series(values).groupby(list(keys)).nunique().max() == 1)
 
 
-def _with_sources(design: Design) -> Rows:
+def _with_sources(design: PairedExamples) -> Rows:
     return design.all_rows[design.sources[design.all_rows] != NO_SOURCE]
 
 
-def _answer(table: pd.DataFrame, design: Design, answers: Codes, foils: Codes) -> Rival:
+def _answer(table: pd.DataFrame, design: PairedExamples, answers: Codes, foils: Codes) -> Rival:
     """The label may be the answer under another name. But not if it lumps answers together, so
     that the source's label leaves open which is the foil. Nor if one label holds both ways of a
     choice, since something else then makes that choice."""
@@ -48,7 +49,9 @@ def _answer(table: pd.DataFrame, design: Design, answers: Codes, foils: Codes) -
     )
 
 
-def _of_answers(table: pd.DataFrame, design: Design, foil_texts: Sequence[str]) -> Iterator[Rival]:
+def _of_answers(
+    table: pd.DataFrame, design: PairedExamples, foil_texts: Sequence[str]
+) -> Iterator[Rival]:
     answers, foils = answer_codes(table["answer"], pd.Series(foil_texts))
     yield _answer(table, design, answers, foils)
     # A correlate shows in the answers that it changes. If none changes, only pairs rule one out.
@@ -58,7 +61,10 @@ def _of_answers(table: pd.DataFrame, design: Design, foil_texts: Sequence[str]) 
 
 
 def find_rivals(
-    texts: LabelledTexts, design: Design, foils: Sequence[str] | None, positions: Sequence[str]
+    texts: LabelledTexts,
+    design: PairedExamples,
+    foils: Sequence[str] | None,
+    positions: Sequence[str],
 ) -> list[Rival]:
     """The answer, and each other column that predicts the label in groups that it has not seen."""
     table = texts.table

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from experiments.rasp.examples.samples import regions_studied
+from experiments.rasp.examples.sequences import regions_studied
 from experiments.rasp.plans.plan import make_plan
 from jax_rasp.rasp import BOS, EOS, named, tok_map
 from jax_rasp.tasks.corruptions import corrupt

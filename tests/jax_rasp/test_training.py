@@ -6,7 +6,7 @@ import pytest
 from scipy.spatial.distance import pdist
 from scipy.special import expit, log_softmax
 
-from experiments.method.examples import all_correct
+from experiments.method.metrics import all_correct
 from experiments.rasp.examples.encoding import AsIds, with_outputs
 from experiments.rasp.method.subject import Subject
 from experiments.rasp.plans.plan import make_plan
@@ -110,8 +110,8 @@ def test_they_agree_under_an_edit_too(model, frozen):
     rows = data.unseen_rows(TASK, SETTINGS.data, 12)
     decoded = greedy_matches(jax.jit(lambda ids: hooked_logits(model, ids, edit)), rows)
     inputs = with_outputs(AsIds(14), rows).marked_everywhere()
-    scores = frozen.run(inputs, [Edit.swap(Site(0), np.zeros(32), np.eye(32)[:6])])
-    assert all_correct(scores, inputs.text_of_answer, len(rows)).tolist() == [decoded.tolist()]
+    zeroed = Edit.swap(Site(0), np.zeros(32), np.eye(32)[:6])
+    assert all_correct(inputs)(frozen, [zeroed]).tolist() == [decoded.tolist()]
     assert 0 < decoded.sum() < len(decoded)
 
 

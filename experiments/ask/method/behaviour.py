@@ -8,10 +8,12 @@ from jaxtyping import Bool
 from scipy.stats import binom
 
 from experiments.ask.method.choices import Choices
-from experiments.ask.method.design import NO_SPLIT, TEST, Codes, Design
 from experiments.method.checks import ALPHA, by_unit
-from experiments.method.model import Differentiable
-from stats.edits import Edit, Site
+from experiments.method.examples import NO_SPLIT, TEST, Codes
+from experiments.method.intervene import unedited
+from experiments.method.model import Model
+from experiments.method.pairs import PairedExamples
+from stats.edits import CLEAN
 
 
 def failed_labels(is_right: Bool[np.ndarray, " chosen"], labels: Codes) -> pd.Series:
@@ -22,14 +24,16 @@ def failed_labels(is_right: Bool[np.ndarray, " chosen"], labels: Codes) -> pd.Se
     return by_label.mean()[(by_label.mean() <= 0.5) & (chance <= ALPHA / by_label.ngroups)]
 
 
-def _judged(scores: pd.DataFrame, design: Design, names: Sequence[str]) -> dict[str, object]:
-    """`scores` is indexed by the design's rows."""
-    scores = scores[design.splits[scores.index] != NO_SPLIT]
-    margins, labels = scores["margin"].to_numpy(), design.labels[scores.index]
-    groups, is_right = design.groups[scores.index], margins > 0
-    accuracy = design.interval(by_unit(is_right.astype(float), groups))
-    margin = design.interval(by_unit(margins, groups))
-    on_test = margins[scores.index.isin(design.swappable(TEST))]
+def _judged(
+    scores: pd.DataFrame, examples: PairedExamples, names: Sequence[str]
+) -> dict[str, object]:
+    """`scores` is indexed by the examples' rows."""
+    scores = scores[examples.splits[scores.index] != NO_SPLIT]
+    margins, labels = scores["margin"].to_numpy(), examples.labels[scores.index]
+    groups, is_right = examples.groups[scores.index], margins > 0
+    accuracy = examples.interval(by_unit(is_right.astype(float), groups))
+    margin = examples.interval(by_unit(margins, groups))
+    on_test = margins[scores.index.isin(examples.swappable(TEST))]
     failed = failed_labels(is_right, labels).sort_values()
     beats_a_coin = accuracy.low > 0.5 and margin.low > 0 and on_test.sum() > 0
     return {
@@ -47,18 +51,23 @@ def _judged(scores: pd.DataFrame, design: Design, names: Sequence[str]) -> dict[
 
 
 def measure_behaviour(
-    model: Differentiable, choices: Choices, designs: Mapping[str, Design], names: Sequence[str]
+    model: Model, choices: Choices, subsets: Mapping[str, PairedExamples], names: Sequence[str]
 ) -> pd.DataFrame:
-    """A row for each design, under its key. Nothing is fitted, so it is over all of its rows that
+    """A row for each subset, under its key. Nothing is fitted, so it is over all of its rows that
     have a foil. `names` are the labels'.
 
     The model can do the task if the intervals of its accuracy and of its mean margin rule out a
     coin, and it fails for no label.
     """
-    rows, clean = np.flatnonzero([len(foil) > 0 for foil in choices.foils]), [Edit(Site(0))]
-    (margins,) = choices.margins(model, rows, clean)
-    (top_1,), (answers,) = choices.likelihoods(model, rows, choices.answers, clean)
+    rows = np.flatnonzero([len(foil) > 0 for foil in choices.foils])
+    margins, written = (
+        unedited(model, choices.margins(rows)),
+        choices.writing(rows, choices.answers),
+    )
+    (correct,), (by_token,), _ = model.run(written, [CLEAN])
+    top_1 = np.logical_and.reduceat(correct, written.answer_starts[:-1])
+    answers = np.add.reduceat(by_token, written.answer_starts[:-1])
     probability = np.exp(answers) + np.exp(answers - margins)
     scores = pd.DataFrame({"margin": margins, "top_1": top_1, "probability": probability}, rows)
-    has_foils = {key: at for key, at in designs.items() if (at.splits[rows] != NO_SPLIT).any()}
+    has_foils = {key: at for key, at in subsets.items() if (at.splits[rows] != NO_SPLIT).any()}
     return pd.DataFrame([_judged(scores, at, names) for at in has_foils.values()], list(has_foils))

@@ -1,16 +1,18 @@
 """How much a model prefers each text's answer to its foil, with or without an edit."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
 
-from experiments.ask.method.design import BySite, Codes, Rows
-from experiments.method.model import Differentiable
-from stats.edits import Edit, Site
-from stats.inputs import Inputs, Ragged, Scores
+from experiments.method.examples import Codes, Rows
+from experiments.method.intervene import Key, gradients, intervene
+from experiments.method.metrics import Interventions, Metric, log_probability
+from experiments.method.model import BySite, Model
+from stats.edits import CLEAN, Edit, Intervention, Site, at_marks
+from stats.inputs import Inputs, Ragged
 
 
 class _Texts(NamedTuple):
@@ -56,7 +58,8 @@ class Choices:
     def _masks_of(self, rows: Rows) -> list[int] | None:
         return None if self.masks is None else self.masks[rows].tolist()
 
-    def _writing(self, rows: Rows, written: Ragged) -> Inputs:
+    def writing(self, rows: Rows, written: Ragged) -> Inputs:
+        """With each row's whole answer or foil, against all that the model could write."""
         tokens = [written[row] for row in rows]
         return Inputs(*self._fed(rows, written), tokens, masks=self._masks_of(rows))
 
@@ -70,47 +73,38 @@ class Choices:
             yield _Texts(Inputs(*fed, answers, foils=foils, masks=masks), np.flatnonzero(shared), 1)
         if not shared.all():
             for written, sign in ((self.answers, 1), (self.foils, -1)):
-                yield _Texts(self._writing(rows[~shared], written), np.flatnonzero(~shared), sign)
+                yield _Texts(self.writing(rows[~shared], written), np.flatnonzero(~shared), sign)
 
-    def margins(
-        self, model: Differentiable, rows: Rows, edits: Sequence[Edit]
-    ) -> Float[np.ndarray, "edit chosen"]:
-        found = np.zeros((len(edits), len(rows)))
-        for inputs, places, sign in self._texts(rows):
-            scores = model.run(inputs, [edit.at_marks(places) for edit in edits])
-            totals = np.add.reduceat(scores.log_probability, inputs.answer_starts[:-1], axis=1)
-            found[:, places] += sign * totals
-        return found
+    def margins(self, rows: Rows) -> Metric:
+        def measure(model: Model, each: Interventions) -> Float[np.ndarray, "intervention chosen"]:
+            found = np.zeros((len(each), len(rows)))
+            for inputs, places, sign in self._texts(rows):
+                own = [at_marks(intervention, places) for intervention in each]
+                found[:, places] += sign * log_probability(inputs)(model, own)
+            return found
 
-    def likelihoods(
-        self, model: Differentiable, rows: Rows, written: Ragged, edits: Sequence[Edit]
-    ) -> Scores:
-        """Of each chosen row's whole answer or foil, against all that the model could write."""
-        inputs = self._writing(rows, written)
-        scores, starts = model.run(inputs, edits), inputs.answer_starts[:-1]
-        return Scores(
-            np.logical_and.reduceat(scores.correct, starts, axis=1),
-            np.add.reduceat(scores.log_probability, starts, axis=1),
-        )
+        return measure
 
     def drops(
-        self, model: Differentiable, rows: Rows, edits: Sequence[Edit]
-    ) -> tuple[Float[np.ndarray, " chosen"], Float[np.ndarray, "edit chosen"]]:
-        """The clean margins, and how far each edit lowers them."""
-        margins = self.margins(model, rows, [*edits, Edit(edits[-1].site)])
-        return margins[-1], self._signs_of(rows) * (margins[-1] - margins[:-1])
+        self, model: Model, rows: Rows, conditions: Mapping[Key, Intervention]
+    ) -> tuple[Float[np.ndarray, " chosen"], dict[Key, Float[np.ndarray, " chosen"]]]:
+        """The clean margins, and how far each condition lowers them."""
+        beside_clean: dict[Key | None, Intervention] = {**conditions, None: CLEAN}  # type: ignore[dict-item]
+        margins = intervene(model, self.margins(rows), beside_clean)
+        clean, signs = margins[None], self._signs_of(rows)
+        return clean, {key: signs * (clean - margins[key]) for key in conditions}
 
-    def gradients(self, model: Differentiable, rows: Rows, sites: Sequence[Site]) -> BySite:
+    def gradients(self, model: Model, rows: Rows, sites: Sequence[Site]) -> BySite:
         """Of each chosen row's margin."""
         assert self.positions is not None
         return self.signed(self.gradients_at(model, rows, sites, [self.positions])[0], rows)
 
-    def signed(self, gradients: BySite, rows: Rows) -> BySite:
+    def signed(self, found: BySite, rows: Rows) -> BySite:
         signs = self._signs_of(rows).astype(np.float32)[:, None]
-        return {site: signs * gradient for site, gradient in gradients.items()}
+        return {site: signs * gradient for site, gradient in found.items()}
 
     def gradients_at(
-        self, model: Differentiable, rows: Rows, sites: Sequence[Site], positions: Sequence[Codes]
+        self, model: Model, rows: Rows, sites: Sequence[Site], positions: Sequence[Codes]
     ) -> list[BySite]:
         """The same at each of several positions, from one backward pass, and without the signs."""
         found: list[BySite] = [{} for _ in positions]
@@ -121,20 +115,20 @@ class Choices:
             picked = inputs.mark_starts[:-1] + np.transpose(
                 list(map(np.searchsorted, marks, wanted.T))
             )
-            for site, gradient in model.gradients(inputs, sites).items():
+            for site, gradient in gradients(model, inputs, sites).items():
                 for by_site, at in zip(found, picked, strict=True):
                     by_site.setdefault(site, np.zeros((len(rows), gradient.shape[1]), np.float32))
                     by_site[site][places] += sign * gradient[at]
         return found
 
     def gradients_under(
-        self, model: Differentiable, rows: Rows, edits: Sequence[Edit]
+        self, model: Model, rows: Rows, edits: Sequence[Edit]
     ) -> Float[np.ndarray, "edit chosen width"]:
         found = None
         for inputs, places, sign in self._texts(rows):
-            gradients = model.gradients_under(inputs, [edit.at_marks(places) for edit in edits])
+            slopes = np.concatenate(model.grad(inputs, [edit.at_marks(places) for edit in edits]))
             if found is None:
-                found = np.zeros((len(edits), len(rows), gradients.shape[2]), np.float32)
-            found[:, places] += sign * gradients
+                found = np.zeros((len(edits), len(rows), slopes.shape[2]), np.float32)
+            found[:, places] += sign * slopes
         assert found is not None
         return found * self._signs_of(rows)[:, None]

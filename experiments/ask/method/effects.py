@@ -3,8 +3,10 @@
 import numpy as np
 from jaxtyping import Float
 
-from experiments.ask.method.design import TEST, Design, Rows
-from experiments.method.checks import Measure, by_unit
+from experiments.method.checks import Measure
+from experiments.method.controls import as_large_as
+from experiments.method.examples import TEST, Rows
+from experiments.method.pairs import PairedExamples
 from stats.edits import Edit, Site
 
 LEAST_EFFECT = 0.1
@@ -13,26 +15,27 @@ Values = Float[np.ndarray, " chosen"]
 
 
 def random_change(
-    site: Site, swapped: Float[np.ndarray, "chosen k"], width: int, rows: Rows, design: Design
+    site: Site,
+    swapped: Float[np.ndarray, "chosen k"],
+    width: int,
+    rows: Rows,
+    examples: PairedExamples,
 ) -> Edit:
     """As long as each row of `swapped`. Each row gets another direction, so that no one lucky draw
     decides the control."""
-    rng = np.random.default_rng([design.seed, site.layer, site.head or 0, rows[0]])
-    noise, sizes = rng.normal(size=(len(rows), width)), np.linalg.norm(swapped, axis=1)[:, None]
-    return Edit.steer(site, noise * sizes / np.linalg.norm(noise, axis=1, keepdims=True))
+    rng = np.random.default_rng([examples.seed, site.layer, site.head or 0, rows[0]])
+    return as_large_as(site, swapped, rng.normal(size=(len(rows), width)))
 
 
-def by_group(values: Values, rows: Rows, design: Design) -> Measure:
-    return Measure(by_unit(values, design.groups[rows]).values, null=0.0)
-
-
-def effect_of(drops: Values, clean: Values, design: Design) -> Measure:
+def effect_of(drops: Values, clean: Values, examples: PairedExamples) -> Measure:
     """A ratio of means, as values by group that have its mean and, to first order, its spread."""
     scale = 2 * clean.mean()
     effect = drops.mean() / scale
-    return by_group(effect + (drops - effect * 2 * clean) / scale, design.swappable(TEST), design)
+    return examples.mean_over(
+        effect + (drops - effect * 2 * clean) / scale, examples.swappable(TEST)
+    )
 
 
-def effect_columns(drops: Values, clean: Values, design: Design) -> dict[str, float]:
-    interval = design.interval(effect_of(drops, clean, design))
+def effect_columns(drops: Values, clean: Values, examples: PairedExamples) -> dict[str, float]:
+    interval = examples.interval(effect_of(drops, clean, examples))
     return {"value": interval.estimate, "low": interval.low, "high": interval.high}

@@ -15,9 +15,10 @@ from scipy.linalg import eigh, polar, qr
 from threadpoolctl import threadpool_limits
 
 from experiments.ask.method.choices import Choices
-from experiments.ask.method.design import FIT, VALIDATION, BySite, Design, Rows
 from experiments.ask.method.effects import LEAST_EFFECT
-from experiments.method.model import Differentiable
+from experiments.method.examples import FIT, VALIDATION, Rows
+from experiments.method.model import BySite, Model
+from experiments.method.pairs import PairedExamples
 from stats.edits import Edit, Site
 from stats.subspace import Basis
 
@@ -30,10 +31,10 @@ _GAIN_TO_KEEP = 1.02
 _GAIN_TO_GO_ON = 1.1  # the second lot of steps costs twice the first
 _REFINING_STEPS = (4, 8)
 
-Pairs = Float[np.ndarray, "pair width"]
+ByPair = Float[np.ndarray, "pair width"]
 
 
-def steepest_subspace(gradients: Pairs, differences: Pairs, rank: int) -> Basis:
+def steepest_subspace(gradients: ByPair, differences: ByPair, rank: int) -> Basis:
     """The eigenvectors of the symmetrised Σ g dᵀ that have the lowest eigenvalues."""
     span = qr(np.vstack([gradients, differences]).T, mode="economic")[0]  # far smaller than a layer
     products = (gradients @ span).T @ (differences @ span)
@@ -42,7 +43,7 @@ def steepest_subspace(gradients: Pairs, differences: Pairs, rank: int) -> Basis:
 
 
 def swap_gradient(
-    basis: Basis, gradients: Pairs, differences: Pairs
+    basis: Basis, gradients: ByPair, differences: ByPair
 ) -> Float[np.ndarray, "k width"]:
     """Of the summed margins at x + d Bᵀ B with respect to B, given their gradients there.
 
@@ -57,9 +58,9 @@ def _with_unit_rows(matrix: Float[np.ndarray, "k width"]) -> Float[np.ndarray, "
     return matrix * len(matrix) ** 0.5 / (np.linalg.norm(matrix) or 1)
 
 
-def search_rows(design: Design) -> Rows:
+def search_rows(examples: PairedExamples) -> Rows:
     """The rows of the fit that subspaces are learned from."""
-    return np.random.default_rng(design.seed).permutation(design.swappable(FIT))[:_MOST_PAIRS]
+    return np.random.default_rng(examples.seed).permutation(examples.swappable(FIT))[:_MOST_PAIRS]
 
 
 class LearnedSubspaces:
@@ -67,19 +68,19 @@ class LearnedSubspaces:
 
     def __init__(
         self,
-        model: Differentiable,
+        model: Model,
         choices: Choices,
         x: BySite,
         gradients: BySite,
-        design: Design,
+        examples: PairedExamples,
         rank: int,
     ) -> None:
-        self._model, self._choices, self._x, self._design = model, choices, x, design
-        self._rank, self._rows, self._gradients = rank, search_rows(design), gradients
-        self._rng = np.random.default_rng(design.seed)
-        self._rng.permutation(design.swappable(FIT))  # the batches take the draws after the rows'
+        self._model, self._choices, self._x, self._design = model, choices, x, examples
+        self._rank, self._rows, self._gradients = rank, search_rows(examples), gradients
+        self._rng = np.random.default_rng(examples.seed)
+        self._rng.permutation(examples.swappable(FIT))  # the batches take the draws after the rows'
 
-    def _differences(self, site: Site, rows: Rows) -> Pairs:
+    def _differences(self, site: Site, rows: Rows) -> ByPair:
         return self._x[site][self._design.sources[rows]] - self._x[site][rows]
 
     def closed_form(self, site: Site) -> Basis:
@@ -117,9 +118,9 @@ class LearnedSubspaces:
         """On validation pairs, the mean clean margin and its mean drop at each site."""
         rows = self._design.swappable(VALIDATION)
         sources = self._design.sources[rows]
-        edits = [Edit.swap(site, self._x[site][sources], basis) for site, basis in bases.items()]
+        edits = {site: Edit.swap(site, self._x[site][sources], at) for site, at in bases.items()}
         clean, drops = self._choices.drops(self._model, rows, edits)
-        return clean.mean(), dict(zip(bases, drops.mean(axis=1), strict=True))
+        return clean.mean(), {site: found.mean() for site, found in drops.items()}
 
     def learn(self, *, refine: bool) -> dict[Site, Basis]:
         """A refined subspace replaces the closed form only if it gains on validation pairs."""

@@ -13,11 +13,12 @@ import numpy as np
 from jaxtyping import Float
 
 from experiments.ask.method.choices import Choices
-from experiments.ask.method.design import FIT, TEST, VALIDATION, BySite, Design
 from experiments.ask.method.effects import effect_columns, random_change
-from experiments.ask.method.subspaces import fit_subspace
-from experiments.method.model import Differentiable
-from experiments.method.penalties import fit_probes
+from experiments.method.examples import FIT, TEST, VALIDATION
+from experiments.method.fit import fit_subspace
+from experiments.method.model import BySite, Model
+from experiments.method.pairs import PairedExamples
+from experiments.method.probe import probe
 from stats.checks import Matrix
 from stats.edits import Edit, Site
 from stats.errors import InputError
@@ -30,15 +31,15 @@ Halves = tuple[Basis, Basis]
 _SHUFFLES = 10
 
 
-def _halves(x: Matrix, design: Design) -> Halves:
-    return fit_subspace(x, design, FIT).basis, fit_subspace(x, design, TEST).basis
+def _halves(x: Matrix, examples: PairedExamples) -> Halves:
+    return fit_subspace(x, examples, FIT).basis, fit_subspace(x, examples, TEST).basis
 
 
-def _shuffled(design: Design, rng: np.random.Generator) -> Design:
-    labels = design.labels.copy()
+def _shuffled(examples: PairedExamples, rng: np.random.Generator) -> PairedExamples:
+    labels = examples.labels.copy()
     for split in (FIT, TEST):
-        labels[design.rows(split)] = rng.permutation(labels[design.rows(split)])
-    return replace(design, labels=labels)
+        labels[examples.rows(split)] = rng.permutation(labels[examples.rows(split)])
+    return replace(examples, labels=labels)
 
 
 def principal_cosines(first: Basis, second: Basis) -> Float[np.ndarray, " angle"]:
@@ -64,12 +65,12 @@ def _beside_ceiling(score: Callable[[int, int, int], float]) -> Row:
     }
 
 
-def geometry_rows(x: Matrix, y: Matrix, design: Design) -> Iterator[Row]:
+def geometry_rows(x: Matrix, y: Matrix, examples: PairedExamples) -> Iterator[Row]:
     """CKA for any two models, and for two of one width, the principal angles."""
-    rng, held_out = np.random.default_rng(design.seed), design.rows(VALIDATION)
-    designs = [design, *(_shuffled(design, rng) for _ in range(_SHUFFLES))]
+    rng, held_out = np.random.default_rng(examples.seed), examples.rows(VALIDATION)
+    labellings = [examples, *(_shuffled(examples, rng) for _ in range(_SHUFFLES))]
     activations = x, y
-    bases = [[_halves(values, each) for each in designs] for values in activations]
+    bases = [[_halves(values, each) for each in labellings] for values in activations]
     if not all(len(half) for of_model in bases for half in of_model[0]):
         return  # the labels have one mean here
 
@@ -91,49 +92,45 @@ def geometry_rows(x: Matrix, y: Matrix, design: Design) -> Iterator[Row]:
 
 
 def probe_rows(
-    own: BySite, other: BySite, matched: Mapping[Site, Site], design: Design
+    own: BySite, other: BySite, matched: Mapping[Site, Site], examples: PairedExamples
 ) -> list[Row]:
     """The other model's probe on this one's test rows, unchanged. The ceiling is its own probe.
     `matched` gives the other's site for each of this one's."""
-    is_test, rows = design.splits == TEST, []
-    stacked = [np.stack([own[site] for site in matched], axis=1)]
-    stacked.append(np.stack([other[site] for site in matched.values()], axis=1))
-    scores = []
-    for x in stacked:
-        labels, groups = design.labels[~is_test], design.groups[~is_test]
-        sweep = fit_probes(x[~is_test], labels, groups, seeds=[design.seed])
-        correct = sweep.predict(stacked[0][is_test])[:, 0] == design.labels[is_test]
-        scores.append([design.accuracy_columns(design.above_chance(row)) for row in correct])
-    for site, ceiling, found in zip(matched, *scores, strict=True):
-        limits = {"ceiling": ceiling["value"], "floor": design.chance}
+    ours = np.stack([own[site] for site in matched], axis=1)
+    theirs = np.stack([other[site] for site in matched.values()], axis=1)
+    borrowed = np.where((examples.splits == TEST)[:, None, None], ours, theirs)
+    scores, rows = [probe(x, examples, widen=False).scores[:, 0] for x in (ours, borrowed)], []
+    for site, *by_probe in zip(matched, *scores, strict=True):
+        ceiling, found = (
+            examples.accuracy_columns(examples.above_chance(each)) for each in by_probe
+        )
+        limits = {"ceiling": ceiling["value"], "floor": examples.chance}
         rows.append({"layer": site.layer, "measure": "probe", **found, **limits})
     return rows
 
 
 def swap_rows(
-    model: Differentiable,
+    model: Model,
     choices: Choices,
     own: BySite,
     other: BySite,
     matched: Mapping[Site, Site],
-    design: Design,
+    examples: PairedExamples,
 ) -> list[Row]:
     """A swap in this model along the other's subspace. The ceiling is along its own, and the floor
     a random change as large as the swap's."""
-    rows, edits = design.swappable(TEST), []
+    rows, edits = examples.swappable(TEST), {}
     for site, other_site in matched.items():
-        x, source = own[site], own[site][design.sources[rows]]
-        basis = fit_subspace(other[other_site], design).basis
-        edits.append(Edit.swap(site, source, basis))
-        edits.append(Edit.swap(site, source, fit_subspace(x, design).basis))
-        edits.append(random_change(site, (source - x[rows]) @ basis.T, x.shape[1], rows, design))
+        x, source = own[site], own[site][examples.sources[rows]]
+        basis = fit_subspace(other[other_site], examples).basis
+        edits["borrowed", site] = Edit.swap(site, source, basis)
+        edits["ceiling", site] = Edit.swap(site, source, fit_subspace(x, examples).basis)
+        swapped = (source - x[rows]) @ basis.T
+        edits["floor", site] = random_change(site, swapped, x.shape[1], rows, examples)
     clean, drops = choices.drops(model, rows, edits)
-    found: list[Row] = []
-    for site, (borrowed, ceiling, floor) in zip(
-        matched, np.split(drops, len(matched)), strict=True
-    ):
-        scale = 2 * clean.mean()
-        limits = {"ceiling": ceiling.mean() / scale, "floor": floor.mean() / scale}
-        effect = effect_columns(borrowed, clean, design)
-        found.append({"layer": site.layer, "measure": "swap", **effect, **limits})
-    return found
+    return [
+        {"layer": site.layer, "measure": "swap"}
+        | effect_columns(drops["borrowed", site], clean, examples)
+        | {limit: drops[limit, site].mean() / (2 * clean.mean()) for limit in ("ceiling", "floor")}
+        for site in matched
+    ]

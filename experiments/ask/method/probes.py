@@ -7,11 +7,13 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool
 
-from experiments.ask.method.design import TEST, BySite, Codes, Design, site_columns
-from experiments.ask.method.verdicts import site_checks
+from experiments.ask.method.site_checks import site_checks, site_columns
 from experiments.method.checks import Check, Measure
+from experiments.method.examples import TEST, Codes
 from experiments.method.findings import Findings
-from experiments.method.penalties import fit_probes
+from experiments.method.model import BySite
+from experiments.method.pairs import PairedExamples
+from experiments.method.probe import probe
 from stats.edits import Site
 from stats.lookup import lookup
 
@@ -27,47 +29,47 @@ _BASELINES = (
 )
 
 
-class Probes(NamedTuple):
+class Reading(NamedTuple):
     accuracies: dict[Site, Measure]
     """On the test rows, above chance."""
     site: Site
     """The one that did best on validation groups, the lowest on a tie."""
+    converged: bool
+    """Whether the probes of all the sites did."""
 
-    def checks(self, tokens: Codes | None, design: Design) -> pd.DataFrame:
+    def checks(self, tokens: Codes | None, examples: PairedExamples) -> pd.DataFrame:
         """`tokens` are those at the position, if it has one in each text."""
-        found = reading_checks(self.accuracies[self.site], self.site, design)
-        return found.assign(
-            token_accuracy=0.0 if tokens is None else token_accuracy(tokens, design)
-        )
+        found = reading_checks(self.accuracies[self.site], self.site, examples)
+        by_token = 0.0 if tokens is None else token_accuracy(tokens, examples)
+        return found.assign(token_accuracy=by_token, converged=self.converged)
 
 
-def fit_sites(activations: BySite, design: Design) -> Probes:
+def fit_sites(activations: BySite, examples: PairedExamples) -> Reading:
     """A fifth of a few groups would choose a site by luck, so a small table is split repeatedly."""
-    x, known, new = np.stack(list(activations.values()), 1), design.learning_rows, design.rows(TEST)
-    groups = design.groups[known]
-    splits = min(_MOST_SPLITS, math.ceil(_GROUPS_FOR_ONE_SPLIT / len(set(groups))))
-    seeds = range(design.seed, design.seed + splits)
-    sweep = fit_probes(x[known], design.labels[known], groups, seeds=seeds)
-    correct = (sweep.predict(x[new]) == design.labels[new]).mean(axis=1)
-    best = sweep.validation_accuracy.mean(axis=1).max(axis=1).argmax()
-    accuracies = dict(zip(activations, map(design.above_chance, correct), strict=True))
-    return Probes(accuracies, list(activations)[best])
+    sites, groups = list(activations), len(set(examples.groups[examples.learning_rows]))
+    splits = min(_MOST_SPLITS, math.ceil(_GROUPS_FOR_ONE_SPLIT / groups))
+    probes = probe(np.stack(list(activations.values()), 1), examples, splits=splits, widen=False)
+    accuracies = dict(
+        zip(sites, map(examples.above_chance, probes.scores.mean(axis=1)), strict=True)
+    )
+    converged = all(probes.details(site)["converged"] for site in range(len(sites)))
+    return Reading(accuracies, sites[probes.best], converged)
 
 
-def token_accuracy(tokens: Codes, design: Design) -> float:
+def token_accuracy(tokens: Codes, examples: PairedExamples) -> float:
     """Of a lookup from the token, on the test rows whose token is known from the other splits. It
     is 0 if so many tokens are new that they make a test of their own."""
-    known, new = design.learning_rows, design.rows(TEST)
+    known, new = examples.learning_rows, examples.rows(TEST)
     is_seen = np.isin(tokens[new], tokens[known])
     if is_seen.mean() < 1 - _FEW_NEW_TOKENS:
         return 0.0
-    guesses = lookup(tokens[known], design.labels[known], tokens[new])
-    return float((guesses == design.labels[new])[is_seen].mean())
+    guesses = lookup(tokens[known], examples.labels[known], tokens[new])
+    return float((guesses == examples.labels[new])[is_seen].mean())
 
 
-def reading_checks(probe: Measure, site: Site, design: Design) -> pd.DataFrame:
-    evidence = {"probe": probe, "error": Measure(-probe.values, null=0.0)}
-    return site_checks("reading", _READING, evidence, site, design)
+def reading_checks(lead: Measure, site: Site, examples: PairedExamples) -> pd.DataFrame:
+    evidence = {"probe": lead, "error": Measure(-lead.values, null=0.0)}
+    return site_checks("reading", _READING, evidence, site, examples)
 
 
 def probe_sites(
@@ -75,19 +77,19 @@ def probe_sites(
     untrained: BySite,
     words: Bool[np.ndarray, " test_row"],
     tokens: Codes | None,
-    design: Design,
+    examples: PairedExamples,
 ) -> Findings:
     """The tables `sites` and `site_checks`, for the sites of one part at one position. `words`
     says where a classifier of the words alone is right. The untrained model gets the same choice
     of a site as the trained one."""
-    probes = {"probe": fit_sites(trained, design), "untrained": fit_sites(untrained, design)}
+    probes = {"probe": fit_sites(trained, examples), "untrained": fit_sites(untrained, examples)}
     rows = [
-        site_columns(site) | {"measure": name} | design.accuracy_columns(accuracy)
+        site_columns(site) | {"measure": name} | examples.accuracy_columns(accuracy)
         for name, found in probes.items()
         for site, accuracy in found.accuracies.items()
     ]
     evidence = {name: found.accuracies[found.site] for name, found in probes.items()}
-    evidence["words"] = design.above_chance(words)
-    baselines = site_checks("baseline", _BASELINES, evidence, probes["probe"].site, design)
-    checks = pd.concat([probes["probe"].checks(tokens, design), baselines])
+    evidence["words"] = examples.above_chance(words)
+    baselines = site_checks("baseline", _BASELINES, evidence, probes["probe"].site, examples)
+    checks = pd.concat([probes["probe"].checks(tokens, examples), baselines])
     return Findings({"sites": pd.DataFrame(rows), "site_checks": checks})

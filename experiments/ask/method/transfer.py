@@ -13,26 +13,19 @@ import pandas as pd
 from jaxtyping import Bool
 from scipy.spatial.distance import cdist
 
-from experiments.ask.method.design import (
-    FIT,
-    NO_SPLIT,
-    OTHERS,
-    TEST,
-    VALIDATION,
-    BySite,
-    Design,
-    Rows,
-)
 from experiments.ask.method.effects import LEAST_EFFECT, effect_columns, effect_of
 from experiments.ask.method.probes import reading_checks
 from experiments.ask.method.shifts import Place, Shifts
-from experiments.ask.method.subspaces import fit_subspace
+from experiments.ask.method.site_checks import site_checks
 from experiments.ask.method.use import Candidate, direction_checks, use_checks
-from experiments.ask.method.verdicts import claim_p, site_checks
 from experiments.method.checks import ALPHA, Check
+from experiments.method.examples import FIT, NO_SPLIT, TEST, VALIDATION, Rows
 from experiments.method.findings import Findings
-from experiments.method.verdicts import LEAST_MARGIN
-from experiments.method.vocabulary import DECODABLE, INCONCLUSIVE, NOT_DECODABLE, REVERSED
+from experiments.method.fit import fit_subspace
+from experiments.method.model import BySite
+from experiments.method.pairs import OTHERS, PairedExamples
+from experiments.method.verdicts import LEAST_MARGIN, claim_p, judge_reading
+from experiments.method.vocabulary import DECODABLE, REVERSED
 from experiments.run_folder.files import where
 from stats.checks import Matrix
 from stats.edits import Site
@@ -64,16 +57,16 @@ def _fits(values: Values, tested: str) -> Iterator[tuple[str, RowMask]]:
         yield OTHERS, ~values[tested]
 
 
-def _centred(x: Matrix, design: Design, values: Values) -> Matrix:
+def _centred(x: Matrix, examples: PairedExamples, values: Values) -> Matrix:
     """Each value's rows less their own mean, which takes no label. A language, say, moves all of
     its texts alike, and that would put them all on one side of any threshold."""
     centred = x.copy()
     for rows in values.values():
-        centred[rows] -= x[design.within(rows).rows(FIT)].mean(axis=0)
+        centred[rows] -= x[examples.within(rows).rows(FIT)].mean(axis=0)
     return centred
 
 
-def _read(x: Matrix, fitted: Design, rows: Rows) -> _Reading:
+def _read(x: Matrix, fitted: PairedExamples, rows: Rows) -> _Reading:
     """Whether the nearest mean in the subspace is each row's own."""
     subspace, labels = fit_subspace(x, fitted), fitted.labels[rows]
     distances = cdist(x[rows] @ subspace.basis.T, subspace.means @ subspace.basis.T)
@@ -84,12 +77,15 @@ def _read(x: Matrix, fitted: Design, rows: Rows) -> _Reading:
     return _Reading(correct, leads[is_own.any(axis=1)].mean())
 
 
-def _best_site(x: BySite, fitted: Design) -> Site:
+def _best_site(x: BySite, fitted: PairedExamples) -> Site:
     return max(x, key=lambda site: _read(x[site], fitted, fitted.rows(VALIDATION)).lead)
 
 
 def _probe_cell(
-    activations: Mapping[str, BySite], words: Correct, fitted: Design, tested: Design
+    activations: Mapping[str, BySite],
+    words: Correct,
+    fitted: PairedExamples,
+    tested: PairedExamples,
 ) -> Iterator[Row]:
     chosen = {name: _best_site(x, fitted) for name, x in activations.items()}
     found = {
@@ -117,23 +113,23 @@ def _probe_cell(
 def transfer_probes(
     trained: BySite,
     untrained: BySite,
-    words_are_right: Callable[[Design], Correct],
-    design: Design,
+    words_are_right: Callable[[PairedExamples], Correct],
+    examples: PairedExamples,
     values: Values,
 ) -> pd.DataFrame:
     """For each cell, `probe` and `untrained` at every layer, and `words`. In the `chosen` rows,
     `passed` says that the probe beats chance, or for a baseline, that the probe beats it."""
     rows = []
     activations = {
-        name: {site: _centred(x, design, values) for site, x in by_site.items()}
+        name: {site: _centred(x, examples, values) for site, x in by_site.items()}
         for name, by_site in (("probe", trained), ("untrained", untrained))
     }
     for tested_on, in_test in values.items():
-        tested = design.within(in_test)
+        tested = examples.within(in_test)
         for fitted_on, in_fit in _fits(values, tested_on):
-            is_used = np.where(design.splits == TEST, in_test, in_fit)
-            both = replace(design, splits=np.where(is_used, design.splits, NO_SPLIT))
-            found = _probe_cell(activations, words_are_right(both), design.within(in_fit), tested)
+            is_used = np.where(examples.splits == TEST, in_test, in_fit)
+            both = replace(examples, splits=np.where(is_used, examples.splits, NO_SPLIT))
+            found = _probe_cell(activations, words_are_right(both), examples.within(in_fit), tested)
             cell = {"fitted_on": fitted_on, "tested_on": tested_on}
             rows += [cell | row | {"chance": tested.chance} for row in found]
     return pd.DataFrame(rows).astype({"layer": "Int64"})
@@ -141,13 +137,16 @@ def transfer_probes(
 
 def _swap_cell(fitted: Shifts, tested: Shifts) -> Iterator[Row]:
     chosen = fitted.best("shift") or fitted.sites[-1]
-    candidate, design = Candidate(tested, chosen, fitted.subspaces[chosen]), tested.design
+    candidate, examples = Candidate(tested, chosen, fitted.subspaces[chosen]), tested.examples
     wanted = [*(("shift", site) for site in tested.sites), ("subspace", chosen), ("random", chosen)]
-    edits = [tested.edit(name, at, candidate.rows, fitted.subspaces[at]) for name, at in wanted]
-    clean, found = tested.choices.drops(tested.place.model, candidate.rows, edits)
-    drops = dict(zip(wanted, found, strict=True))
+    clean, drops = candidate.drops(
+        {
+            (name, at): tested.edit(name, at, candidate.rows, fitted.subspaces[at])
+            for name, at in wanted
+        }
+    )
     use = where(direction_checks(candidate), role="use")
-    evidence = {"backward": effect_of(-drops["shift", chosen], clean, design)}
+    evidence = {"backward": effect_of(-drops["shift", chosen], clean, examples)}
     backward = candidate.checks("use", [_BACKWARD], evidence)
     works = use["passed"].all() and chosen.layer != tested.place.last_block
     outcome = {
@@ -156,32 +155,42 @@ def _swap_cell(fitted: Shifts, tested: Shifts) -> Iterator[Row]:
         "random": {"passed": where(use, rival="random")["passed"].item()},
     }
     for (name, site), values in drops.items():
-        row = {"layer": site.layer, "measure": name, **effect_columns(values, clean, design)}
+        row = {"layer": site.layer, "measure": name, **effect_columns(values, clean, examples)}
         yield row | ({"chosen": True, **outcome[name]} if site == chosen else {"chosen": False})
 
 
 def transfer_swaps(
-    place: Place, sites: Sequence[Site], design: Design, values: Values, able: Sequence[str]
+    place: Place,
+    sites: Sequence[Site],
+    examples: PairedExamples,
+    values: Values,
+    able: Sequence[str],
 ) -> Findings:
     """The table `transfer`, with `shift` at every layer, and `subspace` and `random` at the chosen
     one. And `site_checks`, with each value's own test of use. Only the values that are `able` to
     be swapped are tested."""
     own = {
-        value: Shifts(place, sites, design.within(rows))
+        value: Shifts(place, sites, examples.within(rows))
         for value, rows in values.items()
-        if design.within(rows).can_swap
+        if examples.within(rows).can_swap
     }
     findings = Findings()
     for tested_on in able:
         rows = []
         for fitted_on, in_fit in _fits(values, tested_on):
-            if (within := design.within(in_fit)).can_swap:
+            if (within := examples.within(in_fit)).can_swap:
                 fitted = own.get(fitted_on) or Shifts(place, sites, within)
                 cell = {"fitted_on": fitted_on, "tested_on": tested_on}
                 rows += [cell | row for row in _swap_cell(fitted, own[tested_on])]
         checks = use_checks(own[tested_on]).assign(within=tested_on)
         findings.add(Findings({"transfer": pd.DataFrame(rows), "site_checks": checks}))
     return findings
+
+
+def _cell_verdict(lead: pd.DataFrame) -> str:
+    lead = lead.assign(smallest=LEAST_MARGIN)
+    unread = judge_reading(lead, lead, "", is_settled=True)  # the nearest mean needs no fit
+    return unread.word if unread else DECODABLE
 
 
 def judge_transfer(table: pd.DataFrame) -> pd.DataFrame:
@@ -192,8 +201,7 @@ def judge_transfer(table: pd.DataFrame) -> pd.DataFrame:
         passes, reverses = (holm(rows[name].tolist()) <= ALPHA for name in ("p", "p_reversed"))
         table.loc[rows.index, "passed"] = rows["passed"].eq(True) & passes
         if measure == "probe":
-            is_ruled_out = rows["high"] - rows["chance"] < LEAST_MARGIN
-            words = np.select([passes, is_ruled_out], [DECODABLE, NOT_DECODABLE], INCONCLUSIVE)
-            table.loc[rows.index, "verdict"] = words
+            leads = rows.assign(passed=passes, high=rows["high"] - rows["chance"])
+            table.loc[rows.index, "verdict"] = [_cell_verdict(leads.loc[[at]]) for at in rows.index]
         table.loc[rows.index[reverses], "verdict"] = REVERSED
     return table

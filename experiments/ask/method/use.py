@@ -7,14 +7,16 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from experiments.ask.method.design import TEST, Rows
-from experiments.ask.method.effects import LEAST_EFFECT, Values, by_group, effect_of
-from experiments.ask.method.rivals import Rival
+from experiments.ask.method.effects import LEAST_EFFECT, Values, effect_of
 from experiments.ask.method.shifts import CONTROLS, Shifts, shares_answer
-from experiments.ask.method.subspaces import LabelSubspace, fit_subspace
-from experiments.ask.method.verdicts import site_checks
+from experiments.ask.method.site_checks import site_checks
 from experiments.method.checks import Check, Evidence
-from stats.edits import EMBEDDING, Edit, Site
+from experiments.method.correlates import Rival
+from experiments.method.examples import TEST, Rows
+from experiments.method.fit import LabelSubspace, fit_subspace
+from experiments.method.intervene import Key, intervene
+from experiments.method.metrics import log_probability
+from stats.edits import CLEAN, EMBEDDING, Edit, Site
 from stats.inputs import Ragged
 
 _BYSTANDERS_TRIED = 20
@@ -25,28 +27,28 @@ class Candidate:
     """A site that was chosen without the test rows, and the label's means there."""
 
     shifts: Shifts
-    """Its design has the test rows."""
+    """Its examples have the test rows."""
     site: Site
     subspace: LabelSubspace
 
     @cached_property
     def rows(self) -> Rows:
-        return self.shifts.design.swappable(TEST)
+        return self.shifts.examples.swappable(TEST)
 
     def edit(self, measure: str) -> Edit:
         return self.shifts.edit(measure, self.site, self.rows, self.subspace)
 
-    def drops(self, edits: Mapping[str, Edit]) -> tuple[Values, dict[str, Values]]:
-        model, choices = self.shifts.place.model, self.shifts.choices
-        clean, drops = choices.drops(model, self.rows, list(edits.values()))
-        return clean, dict(zip(edits, drops, strict=True))
+    def drops(self, edits: Mapping[Key, Edit]) -> tuple[Values, dict[Key, Values]]:
+        return self.shifts.choices.drops(self.shifts.place.model, self.rows, edits)
 
     def effects(self, edits: Mapping[str, Edit]) -> Evidence:
         clean, drops = self.drops(edits)
-        return {name: effect_of(found, clean, self.shifts.design) for name, found in drops.items()}
+        return {
+            name: effect_of(found, clean, self.shifts.examples) for name, found in drops.items()
+        }
 
     def checks(self, role: str, checks: list[Check], evidence: Evidence) -> pd.DataFrame:
-        return site_checks(role, checks, evidence, self.site, self.shifts.design)
+        return site_checks(role, checks, evidence, self.site, self.shifts.examples)
 
 
 def beats_controls(tested: Candidate) -> pd.DataFrame:
@@ -91,21 +93,22 @@ def moves_toward_foil(tested: Candidate) -> pd.DataFrame:
     and by more than the table's other answers do. That does not hold where the signs say that a
     swap exchanges two degrees of one answer."""
     shifts, rows = tested.shifts, tested.rows
-    model, choices, design = shifts.place.model, shifts.place.choices, shifts.design
-    applies = ~(shifts.is_signed & shares_answer(choices, design, rows))
+    model, choices, examples = shifts.place.model, shifts.place.choices, shifts.examples
+    applies = ~(shifts.is_signed & shares_answer(choices, examples, rows))
     if applies.mean() < 0.5:
         return pd.DataFrame()
     rows, shift = rows[applies], tested.edit("shift").at_marks(np.flatnonzero(applies))
-    scores = choices.likelihoods(model, rows, choices.foils, [shift, Edit(tested.site)])
-    evidence = {"foil": by_group(np.subtract(*scores.log_probability), rows, design)}
+    of_foils = log_probability(choices.writing(rows, choices.foils))
+    found = intervene(model, of_foils, {"shifted": shift, "clean": CLEAN})
+    evidence = {"foil": examples.mean_over(found["shifted"] - found["clean"], rows)}
     checks = [Check("move toward the foil", "foil")]
-    others = _bystanders(choices.answers, choices.foils, rows, design.seed)
+    others = _bystanders(choices.answers, choices.foils, rows, examples.seed)
     has_other = np.isin(rows, list(others))
     if shifts.place.foils_are_stated and has_other.mean() >= 0.5:
-        answers = [others.get(row, ()) for row in range(len(design.labels))]
+        answers = [others.get(row, ()) for row in range(len(examples.labels))]
         against = replace(choices, answers=answers, foils=list(map(tuple, choices.foils)))
-        _, (gains,) = against.drops(model, rows[has_other], [shift.at_marks(has_other)])
-        evidence["foil_over_others"] = by_group(gains, rows[has_other], design)
+        _, gains = against.drops(model, rows[has_other], {"shifted": shift.at_marks(has_other)})
+        evidence["foil_over_others"] = examples.mean_over(gains["shifted"], rows[has_other])
         checks.append(Check("move toward the foil more than other answers", "foil_over_others"))
     return tested.checks("use", checks, evidence)
 
@@ -113,25 +116,25 @@ def moves_toward_foil(tested: Candidate) -> pd.DataFrame:
 def survives_rival(tested: Candidate, rival: Rival) -> pd.DataFrame:
     """The shift is fitted again among rows that agree in the rival. Few rows disagree, and their
     noise has an effect of its own, so it must also keep half of the plain shift's."""
-    design, x = tested.shifts.design, tested.shifts.place.x[tested.site]
-    comparable = rival.comparable(design, tested.rows)
+    examples, x = tested.shifts.examples, tested.shifts.place.x[tested.site]
+    comparable = rival.comparable(examples, tested.rows)
     if rival.may_be_label and comparable.mean() < 0.5:
         return pd.DataFrame()
-    adjusted = design.label_shifts(rival.adjusted_means(x, design), tested.rows)
+    adjusted = examples.label_shifts(rival.adjusted_means(x, examples), tested.rows)
     edits = {"adjusted": Edit.steer(tested.site, adjusted), "half": tested.edit("shift")}
     clean, drops = tested.drops(edits)
     drops["half"] /= 2
     # Where no row can be compared, all count, with no effect.
     kept = comparable | ~comparable.any()
     evidence = {
-        name: by_group((found * comparable)[kept] / (2 * clean.mean()), tested.rows[kept], design)
+        name: examples.mean_over((found * comparable)[kept] / (2 * clean.mean()), tested.rows[kept])
         for name, found in drops.items()
     }
     checks = [
         Check(f"move the answer apart from {rival.name}", "adjusted", smallest=LEAST_EFFECT),
         Check(f"keep half its effect apart from {rival.name}", "adjusted", "half", smallest=0),
     ]
-    disagreeing = max(1, rival.disagreeing(design)) if comparable.any() else 0
+    disagreeing = max(1, rival.disagreeing(examples)) if comparable.any() else 0
     return tested.checks("rival", checks, evidence).assign(
         column=rival.name, disagreeing=disagreeing
     )
@@ -145,10 +148,10 @@ def origin_sites(sites: list[Site]) -> list[Site]:
 def origin_checks(tested: Candidate) -> pd.DataFrame:
     """How much of the effect is there before the first block, and how much of it goes with the
     unembedding. A head is not in the unembedding's space, so its layer's attention stands in."""
-    place, design, rows = tested.shifts.place, tested.shifts.design, tested.rows
+    place, examples, rows = tested.shifts.place, tested.shifts.examples, tested.rows
     site = tested.site if tested.site.head is None else Site(tested.site.layer, "attention")
     early, written = (
-        fit_subspace(place.x[at], design).shifts(design, rows) for at in (Site(EMBEDDING), site)
+        fit_subspace(place.x[at], examples).shifts(examples, rows) for at in (Site(EMBEDDING), site)
     )
     # The margin's gradient after the last block is the unembedding, with the final norm's gains.
     at_answer = replace(place.choices, positions=place.choices.answer_positions)
@@ -186,7 +189,7 @@ def use_checks(shifts: Shifts) -> pd.DataFrame:
             tested = Candidate(shifts, site, shifts.subspaces[site])
             checks = direction_checks(tested)
             if moves := _passes(checks):
-                rivals = shifts.place.rivals_in(shifts.design)
+                rivals = shifts.place.rivals_in(shifts.examples)
                 adjusted = [survives_rival(tested, rival) for rival in rivals]
                 checks = pd.concat([checks, *adjusted, origin_checks(tested)])
             found.append(checks.assign(read_out=read_out))

@@ -1,35 +1,38 @@
-"""The verdict on a label at each position and part, from the stored checks.
+"""The verdict on a label at each position and part, from the stored checks."""
 
-Failing to show something is never taken for showing its absence.
-"""
-
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from experiments.ask.method.design import TEST, Design, site_columns
 from experiments.ask.method.effects import LEAST_EFFECT
-from experiments.ask.method.rivals import ANSWER, UNNAMED
-from experiments.method.checks import ALPHA, Check, Evidence
-from experiments.method.verdicts import LEAST_MARGIN, check_table, narrowing_needed
+from experiments.ask.method.site_checks import site_name
+from experiments.method.checks import FEWEST_UNITS
+from experiments.method.correlates import ANSWER, UNNAMED
+from experiments.method.verdicts import (
+    LEAST_MARGIN,
+    TIES,
+    Verdict,
+    claim_p,
+    judge,
+    judge_reading,
+    not_shown,
+    times_as_many,
+    untested,
+)
 from experiments.method.vocabulary import (
     CONFOUNDED,
     DECODABLE,
     INCONCLUSIVE,
-    NOT_DECODABLE,
     READ_OUT,
     RULES,
     TRIVIAL,
     USED,
 )
 from experiments.run_folder.files import where
-from stats.edits import Site
-from stats.inference import holm, sign_flip_bound
+from stats.inference import holm
 
-FEWEST_TEST_GROUPS = 5  # with fewer, no test that flips their signs can reach p ≤ 0.05
 FROM_EMBEDDING, COMPUTED, FROM_READ_OUT = "embedding", "computed", "read-out"
 RULE = (
     "Decodable: a probe beats chance on test groups. Not decodable: its interval rules out a probe "
@@ -49,114 +52,83 @@ _FEWEST_DISAGREEING = 5  # rows, to tell that an effect is the rival's
 class Context(NamedTuple):
     """What a verdict needs to know beside its checks."""
 
-    untested: str | None
-    """Why nothing was swapped, if so."""
+    untested: Verdict | None
+    """What a label that can be read gets if nothing was swapped."""
     held_out: str = ""
     not_held_out: str = ""
     """Some words that carry the label, and that are or are not held out."""
 
 
-class Verdict(NamedTuple):
-    word: str
-    at: pd.Series
-    """The check whose site it is about."""
-    notes: Sequence[str] = ()
-    origin: str = ""
-
-
-def site_checks(
-    role: str, checks: Sequence[Check], evidence: Evidence, site: Site, design: Design
-) -> pd.DataFrame:
-    """The checks of one chosen site, as rows of the table `site_checks`."""
-    groups = len(set(design.groups[design.rows(TEST)]))
-    table = check_table(checks, evidence, design.seed)
-    table["passed"] &= groups >= FEWEST_TEST_GROUPS
-    # A correction over hundreds of verdicts needs smaller p-values than the draws can give.
-    leads = (
-        evidence[check.measure].values - (evidence[check.rival].values if check.rival else 0)
-        for check in checks
-    )
-    table["p"] = np.minimum(table["p"], list(map(sign_flip_bound, leads)))
-    smallest = [check.smallest for check in checks]
-    return table.assign(**site_columns(site), role=role, smallest=smallest, test_groups=groups)
-
-
-def site_name(row: pd.Series) -> str:
-    """Such as "layer 8", or "head 8.6" for head 6 of layer 8."""
-    layer = int(row["layer"])
-    return f"layer {layer}" if pd.isna(row["head"]) else f"head {layer}.{int(row['head'])}"
-
-
-def claim_p(checks: pd.DataFrame) -> float:
-    """Of a claim that needs all of the checks."""
-    return checks["p"].max() if checks["passed"].all() else 1.0
-
-
 def _more_groups(check: pd.Series, context: Context) -> str:
-    """An interval narrows with the square root of the groups, until it excludes 0 or the smallest
-    margin that would matter."""
-    groups, needed = check["test_groups"], narrowing_needed(check, check["smallest"])
-    times = max(2, math.ceil(max(needed, FEWEST_TEST_GROUPS / groups)))
+    groups = check["test_groups"]
+    times = times_as_many(check, FEWEST_UNITS / groups)
     what = f"words like {context.held_out}" if context.held_out else "groups"
     return f"{groups} test groups cannot tell: add rows, for about {times} times as many {what}"
 
 
-def _token_gives_it(chance: pd.Series) -> bool:
-    return chance["token_accuracy"] >= _TOKEN_GIVES_IT
+def _token_gives_it(reading: pd.DataFrame) -> bool:
+    return reading["token_accuracy"].iloc[0] >= _TOKEN_GIVES_IT
 
 
-def _unread(checks: pd.DataFrame, p: float, context: Context) -> Verdict | None:
+def _unread(reading: pd.DataFrame, p: float, context: Context) -> Verdict | None:
     """`p` is that of the probe, corrected."""
-    chance, below = (where(checks, measure=name).iloc[0] for name in ("probe", "error"))
+    chance = where(reading, role="reading", measure="probe")
     if context.not_held_out:
-        note = (
+        return Verdict(
+            TRIVIAL if _token_gives_it(reading) else INCONCLUSIVE,
+            "not_held_out",
             f"the words {context.not_held_out} fix the label and cannot be held out, so a coin for "
             "each would be read as well: add rows with new words, for six or more to a label, and "
-            "one in each text"
+            "one in each text",
         )
-        return Verdict(TRIVIAL if _token_gives_it(chance) else INCONCLUSIVE, chance, [note])
-    if p <= ALPHA:
-        return None
-    if below["passed"]:
-        note = (
+    if where(reading, measure="error")["passed"].any():
+        return Verdict(
+            INCONCLUSIVE,
+            "below_chance",
             "the probe is below chance, as when similar texts with other labels lie in different "
-            "splits: give such rows one group"
+            "splits: give such rows one group",
         )
-        return Verdict(INCONCLUSIVE, chance, [note])
-    if chance["test_groups"] >= FEWEST_TEST_GROUPS and chance["high"] < LEAST_MARGIN:
-        return Verdict(NOT_DECODABLE, chance)
-    return Verdict(INCONCLUSIVE, chance, [_more_groups(chance, context)])
+    refuting, advice = (
+        chance[chance["test_groups"] >= FEWEST_UNITS],
+        _more_groups(chance.iloc[0], context),
+    )
+    return judge_reading(chance, refuting, advice, is_settled=chance["converged"].all(), p=p)
 
 
-def _ties(checks: pd.DataFrame) -> list[str]:
-    notes = {"untrained": "also without training", "words": "also from the words alone"}
+def _ties(reading: pd.DataFrame) -> list[str]:
     return [
-        note
-        for name, note in notes.items()
-        if where(checks, measure=name)["passed"].any()
-        and not where(checks, rival=name)["passed"].any()
+        remark
+        for name, remark in TIES.items()
+        if where(reading, measure=name)["passed"].any()
+        and not where(reading, rival=name)["passed"].any()
     ]
 
 
-def why_it_does_not_move(checks: pd.DataFrame, p: float, context: Context) -> str | None:
-    """`checks` are those of one site, and `p` is theirs, corrected."""
-    use, whole = where(checks, role="use"), where(checks, role="whole").iloc[0]
+def _effect(checks: pd.DataFrame) -> str:
+    return f"the shift's effect is {checks['value'].iloc[0]:z.2f} at {site_name(checks.iloc[0])}"
+
+
+def _shortfall(use: pd.DataFrame, context: Context) -> str:
+    """What is wrong with the checks of use, should they fail. If none does, it is their p."""
     shift, failed = use.iloc[0], use[~use["passed"]]
-    found = f"the shift's effect is {shift['value']:z.2f} at {site_name(shift)}"
     if shift["value"] < LEAST_EFFECT:
-        return f"{found}, below {LEAST_EFFECT}"
-    if len(failed):
-        first = failed.iloc[0]
-        advice = "" if first["high"] < first["smallest"] else f" ({_more_groups(first, context)})"
-        if first["measure"].startswith("foil"):
-            advice = " (each foil should be what the model would write under the source's label)"
-        return f"{found}, but it is not shown to {first['check']}{advice}"
+        return f"below {LEAST_EFFECT}"
+    if failed.empty:
+        return f"but among this many verdicts {_more_groups(shift, context)}"
+    first = failed.iloc[0]
+    advice = "" if first["high"] < first["smallest"] else f" ({_more_groups(first, context)})"
+    if first["measure"] in ("foil", "foil_over_others"):
+        advice = " (each foil should be what the model would write under the source's label)"
+    return f"but it is not shown to {first['check']}{advice}"
+
+
+def _unmoved(checks: pd.DataFrame, p: float, context: Context) -> Verdict | None:
+    """`checks` are those of one site, and `p` is theirs, corrected."""
+    use, whole = where(checks, role="use"), where(checks, role="whole")
     # A direction that was fitted to a correlate of what the model reads writes that in too.
-    if whole["high"] < LEAST_MARGIN:
-        return f"{found}, but swapping the whole vector there does nothing"
-    if p > ALPHA:
-        return f"{found}, but among this many verdicts {_more_groups(shift, context)}"
-    return None
+    if use["passed"].all() and whole["high"].item() < LEAST_MARGIN:
+        return not_shown(f"{_effect(use)}, but swapping the whole vector there does nothing")
+    return judge(use, not_shown(f"{_effect(use)}, {_shortfall(use, context)}"), p=p)
 
 
 def _inseparable(column: str) -> str:
@@ -177,25 +149,24 @@ def _inseparable(column: str) -> str:
     )
 
 
-def _rivalled(checks: pd.DataFrame) -> tuple[str, str] | None:
-    """The verdict and its note, if the effect may be that of a rival."""
+def _rivalled(checks: pd.DataFrame) -> Verdict | None:
+    """The verdict if the effect may be that of a rival."""
     rivals = where(checks, role="rival")
-    if rivals["passed"].all():
+    failed = rivals["column"][~rivals["passed"]]
+    if failed.empty:
         return None
-    shift, failed = checks.iloc[0], rivals["column"][~rivals["passed"]]
-    adjusted = rivals[rivals["column"].isin(failed)].drop_duplicates("column")
-    is_ruled_out = (adjusted["high"] < LEAST_EFFECT) & (
-        adjusted["disagreeing"] >= _FEWEST_DISAGREEING
+    adjusted = where(
+        rivals[rivals["column"].isin(failed)], measure="adjusted", smallest=LEAST_EFFECT
     )
-    first = (adjusted[is_ruled_out] if is_ruled_out.any() else adjusted).iloc[0]
+    refuting = adjusted[adjusted["disagreeing"] >= _FEWEST_DISAGREEING]
+    first = pd.concat([refuting[refuting["high"] < LEAST_EFFECT], adjusted]).iloc[0]
     name = "the answer" if first["column"] == ANSWER else f"the column {first['column']}"
-    found = f"the shift's effect is {shift['value']:.2f} at {site_name(shift)}"
+    found = f"{_effect(checks)}, but {first['value']:z.2f} among rows that agree in {name}"
+    doubt = f"{found}: add rows that agree in {name} and differ in the label"
     if first["disagreeing"] == 0:
-        return CONFOUNDED, f"{found}, but {_inseparable(first['column'])}"
-    found += f", but {first['value']:z.2f} among rows that agree in {name}"
-    if is_ruled_out.any():
-        return DECODABLE, f"use is not shown: {found}"
-    return CONFOUNDED, f"{found}: add rows that agree in {name} and differ in the label"
+        doubt = f"{_effect(checks)}, but {_inseparable(first['column'])}"
+    confounded = Verdict(CONFOUNDED, "confounded", doubt)
+    return judge(rivals, confounded, not_shown(found, "correlate"), refuting=refuting)
 
 
 def origin(checks: pd.DataFrame) -> str:
@@ -215,58 +186,67 @@ def _deciding(checks: pd.DataFrame) -> pd.DataFrame:
     return next((rows for rows in tried if where(rows, role="use")["passed"].all()), tried[0])
 
 
-def _use(checks: pd.DataFrame, chance: pd.Series, p: float, context: Context) -> Verdict:
-    if reason := why_it_does_not_move(checks, p, context):
-        return Verdict(DECODABLE, chance, [f"use is not shown: {reason}"])
-    shift = checks.iloc[0]
-    if rivalled := _rivalled(checks):
-        word, note = rivalled
-        return Verdict(word, shift if word == CONFOUNDED else chance, [note])
-    if shift["read_out"]:
-        note = (
+def _use(checks: pd.DataFrame, p: float, context: Context) -> Verdict:
+    if verdict := _unmoved(checks, p, context) or _rivalled(checks):
+        return verdict
+    if checks["read_out"].any():
+        return Verdict(
+            READ_OUT,
+            "read_out",
             "a shift works in the last block, where it can set the answer directly, and in no "
-            "earlier one that was studied"
+            "earlier one that was studied",
         )
-        return Verdict(READ_OUT, shift, [note], origin(checks))
     is_the_answer = ANSWER not in set(checks["column"])
-    return Verdict(
-        USED, shift, ["the label never changes without the answer"] * is_the_answer, origin(checks)
-    )
+    return Verdict(USED, "used", "the label never changes without the answer" * is_the_answer)
 
 
-def _trivial(found: Verdict, chance: pd.Series, *, was_swapped: bool) -> Verdict:
-    """Where the token gives the label, the only finding that it does not explain is that a swap
-    does not move the answer."""
-    note = "the token here gives the label"
-    if was_swapped and found.word == DECODABLE:
-        return found._replace(notes=[*found.notes, note])
-    if was_swapped:
-        note += f", and a shift has an effect of {found.at['value']:.2f}"
+def _where_the_token_gives_it(
+    verdict: Verdict, use: pd.DataFrame | None
+) -> tuple[Verdict, list[str]]:
+    """The only finding that the token does not explain is that a swap does not move the answer."""
+    remark = "the token here gives the label"
+    if use is not None and verdict.word == DECODABLE:
+        return verdict, [remark]
+    if use is not None:
+        remark += f", and a shift has an effect of {use['value'].iloc[0]:.2f}"
     advice = "study a later position, or add rows with more words for each label"
-    return Verdict(TRIVIAL, chance, [f"{note}: {advice}"], found.origin)
+    return Verdict(TRIVIAL, "trivial", f"{remark}: {advice}"), []
 
 
-def _verdict(
+def _verdict_row(
     reading: pd.DataFrame, use: pd.DataFrame | None, p: Mapping[str, float], context: Context
-) -> Verdict:
-    if unread := _unread(reading, p["reading"], context):
-        return unread
-    chance = reading.iloc[0]
-    if use is None:
-        reason = context.untested or "this position is only read"
-        found = Verdict(DECODABLE, chance, [f"use is not tested: {reason}"])
-    else:
-        found = _use(use, chance, p["use"], context)
-    if _token_gives_it(chance):
-        return _trivial(found, chance, was_swapped=use is not None)
-    return found._replace(notes=[*found.notes, *_ties(reading)])
+) -> dict[str, object]:
+    at, source, remarks = reading.iloc[0], "", []
+    if (verdict := _unread(reading, p["reading"], context)) is None:
+        unswapped = context.untested or untested("untested", "this position is only read")
+        verdict, remarks = (
+            unswapped if use is None else _use(use, p["use"], context),
+            _ties(reading),
+        )
+        if use is not None and verdict.word in (USED, READ_OUT):
+            source = origin(use)
+        if _token_gives_it(reading):
+            verdict, remarks = _where_the_token_gives_it(verdict, use)
+        if use is not None and verdict.word in (USED, READ_OUT, CONFOUNDED):
+            at = use.iloc[0]
+    return {
+        "layer": at["layer"],
+        "verdict": verdict.word,
+        "note": "; ".join(filter(None, [verdict.reason, *remarks])),
+        "head": at["head"],
+        "origin": source,
+        "rules": RULES,
+        "effect": np.nan if use is None else use["value"].iloc[0],
+        "cause": verdict.cause,
+        "reason": verdict.reason,
+    }
 
 
 def judge_places(
-    checks: pd.DataFrame, keys: Sequence[str], context: Context | Mapping[str, Context]
+    checks: pd.DataFrame, keys: Sequence[str], context_of: Callable[[str], Context]
 ) -> pd.DataFrame:
-    """A row for each value of the `keys`, with Holm's correction over all of them. With several
-    contexts, the first key picks one."""
+    """A row for each value of the `keys`, with Holm's correction over all of them. The first key's
+    value gives the context."""
     checks = checks.reindex(columns=checks.columns.union(["read_out", "column"], sort=False))
     readings, uses = {}, {}
     for key, found in checks.groupby(list(keys), sort=False):
@@ -278,12 +258,7 @@ def judge_places(
     use_p = holm([claim_p(where(found, role="use")) for found in uses.values()])
     corrected, rows = dict(zip(uses, use_p, strict=True)), []
     for (key, reading), p in zip(readings.items(), reading_p, strict=True):
-        own = context if isinstance(context, Context) else context[key[0]]
-        found = _verdict(reading, uses.get(key), {"reading": p, "use": corrected.get(key, 1)}, own)
-        rows.append(
-            dict(zip(keys, key, strict=True))
-            | {"layer": found.at["layer"], "verdict": found.word, "note": "; ".join(found.notes)}
-            | {"head": found.at["head"], "origin": found.origin, "rules": RULES}
-            | {"effect": uses[key]["value"].iloc[0] if key in uses else np.nan}
-        )
+        both_p = {"reading": p, "use": corrected.get(key, 1)}
+        row = _verdict_row(reading, uses.get(key), both_p, context_of(key[0]))
+        rows.append(dict(zip(keys, key, strict=True)) | row)
     return pd.DataFrame(rows).astype({"head": "Int64"})

@@ -5,10 +5,11 @@ from functools import partial
 
 import pandas as pd
 
-from experiments.ask.method.rivals import ANSWER
-from experiments.ask.method.verdicts import COMPUTED, FROM_EMBEDDING, FROM_READ_OUT, site_name
+from experiments.ask.method.site_checks import site_name
+from experiments.ask.method.verdicts import COMPUTED, FROM_EMBEDDING, FROM_READ_OUT
 from experiments.ask.report.transfer import transfer_sentences
 from experiments.method.checks import Check
+from experiments.method.correlates import ANSWER
 from experiments.method.vocabulary import (
     CONFOUNDED,
     DECODABLE,

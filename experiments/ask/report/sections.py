@@ -6,7 +6,8 @@ from functools import partial
 import pandas as pd
 
 from experiments.ask.method.learned import overreaching
-from experiments.ask.method.verdicts import RULE, site_name
+from experiments.ask.method.site_checks import site_name
+from experiments.ask.method.verdicts import RULE
 from experiments.ask.report import figures
 from experiments.ask.report.answer import PART_NAMES, answer, joins, main_part
 from experiments.ask.report.transfer import transfer_sections

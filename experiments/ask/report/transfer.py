@@ -6,8 +6,8 @@ from functools import partial
 import pandas as pd
 from matplotlib.figure import Figure
 
-from experiments.ask.method.design import OTHERS
 from experiments.console import with_interval
+from experiments.method.pairs import OTHERS
 from experiments.method.vocabulary import REVERSED
 from experiments.report.page import Section, Tables
 from experiments.report.plotting import heat, panels

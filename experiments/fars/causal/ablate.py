@@ -4,52 +4,48 @@ from collections.abc import Sequence
 
 import numpy as np
 
-import stats
 from experiments.fars.causal.donors import Rows
 from experiments.fars.causal.effects import Measured, Recording, Variant, measure_variants
-from experiments.fars.causal.patch import concept_basis
+from experiments.fars.causal.subspaces import by_part, concept_basis, held_out_rows, label_basis
 from experiments.fars.design import PARTS, Design
 from experiments.fars.settings import Settings
 from experiments.run_folder.pieces import Keep, keep_nothing
 from stats.checks import Matrix
+from stats.edits import Edit, Site
+from stats.erasure import Eraser
 from stats.subspace import variance_matched_bases
 
 
 def _variants(
     x: Matrix, design: Design, targets: Rows, layer: int, settings: Settings
 ) -> list[Variant]:
-    bases = {"fars": concept_basis(x, design, slice(None), settings.k)}
+    site, bases = Site(layer), {"fars": concept_basis(x, design, settings.k)}
     if len(design.forms) > 1:
-        bases["form"] = stats.centroid_pca(x, design.form).basis
-    variants = [
-        Variant(layer, name, stats.ablate(x[targets], basis)) for name, basis in bases.items()
-    ]
-    if not settings.controlled:
+        bases["form"] = label_basis(x, design.form, design)
+    erasers = {name: Eraser.along(basis) for name, basis in bases.items()}
+    if settings.controlled:
+        erasers |= {f"{name}_mean": Eraser.along(at, x.mean(axis=0)) for name, at in bases.items()}
+    variants = [Variant(layer, name, Edit.erase(site, eraser)) for name, eraser in erasers.items()]
+    if not settings.controlled or design.why_no_controls or len(targets) < PARTS:
         return variants
-    mean = x.mean(axis=0)
-    for name, basis in bases.items():
-        variants.append(Variant(layer, f"{name}_mean", stats.ablate(x[targets], basis, mean)))
-    if design.why_no_controls or len(targets) < PARTS:
-        return variants
+
     # Centred on the form's own mean: the overall mean would also remove what marks the form.
-    in_form, other_forms = x[targets], design.form != design.form[targets[0]]
-    rng = np.random.default_rng([settings.seed, layer])
-    vectors = np.empty((1 + settings.random_draws, *in_form.shape), dtype=np.float32)
+    in_form, rng, draws = (
+        x[targets],
+        np.random.default_rng([settings.seed, layer]),
+        settings.random_draws,
+    )
+    edits = [[Edit(site)] * PARTS for _ in range(1 + draws)]
     for part in np.unique(design.part[targets]):
-        held_out = concept_basis(x, design, other_forms & (design.part != part), settings.k)
+        held_out = concept_basis(x, design, settings.k, held_out_rows(design, targets)[part])
         scored = design.part[targets] == part
-        matched = variance_matched_bases(
-            in_form, held_out, settings.random_draws, rows=scored, seed=rng
-        )
-        for index, basis in enumerate([held_out, *matched]):
-            vectors[index, scored] = stats.ablate(in_form[scored], basis, in_form.mean(axis=0))
-    return [
-        *variants,
-        Variant(layer, "fars_held_out", vectors[0]),
-        *(
-            Variant(layer, "equal_variance", ablated, draw)
-            for draw, ablated in enumerate(vectors[1:])
-        ),
+        matched = variance_matched_bases(in_form, held_out, draws, rows=scored, seed=rng)
+        for of_draw, basis in zip(edits, [held_out, *matched], strict=True):
+            of_draw[part] = Edit.erase(site, Eraser.along(basis, in_form.mean(axis=0)))
+    own, *controls = (by_part(of_draw, design, targets) for of_draw in edits)
+    variants.append(Variant(layer, "fars_held_out", own))
+    return variants + [
+        Variant(layer, "equal_variance", at, draw) for draw, at in enumerate(controls)
     ]
 
 

@@ -1,27 +1,26 @@
 """Patch in another concept, and ask whether the model applies it to the target's own instance."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
 
-import stats
-from experiments.console import progress
 from experiments.fars.causal.answers import Questions
 from experiments.fars.causal.donors import Rows, donor_rows
-from experiments.fars.causal.patch import as_large_as, in_subspace, strict_patch
+from experiments.fars.causal.effects import in_pieces
+from experiments.fars.causal.patch import Method
+from experiments.fars.causal.subspaces import strict_bases
 from experiments.fars.design import Activations, Design, DesignError
 from experiments.fars.settings import Settings
+from experiments.method.controls import random_bases
+from experiments.method.intervene import intervene
+from experiments.method.metrics import log_probability
+from experiments.method.model import Model
 from experiments.run_folder.pieces import Keep, Piece, keep_nothing
-from llm_bridge.model import HookedModel
-from stats.edits import Edit, Site
-
-METHODS = ("fars", "equal_norm", "third", "same", "full")
-
-_TARGETS_A_PIECE = 32
+from stats.checks import Matrix
+from stats.edits import CLEAN, Intervention, Site, at_marks
 
 
 @dataclass(frozen=True)
@@ -48,10 +47,10 @@ def _can_tell_apart(first: str, second: str) -> bool:
 def _trials(design: Design, pair: str, seed: int) -> Iterator[Trial]:
     source, target = design.split_pair(pair)
     answers = {stimulus.cell: answer for stimulus, answer in design.answers.items()}
-    lenders = partial(donor_rows, design, source, target, seed, strict=True)
+    donors_of = partial(donor_rows, design, source, target, seed, strict=True)
     rng, sources = np.random.default_rng([seed, 1]), design.rows_of(source)
     for row, donor, same in zip(
-        design.rows_of(target), lenders(donor="other"), lenders(donor="same"), strict=True
+        design.rows_of(target), donors_of(donor="other"), donors_of(donor="same"), strict=True
     ):
         if min(donor, same) < 0:
             continue
@@ -65,43 +64,28 @@ def _trials(design: Design, pair: str, seed: int) -> Iterator[Trial]:
             yield Trial(row, donor, rng.choice(thirds), same, wanted, rivals[1])
 
 
-def _patched(
-    activations: Activations, design: Design, trials: pd.DataFrame, layer: int, settings: Settings
-) -> Float[np.ndarray, "method target width"]:
-    x, targets = activations[:, layer].astype(np.float64), trials["target"].to_numpy()
-    fars = strict_patch(x, design, targets, settings.k)
-    rng = np.random.default_rng([settings.seed, layer])
-    random = stats.random_basis(min(design.rank(settings.k), x.shape[1]), x.shape[1], seed=rng)
-    vectors = {
-        "fars": fars(x[targets], x[trials["donor"]]),
-        "equal_norm": as_large_as(fars, in_subspace(random))(x[targets], x[trials["donor"]]),
-        "third": fars(x[targets], x[trials["third"]]),
-        "same": fars(x[targets], x[trials["same"]]),
-        "full": x[trials["donor"]],
+def _patches(
+    x: Matrix, design: Design, trials: pd.DataFrame, layer: int, settings: Settings
+) -> dict[str, Intervention]:
+    """By method, at one layer."""
+    targets, width = trials["target"].to_numpy(), x.shape[1]
+    fars = Method("fars", strict_bases(x, design, targets, settings.k))
+    (random,) = random_bases(min(design.rank(settings.k), width), width, 1, [settings.seed, layer])
+    methods = {
+        "fars": (fars, "donor"),
+        "equal_norm": (replace(fars, along=random), "donor"),
+        "third": (fars, "third"),
+        "same": (fars, "same"),
+        "full": (Method("full"), "donor"),
     }
-    return np.stack([vectors[method] for method in METHODS]).astype(np.float32)
-
-
-def _probabilities(
-    model: HookedModel,
-    questions: Questions,
-    rows: Rows,
-    answers: Sequence[str],
-    layers: Sequence[int],
-    vectors: Float[np.ndarray, "layer method target width"],
-) -> Float[np.ndarray, "target variant"]:
-    """Of each whole answer: without a patch, and then by layer and method."""
-    tokens = [questions.tokens(row, answer) for row, answer in zip(rows, answers, strict=True)]
-    inputs = questions.inputs(rows.tolist(), tokens)
-    edits = [Edit(Site(model.depth - 1))]
-    for layer, by_method in zip(layers, vectors, strict=True):
-        edits += [Edit.swap(Site(layer), patched) for patched in by_method]
-    scores = model.run(inputs, edits).log_probability
-    return np.exp(np.add.reduceat(scores, inputs.answer_starts[:-1], axis=1)).T
+    return {
+        name: method.patch(Site(layer), x, design, targets, x[trials[donor]])
+        for name, (method, donor) in methods.items()
+    }
 
 
 def patch_answers(
-    model: HookedModel,
+    model: Model,
     questions: Questions,
     activations: Activations,
     pair: str,
@@ -117,37 +101,42 @@ def patch_answers(
             f"No patch of {pair} can be scored on its answer. That needs three concepts that "
             "share their instance labels, and answers that differ by concept and by instance."
         )
-    vectors = np.stack([_patched(activations, design, trials, at, settings) for at in layers])
+    wanted = {
+        (layer, method): patch
+        for layer in layers
+        for method, patch in _patches(
+            activations[:, layer], design, trials, layer, settings
+        ).items()
+    }
+    # By the column of the answer that is scored.
+    patches = {
+        "wanted": wanted,
+        "donors_answer": {(layer, "donors_answer"): wanted[layer, "fars"] for layer in layers},
+    }
 
-    def measure(chosen: slice) -> Piece:
-        some = trials[chosen]
-        scored = partial(_probabilities, model, questions, some["target"].to_numpy())
-        return {
-            "wanted": scored(some["wanted"], layers, vectors[:, :, chosen]),
-            "donors": scored(some["donors_answer"], layers, vectors[:, :1, chosen]),
-        }
+    def measure(chosen: Rows) -> Piece:
+        """The probabilities of whole answers: without a patch, and then with each."""
+        piece, rows = {}, trials["target"].iloc[chosen].tolist()
+        for answer, own in patches.items():
+            tokens = list(map(questions.tokens, rows, trials[answer].iloc[chosen]))
+            each = [CLEAN, *(at_marks(patch, chosen) for patch in own.values())]
+            found = intervene(
+                model, log_probability(questions.inputs(rows, tokens)), {answer: each}
+            )
+            piece[answer] = np.exp(found[answer]).T
+        return piece
 
-    pieces = []
-    with progress("Targets", len(trials)) as advance:
-        for start in range(0, len(trials), _TARGETS_A_PIECE):
-            chosen = slice(start, start + _TARGETS_A_PIECE)
-            pieces.append(keep(start, partial(measure, chosen)))
-            advance(len(trials[chosen]))
-
+    pieces = in_pieces(len(trials), measure, keep)
     labels = pd.DataFrame(design.stimuli)
     each_target = labels.loc[trials["target"], ["concept", "instance"]].assign(
         donor_concept=labels["concept"].to_numpy()[trials["donor"]],
         donor_instance=labels["instance"].to_numpy()[trials["donor"]],
     )
     tables = []
-    for name, methods, answers in (
-        ("wanted", METHODS, trials["wanted"]),
-        ("donors", ["donors_answer"], trials["donors_answer"]),
-    ):
-        found = np.concatenate([piece[name] for piece in pieces])
-        variants = pd.MultiIndex.from_product([layers, methods], names=["layer", "method"])
-        table = each_target.assign(answer=answers.to_numpy(), unpatched=found[:, 0])
-        table = table.merge(variants.to_frame(index=False), how="cross")
+    for answer, own in patches.items():
+        found = np.concatenate([piece[answer] for piece in pieces])
+        table = each_target.assign(answer=trials[answer].to_numpy(), unpatched=found[:, 0])
+        table = table.merge(pd.DataFrame(list(own), columns=["layer", "method"]), how="cross")
         tables.append(table.assign(probability=found[:, 1:].ravel()))
     source, target = design.split_pair(pair)
     return pd.concat(tables, ignore_index=True).assign(pair=pair, source=source, target=target)

@@ -3,17 +3,17 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import pandas as pd
 
-from experiments.console import progress
 from experiments.fars.design import Design, DesignError
 from experiments.language_models.joining import Answered
 from experiments.language_models.language_model import ModelSource
+from experiments.method.model import Model
 from llm_bridge.loading.continuations import BY_TYPOGRAPHY, Joining, Lead, runs_on
 from llm_bridge.loading.models import Tokenizer
 from llm_bridge.loading.prompts import PromptFormat, TextError, require_runnable
-from llm_bridge.model import HookedModel
-from stats.edits import Edit, Site
+from stats.edits import CLEAN
 from stats.inputs import Inputs, Ragged
 
 
@@ -89,7 +89,7 @@ def _shared_space(answers: Ragged, tokenizer: Tokenizer) -> list[int]:
     return firsts if is_shared and not tokenizer.decode(firsts).strip() else []
 
 
-def score_answers(model: HookedModel, questions: Questions) -> pd.DataFrame:
+def score_answers(model: Model, questions: Questions) -> pd.DataFrame:
     """A text is `correct` if greedy decoding writes its answer, and does not run on from it."""
     design, decode = questions.design, questions.source.tokenizer.decode
     rows = [row for row, stimulus in enumerate(design.stimuli) if stimulus in design.answers]
@@ -97,14 +97,14 @@ def score_answers(model: HookedModel, questions: Questions) -> pd.DataFrame:
     tokens = [questions.tokens(row, answer) for row, answer in zip(rows, answers, strict=True)]
     # Any token stands in for the one after the answer: only the logits there are wanted.
     inputs = questions.inputs(rows, [[*ids, 0] for ids in tokens])
-    correct = [False] * len(rows)
-    with progress("Answers", len(rows)) as advance:
-        for text, logits in model.logits(inputs, [Edit(Site(model.depth - 1))]):
-            *likeliest, following = logits[0].argmax(dim=1).tolist()
-            # A token decoded alone may lose its leading space.
-            after = decode([*likeliest, following])[len(decode(likeliest)) :]
-            correct[text] = likeliest == tokens[text] and not runs_on(answers[text], after)
-            advance()
+    written = np.split(model.run(inputs, [CLEAN]).likeliest[0], inputs.answer_starts[1:-1])
+    correct = []
+    for answer, ids, (*likeliest, following) in zip(
+        answers, tokens, map(np.ndarray.tolist, written), strict=True
+    ):
+        # A token decoded alone may lose its leading space.
+        after = decode([*likeliest, following])[len(decode(likeliest)) :]
+        correct.append(likeliest == ids and not runs_on(answer, after))
     labels = pd.DataFrame([design.stimuli[row] for row in rows])[["concept", "instance", "form"]]
     joins = list(map(questions.joining.name, [questions.leads[row] for row in rows], answers))
     return labels.assign(answer=answers, join=joins, correct=correct)

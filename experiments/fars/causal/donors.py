@@ -50,12 +50,12 @@ class Donors:
     """The targets that have a donor of every kind in use, so that all methods see the same ones."""
 
     targets: Rows
-    lenders: dict[tuple[str, bool], Rows]
-    """By `same` or `other`, and by whether the donor is another instance."""
+    rows: dict[tuple[str, bool], Rows]
+    """Each target's donor, by `same` or `other`, and by whether it is another instance."""
 
     @property
     def strict(self) -> bool:
-        return ("same", True) in self.lenders
+        return ("same", True) in self.rows
 
 
 def find_donors(design: Design, pair: str, settings: Settings) -> Donors:
@@ -70,16 +70,16 @@ def find_donors(design: Design, pair: str, settings: Settings) -> Donors:
         counts = [4, 2, 1]
     # The strictest set of kinds that leaves two concepts to compare.
     for count in counts:
-        lenders = {
+        found = {
             (donor, strict): donor_rows(
                 design, source, target, settings.seed, donor=donor, strict=strict
             )
             for donor, strict in kinds[:count]
         }
-        served = np.min(list(lenders.values()), axis=0) >= 0
+        served = np.min(list(found.values()), axis=0) >= 0
         targets = design.rows_of(target)[served]
         if len(set(design.concept[targets])) >= 2:
-            return Donors(targets, {kind: rows[served] for kind, rows in lenders.items()})
+            return Donors(targets, {kind: rows[served] for kind, rows in found.items()})
     raise DesignError(
         f"The pair {pair} needs two concepts with an instance in both of its forms. "
         "Give the forms of one instance the same instance label."

@@ -1,9 +1,10 @@
 """Run many named edits of the last token, and tabulate what each does to the output."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,11 +14,13 @@ from jaxtyping import Float
 from experiments.console import progress
 from experiments.fars.causal.donors import Rows
 from experiments.fars.design import Activations, Design
+from experiments.method.intervene import Conditions, intervene
+from experiments.method.metrics import Interventions, Metric
 from experiments.run_folder.pieces import Keep, Piece, keep_nothing
 from llm_bridge.forward.effects import measure_effects
 from llm_bridge.forward.paths import PathChoice
 from llm_bridge.model import HookedModel
-from stats.edits import Edit, Site
+from stats.edits import CLEAN, Edit, Intervention, Site, at_marks, change_of
 from stats.inputs import Inputs
 
 Measured = tuple[pd.DataFrame, PathChoice]
@@ -42,41 +45,63 @@ class Variant:
 
     layer: int
     method: str
-    vectors: Float[np.ndarray, "target width"]
-    """Each target's new activation. Held-out methods fit another subspace for each part of the
-    targets, so the model is handed the result and not a basis."""
+    intervention: Intervention
     draw: int = 0
     donor: str | None = None
     donor_rows: Rows | None = None
 
 
+def divergence(inputs: Inputs, references: Sequence[Intervention]) -> Metric:
+    """The top-ten overlap and the KL divergence of the next token, from each reference's."""
+
+    def reduce(logits: torch.Tensor) -> Float[torch.Tensor, "intervention 2 reference"]:
+        count = len(logits) - len(references)
+        return torch.stack(measure_effects(logits[:count], logits[count:]), dim=1)
+
+    def measure(
+        model: Any, each: Interventions
+    ) -> Float[np.ndarray, "intervention text 2 reference"]:
+        return model.logits(inputs, [*each, *references], reduce).swapaxes(0, 1)
+
+    return measure
+
+
+def in_pieces(count: int, measure: Callable[[Rows], Piece], keep: Keep) -> list[Piece]:
+    """`measure` on some of the targets at a time, so that a stage can resume."""
+    pieces = []
+    with progress("Texts", count) as advance:
+        for start in range(0, count, _TARGETS_A_PIECE):
+            chosen = np.arange(start, min(count, start + _TARGETS_A_PIECE))
+            pieces.append(keep(start, partial(measure, chosen)))
+            advance(len(chosen))
+    return pieces
+
+
 def _measure(
-    recording: Recording, targets: Rows, variants: Sequence[Variant], chosen: slice
+    recording: Recording, targets: Rows, variants: Sequence[Variant], chosen: Rows
 ) -> Piece:
     """Each measure as `[chosen target, variant]`, and the path that the model ran on as JSON."""
-    activations, rows, count = recording.activations, targets[chosen], len(variants)
-    last = Site(activations.shape[1] - 1)
+    activations, rows = recording.activations, targets[chosen]
     lent = [variant.donor_rows for variant in variants if variant.donor_rows is not None]
-    donors = {id(donor_rows): donor_rows for donor_rows in lent}
-    edits = [Edit.swap(Site(variant.layer), variant.vectors[chosen]) for variant in variants]
+    donors, last = {id(each): each for each in lent}, Site(activations.shape[1] - 1)
     # The references: the clean output, then each donor's, which its last activation gives exactly.
-    edits.append(Edit(last))
-    edits += [Edit.swap(last, activations[lenders[chosen], -1]) for lenders in donors.values()]
+    references = [CLEAN, *(Edit.swap(last, activations[at[chosen], -1]) for at in donors.values())]
+    inputs = Inputs.at_last_tokens([recording.prompts[row] for row in rows])
+    edited: list[Intervention] = [at_marks(variant.intervention, chosen) for variant in variants]
+    conditions: Conditions[str] = {"edited": edited, "clean": CLEAN}
+    found = intervene(recording.model, divergence(inputs, references), conditions)
+    (overlap, kl), (clean_overlap, clean_kl) = (
+        found["edited"].transpose(2, 1, 0, 3),
+        found["clean"].swapaxes(0, 1),
+    )
 
-    inputs, found = Inputs.at_last_tokens([recording.prompts[row] for row in rows]), {}
-    for text, logits in recording.model.logits(inputs, edits):
-        found[text] = torch.stack(measure_effects(logits[: count + 1, 0], logits[count:, 0]))
-    overlap, kl = torch.stack([found[text] for text in range(len(rows))], dim=1).cpu().numpy()
-    changes = (variant.vectors[chosen] - activations[rows, variant.layer] for variant in variants)
-    piece = {
-        "overlap": overlap[:, :count, 0],
-        "kl": kl[:, :count, 0],
-        "change_norm": np.stack([np.linalg.norm(change, axis=1) for change in changes], axis=1),
-    }
+    changes = map(change_of, edited, (activations[rows, variant.layer] for variant in variants))
+    norms = np.stack([np.linalg.norm(change, axis=1) for change in changes], axis=1)
+    piece = {"overlap": overlap[..., 0], "kl": kl[..., 0], "change_norm": norms.astype(np.float32)}
     if donors:
-        reference = [1 + list(donors).index(id(donor_rows)) for donor_rows in lent]
-        piece["unpatched_overlap"] = overlap[:, count, reference]
-        piece["donor_shift"] = kl[:, count, reference] - kl[:, np.arange(count), reference]
+        own = [1 + list(donors).index(id(each)) for each in lent]
+        piece["unpatched_overlap"] = clean_overlap[:, own]
+        piece["donor_shift"] = clean_kl[:, own] - kl[:, np.arange(len(variants)), own]
     assert recording.model.path is not None
     path = json.dumps(asdict(recording.model.path))
     return piece | {_PATH: np.frombuffer(path.encode(), np.uint8)}
@@ -86,12 +111,7 @@ def measure_variants(
     recording: Recording, targets: Rows, variants: Sequence[Variant], keep: Keep = keep_nothing
 ) -> Measured:
     """One row for each target and variant, and the slowest path that the model ran on."""
-    pieces = []
-    with progress("Variants", len(targets) * len(variants)) as advance:
-        for start in range(0, len(targets), _TARGETS_A_PIECE):
-            chosen = slice(start, start + _TARGETS_A_PIECE)
-            pieces.append(keep(start, partial(_measure, recording, targets, variants, chosen)))
-            advance(len(targets[chosen]) * len(variants))
+    pieces = in_pieces(len(targets), partial(_measure, recording, targets, variants), keep)
     paths = [PathChoice(**json.loads(piece.pop(_PATH).tobytes())) for piece in pieces]
     values = {name: np.concatenate([piece[name] for piece in pieces]).ravel() for name in pieces[0]}
 

@@ -1,105 +1,77 @@
 """Cross-form patching of one pair of forms: the paper's four methods, and their controls."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import product
 
 import numpy as np
 
-import stats
 from experiments.console import note
 from experiments.fars.causal.donors import Donors, Rows, find_donors
 from experiments.fars.causal.effects import Measured, Recording, Variant, measure_variants
-from experiments.fars.design import PARTS, Design, DesignError, RowMask
-from experiments.fars.geometry.folds import Fold
+from experiments.fars.causal.subspaces import by_part, concept_basis, held_out_rows, strict_bases
+from experiments.fars.design import Design
 from experiments.fars.settings import Settings
+from experiments.method.controls import as_large_as, random_bases
 from experiments.run_folder.pieces import Keep, keep_nothing
 from stats.checks import Matrix
+from stats.edits import Edit, Intervention, Site, change_of
 from stats.subspace import Basis, leading_axes
 
 SHARED_ENDING = "\nEnd."
 
 _LEADING = ["pair", "concept", "instance", "layer", "method", "donor", "overlap", "kl"]
 
-# Each target's new activation, given the targets' own and their donors'.
-Rule = Callable[[Matrix, Matrix], Matrix]
-
 
 @dataclass(frozen=True)
 class Method:
     name: str
-    rule: Rule
+    basis: Basis | list[Basis] | None = None
+    """None stands for the whole vector, and a list has one for each part of the targets."""
     draw: int = 0
     strict: bool = False
     """Whether its donors are other instances."""
+    along: Basis | None = None
+    """For a control: the patch is in this subspace, and only as large as that in `basis`."""
 
-
-def concept_basis(x: Matrix, design: Design, fitted: RowMask | slice, k: int) -> Basis:
-    if len(set(design.concept[fitted])) < 2:
-        raise DesignError("A concept subspace needs two concepts among the rows it is fitted on.")
-    return stats.centroid_pca(x[fitted], design.concept[fitted]).basis[:k]
-
-
-def _whole(target: Matrix, donor: Matrix) -> Matrix:
-    return donor
-
-
-def in_subspace(basis: Basis) -> Rule:
-    return partial(stats.patch, basis=basis)
-
-
-def _by_part(part: Rows, bases: Sequence[Basis]) -> Rule:
-    def rule(target: Matrix, donor: Matrix) -> Matrix:
-        return np.choose(part[:, None], [stats.patch(target, donor, basis) for basis in bases])
-
-    return rule
-
-
-def as_large_as(model: Rule, direction: Rule) -> Rule:
-    def rule(target: Matrix, donor: Matrix) -> Matrix:
-        size = np.linalg.norm(model(target, donor) - target, axis=1, keepdims=True)
-        change = direction(target, donor) - target
-        length = np.linalg.norm(change, axis=1, keepdims=True)
-        return target + size * change / np.maximum(length, 1e-30)
-
-    return rule
-
-
-def strict_patch(x: Matrix, design: Design, targets: Rows, k: int) -> Rule:
-    """In a subspace fitted without the targets' form, and without their or their donors' part."""
-    # The target is in one part and its donor in the next, so the third is left to fit on.
-    thirds = [Fold((part + 2) % PARTS, design.form[targets[0]]) for part in range(PARTS)]
-    bases = [concept_basis(x, design, fold.fitted(design), k) for fold in thirds]
-    return _by_part(design.part[targets], bases)
+    def patch(
+        self, site: Site, x: Matrix, design: Design, targets: Rows, donors: Matrix
+    ) -> Intervention:
+        """`x` has every row's activation at the site, and `donors` one for each target."""
+        if not isinstance(self.basis, list):
+            return Edit.swap(site, donors, self.basis)
+        swap = by_part((Edit.swap(site, donors, basis) for basis in self.basis), design, targets)
+        if self.along is None:
+            return swap
+        directions = change_of(Edit.swap(site, donors, self.along), x[targets])
+        return as_large_as(site, change_of(swap, x[targets]), directions)
 
 
 def _methods(
     x: Matrix, design: Design, donors: Donors, layer: int, settings: Settings
 ) -> list[Method]:
-    fars = concept_basis(x, design, slice(None), settings.k)
-    rng, k = np.random.default_rng([settings.seed, layer]), len(fars)
-    randoms = [
-        in_subspace(stats.random_basis(*fars.shape, seed=rng)) for _ in range(settings.random_draws)
-    ]
+    fars = concept_basis(x, design, settings.k)
+    k, width = fars.shape
+    randoms = random_bases(k, width, settings.random_draws, [settings.seed, layer])
     methods = [
-        Method("full", _whole),
-        Method("fars", in_subspace(fars)),
-        Method("pca", in_subspace(leading_axes(x, k))),
-        *(Method("random", rule, draw) for draw, rule in enumerate(randoms)),
+        Method("full"),
+        Method("fars", fars),
+        Method("pca", leading_axes(x, k)),
+        *(Method("random", basis, draw) for draw, basis in enumerate(randoms)),
     ]
     if not donors.strict:
         return methods
-    by_part, target = partial(_by_part, design.part[donors.targets]), design.form[donors.targets[0]]
-    others = [(design.part != part) & (design.form != target) for part in range(PARTS)]
-    strict = strict_patch(x, design, donors.targets, k)
+    others, strict = (
+        held_out_rows(design, donors.targets),
+        strict_bases(x, design, donors.targets, k),
+    )
     return [
         *methods,
-        Method("fars_held_out", by_part([concept_basis(x, design, rows, k) for rows in others])),
-        Method("pca_held_out", by_part([leading_axes(x[rows], k) for rows in others])),
-        Method("full_strict", _whole, strict=True),
+        Method("fars_held_out", [concept_basis(x, design, k, rows) for rows in others]),
+        Method("pca_held_out", [leading_axes(x[rows], k) for rows in others]),
+        Method("full_strict", strict=True),
         Method("fars_strict", strict, strict=True),
-        Method("equal_norm", as_large_as(strict, randoms[0]), strict=True),
+        Method("equal_norm", strict, strict=True, along=randoms[0]),
     ]
 
 
@@ -110,17 +82,17 @@ def _patch(
     methods: Mapping[int, Sequence[Method]],
     keep: Keep,
 ) -> Measured:
-    design, activations, targets = recording.design, recording.activations, donors.targets
+    design, targets, variants = recording.design, donors.targets, []
     source, target = design.split_pair(pair)
     if unserved := len(design.rows_of(target)) - len(targets):
         note(f"  Leaving out {unserved} of the {target} texts, which lack a donor in {source}")
-    variants = []
     for layer, at_layer in methods.items():
-        for method, ((donor, strict), rows) in product(at_layer, donors.lenders.items()):
+        x = recording.activations[:, layer]
+        given = {kind: x[rows] for kind, rows in donors.rows.items()}
+        for method, ((donor, strict), rows) in product(at_layer, donors.rows.items()):
             if strict == method.strict:
-                patched = method.rule(activations[targets, layer], activations[rows, layer])
-                vectors = patched.astype(np.float32)
-                variants.append(Variant(layer, method.name, vectors, method.draw, donor, rows))
+                patch = method.patch(Site(layer), x, design, targets, given[donor, strict])
+                variants.append(Variant(layer, method.name, patch, method.draw, donor, rows))
     table, path = measure_variants(recording, targets, variants, keep)
     table = table.assign(pair=pair, source=source, target=target)
     return table[[*_LEADING, *table.columns.drop(_LEADING)]], path
@@ -151,5 +123,5 @@ def replace_whole(
 ) -> Measured:
     """Full replacement alone, which needs the activations of only the pair's two forms."""
     donors = find_donors(recording.design, pair, settings)
-    methods = [Method("full", _whole), Method("full_strict", _whole, strict=True)]
+    methods = [Method("full"), Method("full_strict", strict=True)]
     return _patch(recording, pair, donors, dict.fromkeys(layers, methods), keep)

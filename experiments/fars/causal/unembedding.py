@@ -7,8 +7,9 @@ import pandas as pd
 from scipy.linalg import orth
 
 from experiments.fars.causal.effects import Recording
-from experiments.fars.causal.patch import concept_basis
+from experiments.fars.causal.subspaces import concept_basis
 from experiments.fars.design import DesignError
+from experiments.method.intervene import gradients
 from stats.checks import Matrix, group_means
 from stats.edits import Edit, Site
 from stats.inputs import Inputs
@@ -20,10 +21,10 @@ _MOST_OF_THE_WIDTH = 1 / 8  # more tokens would span so much that any subspace o
 def _next_tokens(recording: Recording) -> pd.Series:
     """Each text's likeliest. Its last activation fixes that, so one token of it is enough."""
     last = Site(recording.activations.shape[1] - 1)
-    inputs = Inputs.at_last_tokens([ids[-1:] for ids in recording.prompts.values()])
-    edit = Edit.swap(last, recording.activations[list(recording.prompts), -1])
-    found = {text: int(logits.argmax()) for text, logits in recording.model.logits(inputs, [edit])}
-    return pd.Series([found[text] for text in range(len(inputs))], list(recording.prompts))
+    rows, ends = list(recording.prompts), [ids[-1:] for ids in recording.prompts.values()]
+    inputs = Inputs(ends, [[0]] * len(rows), [[0]] * len(rows))
+    scores = recording.model.run(inputs, [Edit.swap(last, recording.activations[rows, -1])])
+    return pd.Series(scores.likeliest[0], rows)
 
 
 def unembedding_basis(recording: Recording) -> Basis:
@@ -37,8 +38,8 @@ def unembedding_basis(recording: Recording) -> Basis:
     prompts = [recording.prompts[(tokens == token).idxmax()] for token in others]
     answers, foils = [[token] for token in others], [[commonest]] * len(others)
     inputs = Inputs(prompts, [[len(ids) - 1] for ids in prompts], answers, foils=foils)
-    (gradients,) = recording.model.gradients(inputs, [Site(depth - 1)]).values()
-    return orth(gradients.T.astype(np.float64)).T
+    (directions,) = gradients(recording.model, inputs, [Site(depth - 1)]).values()
+    return orth(directions.T.astype(np.float64)).T
 
 
 def share_along(differences: Matrix, directions: Basis) -> float:
@@ -51,7 +52,7 @@ def unembedding_overlap(recording: Recording, layers: Sequence[int], k: int) -> 
     design, unembedding, rows = recording.design, unembedding_basis(recording), []
     for layer in layers:
         x = recording.activations[:, layer].astype(np.float64)
-        basis, centroids = concept_basis(x, design, slice(None), k), group_means(x, design.concept)
+        basis, centroids = concept_basis(x, design, k), group_means(x, design.concept)
         inside = (centroids - centroids.mean(axis=0)) @ basis.T @ basis
         rows.append({"layer": layer, "share": share_along(inside, unembedding)})
     rank, width = unembedding.shape

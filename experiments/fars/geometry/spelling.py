@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import astuple
 from functools import lru_cache
 from itertools import compress, product
 from typing import Any
@@ -48,7 +47,7 @@ def _quick_part(design: Design) -> Design:
 def _cka_row(features: Activations, design: Design) -> dict[str, float]:
     evidence = {CKA: cross_instance_cka(features, design)}
     result = run_check(Check("chance", CKA), evidence, resamples=_SETTINGS.resamples, seed=0)
-    value, low, high = np.clip(astuple(result.margin), -1, 1)
+    value, low, high = np.clip([result.margin, result.low, result.high], -1, 1)
     return {"value": value, "low": low, "high": high, "null": 0.0, "p": result.p}
 
 

@@ -15,7 +15,7 @@ from experiments.fars.published import PAIR_SEPARATOR, has_papers_design
 from experiments.fars.settings import Settings
 from experiments.fars.stages import array_stages
 from experiments.fars.stages.derived import saved_spelling
-from experiments.fars.verdicts import judge
+from experiments.fars.verdicts import judge_claims
 from experiments.method.checks import evidence_table, read_evidence
 from experiments.method.findings import Findings
 from experiments.run_folder.folder import RunFolder, Stage
@@ -98,7 +98,7 @@ def gathered(out: RunFolder, runs: Mapping[str, RunFolder], settings: Settings) 
     pairs = evidence.groupby("pair", sort=False)
     # The runs have the same stimuli, so what holds of one's holds of all.
     verdicts = partial(
-        judge,
+        judge_claims,
         spelling=max(map(saved_spelling, runs.values()), key=len),
         with_published=has_papers_design(next(iter(runs.values())).table("stimuli")),
     )

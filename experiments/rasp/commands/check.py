@@ -5,7 +5,7 @@ import pandas as pd
 
 from experiments.console import Outcome
 from experiments.rasp.commands.options import Options
-from experiments.rasp.examples.samples import regions_studied
+from experiments.rasp.examples.sequences import regions_studied
 from experiments.rasp.plans.plan import Plan, make_plan
 from jax_rasp.tasks.check import check_program
 from jax_rasp.tasks.data import lengths_up_to

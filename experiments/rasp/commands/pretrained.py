@@ -13,13 +13,13 @@ import pandas as pd
 from experiments.console import Outcome, note
 from experiments.language_models.language_model import ModelSource
 from experiments.language_models.loading import Layers, Loading, choose_layers
-from experiments.method.controls import Effort
 from experiments.method.findings import Findings
-from experiments.method.verdicts import COMPETENT
 from experiments.rasp.commands.check import check_plan
 from experiments.rasp.commands.options import Options
 from experiments.rasp.examples.as_text import AsText, render, worked_examples
+from experiments.rasp.method.budget import Budget
 from experiments.rasp.method.subject import Subject
+from experiments.rasp.method.verdicts import COMPETENT
 from experiments.rasp.plans.plan import Plan, make_plan
 from experiments.rasp.plans.presets import PRETRAINED_SETTINGS, pretrained_sizes
 from experiments.rasp.report.sections import PRESENTATION
@@ -89,8 +89,8 @@ def pretrained_command(
     chosen = choose_layers(layers, source.depth, inner)
     check_plan(plan, for_probing=True)
     examples = worked_examples(plan.task, data, shots)
-    effort = Effort(rank_step=plan.sizes.rank_step, cut_draws=3, pairs_a_step=8)
-    subject = Subject(plan, source, AsText(source, examples), chosen, source.depth, effort)
+    budget = Budget(rank_step=plan.sizes.rank_step, cut_draws=3, pairs_a_step=8)
+    subject = Subject(plan, source, AsText(source, examples), chosen, budget)
     folder = options.folder(task, Path(model).resolve().name)
     keep_compiled()
 

@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 
 from experiments.console import note
-from experiments.method.examples import Pairs, PairSets
-from experiments.method.swap_verdicts import ONLY_OUTPUT
+from experiments.method.pairs import Counterfactuals, PairSets
 from experiments.rasp.examples.encoding import Encoding
-from experiments.rasp.examples.samples import Sequences
+from experiments.rasp.examples.sequences import Sequences
+from experiments.rasp.method.swap_verdicts import ONLY_OUTPUT
 from experiments.rasp.plans.plan import Plan
 from jax_rasp.probe import fitted_rows
 from jax_rasp.tasks import pairs as program_pairs
@@ -82,7 +82,7 @@ def _cut(
 
 def encode_pairs(
     encoding: Encoding, rows: Rows, pairs: program_pairs.SequencePairs, items: int
-) -> Pairs:
+) -> Counterfactuals:
     """The base's own tokens are fed throughout, and each output position is an outcome.
 
     Where items take several tokens, the expected item has to be fed to be scored. Each position
@@ -107,7 +107,7 @@ def encode_pairs(
         ids.append([*fed, *written[-1][:-1]])
         answers.append([token for tokens in written for token in tokens])
     sizes = [len(spelled[item]) for item in expected[outputs].tolist()]
-    return Pairs(
+    return Counterfactuals(
         base=Inputs(ids, base.marks, answers, base.prefix),
         source=source,
         wrong_source=wrong_source,
@@ -146,7 +146,9 @@ def swap_pairs(
     return sets, pd.DataFrame(summary)
 
 
-def corrupted_texts(plan: Plan, encoding: Encoding, sequences: Sequences) -> dict[str, Pairs]:
+def corrupted_texts(
+    plan: Plan, encoding: Encoding, sequences: Sequences
+) -> dict[str, Counterfactuals]:
     """Unseen sequences with one wrong token in the input, or in the output so far."""
     rows, data, found = _sequences(plan, sequences)["test"], plan.settings.data, {}
     count = max(2, int(_SHARES["test"] * plan.sizes.interchange_pairs))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from experiments.method.verdicts import COMPETENT
+from experiments.rasp.method.verdicts import COMPETENT
 from experiments.report.wording import listed, spanned
 from experiments.run_folder.files import where
 
@@ -25,7 +25,7 @@ RULE = (
 )
 
 
-class Verdict(NamedTuple):
+class Ruling(NamedTuple):
     verdict: str
     programs: list[str]
     """Those that are not ruled out."""
@@ -49,12 +49,13 @@ def has_one_comparison(tables: Mapping[str, pd.DataFrame]) -> bool:
     return "rival_programs" in tables and not tables["exact_match"]["length"].duplicated().any()
 
 
-def judge_rivals(tables: Mapping[str, pd.DataFrame]) -> Verdict:
+def judge_rivals(tables: Mapping[str, pd.DataFrame]) -> Ruling:
     names = tables["rival_programs"]["program"].tolist()
     if tables["exact_match"].query("length <= train_length")["exact_match"].mean() < COMPETENT:
-        return Verdict(UNABLE, names, "The model cannot do the task, so it follows no program.")
+        return Ruling(UNABLE, names, "The model cannot do the task, so it follows no program.")
     rows = tables.get("rivals", pd.DataFrame(columns=COLUMNS))
-    worst = where(rows, test=CORRUPTED).groupby("program")["agreement"].min()
+    # Only a swap has a layer.
+    worst = rows[rows["layer"].isna()].groupby("program")["agreement"].min()
     left = [name for name in names if worst.get(name, 1) >= _FITS]
     where_they_differ = "of the tokens on which the programs disagree after a wrong token"
     if not left:
@@ -62,7 +63,7 @@ def judge_rivals(tables: Mapping[str, pd.DataFrame]) -> Verdict:
             f'The model follows none of the programs. It comes closest to "{worst.idxmax()}", with '
             f"{worst.max():.0%} {where_they_differ}, where {_FITS:.0%} is needed."
         )
-        return Verdict(NONE, [], sentence)
+        return Ruling(NONE, [], sentence)
     if len(left) == 1 and left[0] in worst:
         others = worst.drop(left)
         sentence = (
@@ -70,8 +71,8 @@ def judge_rivals(tables: Mapping[str, pd.DataFrame]) -> Verdict:
             f"program's worst test, the model writes {worst[left[0]]:.0%} {where_they_differ} as "
             f"the first does, and {spanned(others)} as a rival does."
         )
-        return Verdict(FOLLOWS, left, sentence)
-    swaps = where(rows, test=SWAP)
+        return Ruling(FOLLOWS, left, sentence)
+    swaps = rows.dropna(subset="layer")
     for name in left:
         rivals = [other for other in left if other != name]
         if rivals and all(_beats(swaps, name, rival) for rival in rivals):
@@ -81,9 +82,9 @@ def judge_rivals(tables: Mapping[str, pd.DataFrame]) -> Verdict:
                 f"them apart, but a swap of one of its variables gives {best:.0%} of the tokens "
                 "that only it predicts, and no swap of a rival's does so."
             )
-            return Verdict(FOLLOWS, [name], sentence)
+            return Ruling(FOLLOWS, [name], sentence)
     sentence = (
         "The programs cannot be told apart on this model: no wrong token rules out "
         f"{_quoted(left)}, and no swap decides."
     )
-    return Verdict(ALIKE, left, sentence)
+    return Ruling(ALIKE, left, sentence)

@@ -10,11 +10,12 @@ from jaxtyping import Bool, Int
 
 from experiments.console import note, progress
 from experiments.method.checks import by_unit, unit_interval
-from experiments.method.correlates import held_apart
-from experiments.method.examples import all_correct, read_samples
 from experiments.method.findings import Findings
-from experiments.method.swap import mean_differences
+from experiments.method.fit import fit_subspace
+from experiments.method.intervene import unedited
+from experiments.method.metrics import all_correct
 from experiments.rasp.examples.counterfactuals import encode_pairs
+from experiments.rasp.examples.sample import read_samples
 from experiments.rasp.method.rival_verdicts import COLUMNS, CORRUPTED, FEWEST_SEQUENCES, SWAP
 from experiments.rasp.method.subject import Subject
 from jax_rasp.language.program import Program
@@ -26,8 +27,6 @@ from jax_rasp.tasks.task import Rows, lengths_of
 from stats.edits import Edit, Site
 from stats.errors import InputError
 
-_RESAMPLES = 2000
-
 Row = dict[str, Any]
 Programs = Mapping[str, Program]
 
@@ -37,12 +36,12 @@ def _agreement(
 ) -> Row:
     """The share of tokens, with an interval from resampling sequences."""
     measure = by_unit(correct.astype(float), units)
-    interval = unit_interval(measure.values, measure.sizes, resamples=_RESAMPLES, seed=seed)
+    interval = unit_interval(measure.values, measure.sizes, seed=seed)
     found = {"agreement": interval.estimate, "low": interval.low, "high": interval.high}
     return {"sequences": len(measure.values)} | found
 
 
-class _Contest:
+class _Comparison:
     """Of one program against each of its `rivals`."""
 
     def __init__(self, subject: Subject, rivals: Programs) -> None:
@@ -63,8 +62,7 @@ class _Contest:
         if corrupted is None:
             return
         texts = encode_pairs(self._subject.encoding, *corrupted, items)
-        scores = self._model.run(texts.base, [Edit(Site(self._subject.layers[-1]))])
-        (correct,) = all_correct(scores, texts.outcomes, len(texts.units))
+        correct = unedited(self._model, all_correct(texts.base, texts.outcomes))
         for name, rival in self._rivals.items():
             disputed = self._among_outcomes(*corrupted, disputed_outputs(rival, *corrupted))
             if len(set(texts.units[disputed])) >= FEWEST_SEQUENCES:
@@ -74,12 +72,12 @@ class _Contest:
     def _swaps_of(self, variable: str, source: Mapping[Site, np.ndarray]) -> list[Edit]:
         """In the subspace of the labels' means, at several ranks. No search is used, since one can
         find a subspace that works by illusion."""
-        subject, sample = self._subject, self._subject.samples[0][variable]
-        x = read_samples(self._model, [sample], [site.layer for site in source])[sample.place].fit
-        apart, edits = held_apart(x, sample, variable, self._data.seed), []
+        subject, sample = self._subject, self._subject.samples[variable]
+        x = read_samples(self._model, [sample], [site.layer for site in source])[sample.place]
+        apart, edits = sample.apart_from_correlates(x), []
         for column, site in enumerate(source):
-            means = mean_differences(apart[:, column], sample.fit.labels[variable])
-            ranks = subject.effort.ranks(len(means))
+            means = fit_subspace(apart[:, column], sample, by_count=True).basis
+            ranks = subject.budget.ranks(len(means))
             edits += [Edit.swap(site, source[site], means[:rank]) for rank in ranks]
         return edits
 
@@ -99,7 +97,7 @@ class _Contest:
         texts = encode_pairs(subject.encoding, rows, pairs, items)
         if not (edits := self._swaps_of(variable, self._model.read(texts.source, sites))):
             return
-        correct = all_correct(self._model.run(texts.base, edits), texts.outcomes, len(texts.units))
+        correct = all_correct(texts.base, texts.outcomes)(self._model, edits)
         for name, rival in self._rivals.items():
             disputed = self._among_outcomes(rows, pairs, disputed_swaps(rival, rows, pairs))
             chooses, scored = disputed & (texts.units % 3 == 0), disputed & (texts.units % 3 > 0)
@@ -129,9 +127,9 @@ def compare_programs(subject: Subject, programs: Programs) -> Findings:
         for name, program in programs.items():
             plan = replace(subject.plan, task=replace(subject.plan.task, program=program))
             rivals = {other: programs[other] for other in programs if other != name}
-            contest = _Contest(replace(subject, plan=plan), rivals)
+            comparison = _Comparison(replace(subject, plan=plan), rivals)
             try:
-                found = list(contest.rows())
+                found = list(comparison.rows())
             except InputError as error:
                 raise InputError(
                     f"A program fails on a corrupted or swapped sequence, so {name} cannot be "

@@ -8,29 +8,30 @@ import pandas as pd
 from jaxtyping import PyTree
 
 from experiments.console import progress
-from experiments.method.controls import Effort
-from experiments.method.erase import erase_variables
-from experiments.method.examples import Sample, all_correct
 from experiments.method.findings import Findings
+from experiments.method.intervene import unedited
+from experiments.method.metrics import all_correct
 from experiments.method.model import Models
-from experiments.method.probe import probe_variables
-from experiments.method.swap import swap_variables
 from experiments.rasp.examples.counterfactuals import corrupted_texts, swap_pairs
 from experiments.rasp.examples.encoding import AsIds, Encoding, with_outputs
-from experiments.rasp.examples.samples import (
+from experiments.rasp.examples.sample import Sample
+from experiments.rasp.examples.sequences import (
+    Sampler,
     Sequences,
     draw_sequences,
     erasure_trials,
-    probe_samples,
     regions_studied,
 )
+from experiments.rasp.method.budget import Budget
+from experiments.rasp.method.erasure import erase_variables
+from experiments.rasp.method.probes import probe_variables
+from experiments.rasp.method.swaps import swap_variables
 from experiments.rasp.plans.plan import Plan
 from jax_rasp.decoder.settings import DecoderSettings
 from jax_rasp.decoder.train import initial_snapshot
 from jax_rasp.model import FrozenDecoder
 from jax_rasp.tasks.data import lengths_up_to, unseen_rows
-from jax_rasp.tasks.regions import Regions
-from stats.edits import Edit, Site
+from jax_rasp.tasks.regions import OUTPUT, Regions
 from stats.subspace import Basis
 
 
@@ -58,17 +59,14 @@ class Subject:
     models: Models
     encoding: Encoding
     layers: Sequence[int]
-    depth: int
-    effort: Effort
+    budget: Budget
 
     @classmethod
     def decoder(cls, plan: Plan, params: PyTree) -> "Subject":
         config = plan.settings.decoder
         models = Decoders(plan.settings, params)
-        effort = Effort(rank_step=plan.sizes.rank_step)
-        return cls(
-            plan, models, AsIds(config.vocab_size), range(config.depth), config.depth, effort
-        )
+        budget = Budget(rank_step=plan.sizes.rank_step)
+        return cls(plan, models, AsIds(config.vocab_size), range(config.depth), budget)
 
     @cached_property
     def sequences(self) -> Sequences:
@@ -79,9 +77,13 @@ class Subject:
         return regions_studied(self.plan)
 
     @cached_property
-    def samples(self) -> tuple[dict[str, Sample], Sample]:
-        """Each intermediate's, and that of the output positions."""
-        return probe_samples(self.plan, self.encoding, self.sequences, self.regions)
+    def sampler(self) -> Sampler:
+        return Sampler(self.plan, self.encoding, self.sequences, self.regions.values())
+
+    @cached_property
+    def samples(self) -> dict[str, Sample]:
+        """Each intermediate at the positions where the program reads it."""
+        return {name: self.sampler.sample(name, at) for name, at in self.regions.items()}
 
     def evaluate(self) -> Findings:
         """Exact match on the unseen sequences of each length that has some."""
@@ -92,8 +94,7 @@ class Subject:
             for length in reversed(lengths):
                 if len(sequences := unseen_rows(task, data, length)):
                     inputs, n = with_outputs(self.encoding, sequences), len(sequences)
-                    scores = model.run(inputs, [Edit(Site(self.layers[-1]))])
-                    share = all_correct(scores, inputs.text_of_answer, n).mean()
+                    share = unedited(model, all_correct(inputs)).mean()
                     rows.append((length, share, n, (share * (1 - share) / n) ** 0.5))
                 advance()
         table = pd.DataFrame(rows[::-1], columns=["length", "exact_match", "n", "standard_error"])
@@ -101,20 +102,20 @@ class Subject:
         return Findings({"exact_match": table})
 
     def probe(self) -> Findings:
-        splits, seed = self.plan.sizes.probe_splits, self.plan.settings.seed
-        return probe_variables(self.models, *self.samples, self.layers, splits=splits, seed=seed)
+        at_outputs = {name: self.sampler.sample(name, OUTPUT) for name in self.regions}
+        splits = self.plan.sizes.probe_splits
+        return probe_variables(self.models, self.samples, at_outputs, self.layers, splits)
 
     def erase(self, probes: Mapping[str, Basis]) -> Findings:
         trials, use_trials = erasure_trials(self.plan, self.encoding, set(self.regions.values()))
         findings = erase_variables(
             self.models.trained(),
-            self.samples[0],
+            self.samples,
             trials=trials,
             use_trials=use_trials,
             layers=self.layers,
-            last_block=self.depth - 1,
             probes=probes,
-            effort=self.effort,
+            budget=self.budget,
             seed=self.plan.settings.seed,
         )
         findings.tables["erasure"]["train_length"] = self.plan.settings.data.train_length
@@ -124,8 +125,7 @@ class Subject:
         """How often the model writes all that the program does, from a wrong token on."""
         rows = []
         for side, texts in corrupted_texts(self.plan, self.encoding, self.sequences).items():
-            scores = self.models.trained().run(texts.base, [Edit(Site(self.layers[-1]))])
-            (correct,) = all_correct(scores, texts.outcomes, len(texts.units))
+            correct = unedited(self.models.trained(), all_correct(texts.base, texts.outcomes))
             agrees = pd.Series(correct[texts.kept]).groupby(texts.units[texts.kept]).all()
             rows.append((side, agrees.mean(), len(agrees)))
         return pd.DataFrame(rows, columns=["corrupted", "agreement", "n"])
@@ -136,12 +136,11 @@ class Subject:
         findings = swap_variables(
             self.models,
             pairs,
-            self.samples[0],
+            self.samples,
             layers=self.layers,
-            last_block=self.depth - 1,
             probes=probes,
             steps=self.plan.sizes.interchange_steps,
-            effort=self.effort,
+            budget=self.budget,
             seed=self.plan.settings.seed,
         )
         findings.tables["interchange_pairs"] = summary

@@ -4,7 +4,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from experiments.method.verdicts import near_width
+from experiments.rasp.method.verdicts import near_width
 from experiments.rasp.report.views import by_seed, draw_means
 from experiments.report.plotting import (
     BLUE,

@@ -14,7 +14,7 @@ from scipy.sparse import csc_array
 from scipy.stats import binom
 from sklearn.feature_extraction.text import CountVectorizer
 
-from experiments.ask.method.design import Codes
+from experiments.method.examples import Codes
 from experiments.tables.splits.links import WORD, joined
 
 NO_WORD = -1

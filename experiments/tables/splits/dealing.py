@@ -5,8 +5,9 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from experiments.ask.method.design import FIT, NO_SOURCE, TEST, VALIDATION, Codes, Design
-from experiments.ask.method.verdicts import FEWEST_TEST_GROUPS
+from experiments.method.checks import FEWEST_UNITS
+from experiments.method.examples import FIT, TEST, VALIDATION, Codes
+from experiments.method.pairs import NO_SOURCE, PairedExamples
 from experiments.report.wording import listed
 from experiments.tables.rows import LabelledTexts
 from experiments.tables.splits.carriers import Carriers, find_carriers
@@ -16,8 +17,8 @@ from experiments.tables.splits.near_copies import with_near_copies
 from stats.errors import InputError
 
 _DEALING = (FIT, TEST, VALIDATION, FIT, TEST)
-_TEST_TURNS = np.flatnonzero(np.tile(_DEALING, FEWEST_TEST_GROUPS) == TEST)
-FEWEST_GROUPS = int(_TEST_TURNS[FEWEST_TEST_GROUPS - 1]) + 1
+_TEST_TURNS = np.flatnonzero(np.tile(_DEALING, FEWEST_UNITS) == TEST)
+FEWEST_GROUPS = int(_TEST_TURNS[FEWEST_UNITS - 1]) + 1
 
 
 class Grouping(NamedTuple):
@@ -34,10 +35,10 @@ def _given(table: pd.DataFrame, *columns: str) -> Codes:
     return joined(*(codes_of(table[name]) for name in (*columns, "text") if name in table))
 
 
-def _trial_design(labels: Codes, groups: Codes) -> Design:
+def _trial_design(labels: Codes, groups: Codes) -> PairedExamples:
     """Its seed is fixed, so that a table has the same groups in every run."""
     none = np.full_like(labels, NO_SOURCE)
-    return Design(labels, groups, _splits(labels, groups, 0), none, none, 0)
+    return PairedExamples(labels, groups, _splits(labels, groups, 0), none, none)
 
 
 def _with_enough_groups(by_word: Codes, *kept: Codes) -> Codes | None:
@@ -132,7 +133,9 @@ def _sources(
     return sources, same_label
 
 
-def make_design(texts: LabelledTexts, groups: Codes, match: str | None, seed: int) -> Design:
+def make_design(
+    texts: LabelledTexts, groups: Codes, match: str | None, seed: int
+) -> PairedExamples:
     """Labels are numbered in sorted order. Without answers, no row has a source."""
     table, first_row = texts.table, texts.table.index[0]
     matched = codes_of(texts.column(match)) if match else np.zeros(len(table), int)
@@ -152,10 +155,10 @@ def make_design(texts: LabelledTexts, groups: Codes, match: str | None, seed: in
     sources = same_label = np.full(len(table), NO_SOURCE)
     if "answer" in table:
         sources, same_label = _sources(table, labels, groups, splits, matched, seed)
-    return Design(labels, groups, splits, sources, same_label, seed)
+    return PairedExamples(labels, groups, splits, sources, same_label, seed=seed)
 
 
-def foil_texts(table: pd.DataFrame, design: Design) -> list[str]:
+def foil_texts(table: pd.DataFrame, design: PairedExamples) -> list[str]:
     """Each row's foil, or else its source's answer. A row with neither has an empty one."""
     given = table["foil"] if "foil" in table else [""] * len(table)
     foils = [

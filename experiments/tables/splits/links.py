@@ -5,7 +5,7 @@ import pandas as pd
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from experiments.ask.method.design import Codes, Rows
+from experiments.method.examples import Codes, Rows
 
 WORD = r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+|\S"  # Chinese and Japanese count by the character
 LARGEST_SHARE = 1 / 8  # of the rows. What more of them have in common is a template.

@@ -8,7 +8,7 @@ from sklearn import config_context
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.neighbors import NearestNeighbors
 
-from experiments.ask.method.design import Codes
+from experiments.method.examples import Codes
 from experiments.tables.splits.links import LARGEST_SHARE, WORD, joined, linked
 
 _NEIGHBOURS = 8

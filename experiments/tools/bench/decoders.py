@@ -10,8 +10,9 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 
-from experiments.method.examples import read_samples
-from experiments.method.penalties import STRENGTHS, fit_probes
+from experiments.method.examples import FIT, TEST
+from experiments.method.probe import STRENGTHS, fit_probes
+from experiments.rasp.examples.sample import read_samples
 from experiments.rasp.method.subject import Subject
 from experiments.rasp.plans.plan import Plan, make_plan
 from experiments.tools.bench.contest import Contest, Entry, Peer, Setup, product_rate
@@ -24,6 +25,7 @@ from jax_rasp.decoder.train import Stepper, initial_snapshot, train
 from jax_rasp.language.program import trace
 from jax_rasp.probe import fitted_rows
 from jax_rasp.tasks.data import is_scored
+from jax_rasp.tasks.regions import OUTPUT
 from jax_rasp.tasks.task import lengths_of, padded
 from jax_rasp.tasks.tracing import trace_rows
 from stats.edits import EMBEDDING
@@ -99,15 +101,17 @@ def probes(setup: Setup) -> Contest:
     strength. The activations are those of a briefly trained model."""
     plan = _count(setup, steps=4 if setup.small else 500)
     subject = Subject.decoder(plan, train(plan.task, plan.settings).params)
-    _, outputs = subject.samples
-    tokens, scored, sites = outputs.fit, outputs.test, [EMBEDDING, *subject.layers]
-    fit, test = read_samples(subject.models.trained(), [outputs], sites)[outputs.place]
-    test = test[~scored.longer]
-    truth = {name: labels[~scored.longer] for name, labels in scored.labels.items()}
+    samples = {name: subject.sampler.sample(name, OUTPUT) for name in subject.regions}
+    first, sites = next(iter(samples.values())), [EMBEDDING, *subject.layers]
+    (x,) = read_samples(subject.models.trained(), [first], sites).values()
+    known, new = first.rows(FIT), first.rows(TEST)
+    fit, test, groups = x[known], x[new], first.groups[known]
+    targets = {name: sample.labels[known] for name, sample in samples.items()}
+    truth = {name: sample.labels[new] for name, sample in samples.items()}
     names = list(truth)[-1:] if setup.small else list(truth)
 
     def accuracy(name: str) -> np.ndarray:
-        sweep = fit_probes(fit, tokens.labels[name], tokens.units, seeds=[0])
+        sweep = fit_probes(fit, targets[name], groups, seeds=[0])
         return (sweep.predict(test) == truth[name]).mean(axis=(1, 2))
 
     def ours() -> np.ndarray:
@@ -115,7 +119,7 @@ def probes(setup: Setup) -> Contest:
 
     def scikit_learn(name: str, layer: int) -> float:
         """Each fit starts from that of the stronger penalty before it."""
-        fitted, labels, found = fitted_rows(tokens.units, 0), tokens.labels[name], []
+        fitted, labels, found = fitted_rows(groups, 0), targets[name], []
         mean, scale = fit[:, layer].mean(axis=0), fit[:, layer].var(axis=0).mean() ** 0.5
         x, unseen = ((rows[:, layer] - mean) / scale for rows in (fit, test))
         probe = LogisticRegression(max_iter=1000, warm_start=True)

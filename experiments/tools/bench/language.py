@@ -49,8 +49,7 @@ def patching(setup: Setup) -> Contest:
 
     def ours() -> list[np.ndarray]:
         edits = [Edit.swap(Site(layer), vectors[:, at]) for at, layer in enumerate(layers.tolist())]
-        found = dict(hooked.logits(Inputs.at_last_tokens(prompts), edits))
-        return [found[prompt][:, 0].cpu().numpy() for prompt in range(count)]
+        return list(hooked.logits(Inputs.at_last_tokens(prompts), edits))
 
     swaps = [
         peers.Swap(Site(layer), -1, vectors[:, at]) for at, layer in enumerate(layers.tolist())

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 
 from experiments.ask.method.choices import Choices
-from experiments.ask.method.design import FIT, TEST, BySite
 from experiments.ask.method.learned import LearnedSubspaces, search_rows
 from experiments.ask.question import read_study_table
+from experiments.method.examples import FIT, TEST
+from experiments.method.model import BySite
 from experiments.tools.bench import peers
 from experiments.tools.bench.contest import Contest, Entry, Peer, Setup
 from experiments.tools.bench.subjects import agreement_table, pythia
@@ -98,9 +99,9 @@ class AgreementMap:
         rows, effects = self._design.swappable(TEST), []
         for position, x in self._read(rows).items():
             sources = self._design.sources[rows]
-            edits = [Edit.swap(site, x[site][sources], directions[position, site]) for site in x]
+            edits = {at: Edit.swap(at, x[at][sources], directions[position, at]) for at in x}
             clean, drops = self._at(position).drops(self._hooked, rows, edits)
-            effects += list(drops.mean(axis=1) / (2 * np.abs(clean).mean()))
+            effects += [found.mean() / (2 * np.abs(clean).mean()) for found in drops.values()]
         return float(np.mean(effects))
 
 

@@ -15,7 +15,7 @@ from experiments.tools.bench.subjects import agreement_table, gpt2, logit_tolera
 from llm_bridge.loading.models import tokenize
 from llm_bridge.model import HookedModel
 from llm_bridge.triform import build_triform
-from stats.edits import Edit, Site
+from stats.edits import CLEAN, Edit, Site
 from stats.inputs import Inputs
 from stats.subspace import random_basis
 
@@ -49,7 +49,7 @@ def _swapping(setup: Setup, part: str, count: int, target: float) -> Contest:
             here = [at for at, swap in enumerate(swaps) if swap.position == position]
             edits = [Edit.swap(swaps[at].site, swaps[at].source, swaps[at].basis) for at in here]
             there = replace(choices, positions=np.full(count, position))
-            found[:, here] = there.margins(hooked, np.arange(count), edits).T
+            found[:, here] = there.margins(np.arange(count))(hooked, edits).T
         return found
 
     narrow = peers.with_two_logits(model, [answer, foil])
@@ -91,7 +91,7 @@ def ask(setup: Setup) -> Contest:
     first, second = (tokenizer(f" {word}").input_ids for word in words)
     last = np.array([len(ids) - 1 for ids in prompts])
     choices = Choices(prompts, [first] * len(table), [second] * len(table), last)
-    margins = partial(choices.margins, HookedModel(model), np.arange(len(table)), [Edit(Site(0))])
+    margins = partial(choices.margins(np.arange(len(table))), HookedModel(model), [CLEAN])
     prefers_second = (margins()[0] < 0).astype(int)
     table = table.assign(answer=words[prefers_second], foil=words[1 - prefers_second])
 

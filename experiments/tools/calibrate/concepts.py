@@ -21,7 +21,7 @@ from experiments.fars.geometry import alignment, analysis, controlled_subspaces
 from experiments.fars.geometry.features import Features
 from experiments.fars.geometry.spelling import spelling_scores
 from experiments.fars.settings import Settings
-from experiments.fars.verdicts import judge
+from experiments.fars.verdicts import judge_claims
 from experiments.method.checks import Evidence
 from experiments.method.vocabulary import CONFOUNDED, NOT_TESTED, SUPPORTED
 from experiments.tools.calibrate.trial import Trial
@@ -104,7 +104,7 @@ def verdicts(stimuli: BuiltIn, name: str, seed: int, beside: str | None = None) 
     found = analysis.controlled_evidence(trained, design, settings, lambda: None)
     evidence = baselines | found.evidence | _interventions(world, settings)
     evidence |= _aligned(models, found.tables["choices"], design, settings)
-    judged = judge(evidence, name, settings, spelling=spelling_scores(design))
+    judged = judge_claims(evidence, name, settings, spelling=spelling_scores(design))
     return judged.tables["claims"].set_index("claim")["verdict"]
 
 

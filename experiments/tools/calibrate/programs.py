@@ -10,13 +10,12 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from experiments.method.erase import check_use
-from experiments.method.examples import read_samples
-from experiments.method.swap_verdicts import FOLLOWING, interchange_verdicts
-from experiments.method.verdicts import judge_variables
 from experiments.method.vocabulary import NOT_TESTED, READABLE, USED
-from experiments.rasp.examples.samples import erasure_trials
+from experiments.rasp.examples.sample import read_samples
+from experiments.rasp.examples.sequences import erasure_trials
 from experiments.rasp.method.subject import Subject
+from experiments.rasp.method.swap_verdicts import FOLLOWING, judge_study
+from experiments.rasp.method.use import check_use
 from experiments.rasp.plans.compiled import STUDY_SIZES, with_compiled_model
 from experiments.rasp.plans.plan import Plan
 from experiments.rasp.plans.presets import OWN_TASK, make_settings
@@ -116,22 +115,13 @@ def _plan(seed: int) -> Plan:
 
 def _tests_of_use(subject: Subject) -> Iterator[pd.DataFrame]:
     """The part of the study's erasures that the verdicts rest on."""
-    model, samples, plan = subject.models.trained(), subject.samples[0], subject.plan
+    model, samples, plan = subject.models.trained(), subject.samples, subject.plan
     _, trials = erasure_trials(plan, subject.encoding, set(subject.regions.values()))
     activations = read_samples(model, [*samples.values()], subject.layers)
     for name, sample in samples.items():
-        tested = check_use(
-            model,
-            name,
-            sample,
-            activations[sample.place].fit,
-            trials=trials,
-            layers=subject.layers,
-            last_block=subject.depth - 1,
-            effort=subject.effort,
-            seed=plan.settings.seed,
-        )
-        yield from (checks for *_, checks in tested)
+        x = activations[sample.place]
+        for *_, checks in check_use(model, sample, x, trials, subject.layers, subject.budget):
+            yield checks.assign(variable=name)
 
 
 def _study(subject: Subject, claim: Program) -> Iterator[Trial]:
@@ -141,9 +131,7 @@ def _study(subject: Subject, claim: Program) -> Iterator[Trial]:
     found.add(subject.interchange(found.arrays))
     found.tables["erasure_checks"] = pd.concat(_tests_of_use(subject))
     scores = subject.evaluate().tables["exact_match"]["exact_match"].mean()
-    verdicts = judge_variables(found.tables, scores).merge(
-        interchange_verdicts(found.tables, scores)
-    )
+    verdicts = judge_study(found.tables, scores)
     for case, verdict, swap in verdicts[["variable", "verdict", "interchange"]].to_numpy():
         truth = TRUTHS[case]
         yield Trial(case, "decodable", truth.held, verdict, verdict in READABLE)

@@ -39,7 +39,9 @@ def verdict_on(source: ModelSource, case: Case, seed: int) -> pd.Series:
         if measure_behaviour(model, question.choices, {"": design}, names)["can_do_task"].item():
             checks.append(use_checks(Shifts(question.place(model, case.at, x), sites, design)))
     context = Context(UNABLE, studied.grouping.held_out, studied.grouping.not_held_out)
-    return judge_places(pd.concat(checks).assign(position=case.at), ["position"], context).iloc[0]
+    return judge_places(
+        pd.concat(checks).assign(position=case.at), ["position"], lambda _: context
+    ).iloc[0]
 
 
 def trials(seed: int) -> Iterator[Trial]:

@@ -1,6 +1,6 @@
 """Simulated activations of a set of stimuli, with linear heads in the place of a model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,8 +14,7 @@ from experiments.fars.design import Activations, Design
 from llm_bridge.forward.paths import PathChoice
 from llm_bridge.stimuli.spelling import count_features, digit_blind_features
 from llm_bridge.triform.problem import NATURAL_FORMS
-from stats.checks import Matrix
-from stats.edits import Edit
+from stats.edits import Intervention, change_of, edits_of
 from stats.inputs import Inputs, Ragged, Scores
 
 DEPTH, WIDTH, RANK = 3, 48, 4
@@ -105,20 +104,22 @@ class World:
         prompts = {row: [row] for row in range(len(self.activations))}
         return Recording(self, self.design, prompts, self.activations)  # type: ignore[arg-type]
 
-    def _last_layer(self, text: int, row: int, edits: Sequence[Edit]) -> Matrix:
-        """Under each edit, which the later layers pass on unchanged."""
-        clean = self.activations[row]
-        changes = [
-            np.zeros(WIDTH) if edit.toward is None else edit.toward[text] - clean[edit.site.layer]
-            for edit in edits
-        ]
-        return clean[-1] + np.stack(changes)
+    def _last_layer(
+        self, inputs: Inputs, interventions: Sequence[Intervention]
+    ) -> Float[np.ndarray, "intervention text width"]:
+        """The later layers pass an edit's change on as it is."""
+        clean = self.activations[np.ravel(inputs.ids)]
+        last = np.tile(clean[:, -1], (len(interventions), 1, 1))
+        for changed, intervention in zip(last, interventions, strict=True):
+            if edits := edits_of(intervention):
+                changed += change_of(edits, clean[:, edits[0].site.layer])
+        return last
 
     def logits(
-        self, inputs: Inputs, edits: Sequence[Edit]
-    ) -> Iterator[tuple[int, Float[torch.Tensor, "edit 1 vocab"]]]:
-        for text, (row,) in enumerate(inputs.ids):
-            yield text, torch.from_numpy(self._last_layer(text, row, edits) @ self._head)[:, None]
+        self, inputs: Inputs, interventions: Sequence[Intervention], reduce: Callable
+    ) -> Float[np.ndarray, "text ..."]:
+        logits = torch.from_numpy(self._last_layer(inputs, interventions) @ self._head)
+        return np.stack([reduce(of_text) for of_text in logits.unbind(1)])
 
     def tokens(self, row: int, answer: str) -> list[int]:
         """The concept that gives this answer in the row's instance, or −1."""
@@ -130,10 +131,8 @@ class World:
     def inputs(self, rows: Sequence[int], answers: Ragged) -> Inputs:
         return Inputs([[row] for row in rows], [[0]] * len(rows), answers)
 
-    def run(self, inputs: Inputs, edits: Sequence[Edit]) -> Scores:
-        scores = np.full((len(edits), len(inputs)), -np.inf)
-        for text, ((row,), (concept,)) in enumerate(zip(inputs.ids, inputs.answers, strict=True)):
-            if concept >= 0:
-                votes = self._last_layer(text, row, edits) @ self._concept_head
-                scores[:, text] = log_softmax(votes, axis=1)[:, concept]
-        return Scores(scores > np.log(0.5), scores)
+    def run(self, inputs: Inputs, interventions: Sequence[Intervention]) -> Scores:
+        votes = log_softmax(self._last_layer(inputs, interventions) @ self._concept_head, axis=2)
+        concepts, likeliest = inputs.expected, votes.argmax(axis=2)
+        scores = np.where(concepts >= 0, votes[:, np.arange(len(inputs)), concepts], -np.inf)
+        return Scores(likeliest == concepts, scores, likeliest)

@@ -6,9 +6,9 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from experiments.ask.method.design import BySite
 from experiments.ask.method.likeness import Row, geometry_rows, probe_rows, swap_rows
 from experiments.ask.reopened import AskedRun
+from experiments.method.model import BySite
 from experiments.tables.positions import MEAN
 from stats.edits import Site
 

@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from experiments.ask.method.design import Rows
-from experiments.method.checks import Measure, by_unit
+from experiments.method.checks import Measure
+from experiments.method.examples import Rows
+from experiments.method.metrics import Interventions, log_probability
 from experiments.tools.steer.subject import Subject
-from stats.edits import Edit
+from stats.edits import CLEAN, Edit
 from stats.errors import InputError
 from stats.inputs import Inputs, Ragged
 
@@ -47,13 +48,12 @@ def _each_side(subject: Subject, toward: int, split: int) -> tuple[Rows, Rows]:
 
 
 def log_likelihoods(
-    subject: Subject, starts: Ragged, endings: Ragged, edits: Sequence[Edit]
+    subject: Subject, starts: Ragged, endings: Ragged, edits: Interventions
 ) -> Float[np.ndarray, "edit text"]:
     """The mean over each ending's tokens, with the edit at every position."""
     ids = [[*start, *ending[:-1]] for start, ending in zip(starts, endings, strict=True)]
     inputs = Inputs(ids, [range(len(text)) for text in ids], endings)
-    found = subject.source.trained().run(inputs, edits).log_probability
-    return np.add.reduceat(found, inputs.answer_starts[:-1], axis=1) / np.diff(inputs.answer_starts)
+    return log_probability(inputs)(subject.source.trained(), edits) / np.diff(inputs.answer_starts)
 
 
 def respond(subject: Subject, toward: str, split: int, pushes: Sequence[Edit]) -> list[Response]:
@@ -63,19 +63,19 @@ def respond(subject: Subject, toward: str, split: int, pushes: Sequence[Edit]) -
     costs = np.full(len(pushes), np.nan)
     if texts:
         starts, endings = [ids[:1] for ids in texts], [ids[1:] for ids in texts]
-        found = log_likelihoods(subject, starts, endings, [*pushes, Edit(pushes[-1].site)])
+        found = log_likelihoods(subject, starts, endings, [*pushes, CLEAN])
         changes = found[:-1] - found[-1]
         costs = -changes.mean(axis=1)
     if subject.choices:
         everywhere = replace(subject.choices, positions=None)
-        shifts = -signs * everywhere.drops(subject.source.trained(), rows, pushes)[1]
+        _, drops = everywhere.drops(subject.source.trained(), rows, dict(enumerate(pushes)))
+        shifts = -signs * np.stack(list(drops.values()))
         weights = len(rows) / 2 / np.where(signs > 0, len(own), len(others))
     else:
         # What all the texts lose alike is no shift, and would only widen the interval.
         shifts = signs * (changes + costs[:, None])
         weights = len(rows) / np.where(signs > 0, len(own), len(others))
-    groups = subject.design.groups[rows]
     return [
-        Response(Measure(by_unit(shift * weights, groups).values, null=0.0), cost)
+        Response(subject.design.mean_over(shift * weights, rows), cost)
         for shift, cost in zip(shifts, costs, strict=True)
     ]

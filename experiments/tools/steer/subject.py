@@ -6,8 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from experiments.ask.method.choices import Choices
-from experiments.ask.method.design import FIT, NO_SOURCE, Design
-from experiments.ask.method.subspaces import fit_subspace
 from experiments.ask.reopened import AskedRun
 from experiments.ask.saved import label_codes, load_subspace
 from experiments.fars.design import PARTS
@@ -15,6 +13,9 @@ from experiments.fars.stages import array_stages
 from experiments.fars.stages.constant_layers import constant_layers
 from experiments.language_models.language_model import ModelSource, source_of_stage
 from experiments.language_models.steering import FoundSubspace
+from experiments.method.examples import FIT
+from experiments.method.fit import fit_subspace
+from experiments.method.pairs import NO_SOURCE, PairedExamples
 from experiments.run_folder.folder import RunFolder
 from experiments.tables.positions import LAST, MEAN
 from experiments.tools.steer.options import SteerOptions
@@ -32,7 +33,7 @@ class Subject:
     form: PromptFormat
     texts: Sequence[str]
     tokens: Ragged
-    design: Design
+    design: PairedExamples
     labels: Sequence[str]
     """The name of each of the design's labels."""
     choices: Choices | None
@@ -94,8 +95,8 @@ def _of_concepts(run: RunFolder, options: SteerOptions) -> Subject:
             "cannot be matched. Give activations of every block, and of no embedding."
         )
     no_sources = np.full(len(texts), NO_SOURCE)
-    design = Design(
-        stimuli.concept, stimuli.item, stimuli.part, no_sources, no_sources, options.seed
+    design = PairedExamples(
+        stimuli.concept, stimuli.item, stimuli.part, no_sources, no_sources, seed=options.seed
     )
     subspaces, k = {}, run.finished["bases"]["settings"]["k"]
     for layer in sorted(set(range(x.shape[1])) - set(constant_layers(x, stimuli))):

@@ -11,8 +11,8 @@ import torch
 
 import subspan
 from experiments.ask.method import learned, shifts, swaps
-from experiments.ask.method.design import Design
 from experiments.ask.method.probes import probe_sites
+from experiments.method.pairs import PairedExamples
 from experiments.run_folder.files import where
 from llm_bridge.loading.models import find_blocks
 from stats import random_basis
@@ -300,7 +300,10 @@ def test_a_layer_that_reads_only_some_groups_is_not_chosen_by_luck():
         x = np.random.default_rng(seed).normal(size=(2, 200, 4))
         x[0, :, 0] += 20 * (labels - 0.5) * (groups % 2)
         x[1, :, 0] += 12 * labels
-        sites, design = {Site(0): x[0], Site(1): x[1]}, Design(labels, groups, splits, [], [], seed)
+        sites, design = (
+            {Site(0): x[0], Site(1): x[1]},
+            PairedExamples(labels, groups, splits, [], [], seed=seed),
+        )
         found = probe_sites(sites, sites, labels[splits == 2] == 0, None, design)
         chosen += [found.tables["site_checks"]["layer"].iloc[0]]
     assert chosen == [1] * 12

@@ -10,11 +10,11 @@ from scipy.special import log_expit
 
 import subspan
 from experiments.ask.method.choices import Choices
-from experiments.ask.method.design import OTHERS, Design
 from experiments.ask.method.shifts import Place
 from experiments.ask.method.transfer import transfer_probes, transfer_swaps
+from experiments.method.pairs import OTHERS, PairedExamples
 from experiments.run_folder.files import where
-from stats.edits import Site
+from stats.edits import Site, change_of, edits_of
 from stats.inputs import Scores
 from tests.manual import DOCS
 
@@ -30,7 +30,7 @@ def world(seed, strength=3):
     rng = np.random.default_rng(seed)
     x = rng.normal(size=(2, 360, 24)) + 20 * rng.normal(size=(2, 3, 24))[:, LANGUAGE]
     x[1, ROWS, AXIS] += strength * (2 * LABELS - 1)
-    design = Design(LABELS, GROUPS, GROUPS % 3, ROWS ^ 1, ROWS, seed)
+    design = PairedExamples(LABELS, GROUPS, GROUPS % 3, ROWS ^ 1, ROWS, seed=seed)
     return {Site(0): x[0], Site(1): x[1]}, design
 
 
@@ -67,20 +67,17 @@ def test_a_shift_works_where_the_direction_is_the_one_that_is_read():
 
     def run(inputs, edits):
         rows, found = np.ravel(inputs.ids), []
-        for edit in edits:
-            change = edit.shift if edit.shift is not None else 0
-            if edit.toward is not None:
-                change = edit.toward - x[edit.site][rows]
-                change = change if edit.read is None else change @ edit.read.T @ edit.read
-            read = (centred[rows] + change * edit.site.layer)[np.arange(len(rows)), AXIS[rows]]
+        for each in map(edits_of, edits):
+            change = sum(change_of(edit, x[edit.site][rows]) * edit.site.layer for edit in each)
+            read = (centred[rows] + change)[np.arange(len(rows)), AXIS[rows]]
             margins = read * (2 * np.ravel(inputs.answers) - 1)
             found.append(margins if inputs.foils else log_expit(margins))
-        return Scores(np.stack(found) > 0, np.stack(found))
+        return Scores(np.stack(found) > 0, np.stack(found), None)
 
     choices = Choices(
         ROWS[:, None].tolist(), *(at[:, None].tolist() for at in (LABELS, 1 - LABELS)), 0 * ROWS
     )
-    place = Place(SimpleNamespace(run=run), choices, x, lambda design: [], last_block=2)
+    place = Place(SimpleNamespace(run=run, depth=3), choices, x, lambda design: [])
     with patch("experiments.ask.method.use.origin_checks", return_value=None):
         table = transfer_swaps(place, list(x), design, VALUES, ["fr", "zh"]).tables["transfer"]
     cells = where(table, measure="shift", chosen=True).set_index(["fitted_on", "tested_on"])

@@ -14,7 +14,7 @@ from experiments.fars.causal.answer_summary import answer_evidence, default_pair
 from experiments.fars.causal.answers import Questions, score_answers
 from experiments.fars.design import Design, DesignError
 from experiments.fars.geometry.spelling import COLUMNS
-from experiments.fars.verdicts import judge
+from experiments.fars.verdicts import judge_claims
 from experiments.language_models.language_model import Loaded, ModelSource
 from experiments.language_models.loading import Loading
 from experiments.run_folder.files import read_table, where
@@ -118,7 +118,7 @@ def verdict_on_use(world):
     table = patch_answers(world, world, world.activations, "en-fr", [1], SETTINGS)
     at_chance = pd.DataFrame([{"metric": "probe", "beats_chance": False}], columns=COLUMNS)
     (row,) = (
-        judge(answer_evidence(table), "m", SETTINGS, spelling=at_chance)
+        judge_claims(answer_evidence(table), "m", SETTINGS, spelling=at_chance)
         .tables["claims"]
         .itertuples()
     )
@@ -208,5 +208,7 @@ def test_an_effect_in_one_layer_is_neither_denied_nor_affirmed_by_the_mean(gain,
     noise = np.random.default_rng(0).normal(0, 0.002, len(table))
     table["probability"] = table["unpatched"] + gain * is_effect + noise
     at_chance = pd.DataFrame([{"metric": "probe", "beats_chance": False}], columns=COLUMNS)
-    claims = judge(answer_evidence(table), "m", SETTINGS, spelling=at_chance).tables["claims"]
+    claims = judge_claims(answer_evidence(table), "m", SETTINGS, spelling=at_chance).tables[
+        "claims"
+    ]
     assert claims["verdict"].item() == expected

@@ -11,8 +11,9 @@ from experiments.fars.causal.effects import Recording
 from experiments.fars.causal.unembedding import unembedding_overlap
 from experiments.fars.geometry.spelling import no_scores
 from experiments.fars.published import published
-from experiments.fars.verdicts import judge
-from experiments.method.checks import Check, Measure, run_check, verdict
+from experiments.fars.verdicts import judge_claims
+from experiments.method.checks import Check, Measure, check_table
+from experiments.method.verdicts import Verdict, judge
 from experiments.tools.calibrate.world import RANK
 from llm_bridge.last_token import read_last_tokens
 from llm_bridge.model import HookedModel
@@ -39,7 +40,9 @@ def test_the_planted_subspace_is_recovered():
 )
 def test_the_rule(mean, spread, p, expected):
     evidence = {"a": Measure(1 + mean + spread * np.linspace(-1, 1, 18), null=1.0, p=p)}
-    assert verdict([run_check(Check("chance", "a"), evidence, resamples=500, seed=0)]) == expected
+    checks = check_table([Check("chance", "a")], evidence, seed=0, resamples=500)
+    found = judge(checks, Verdict("inconclusive", "open"), Verdict("not supported", "refuted"))
+    assert (found.word if found else "supported") == expected
 
 
 def spelling(**beats_chance):
@@ -47,7 +50,7 @@ def spelling(**beats_chance):
 
 
 def claim(evidence, scores):
-    (row,) = judge(evidence, "m", SETTINGS, spelling=scores).tables["claims"].itertuples()
+    (row,) = judge_claims(evidence, "m", SETTINGS, spelling=scores).tables["claims"].itertuples()
     return row
 
 
@@ -87,7 +90,7 @@ def lead(size, base=0.5):
 def test_a_patch_keeps_the_output_only_if_the_whole_activation_favours_the_concept(whole, expected):
     evidence = {"strict_overlap": lead(0.1), "strict_overlap_other": lead(0), "over_pca": lead(0.1)}
     evidence |= {"whole_overlap": lead(whole), "whole_overlap_other": lead(0)}
-    claims = judge(evidence, "m", SETTINGS, spelling=spelling(probe=False)).tables["claims"]
+    claims = judge_claims(evidence, "m", SETTINGS, spelling=spelling(probe=False)).tables["claims"]
     assert claims["verdict"].tolist() == [expected, expected]
 
 

@@ -8,13 +8,13 @@ import pytest
 
 from experiments.language_models.language_model import Loaded, ModelSource
 from experiments.language_models.loading import Loading
-from experiments.method.controls import Effort
-from experiments.method.examples import all_correct
-from experiments.method.swap_verdicts import FOLLOWING, interchange_verdicts
+from experiments.method.metrics import all_correct
 from experiments.rasp.examples.as_text import AsText, render
 from experiments.rasp.examples.counterfactuals import encode_pairs, swap_pairs
 from experiments.rasp.examples.encoding import AsIds
-from experiments.rasp.examples.samples import draw_sequences, regions_studied
+from experiments.rasp.examples.sequences import draw_sequences, regions_studied
+from experiments.rasp.method.budget import Budget
+from experiments.rasp.method.swap_verdicts import FOLLOWING, interchange_verdicts
 from experiments.rasp.plans.plan import make_plan
 from experiments.rasp.report import views
 from experiments.run_folder.files import where
@@ -52,8 +52,8 @@ def swapped(model, program, framework="jax", layer=0, pairs=256):
     sizes = {"interchange_pairs": pairs, "interchange_steps": 50, "probe_tokens": 400}
     length = {2: 15, 4: 12, 15: 10}[model.values]  # so that there are enough distinct sequences
     plan = model.plan(program, train_length=length, test_length=length + 1, **sizes)
-    effort = Effort(rank_step=16 if model.values > 4 else 4)
-    studied = replace(subject(framework, plan, model.params()), layers=[layer], effort=effort)
+    budget = Budget(rank_step=16 if model.values > 4 else 4)
+    studied = replace(subject(framework, plan, model.params()), layers=[layer], budget=budget)
     probes = {f"{name}/{at}/read": model.basis("a") for name in studied.regions for at in (0, 1)}
     return studied.interchange(probes)
 
@@ -101,7 +101,7 @@ def test_with_few_values_the_true_variable_still_passes_and_its_rival_fails(valu
 
 
 def test_the_labels_own_subspace_is_followed_where_the_search_falls_short(monkeypatch):
-    monkeypatch.setattr("experiments.method.swap._search", lambda *_: [random_basis(1, 48)])
+    monkeypatch.setattr("experiments.rasp.method.swaps._search", lambda *_: [random_basis(1, 48)])
     found = swapped(Planted(4, width=48), rival_programs(4))
     assert where(found.tables["interchange"], variable="a", best=True)["rank"].item() >= 3
     assert verdicts(found)["a"] == ("follows the program", "")
@@ -143,7 +143,7 @@ def test_a_copy_that_no_weight_reads_earns_nothing(monkeypatch):
 
     monkeypatch.setattr(model, "sample", zeros_first)
     guarded = swapped(model, program)
-    monkeypatch.setattr("experiments.method.swap._varying", lambda x: np.eye(48))
+    monkeypatch.setattr("experiments.rasp.method.swaps._varying", lambda x: np.eye(48))
     unguarded = swapped(model, program)
     scores = [
         where(each.tables["interchange"], condition="learned")["accuracy"].max()
@@ -211,8 +211,8 @@ def test_a_swap_equals_an_edit_of_one_whole_forward_pass():
     encoded = encode_pairs(AsIds(100), rows, pairs, items=100)
     frozen = FrozenDecoder(settings.decoder, params)
     vectors = frozen.read(encoded.source, [Site(0)])[Site(0)]
-    scores = frozen.run(encoded.base, [Edit.swap(Site(0), vectors, basis), Edit(Site(0))])
-    correct = all_correct(scores, encoded.outcomes, len(encoded.units))
+    edits = [Edit.swap(Site(0), vectors, basis), ()]
+    correct = all_correct(encoded.base, encoded.outcomes)(frozen, edits)
     same, unswapped = correct[:, encoded.changed | encoded.kept].mean(axis=1)
     assert same > 0.999
     assert unswapped < 0.9

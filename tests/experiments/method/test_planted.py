@@ -7,13 +7,13 @@ import pandas as pd
 import pytest
 from scipy.linalg import subspace_angles
 
-from experiments.method.controls import Effort
-from experiments.method.correlates import held_apart, inseparable_from, without_markers
-from experiments.method.erase import check_use
-from experiments.method.examples import read_samples
-from experiments.method.probe import read_key
-from experiments.method.verdicts import BEATS_SHUFFLES, judge_variables, why_erasure_fails
-from experiments.rasp.examples.samples import erasure_trials
+from experiments.method.examples import FIT
+from experiments.rasp.examples.sample import read_samples, without_markers
+from experiments.rasp.examples.sequences import erasure_trials
+from experiments.rasp.method.budget import Budget
+from experiments.rasp.method.probes import read_key
+from experiments.rasp.method.use import check_use
+from experiments.rasp.method.verdicts import SHUFFLED_MARGIN, judge_erasure, judge_variables
 from experiments.rasp.report import views
 from experiments.run_folder.files import where
 from jax_rasp.decoder.train import initial_snapshot
@@ -108,28 +108,25 @@ def test_no_verdict_on_use_when_random_erasure_breaks_the_model_too(found):
 
 def test_use_needs_every_shuffle_beaten_and_tables_without_shuffles_do_not_show_it(found):
     checks = found.tables["erasure_checks"]
-    last = where(checks, variable="a", check=BEATS_SHUFFLES).iloc[0]
+    last = where(checks, variable="a", rival=SHUFFLED_MARGIN).iloc[0]
     assert (last["draws"], last["p"]) == (19, 0.05)
-    earlier = found.tables | {"erasure_checks": checks[checks["check"] != BEATS_SHUFFLES]}
+    earlier = found.tables | {"erasure_checks": checks[checks["rival"] != SHUFFLED_MARGIN]}
     assert verdicts(earlier, exact_match=1)["a"] == "decodable"
 
 
 def use_checks(studied, name, layers=(0, 1)):
-    model, sample = studied.models.trained(), studied.samples[0][name]
+    model, sample = studied.models.trained(), studied.samples[name]
     _, trials = erasure_trials(studied.plan, studied.encoding, [studied.regions[name]])
-    x = read_samples(model, [sample], layers)[sample.place].fit
-    options = {"layers": layers, "last_block": 1, "effort": Effort(rank_step=4), "seed": 0}
-    return pd.concat(
-        found[2] for found in check_use(model, name, sample, x, trials=trials, **options)
-    )
+    x = read_samples(model, [sample], layers)[sample.place]
+    tested = check_use(model, sample, x, trials, layers, Budget(rank_step=4))
+    return pd.concat(checks for *_, checks in tested)
 
 
 def test_an_erasure_that_works_only_after_the_last_block_is_a_read_out(found):
     """The sum exists only there. Its verdict takes the probes of a, which are not trivial."""
     studied = subject("jax", PLAN, planted.params())
-    sample = studied.samples[0]["output"]
-    guesses = {"output": {"majority": sample.test.guesses["output"]["majority"]}}
-    studied.samples[0]["output"] = replace(sample, test=replace(sample.test, guesses=guesses))
+    sample = studied.samples["output"]
+    studied.samples["output"] = replace(sample, guesses={"majority": sample.guesses["majority"]})
     checks = use_checks(studied, "output").assign(variable="a")
     assert checks.groupby("read_out")["passed"].all().to_dict() == {False: False, True: True}
     assert verdicts(found.tables | {"erasure_checks": checks}, 1)["a"] == "read-out only"
@@ -139,12 +136,12 @@ def test_an_eraser_leaves_alone_what_only_tells_a_marker_from_the_items():
     rng = np.random.default_rng(0)
     labels = rng.choice([EOS, 0, 1, 2], 4000)
     x = np.c_[labels == EOS, labels == 0, labels == 1] + rng.normal(0, 0.1, (4000, 3))
-    plain, kept = (leace(x, at).erase(x) for at in (labels, without_markers(labels, [EOS], 0)))
+    plain, kept = (leace(x, at).erase(x) for at in (labels, without_markers(labels, 0)))
     gaps = [(at[labels == EOS, 0].mean() - at[labels != EOS, 0].mean()) for at in (plain, kept)]
     assert gaps[0] < 0.01 and gaps[1] > 0.95
     assert np.abs(kept[labels == 0].mean(axis=0) - kept[labels == 1].mean(axis=0)).max() < 0.05
     flag = np.array([EOS, 0, 0, EOS])
-    assert without_markers(flag, [EOS], 0).tolist() == flag.tolist()
+    assert without_markers(flag, 0).tolist() == flag.tolist()
 
 
 def test_a_variable_that_another_determines_is_confounded(found):
@@ -154,14 +151,14 @@ def test_a_variable_that_another_determines_is_confounded(found):
 
 def test_an_unread_variable_that_mostly_copies_a_used_one_is_not_used():
     studied = subject("jax", Planted(4, width=48, copied=0.9).plan(), planted.params())
-    assert why_erasure_fails(use_checks(studied, "a")) is None
-    assert why_erasure_fails(use_checks(studied, "c", [0])).startswith("use is not shown")
+    assert judge_erasure(use_checks(studied, "a")) is None
+    assert judge_erasure(use_checks(studied, "c", [0])).cause == "not_shown"
 
-    sample = studied.samples[0]["c"]
-    x = read_samples(studied.models.trained(), [sample], [0])[sample.place].fit
+    sample = studied.samples["c"]
+    x = read_samples(studied.models.trained(), [sample], [0])[sample.place]
     plain, apart = (
-        leace(rows[:, 0], sample.fit.labels["c"]).write
-        for rows in (x, held_apart(x, sample, "c", seed=0))
+        leace(rows[sample.rows(FIT), 0], sample.labels[sample.rows(FIT)]).write
+        for rows in (x, sample.apart_from_correlates(x))
     )
     overlaps = [np.cos(subspace_angles(at.T, planted.basis("a").T)).max() for at in (plain, apart)]
     assert overlaps[0] > 0.6 and overlaps[1] < 0.15
@@ -174,8 +171,8 @@ def test_variables_that_never_disagree_are_said_not_to():
         return planted.program(x)
 
     studied = subject("jax", planted.plan(program), planted.params())
-    assert inseparable_from(studied.samples[0]["a"], "a") == ['"twin"']
-    assert inseparable_from(studied.samples[0]["b"], "b") == []
+    assert studied.samples["a"].inseparable_from == ['"twin"']
+    assert studied.samples["b"].inseparable_from == []
 
 
 @pytest.mark.parametrize("doubt", [{"converged": False}, {"grid_edge": "rising"}])

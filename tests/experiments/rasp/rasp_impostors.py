@@ -11,12 +11,13 @@ from pathlib import Path
 
 import numpy as np
 
-from experiments.method.erase import check_use
-from experiments.method.examples import read_samples
-from experiments.method.swap_verdicts import interchange_verdicts
-from experiments.method.verdicts import why_erasure_fails
-from experiments.rasp.examples.samples import erasure_trials
+from experiments.method.examples import FIT
+from experiments.rasp.examples.sample import read_samples
+from experiments.rasp.examples.sequences import erasure_trials
 from experiments.rasp.method.subject import Subject
+from experiments.rasp.method.swap_verdicts import interchange_verdicts
+from experiments.rasp.method.use import check_use
+from experiments.rasp.method.verdicts import judge_erasure
 from experiments.rasp.plans.plan import make_plan, recorded_settings
 from experiments.rasp.report import views
 from experiments.rasp.trained import TrainedDecoder
@@ -24,49 +25,40 @@ from experiments.run_folder.folder import read_run
 from jax_rasp.rasp import BOS, EOS, full, index_select, named, where
 from jax_rasp.tasks.labels import Tokens, baseline_guesses
 from jax_rasp.tasks.regions import OUTPUT
+from stats.lookup import KEYS
 
 CLASSES = (2, 4, 16, 46)
 
 
-def with_noise(outputs, seed):
-    """The sample with one more variable. For odd seeds it is constant along each sequence."""
+def with_noise(sample, seed):
+    """Random labels in the sample's place. For odd seeds they are constant along each sequence."""
     rng, classes = np.random.default_rng(seed), CLASSES[seed // 2 % len(CLASSES)]
-
-    def labelled(examples):
-        owners = examples.units if seed % 2 else np.arange(len(examples.units))
-        noise = rng.integers(classes, size=owners.max() + 1)[owners]
-        return Tokens(examples.units, examples.keys, {**examples.labels, "noise": noise})
-
-    fit, test = labelled(outputs.fit), labelled(outputs.test)
-    guesses = {"noise": baseline_guesses("noise", fit, test)}
+    owners = sample.groups if seed % 2 else np.arange(len(sample.groups))
+    noise = rng.integers(classes, size=owners.max() + 1)[owners]
+    keys = {key: sample.others[f"the {key.replace('_', ' ')}"] for key in KEYS}
+    tokens = Tokens(sample.groups, keys, {"noise": noise})
+    fit = tokens.take(sample.rows(FIT))
     return replace(
-        outputs,
-        fit=replace(outputs.fit, labels=fit.labels),
-        test=replace(outputs.test, labels=test.labels, guesses=guesses),
-        shuffled=lambda name, draw: fit.labels[name][
-            fit.shuffle(np.random.default_rng([seed, draw]))
-        ],
+        sample,
+        labels=noise,
+        seed=seed,
+        others={"the variable": sample.labels, **sample.others},
+        guesses=baseline_guesses("noise", fit, tokens),
+        shuffled=lambda draw: fit.labels["noise"][fit.shuffle(np.random.default_rng([seed, draw]))],
     )
 
 
 def random_labels(subject, seeds):
     """How the test of use ends, counted over the seeds."""
-    model, outputs, counts = subject.models.trained(), subject.samples[1], Counter()
+    model, layers, counts = subject.models.trained(), subject.layers, Counter()
+    outputs = subject.sampler.sample(next(iter(subject.regions)), OUTPUT)
     trials = erasure_trials(subject.plan, subject.encoding, [OUTPUT])[1]._replace(longer=None)
-    x = read_samples(model, [outputs], subject.layers)[outputs.place].fit
+    x = read_samples(model, [outputs], layers)[outputs.place]
     for seed in seeds:
-        (*_, checks), *_ = check_use(
-            model,
-            "noise",
-            with_noise(outputs, seed),
-            x,
-            trials=trials,
-            layers=subject.layers,
-            last_block=subject.depth - 1,
-            effort=subject.effort,
-            seed=seed,
-        )
-        counts[why_erasure_fails(checks) or "passes"] += 1
+        noise = with_noise(outputs, seed)
+        *_, checks = next(check_use(model, noise, x, trials, layers, subject.budget))
+        failure = judge_erasure(checks)
+        counts[failure.reason if failure else "passes"] += 1
     return counts
 
 

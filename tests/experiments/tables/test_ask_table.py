@@ -9,12 +9,14 @@ import pytest
 from sklearn.linear_model import LinearRegression
 from tokenizers import processors
 
-from experiments.ask.method.design import FIT, TEST, VALIDATION
-from experiments.ask.method.verdicts import Context, judge_places, site_checks
+from experiments.ask.method.site_checks import site_checks
+from experiments.ask.method.verdicts import Context, judge_places
 from experiments.ask.question import make_question, read_study_table
 from experiments.language_models.language_model import Loaded, ModelSource
 from experiments.language_models.loading import Loading
 from experiments.method.checks import Check
+from experiments.method.examples import FIT, TEST, VALIDATION
+from experiments.method.verdicts import untested
 from experiments.tables.positions import quoted_end
 from experiments.tools.calibrate.sentences import coin_for_each_word, correlate
 from llm_bridge.loading.prompts import PromptFormat
@@ -209,7 +211,9 @@ def checks(chance, shift=None, whole=0.5, groups=20, p=0.001, position="last"):
 
 
 def verdicts(*found):
-    return judge_places(pd.concat(found), ["position"], Context("why"))
+    return judge_places(
+        pd.concat(found), ["position"], lambda _: Context(untested("untested", "why"))
+    )
 
 
 def judged(*arguments, **named):

@@ -8,8 +8,8 @@ import pytest
 from scipy.linalg import subspace_angles
 
 import subspan
-from experiments.ask.method.design import Design
 from experiments.ask.method.likeness import geometry_rows, principal_cosines
+from experiments.method.pairs import PairedExamples
 from experiments.run_folder.files import where
 from llm_bridge import load_model
 from stats import random_basis
@@ -18,7 +18,7 @@ from tests.command_line import succeed
 from tests.digits import table
 
 ROWS = np.arange(600)
-DESIGN = Design(ROWS % 2, ROWS, ROWS // 2 % 3, ROWS, ROWS, seed=0)
+DESIGN = PairedExamples(ROWS % 2, ROWS, ROWS // 2 % 3, ROWS, ROWS, seed=0)
 
 
 def holding(direction, seed):

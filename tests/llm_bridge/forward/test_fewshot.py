@@ -6,7 +6,7 @@ import torch
 
 from experiments.language_models.language_model import Loaded, ModelSource
 from experiments.language_models.loading import Loading
-from experiments.method.examples import all_correct
+from experiments.method.metrics import all_correct
 from experiments.rasp.examples.as_text import AsText
 from experiments.rasp.examples.encoding import with_outputs
 from jax_rasp.tasks import TASKS
@@ -94,8 +94,8 @@ def test_activations_and_erasures_match_one_prompt_at_a_time(tokenizer, family, 
         expected = [
             [a == b for a, b in zip(2 * by, written[0] + written[1], strict=True)] for by in written
         ]
-        scores = hooked.run(answered, [Edit.erase(Site(1), eraser) for eraser in erasers])
-        assert all_correct(scores, answered.text_of_answer, 4).tolist() == expected
+        edits = [Edit.erase(Site(1), eraser) for eraser in erasers]
+        assert all_correct(answered)(hooked, edits).tolist() == expected
         assert 4 <= np.sum(expected) < 8
     assert not any("forward" in vars(module) for module in model.modules())
 

@@ -9,13 +9,15 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool
 
-from experiments.method.checks import Evidence, Measure, by_unit
-from experiments.method.examples import Pairs, PairSets, Read, Sample
+from experiments.method.checks import Evidence, Measure, by_unit, check_table
+from experiments.method.examples import FIT
 from experiments.method.findings import Findings
-from experiments.method.penalties import fit_each_layer
-from experiments.method.probe import Row, accuracy_by_unit, correct_by_layer
-from experiments.method.swap_verdicts import CHECKS, CONTROLS, WRONG_SOURCE
-from experiments.method.verdicts import check_table
+from experiments.method.pairs import Counterfactuals, PairSets
+from experiments.method.probe import probe
+from experiments.rasp.examples.sample import Sample
+from experiments.rasp.method.probes import Row
+from experiments.rasp.method.swap_verdicts import CHECKS, CONTROLS, WRONG_SOURCE
+from jax_rasp.probe import Activations
 from stats.subspace import Basis
 
 _NEAR_THE_BEST = 0.01  # on validation pairs, a lower rank that comes this close is chosen
@@ -39,7 +41,7 @@ class Searched:
     name: str
     sets: PairSets
     sample: Sample
-    x: Read
+    x: Activations
     layers: Sequence[int]
     bases: dict[Swap, Basis] = field(default_factory=dict)
     """Of the swaps that a verdict may rest on."""
@@ -47,7 +49,7 @@ class Searched:
 
 
 def _row(swap: Swap, correct: Mapping[str, np.ndarray], sets: PairSets) -> Row:
-    def share(part: str, marked: Callable[[Pairs], np.ndarray]) -> float:
+    def share(part: str, marked: Callable[[Counterfactuals], np.ndarray]) -> float:
         if part not in correct or not marked(sets[part]).any():
             return np.nan
         return correct[part][:, marked(sets[part])].mean()
@@ -91,20 +93,14 @@ def _halfway(control: Measure) -> Measure:
     return replace(control, values=(control.values + control.sizes / control.sizes.mean()) / 2)
 
 
-def _readable(searched: Searched, swap: Swap, seed: int) -> Evidence:
+def _readable(searched: Searched, swap: Swap) -> Evidence:
     """A probe that sees only the swapped subspace, and the mark that it has to pass."""
-    name, fit, test = searched.name, searched.sample.fit, searched.sample.test
-    if len(np.unique(fit.labels[name])) < 2:
+    sample, column = searched.sample, searched.layers.index(swap.layer)
+    if len(np.unique(sample.labels[sample.rows(FIT)])) < 2:
         return {}
-    basis, column = searched.bases[swap], searched.layers.index(swap.layer)
-    fit_x, test_x = (x[:, column : column + 1] @ basis.T for x in searched.x)
-    sweeps = fit_each_layer(fit_x, fit.labels[name], fit.units, [seed])
-    (correct,) = correct_by_layer(sweeps, test_x, test, name)
-    majority = (test.guesses[name]["majority"] == test.labels[name])[None]
-    return {
-        "readable": accuracy_by_unit(correct, test),
-        "halfway_readable": _halfway(accuracy_by_unit(majority, test)),
-    }
+    (scores,) = probe(searched.x[:, column : column + 1] @ searched.bases[swap].T, sample).scores
+    majority = sample.accuracy(sample.score(sample.guesses["majority"]))
+    return {"readable": sample.accuracy(scores), "halfway_readable": _halfway(majority)}
 
 
 def _checks(
@@ -121,8 +117,8 @@ def _checks(
     controls = [evidence[name] for name in CONTROLS]
     evidence["halfway"] = _halfway(max(controls, key=attrgetter("estimate")))
     if not read_out:
-        evidence |= _readable(searched, swaps["best"], seed)
-    checks = check_table([check for check in CHECKS if check.can_run(evidence)], evidence, seed)
+        evidence |= _readable(searched, swaps["best"])
+    checks = check_table(CHECKS, evidence, seed)
     columns = ["layer", "condition", "kept", "single_accuracy", "single_kept"]
     scores = table.loc[best["best"], columns]
     return checks.assign(variable=searched.name, **scores, read_out=read_out)

@@ -1,20 +1,20 @@
 """A task becomes the method's examples: its intermediates label the positions that read them."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
-from experiments.method.examples import EVERYWHERE, Column, Examples, Sample, Trials
-from experiments.method.use import UseTrials
+from experiments.method.examples import FIT, LONGER, TEST, Codes
 from experiments.rasp.examples.encoding import Encoding, with_outputs
+from experiments.rasp.examples.sample import EVERYWHERE, Sample, Trials, UseTrials
 from experiments.rasp.plans.plan import Plan
 from jax_rasp.tasks.check import spread
 from jax_rasp.tasks.data import fitting_rows, lengths_up_to, unseen_set
-from jax_rasp.tasks.labels import Tokens, baseline_guesses, label_tokens, require_few_classes
+from jax_rasp.tasks.labels import baseline_guesses, label_tokens, require_few_classes
 from jax_rasp.tasks.regions import OUTPUT, Mask, Regions, marks_in, place_name, regions_read
-from jax_rasp.tasks.task import BOS, EOS, Rows, lengths_of
+from jax_rasp.tasks.task import EOS, Rows, lengths_of
 from jax_rasp.tasks.tracing import trace_rows
 from stats.errors import InputError
 
@@ -53,74 +53,66 @@ def regions_studied(plan: Plan) -> dict[str, Regions]:
     return {name: regions or OUTPUT for name, regions in read.items()}
 
 
-class _Labelled:
-    """Sequences that are marked in all the regions of a study, so that one pass reads them."""
+def _stacked(first: Rows, second: Rows) -> Rows:
+    width = max(first.shape[1], second.shape[1])
+    return np.vstack(
+        [
+            np.pad(rows, [(0, 0), (0, width - rows.shape[1])], constant_values=EOS)
+            for rows in (first, second)
+        ]
+    )
+
+
+class Sampler:
+    """The sequences of a study, marked in all of its regions, so that one pass reads them."""
 
     def __init__(
-        self, plan: Plan, encoding: Encoding, rows: Rows, places: Collection[Regions]
+        self, plan: Plan, encoding: Encoding, sequences: Sequences, studied: Collection[Regions]
     ) -> None:
-        self._rows, self._traced = rows, trace_rows(plan.task.program, rows)
-        self._marked: Mask = np.any([marks_in(rows, regions) for regions in places], axis=0)
-        self._inputs = with_outputs(encoding, rows, self._marked)
-        self._longer = lengths_of(rows) > plan.settings.data.train_length
+        self._plan, self._rows = plan, _stacked(sequences.fit, sequences.test)
+        self._traced = trace_rows(plan.task.program, self._rows)
+        self._marked: Mask = np.any([marks_in(self._rows, at) for at in {OUTPUT, *studied}], axis=0)
+        self._inputs = with_outputs(encoding, self._rows, self._marked)
+        is_longer = lengths_of(self._rows) > plan.settings.data.train_length
+        self._splits = np.where(is_longer, LONGER, TEST)
+        self._splits[: len(sequences.fit)] = FIT
 
-    def tokens(self, regions: Regions) -> Tokens:
-        return label_tokens(self._traced, self._rows, marks_in(self._rows, regions))
+    def sample(self, name: str, regions: Regions) -> Sample:
+        """For the fit, `probe_tokens` positions; for the test, all. Lookups learn from all."""
+        seed, here = self._plan.settings.seed, marks_in(self._rows, regions)
+        every = label_tokens(self._traced, self._rows, here)
+        is_known = self._splits[every.sequence] == FIT
+        known = every.take(is_known)
+        require_few_classes(name, known)
+        picked = np.random.default_rng(seed).permutation(len(known.sequence))
+        picked = picked[: self._plan.sizes.probe_tokens]
+        kept = np.r_[picked, np.flatnonzero(~is_known)]
+        tokens = every.take(kept)
 
-    def examples(
-        self, regions: Regions, picked: Column | slice, guesses: Mapping[str, Mapping[str, Column]]
-    ) -> Examples:
-        tokens = self.tokens(regions).take(picked)
+        def shuffled(draw: int) -> Codes:
+            return known.labels[name][known.shuffle(np.random.default_rng([seed, draw]))[picked]]
+
+        # Quoted, since a variable may have the name of a key.
+        others = {f'"{other}"': labels for other, labels in tokens.labels.items() if other != name}
+        others |= {f"the {key.replace('_', ' ')}": values for key, values in tokens.keys.items()}
         steps = tokens.keys["step"]
         positions = {
             "side": np.where(steps < 0, "prompt", "output"),
             "index": np.where(steps < 0, -1 - steps, steps),
         }
-        return Examples(
+        return Sample(
+            tokens.labels[name],
+            tokens.sequence,
+            self._splits[tokens.sequence],
+            seed=seed,
+            place=place_name(regions),
             inputs=self._inputs,
-            marks=np.flatnonzero(marks_in(self._rows, regions)[self._marked])[picked],
-            labels=tokens.labels,
-            keys=tokens.keys,
+            marks=np.flatnonzero(here[self._marked])[kept],
+            others=others,
             positions=pd.DataFrame(positions),
-            units=tokens.sequence,
-            longer=self._longer[tokens.sequence],
-            guesses=guesses,
+            guesses=baseline_guesses(name, known, tokens),
+            shuffled=shuffled,
         )
-
-
-def _sample(
-    plan: Plan, fit: _Labelled, test: _Labelled, regions: Regions, names: list[str]
-) -> Sample:
-    """For the fit, `probe_tokens` positions; for the test, all. Lookups learn from all."""
-    known, new, seed = fit.tokens(regions), test.tokens(regions), plan.settings.seed
-    picked = np.random.default_rng(seed).permutation(len(known.sequence))[: plan.sizes.probe_tokens]
-    for name in names:
-        require_few_classes(name, known)
-
-    def shuffled(name: str, draw: int) -> Column:
-        return known.labels[name][known.shuffle(np.random.default_rng([seed, draw]))[picked]]
-
-    guesses = {name: baseline_guesses(name, known, new) for name in names}
-    return Sample(
-        place_name(regions),
-        fit.examples(regions, picked, {}),
-        test.examples(regions, slice(None), guesses),
-        shuffled,
-        markers=(BOS, EOS),
-    )
-
-
-def probe_samples(
-    plan: Plan, encoding: Encoding, rows: Sequences, studied: Mapping[str, Regions]
-) -> tuple[dict[str, Sample], Sample]:
-    """Each intermediate's sample, and that of the output positions, where the paper probes all."""
-    names: dict[Regions, list[str]] = {OUTPUT: list(studied)}
-    for name, regions in studied.items():
-        if regions != OUTPUT:
-            names.setdefault(regions, []).append(name)
-    fit, test = (_Labelled(plan, encoding, part, names) for part in (rows.fit, rows.test))
-    samples = {regions: _sample(plan, fit, test, regions, names[regions]) for regions in names}
-    return {name: samples[regions] for name, regions in studied.items()}, samples[OUTPUT]
 
 
 def erasure_trials(

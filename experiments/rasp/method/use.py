@@ -4,26 +4,34 @@ The erasure is LEACE, which is fitted from the labels alone and in closed form. 
 of layer and rank can be repeated under shuffled labels.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Bool
 
-from experiments.method.checks import Measure
-from experiments.method.controls import Effort, Erasers, Erasure
-from experiments.method.examples import Column, Trials
+from experiments.method.checks import Measure, check_table
+from experiments.method.controls import Erasers
+from experiments.method.examples import FIT, Codes
+from experiments.method.intervene import Key, intervene
+from experiments.method.metrics import all_correct
 from experiments.method.model import Model
-from experiments.method.probe import Row
-from experiments.method.scorer import score_erasures
-from experiments.method.verdicts import (
-    BEATS_SHUFFLES,
+from experiments.rasp.examples.sample import Sample, Trials, UseTrials, without_markers
+from experiments.rasp.method.budget import Budget
+from experiments.rasp.method.probes import Row
+from experiments.rasp.method.verdicts import (
     ERASURE_CHECKS,
+    SHUFFLED_MARGIN,
     SHUFFLES,
-    check_table,
+    judge_erasure,
     near_width,
 )
+from jax_rasp.probe import Activations
+from stats.edits import Edit, Intervention, Site
+from stats.erasure import Eraser
 from stats.inference import p_value, sign_flip_p
+from stats.inputs import Inputs
 
 _RANDOM_DRAWS = 10
 _MATCHED_DRAWS = 20
@@ -31,8 +39,8 @@ _CHOOSING_DRAWS = 2
 _CHOOSING, _VERDICT = 0, 2  # streams of random subspaces
 _SHUFFLING = 100  # the shuffles from this one on are rivals, and earlier ones are random controls
 
-ByLayer = Mapping[int, Erasure]
-"""Whole erasures under one labelling."""
+ByLayer = Mapping[int, Eraser]
+"""Whole erasers under one labelling."""
 
 
 class Choice(NamedTuple):
@@ -41,33 +49,45 @@ class Choice(NamedTuple):
     rank: int
 
 
-class UseTrials(NamedTuple):
-    validation: Trials
-    test: Trials
-    longer: Trials | None
+def score_erasures(
+    model: Model, inputs: Inputs, layer: int, groups: Mapping[Key, Sequence[Eraser]]
+) -> dict[Key, Bool[np.ndarray, "draw text"]]:
+    """Whether each text's whole answer is right, after each eraser by itself."""
+    conditions: dict[Key, list[Intervention]] = {
+        key: [Edit.erase(Site(layer), eraser) for eraser in group] for key, group in groups.items()
+    }
+    return intervene(model, all_correct(inputs), conditions)
 
 
 class UseTest:
-    """Of one variable. `shuffled` gives the labels under each numbered shuffle."""
+    """Of one variable, at the layers that have `erasers`."""
 
     def __init__(
         self,
         model: Model,
         erasers: Mapping[int, Erasers],
-        shuffled: Callable[[int], Column],
+        sample: Sample,
         trials: UseTrials,
-        effort: Effort,
+        budget: Budget,
     ) -> None:
-        self._model, self._erasers, self._shuffled = model, erasers, shuffled
-        self._trials, self._effort = trials, effort
-        self._controls = [self._fit(shuffled(draw)) for draw in range(_CHOOSING_DRAWS)]
+        self._model, self._erasers, self._sample = model, erasers, sample
+        self._trials, self._effort = trials, budget
+        self._controls = [self._fit(self._shuffled(draw)) for draw in range(_CHOOSING_DRAWS)]
         self._ceilings: dict[tuple[str, int, int], float] = {}
 
-    def _fit(self, labels: Column) -> ByLayer:
+    def _shuffled(self, draw: int) -> Codes:
+        return without_markers(self._sample.shuffled(draw), self._sample.seed)
+
+    def _score(
+        self, trials: Trials, layer: int, groups: Mapping[Key, Sequence[Eraser]]
+    ) -> dict[Key, Bool[np.ndarray, "draw text"]]:
+        return score_erasures(self._model, trials.inputs[self._sample.place], layer, groups)
+
+    def _fit(self, labels: Codes) -> ByLayer:
         return {layer: erasers.leace(labels) for layer, erasers in self._erasers.items()}
 
     def _margins(
-        self, split: str, layer: int, whole: Erasure, ranks: Sequence[int]
+        self, split: str, layer: int, whole: Eraser, ranks: Sequence[int]
     ) -> dict[int, tuple[float, float]]:
         """By rank: how much more the erasure hurts than the worst of its controls, and what it
         leaves. The controls that do not depend on the labelling are scored once."""
@@ -79,7 +99,7 @@ class UseTest:
             if (split, layer, rank) not in self._ceilings:
                 randoms = [control[layer].top(rank) for control in self._controls]
                 groups["controls", rank] = [whole.top(0), *randoms]
-        correct = score_erasures(self._model, getattr(self._trials, split), layer, groups)
+        correct = self._score(getattr(self._trials, split), layer, groups)
         margins = {}
         for rank in ranks:
             if ("controls", rank) in correct:
@@ -93,7 +113,7 @@ class UseTest:
         """The erasure with the widest margin. A tie goes to more damage, then to a lower rank."""
         merits = {}
         for layer, whole in wholes.items():
-            swept = self._effort.ranks(whole.eraser.rank)
+            swept = self._effort.ranks(whole.rank)
             ranks = [rank for rank in swept if not near_width(rank, self._erasers[layer].width)]
             if ranks:
                 for rank, (margin, left) in self._margins(
@@ -116,9 +136,9 @@ class UseTest:
             shuffled = self._fit(self._shuffled(_SHUFFLING + len(rivals)))
             rivals.append(self._tested_margin(shuffled, self._choose(shuffled)))
         return {
-            "check": BEATS_SHUFFLES,
+            "check": "does better than the same choice under shuffled labels",
             "measure": "margin",
-            "rival": "shuffled_margin",
+            "rival": SHUFFLED_MARGIN,
             "value": margin,
             "baseline": max(rivals),
             "margin": margin - max(rivals),
@@ -128,8 +148,8 @@ class UseTest:
             "draws_as_harmful": int(max(rivals) >= margin),
         }
 
-    def _against_controls(self, erasure: Erasure, layer: int, seed: int) -> pd.DataFrame:
-        erasers, rank = self._erasers[layer], erasure.eraser.rank
+    def _against_controls(self, erasure: Eraser, layer: int) -> pd.DataFrame:
+        erasers, rank, seed = self._erasers[layer], erasure.rank, self._sample.seed
         # LEACE projects obliquely, which can do far more harm than an orthogonal projection. So its
         # random control is LEACE itself, under shuffled labels.
         draws = range(_CHOOSING_DRAWS, _CHOOSING_DRAWS + _RANDOM_DRAWS)
@@ -139,10 +159,10 @@ class UseTest:
             "random": [erasers.leace(self._shuffled(draw)).top(rank) for draw in draws],
             "variance_matched": erasers.variance_matched(erasure, _MATCHED_DRAWS, _VERDICT),
         }
-        found = score_erasures(self._model, self._trials.test, layer, groups)
+        found = self._score(self._trials.test, layer, groups)
         longer = dict.fromkeys(groups, np.nan)
         if self._trials.longer:
-            scored = score_erasures(self._model, self._trials.longer, layer, groups)
+            scored = self._score(self._trials.longer, layer, groups)
             longer = {name: correct.mean() for name, correct in scored.items()}
         evidence, details = {}, {}
         for name, correct in found.items():
@@ -160,19 +180,44 @@ class UseTest:
         table = check_table(ERASURE_CHECKS, evidence, seed)
         return table.join(pd.DataFrame(details.values(), index=[*details]), on="measure")
 
-    def run(
-        self, labels: Column, seed: int, *, with_shuffles: bool = True
-    ) -> tuple[Choice, Erasure, pd.DataFrame] | None:
+    def run(self) -> tuple[Choice, Eraser, pd.DataFrame] | None:
         """The chosen erasure and its checks, or None if there is nothing to erase. The shuffles
         run only if every other check passes."""
-        wholes = self._fit(labels)
+        sample = self._sample
+        wholes = self._fit(without_markers(sample.labels[sample.rows(FIT)], sample.seed))
         choice = self._choose(wholes)
         if choice is None:
             return None
         erasure = wholes[choice.layer].top(choice.rank)
-        checks = self._against_controls(erasure, choice.layer, seed)
-        if with_shuffles and checks["passed"].all():
+        checks = self._against_controls(erasure, choice.layer)
+        # A trivial variable's verdict does not wait on the shuffles, which are most of the cost.
+        if checks["passed"].all() and not self._sample.is_trivial:
             last = pd.DataFrame([self._against_shuffles(wholes, choice)])
             checks = pd.concat([checks, last], ignore_index=True)
         removed = self._erasers[choice.layer].variance_removed(erasure)
         return choice, erasure, checks.assign(variance_removed=removed, **choice._asdict())
+
+
+def check_use(
+    model: Model,
+    sample: Sample,
+    x: Activations,
+    trials: UseTrials,
+    layers: Sequence[int],
+    budget: Budget,
+) -> Iterator[tuple[Choice, Eraser, pd.DataFrame]]:
+    """An erasure after the last block removes the output itself. So that block is tested apart, and
+    only if the earlier ones leave the verdict open."""
+    apart = sample.apart_from_correlates(x)[sample.rows(FIT)]
+    about = {"positions": sample.place, "inseparable_from": " or ".join(sample.inseparable_from)}
+    for read_out in (False, True):
+        erasers = {
+            layer: Erasers(apart[:, column], sample.variable, sample.seed)
+            for column, layer in enumerate(layers)
+            if (layer == model.depth - 1) == read_out
+        }
+        if tested := UseTest(model, erasers, sample, trials, budget).run():
+            choice, eraser, checks = tested
+            yield choice, eraser, checks.assign(**about, read_out=read_out)
+            if sample.is_trivial or not judge_erasure(checks):
+                return

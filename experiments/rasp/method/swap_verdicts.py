@@ -1,13 +1,17 @@
 """How far a model's response to swaps of a variable is the program's."""
 
+from collections.abc import Mapping
+
 import pandas as pd
 
 from experiments.method.checks import Check
-from experiments.method.verdicts import COMPETENT, UNABLE
+from experiments.method.verdicts import CANNOT_DO_TASK, Verdict, judge
 from experiments.method.vocabulary import INCONCLUSIVE, NOT_TESTED, READ_OUT
+from experiments.rasp.method.rival_verdicts import UNABLE
+from experiments.rasp.method.verdicts import COMPETENT, judge_variables
 from experiments.run_folder.files import where
 
-_FOLLOWS = 0.9
+_AGREES = 0.9
 
 WRONG_SOURCE = {"learned": "wrong_source", "means": "means_wrong_source"}
 """The conditions that a verdict may rest on, and the control of each for mere damage."""
@@ -24,7 +28,9 @@ CHECKS = (
     _READABLE,
 )
 ONLY_OUTPUT = "only the output"
-FOLLOWING = ("follows the program", "acts as the variable", "follows in part")
+FOLLOWS, ACTS_AS, IN_PART = "follows the program", "acts as the variable", "follows in part"
+FOLLOWING = (FOLLOWS, ACTS_AS, IN_PART)
+NOT_FOLLOWING = "does not follow"
 SWAP_RULE = (
     "Validation pairs choose between a learned subspace and the one fitted from the labels. A swap "
     "follows in part if, before the last block, both the chosen one and the one from the labels "
@@ -34,15 +40,13 @@ SWAP_RULE = (
     "holds for swaps at one position, and it agrees with the program on 90% of corrupted sequences."
 )
 
-Verdict = tuple[str, str]
+
+def _rows(checks: pd.DataFrame, check: Check) -> pd.DataFrame:
+    return where(checks, measure=check.measure, rival=check.rival)
 
 
 def _passed(checks: pd.DataFrame, check: Check) -> bool:
-    return bool(where(checks, check=check.label)["passed"].any())
-
-
-def _ruled_out(checks: pd.DataFrame, check: Check) -> bool:
-    return bool((where(checks, check=check.label)["high"] < 0).any())
+    return bool(_rows(checks, check)["passed"].any())
 
 
 def _covers_half(checks: pd.DataFrame) -> bool:
@@ -53,44 +57,56 @@ def _why_not_the_program(scores: pd.Series, corruptions: pd.DataFrame | None) ->
     if corruptions is None:
         return "the program could not be run on corrupted sequences"
     worst = corruptions.loc[corruptions["agreement"].idxmin()]
-    if worst["agreement"] < _FOLLOWS:
+    if worst["agreement"] < _AGREES:
         return (
             f"after a wrong {worst['corrupted']} token, the model agrees with the program on "
             f"{worst['agreement']:.0%} of sequences"
         )
     if pd.isna(scores["single_accuracy"]):
         return "no swap at one position changes the output"
-    if min(scores["single_accuracy"], scores["single_kept"]) < _FOLLOWS:
-        return f"below {_FOLLOWS:.0%} for swaps at one position"
+    if min(scores["single_accuracy"], scores["single_kept"]) < _AGREES:
+        return f"below {_AGREES:.0%} for swaps at one position"
     return None
 
 
 def _before_the_last_block(checks: pd.DataFrame, corruptions: pd.DataFrame | None) -> Verdict:
     controls = checks.loc[checks["rival"].isin(CONTROLS), "baseline"]
-    if controls.max() >= _FOLLOWS and not _covers_half(checks):
-        return INCONCLUSIVE, "a control scores so well that no swap could stand out"
-    if _ruled_out(checks, _HALFWAY):
-        return "does not follow", "it covers less than half the way from the best control"
-    if not _covers_half(checks):
-        return INCONCLUSIVE, "more pairs would tell whether it covers half the way"
-    if not _passed(checks, _FROM_LABELS):
-        if _ruled_out(checks, _READABLE):
-            return "does not follow", "the subspace that works does not hold the variable"
-        return INCONCLUSIVE, "only a learned subspace works, and one can be found by illusion"
+    if controls.max() >= _AGREES and not _covers_half(checks):
+        why = "a control scores so well that no swap could stand out"
+        return Verdict(INCONCLUSIVE, "strong_control", why)
+    if verdict := judge(
+        where(checks, measure="best"),
+        Verdict(INCONCLUSIVE, "too_few", "more pairs would tell whether it covers half the way"),
+        Verdict(
+            NOT_FOLLOWING, "below_half", "it covers less than half the way from the best control"
+        ),
+        refuting=_rows(checks, _HALFWAY),
+    ) or judge(
+        _rows(checks, _FROM_LABELS),
+        Verdict(
+            INCONCLUSIVE,
+            "only_learned",
+            "only a learned subspace works, and one can be found by illusion",
+        ),
+        Verdict(NOT_FOLLOWING, "not_held", "the subspace that works does not hold the variable"),
+        refuting=_rows(checks, _READABLE),
+    ):
+        return verdict
     scores = checks.iloc[0]
-    if min(scores["value"], scores["kept"]) < _FOLLOWS:
-        return "follows in part", f"below {_FOLLOWS:.0%}"
+    if min(scores["value"], scores["kept"]) < _AGREES:
+        return Verdict(IN_PART, "imperfect", f"below {_AGREES:.0%}")
     if not _passed(checks, _READABLE):
-        return "follows in part", "the variable is not shown to be readable from the subspace"
+        why = "the variable is not shown to be readable from the subspace"
+        return Verdict(IN_PART, "unread", why)
     if reason := _why_not_the_program(scores, corruptions):
-        return "acts as the variable", reason
-    return "follows the program", ""
+        return Verdict(ACTS_AS, "not_the_program", reason)
+    return Verdict(FOLLOWS, "follows")
 
 
 def _probe_swap_works(swaps: pd.DataFrame) -> bool:
     """At any layer but the last. That choice is made on the test pairs, so it earns nothing."""
     rows = where(swaps, condition="probe", read_out=False)
-    return bool((rows[["accuracy", "kept"]].min(axis=1) >= _FOLLOWS).any())
+    return bool((rows[["accuracy", "kept"]].min(axis=1) >= _AGREES).any())
 
 
 def _verdict(
@@ -101,23 +117,24 @@ def _verdict(
     exact_match: float,
 ) -> Verdict:
     if note == ONLY_OUTPUT:
-        return note, "a swap says nothing of the steps before it"
-    if note or exact_match < COMPETENT:
-        return NOT_TESTED, note or UNABLE
+        return Verdict(ONLY_OUTPUT, "only_output", "a swap says nothing of the steps before it")
+    if note:
+        return Verdict(NOT_TESTED, "no_pairs", note)
+    if exact_match < COMPETENT:
+        return Verdict(NOT_TESTED, UNABLE.cause, CANNOT_DO_TASK)
     earlier, last = where(checks, read_out=False), where(checks, read_out=True)
     if earlier.empty:
-        return READ_OUT, "only the last block was searched"
+        return Verdict(READ_OUT, "last_block_only", "only the last block was searched")
     if not _covers_half(earlier) and (_passed(earlier, _FROM_LABELS) or _probe_swap_works(swaps)):
-        return (
-            INCONCLUSIVE,
-            "a subspace from the labels works, but the chosen one does not stand out",
-        )
+        why = "a subspace from the labels works, but the chosen one does not stand out"
+        return Verdict(INCONCLUSIVE, "weak_choice", why)
     if _covers_half(last) and not _covers_half(earlier):
-        return READ_OUT, "it works only after the last block, where a swap can set the output"
+        why = "it works only after the last block, where a swap can set the output"
+        return Verdict(READ_OUT, "read_out", why)
     return _before_the_last_block(earlier, corruptions)
 
 
-def interchange_verdicts(tables: dict[str, pd.DataFrame], exact_match: float) -> pd.DataFrame:
+def interchange_verdicts(tables: Mapping[str, pd.DataFrame], exact_match: float) -> pd.DataFrame:
     """One row for each variable of `interchange_pairs`."""
     pairs, corruptions = tables["interchange_pairs"], tables.get("corruptions")
     checks, swaps = (
@@ -127,5 +144,16 @@ def interchange_verdicts(tables: dict[str, pd.DataFrame], exact_match: float) ->
     notes, rows = pairs["note"].astype(object).fillna(""), []
     for name, note in zip(pairs["variable"], notes, strict=True):
         found = where(checks, variable=name), where(swaps, variable=name)
-        rows.append((name, *_verdict(note, *found, corruptions, exact_match)))
-    return pd.DataFrame(rows, columns=["variable", "interchange", "interchange_reason"])
+        word, cause, reason = _verdict(note, *found, corruptions, exact_match)
+        rows.append((name, word, reason, cause))
+    columns = ["variable", "interchange", "interchange_reason", "interchange_cause"]
+    return pd.DataFrame(rows, columns=columns)
+
+
+def judge_study(tables: Mapping[str, pd.DataFrame], exact_match: float) -> pd.DataFrame:
+    """All the verdicts on each variable. Those on swaps need either swaps or an unable model."""
+    verdicts = judge_variables(tables, exact_match)
+    if "interchange_pairs" not in tables and exact_match >= COMPETENT:
+        return verdicts
+    unswapped = {"interchange_pairs": verdicts[["variable"]].assign(note="")}
+    return verdicts.merge(interchange_verdicts(unswapped | dict(tables), exact_match))

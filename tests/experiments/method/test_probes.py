@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 
-from experiments.method import penalties
 from experiments.method.checks import Check, by_unit, run_check
+from experiments.method.examples import FIT, Examples
+from experiments.method.probe import probe
+from experiments.method.verdicts import RISING
 
 
 def fine_steps():
@@ -13,23 +15,23 @@ def fine_steps():
     labels = rng.integers(30, size=1200)
     x = rng.normal(size=(1200, 2, 3))
     x[:, 0, 0] = labels / 100
-    return x, labels, np.arange(1200)
+    return x, Examples(labels, np.arange(1200), np.full(1200, FIT))
 
 
 def test_the_grid_grows_for_the_layer_whose_best_strength_is_at_its_edge():
-    x, labels, units = fine_steps()
-    line, noise = penalties.fit_each_layer(x, labels, units, [0])
-    fixed = penalties.fit_probes(x, labels, units).validation_accuracy[0].max()
+    x, examples = fine_steps()
+    probes, labels = probe(x, examples), examples.labels
+    line, noise = probes.sweeps
+    fixed = probe(x, examples, widen=False).details(0)["validation_accuracy"]
     assert line.strengths.min() < 1e-5 == noise.strengths.min()
     assert line.validation_accuracy.max() > fixed + 0.3
     assert (line.predict(x[:, :1])[0, 0] == labels).mean() > fixed + 0.3
-    assert penalties.grid_edge(noise) != penalties.RISING
+    assert probes.details(1)["grid_edge"] != RISING
 
 
 def test_a_grid_that_cannot_grow_says_that_it_is_still_rising(monkeypatch):
-    monkeypatch.setattr(penalties, "_WEAKER", ())
-    line, _ = penalties.fit_each_layer(*fine_steps(), [0])
-    assert penalties.grid_edge(line) == penalties.RISING
+    monkeypatch.setattr("experiments.method.probe._WEAKER", ())
+    assert probe(*fine_steps()).details(0)["grid_edge"] == RISING
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -38,6 +40,6 @@ def test_a_difference_of_shares_stays_in_its_range_with_units_of_any_size(seed):
     units = np.repeat(np.arange(6), [1, 1, 2, 3, 20, 60])
     ours, theirs = rng.random(len(units)) < 0.97, rng.random(len(units)) < 0.03
     evidence = {"ours": by_unit(ours * 1.0, units), "theirs": by_unit(theirs * 1.0, units)}
-    margin = run_check(Check("", "ours", "theirs"), evidence, resamples=500, seed=seed).margin
-    assert margin.estimate == pytest.approx(ours.mean() - theirs.mean())
-    assert -1 <= margin.low <= margin.estimate <= margin.high <= 1 + 1e-12
+    found = run_check(Check("", "ours", "theirs"), evidence, resamples=500, seed=seed)
+    assert found.margin == pytest.approx(ours.mean() - theirs.mean())
+    assert -1 <= found.low <= found.margin <= found.high <= 1 + 1e-12

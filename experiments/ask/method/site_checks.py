@@ -1,0 +1,38 @@
+"""The rows of the table `site_checks`, and how they name a site."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from experiments.method.checks import FEWEST_UNITS, Check, Evidence, check_table
+from experiments.method.examples import TEST
+from experiments.method.pairs import PairedExamples
+from stats.edits import Site
+from stats.inference import sign_flip_bound
+
+
+def site_columns(site: Site) -> dict[str, object]:
+    return {"part": site.part, "layer": site.layer, "head": site.head}
+
+
+def site_name(row: pd.Series) -> str:
+    """Such as "layer 8", or "head 8.6" for head 6 of layer 8."""
+    layer = int(row["layer"])
+    return f"layer {layer}" if pd.isna(row["head"]) else f"head {layer}.{int(row['head'])}"
+
+
+def site_checks(
+    role: str, checks: Sequence[Check], evidence: Evidence, site: Site, examples: PairedExamples
+) -> pd.DataFrame:
+    """The checks of one chosen site."""
+    groups = len(set(examples.groups[examples.rows(TEST)]))
+    table = check_table(checks, evidence, examples.seed)
+    table["passed"] &= groups >= FEWEST_UNITS
+    # A correction over hundreds of verdicts needs smaller p-values than the draws can give.
+    leads = (
+        evidence[check.measure].values - (evidence[check.rival].values if check.rival else 0)
+        for check in checks
+    )
+    table["p"] = np.minimum(table["p"], list(map(sign_flip_bound, leads)))
+    return table.assign(**site_columns(site), role=role, test_groups=groups)

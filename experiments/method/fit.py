@@ -1,0 +1,60 @@
+"""The subspace of a label, fitted from labels and activations alone and never from the output."""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from experiments.method.examples import FIT, Examples, Rows
+from experiments.method.pairs import PairedExamples
+from stats.checks import Matrix, group_means
+from stats.subspace import Basis, pca
+
+_DORMANT = 1e-4  # a direction with less than this share of the mean variance does not vary
+
+
+class LabelSubspace(NamedTuple):
+    basis: Basis
+    """For two labels, the unit vector from the first one's mean to the second's. For more, the span
+    of their centred means, with the last label on the positive side of the first."""
+    means: Float[np.ndarray, "label width"]
+    labels: Int[np.ndarray, " label"]
+    """Those that occur in the fit."""
+
+    def shifts(self, examples: PairedExamples, rows: Rows) -> Float[np.ndarray, "chosen width"]:
+        """From the mean of each row's label to that of its source's. A label that the fit has not
+        seen counts as the mean of the others."""
+        means = np.tile(self.means.mean(axis=0), (examples.labels.max() + 1, 1))
+        means[self.labels] = self.means
+        return examples.label_shifts(means, rows)
+
+
+def varying_axes(x: Matrix) -> Basis:
+    """The principal axes along which the rows vary, strongest first."""
+    if not np.ptp(x, axis=0).any():
+        return x[:0]
+    axes = pca(x)
+    return axes.basis[axes.variance > _DORMANT * axes.variance.sum() / x.shape[1]]
+
+
+def fit_subspace(
+    x: Matrix, examples: Examples, split: int = FIT, *, by_count: bool = False
+) -> LabelSubspace:
+    """The span of the labels' means, as a regression on the variable's features gives them.
+
+    Every label weighs the same. With `by_count`, each counts as often as it occurs, since a rare
+    one's mean is mostly noise, and the directions that then hardly vary are left out.
+    """
+    rows = examples.rows(split)
+    labels, codes, counts = np.unique(
+        examples.labels[rows], return_inverse=True, return_counts=True
+    )
+    features, weights = examples.variable.encode(labels), np.sqrt(counts)[:, None]
+    observed = group_means(x[rows].astype(np.float64), codes)
+    means = features @ np.linalg.pinv(weights * features) @ (weights * observed)
+    # Means that differ only by rounding would give a direction of noise.
+    if np.ptp(means, axis=0).max() <= 1e-6 * np.abs(means).max():
+        return LabelSubspace(means[:0], means, labels)
+    basis = varying_axes(means[codes]) if by_count else pca(means).basis
+    signs = np.where(basis @ (means[-1] - means[0]) < 0, -1, 1)
+    return LabelSubspace(basis * signs[:, None], means, labels)

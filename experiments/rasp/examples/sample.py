@@ -1,0 +1,111 @@
+"""One of a program's variables as the engine's examples, and the texts that test an erasure."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float, Int
+
+from experiments.method.checks import Measure, by_unit
+from experiments.method.correlates import decorrelated
+from experiments.method.examples import FIT, TEST, Codes, Examples
+from experiments.method.model import Model
+from jax_rasp.probe import Activations
+from jax_rasp.tasks.task import BOS, EOS
+from stats.edits import Site
+from stats.inputs import Inputs
+from stats.lookup import lookup, trivial_by
+
+EVERYWHERE = "everywhere"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sample(Examples):
+    """A row is a position, and a group a sequence. Probes validate on groups from `FIT`."""
+
+    place: str
+    """The name of the positions."""
+    inputs: Inputs
+    marks: Codes
+    """Which of the inputs' marks each row is."""
+    others: Mapping[str, Codes]
+    """The other variables, and what is known without a model, by their names in a sentence."""
+    positions: pd.DataFrame
+    """Where each row lies in its text, in the columns by which accuracy is broken down."""
+    guesses: Mapping[str, Codes]
+    """What `majority` and each lookup guess without a model."""
+    shuffled: Callable[[int], Codes]
+    """The labels of the fit, under each numbered shuffle."""
+
+    def score(self, guesses: Codes, split: int = TEST) -> Float[np.ndarray, " chosen"]:
+        return self.variable.score(guesses, self.labels)[self.rows(split)]
+
+    def accuracy(self, scores: Float[np.ndarray, "*split test_row"]) -> Measure:
+        return by_unit(np.atleast_2d(scores).mean(axis=0), self.groups[self.rows(TEST)])
+
+    @property
+    def is_trivial(self) -> bool:
+        return bool(
+            trivial_by({key: self.score(each).mean() for key, each in self.guesses.items()})
+        )
+
+    @cached_property
+    def inseparable_from(self) -> list[str]:
+        """The others that each all but determine this variable, so that they never disagree."""
+        fit, majority, found = self.rows(FIT), self.score(self.guesses["majority"]).mean(), []
+        for name, values in self.others.items():
+            guessed = self.score(lookup(values[fit], self.labels[fit], values)).mean()
+            if trivial_by({"majority": majority, "lookup": guessed}) == "lookup":
+                found.append(name)
+        return found
+
+    def apart_from_correlates(self, x: Activations) -> Activations:
+        """In the fit, the variable is made independent of all that it can be told from."""
+        separable = [at for name, at in self.others.items() if name not in self.inseparable_from]
+        return decorrelated(x, self, separable)
+
+
+def without_markers(labels: Codes, seed: int) -> Codes:
+    """The labels, with the other values dealt at random to the rows that hold BOS or EOS. An eraser
+    that is fitted to them leaves alone what tells such a marker from the rest.
+
+    A variable with fewer than two other values is a flag or a sign, and one that goes below the
+    markers is a signed number. Both stay as they are.
+    """
+    is_marker = np.isin(labels, (BOS, EOS))
+    if len(np.unique(labels[~is_marker])) < 2 or labels.min() < min(BOS, EOS):
+        return labels
+    dealt = labels.copy()
+    dealt[is_marker] = np.random.default_rng(seed).choice(labels[~is_marker], is_marker.sum())
+    return dealt
+
+
+def read_samples(
+    model: Model, samples: Iterable[Sample], layers: Sequence[int]
+) -> dict[str, Activations]:
+    """By place. One pass reads all the samples that share their inputs."""
+    sites = [Site(layer) for layer in layers]
+    read = cache(lambda inputs: model.read(inputs, sites))
+    places = {sample.place: sample for sample in samples}
+    return {
+        place: np.stack([read(sample.inputs)[site][sample.marks] for site in sites], axis=1)
+        for place, sample in places.items()
+    }
+
+
+@dataclass(frozen=True)
+class Trials:
+    """Texts on which the model's whole answer is scored."""
+
+    inputs: Mapping[str, Inputs]
+    """The same texts, marked at each sample's place and `EVERYWHERE`."""
+    lengths: Int[np.ndarray, " text"]
+
+
+class UseTrials(NamedTuple):
+    validation: Trials
+    test: Trials
+    longer: Trials | None
