@@ -9,6 +9,7 @@ CONFOUNDED = "confounded"
 USED = "decodable and used"
 REVERSED = "reversed"
 NOT_TESTED = "not tested"
+ONLY_OUTPUT = "only the output"
 SUPPORTED, NOT_SUPPORTED = "supported", "not supported"
 
 READABLE = (USED, CONFOUNDED, READ_OUT, DECODABLE)

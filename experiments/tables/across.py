@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from experiments.ask.method.transfer import Values
 from experiments.method.examples import FIT, SPLIT_NAMES
 from experiments.method.pairs import OTHERS, PairedExamples
 from experiments.tables.rows import LabelledTexts

@@ -27,13 +27,12 @@ from experiments.method.pairs import OTHERS, PairedExamples
 from experiments.method.verdicts import LEAST_MARGIN, claim_p, judge_reading
 from experiments.method.vocabulary import DECODABLE, REVERSED
 from experiments.run_folder.files import where
+from experiments.tables.across import Values
 from stats.checks import Matrix
 from stats.edits import Site
 from stats.inference import holm
 
 RowMask = Bool[np.ndarray, " row"]
-Values = Mapping[str, RowMask]
-"""The rows that have each value of the column."""
 Correct = Bool[np.ndarray, " chosen"]
 Row = dict[str, object]
 

@@ -8,9 +8,9 @@ import pandas as pd
 
 from experiments.console import note
 from experiments.method.pairs import Counterfactuals, PairSets
+from experiments.method.vocabulary import ONLY_OUTPUT
 from experiments.rasp.examples.encoding import Encoding
 from experiments.rasp.examples.sequences import Sequences
-from experiments.rasp.method.swap_verdicts import ONLY_OUTPUT
 from experiments.rasp.plans.plan import Plan
 from jax_rasp.probe import fitted_rows
 from jax_rasp.tasks import pairs as program_pairs

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from experiments.method.vocabulary import NOT_TESTED
 from experiments.rasp.method.verdicts import COMPETENT
 from experiments.report.wording import listed, spanned
 from experiments.run_folder.files import where
@@ -12,7 +13,7 @@ from experiments.run_folder.files import where
 CORRUPTED, SWAP = "a wrong token in", "a swap of"
 COLUMNS = ["program", "rival", "test", "of", "layer", "sequences", "agreement", "low", "high"]
 FEWEST_SEQUENCES = 10
-FOLLOWS, NONE, ALIKE, UNABLE = "follows", "follows none", "cannot be told apart", "not tested"
+FOLLOWS, NONE, ALIKE = "follows", "follows none", "cannot be told apart"
 
 _FITS = 0.9
 _SWAP_WORKS = 0.5
@@ -52,7 +53,7 @@ def has_one_comparison(tables: Mapping[str, pd.DataFrame]) -> bool:
 def judge_rivals(tables: Mapping[str, pd.DataFrame]) -> Ruling:
     names = tables["rival_programs"]["program"].tolist()
     if tables["exact_match"].query("length <= train_length")["exact_match"].mean() < COMPETENT:
-        return Ruling(UNABLE, names, "The model cannot do the task, so it follows no program.")
+        return Ruling(NOT_TESTED, names, "The model cannot do the task, so it follows no program.")
     rows = tables.get("rivals", pd.DataFrame(columns=COLUMNS))
     # Only a swap has a layer.
     worst = rows[rows["layer"].isna()].groupby("program")["agreement"].min()

@@ -5,9 +5,8 @@ from collections.abc import Mapping
 import pandas as pd
 
 from experiments.method.checks import Check
-from experiments.method.verdicts import CANNOT_DO_TASK, Verdict, judge
-from experiments.method.vocabulary import INCONCLUSIVE, NOT_TESTED, READ_OUT
-from experiments.rasp.method.rival_verdicts import UNABLE
+from experiments.method.verdicts import CANNOT_DO_TASK, UNABLE, Verdict, judge
+from experiments.method.vocabulary import INCONCLUSIVE, NOT_TESTED, ONLY_OUTPUT, READ_OUT
 from experiments.rasp.method.verdicts import COMPETENT, judge_variables
 from experiments.run_folder.files import where
 
@@ -27,7 +26,6 @@ CHECKS = (
     _FROM_LABELS,
     _READABLE,
 )
-ONLY_OUTPUT = "only the output"
 FOLLOWS, ACTS_AS, IN_PART = "follows the program", "acts as the variable", "follows in part"
 FOLLOWING = (FOLLOWS, ACTS_AS, IN_PART)
 NOT_FOLLOWING = "does not follow"

@@ -10,6 +10,7 @@ from experiments.method.verdicts import (
     LEAST_MARGIN,
     RISING,
     TIES,
+    UNABLE,
     Verdict,
     judge,
     judge_reading,
@@ -24,7 +25,6 @@ from experiments.method.vocabulary import (
     TRIVIAL,
     USED,
 )
-from experiments.rasp.method.rival_verdicts import UNABLE
 from experiments.run_folder.files import where
 from stats.lookup import LOOKUPS, trivial_by
 
