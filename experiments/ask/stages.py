@@ -11,11 +11,9 @@ import pandas as pd
 
 from experiments.ask.method.behaviour import measure_behaviour
 from experiments.ask.method.choices import Choices
-from experiments.ask.method.design import SPLIT_NAMES, BySite, Design
 from experiments.ask.method.learned import search_rows
 from experiments.ask.method.probes import probe_sites
 from experiments.ask.method.shifts import Place
-from experiments.ask.method.subspaces import fit_subspace
 from experiments.ask.method.swaps import swap_sites
 from experiments.ask.method.transfer import transfer_probes, transfer_swaps
 from experiments.ask.question import Question
@@ -24,8 +22,11 @@ from experiments.ask.saved import subspace_arrays, subspace_file
 from experiments.console import note
 from experiments.language_models.joining import ensure_joining
 from experiments.language_models.language_model import ModelSource
+from experiments.method.examples import SPLIT_NAMES
 from experiments.method.findings import Findings
-from experiments.method.model import Model
+from experiments.method.fit import fit_subspace
+from experiments.method.model import BySite, Model
+from experiments.method.pairs import PairedExamples
 from experiments.run_folder.files import digest
 from experiments.run_folder.folder import RunFolder, Stage, unique_slug
 from experiments.run_folder.study import Study
@@ -140,13 +141,15 @@ class AskStages:
         )
 
     @property
-    def _values(self) -> dict[str, Design]:
+    def _values(self) -> dict[str, PairedExamples]:
         """The design within each value of --across."""
         table = self._question.table
         assert table.across
         return {value: table.design.within(rows) for value, rows in table.across.values.items()}
 
-    def _behaviour(self, designs: Mapping[str, Design], across: str | None = None) -> list[str]:
+    def _behaviour(
+        self, designs: Mapping[str, PairedExamples], across: str | None = None
+    ) -> list[str]:
         """The keys of the designs whose task the model can do, and whose rows can be swapped."""
         if (choices := self._question.choices) is None:
             return []
@@ -184,7 +187,7 @@ class AskStages:
         assert table.across
         return transfer_swaps(self._place(position), sites, table.design, table.across.values, able)
 
-    def _probe_within(self, design: Design, position: str, part: str) -> Findings:
+    def _probe_within(self, design: PairedExamples, position: str, part: str) -> Findings:
         trained, untrained = (self._at(x, position, part) for x in (self._trained, self._untrained))
         words = words_are_right(self._question.table.texts.table["text"], design)
         return probe_sites(trained, untrained, words, self._question.tokens_at(position), design)

@@ -3,11 +3,11 @@
 import numpy as np
 import pandas as pd
 
-from experiments.method.correlates import held_apart
-from experiments.method.examples import read_samples
+from experiments.method.examples import FIT
 from experiments.method.findings import Findings
-from experiments.method.probe import read_key
-from experiments.method.swap import mean_differences
+from experiments.method.fit import fit_subspace
+from experiments.rasp.examples.sample import read_samples
+from experiments.rasp.method.probes import read_key
 from experiments.rasp.method.subject import Subject
 from experiments.rasp.plans.steps import PROBE_ARRAYS, TRUE_SUBSPACES
 from experiments.run_folder.folder import RunFolder
@@ -29,24 +29,24 @@ def share_inside(x: Matrix, found: Basis, true: Basis) -> float:
 
 def measure_recovery(run: RunFolder, subject: Subject) -> Findings:
     """At the layer that first holds each variable, and the positions where it is studied."""
-    layout, seed = subject.plan.layout, subject.plan.settings.seed
+    layout = subject.plan.layout
     assert layout is not None
     truth, probes = run.arrays(TRUE_SUBSPACES), run.arrays(PROBE_ARRAYS)
-    samples, _ = subject.samples
+    samples = subject.samples
     activations = read_samples(subject.models.trained(), [*samples.values()], subject.layers)
     rows = []
     for name, sample in samples.items():
         layer, true = layout.layer_of(layout.graph.named[name]), truth[f"{name}/basis"]
-        x = activations[sample.place].fit[:, layer : layer + 1]
-        apart = held_apart(x, sample, name, seed)[:, 0].astype(np.float64)
+        x = activations[sample.place][:, layer : layer + 1]
+        apart = sample.apart_from_correlates(x)[:, 0]
         found = {
-            "means": mean_differences(apart, sample.fit.labels[name]),
+            "means": fit_subspace(apart, sample, by_count=True).basis,
             "probe": probes[read_key(name, layer)],
             "whole": np.eye(x.shape[2]),
         }
         rows += [
             {"variable": name, "layer": layer, "subspace": kind, "rank": len(basis)}
-            | {"inside": share_inside(x[:, 0].astype(np.float64), basis, true)}
+            | {"inside": share_inside(x[sample.rows(FIT), 0].astype(np.float64), basis, true)}
             for kind, basis in found.items()
         ]
     return Findings({"recovery": pd.DataFrame(rows)})

@@ -4,19 +4,15 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-import pandas as pd
-
 from experiments.console import note
 from experiments.method.findings import Findings
-from experiments.method.swap_verdicts import interchange_verdicts
-from experiments.method.verdicts import COMPETENT, UNABLE, judge_variables
-from experiments.method.vocabulary import NOT_TESTED
 from experiments.rasp.method.subject import Subject
+from experiments.rasp.method.swap_verdicts import judge_study
+from experiments.rasp.method.verdicts import COMPETENT
 from experiments.rasp.plans.plan import Plan
 from experiments.rasp.plans.steps import PROBE_ARRAYS
 from experiments.rasp.report.sections import PRESENTATION
 from experiments.rasp.show_program import program_tables
-from experiments.report.page import Tables
 from experiments.run_folder.study import Study
 from jax_rasp.tasks import TASKS
 
@@ -55,22 +51,13 @@ class Results(Study):
         model, task = self.labels.get("model", "The model"), self.labels["task"]
         return f"{model} cannot do {task} (exact match {self.exact_match():.2f})"
 
-    def _verdicts(self, tables: Tables) -> pd.DataFrame:
-        exact_match = self.exact_match()
-        verdicts = judge_variables(tables, exact_match)
-        if "interchange_pairs" in tables:
-            return verdicts.merge(interchange_verdicts(tables, exact_match))
-        if exact_match < COMPETENT:
-            return verdicts.assign(interchange=NOT_TESTED, interchange_reason=UNABLE)
-        return verdicts
-
     def _derive(self, plan: Plan) -> Findings:
         derived, probe = {"tokens": plan.names.table()}, self.run.finished.get("probe")
         # The probes may be of another version of the program, whose source is gone.
         if probe is None or probe["inputs"] == plan.hashes.get("probe", {}):
             derived |= program_tables(plan)
         if "probes" in (tables := self.run.tables(leaving_out=self.run.outdated)):
-            derived["verdicts"] = self._verdicts(tables)
+            derived["verdicts"] = judge_study(tables, self.exact_match())
         return Findings(derived)
 
     def report(self, plan: Plan) -> None:

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 from jaxtyping import Int
 
-from experiments.method.probe import basis_key
+from experiments.rasp.method.probes import basis_key
 from experiments.rasp.plans.steps import PROBE_ARRAYS
 from experiments.rasp.tasks.token_names import TokenNames
 from experiments.run_folder.folder import RunFolder, read_run

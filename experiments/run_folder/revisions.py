@@ -1,9 +1,9 @@
 """The revision of each stage's method. Raise one when a correction changes the stage's result."""
 
-_OF_PROGRAMS = {"probe": 2, "erase": 2, "interchange": 2}
+_OF_PROGRAMS = {"probe": 3, "erase": 2, "interchange": 2}
 
 REVISIONS: dict[str, dict[str, int]] = {
-    "ask": {"examples": 2, "steer": 1},
+    "ask": {"examples": 3, "steer": 1},
     "task": _OF_PROGRAMS,
     "prompted task": {"prompt": 1} | _OF_PROGRAMS,
     "model": {"analyze": 1, "plan": 3, "steer": 1},

@@ -1,8 +1,10 @@
 """The column that `--across` names, checked before any model loads."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Bool
 
 from experiments.method.examples import FIT, SPLIT_NAMES
 from experiments.method.pairs import OTHERS, PairedExamples
@@ -11,6 +13,9 @@ from llm_bridge.stimuli.table import column_name
 from stats.errors import InputError
 
 MAX_VALUES = 12
+
+Values = Mapping[str, Bool[np.ndarray, " row"]]
+"""The rows that have each value of the column."""
 
 
 class Across(NamedTuple):

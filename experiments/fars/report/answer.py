@@ -10,7 +10,7 @@ from experiments.fars.causal.summary import ALL
 from experiments.fars.geometry.spelling import best_spelling
 from experiments.fars.report import views
 from experiments.fars.report.beside_paper import RHO, is_papers, under_papers_protocol
-from experiments.fars.verdicts import FEWEST_CONCEPTS
+from experiments.method.checks import FEWEST_UNITS
 from experiments.method.vocabulary import (
     CONFOUNDED,
     INCONCLUSIVE,
@@ -187,7 +187,7 @@ def _next_steps(tables: Tables, judged: pd.DataFrame) -> Iterator[str]:
     """What stands between this run and a verdict on each question."""
     if judged.empty and tables["claims"]["value"].notna().any():
         yield (
-            f"A verdict needs {FEWEST_CONCEPTS} concepts. For a variable with fewer labels, run "
+            f"A verdict needs {FEWEST_UNITS} concepts. For a variable with fewer labels, run "
             "subspan ask."
         )
         return

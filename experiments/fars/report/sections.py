@@ -7,7 +7,7 @@ from experiments.fars.causal.answer_summary import LEAST_ACCURACY
 from experiments.fars.report import figures, paper_tables, patch_figures, views
 from experiments.fars.report.answer import answer, facts
 from experiments.fars.report.beside_paper import is_papers
-from experiments.method.checks import RULE
+from experiments.fars.verdicts import RULE
 from experiments.report.cells import every_check
 from experiments.report.dose import dose_sections
 from experiments.report.page import Opening, Section, Tables

@@ -13,7 +13,7 @@ from experiments.fars.published import has_papers_design
 from experiments.fars.report.sections import PRESENTATION
 from experiments.fars.settings import Settings
 from experiments.fars.stages.array_stages import evidence_tables, model_name, study
-from experiments.fars.verdicts import judge
+from experiments.fars.verdicts import judge_claims
 from experiments.method.checks import read_evidence
 from experiments.method.findings import Findings
 from experiments.report.wording import layer_list
@@ -60,7 +60,7 @@ def derive_tables(run: RunFolder, settings: Settings) -> Findings:
     evidence = findings.evidence
     if len(analysed := run.joined(["analyze"], "analysis_evidence")):
         evidence = read_evidence(analysed) | evidence
-    verdicts = judge(
+    verdicts = judge_claims(
         evidence,
         model,
         settings,

@@ -3,8 +3,6 @@ do the task?"""
 
 import pandas as pd
 
-from experiments.method.swap_verdicts import CONTROLS, FOLLOWING
-from experiments.method.verdicts import COMPETENT, deciding_erasures
 from experiments.method.vocabulary import (
     CONFOUNDED,
     DECODABLE,
@@ -16,6 +14,8 @@ from experiments.method.vocabulary import (
     USED,
 )
 from experiments.rasp.method.rival_verdicts import has_one_comparison, judge_rivals
+from experiments.rasp.method.swap_verdicts import CONTROLS, FOLLOWING
+from experiments.rasp.method.verdicts import COMPETENT, deciding_erasures
 from experiments.rasp.report import views
 from experiments.report.page import Tables
 from experiments.report.wording import layer_list, listed, spanned

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from experiments.method.swap_verdicts import SWAP_RULE
-from experiments.method.verdicts import RULE
 from experiments.rasp.method.rival_verdicts import RULE as RIVALS_RULE
+from experiments.rasp.method.swap_verdicts import SWAP_RULE
+from experiments.rasp.method.verdicts import RULE
 from experiments.rasp.report import figures, views
 from experiments.rasp.report.answer import answer, facts
 from experiments.report.cells import every_check

@@ -10,8 +10,9 @@ import numpy as np
 import pandas as pd
 
 from experiments.console import with_interval
-from experiments.method.swap_verdicts import WRONG_SOURCE
-from experiments.method.verdicts import COMPETENT, RISING, deciding_erasures, near_width
+from experiments.method.verdicts import RISING
+from experiments.rasp.method.swap_verdicts import WRONG_SOURCE
+from experiments.rasp.method.verdicts import COMPETENT, deciding_erasures, near_width
 from experiments.report.cells import tally
 from experiments.run_folder.files import where
 from stats.inference import t_interval

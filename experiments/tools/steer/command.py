@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from experiments.api import ask
-from experiments.ask.method.design import TEST, VALIDATION
+from experiments.ask.derived import ensure_report
 from experiments.console import Outcome, note, progress
 from experiments.fars.settings import make_settings
 from experiments.fars.stages import derived as fars
+from experiments.method.examples import TEST, VALIDATION
 from experiments.method.findings import Findings
 from experiments.report import dose as dose_page
 from experiments.report.presentation import with_warning
@@ -158,7 +158,7 @@ def steer_command(folder: Path, options: SteerOptions) -> Outcome:
             stage, lambda: _steer(subject, prompts, tokens, options)
         )
         if run.kind == "ask":
-            ask.ensure_report(run)
+            ensure_report(run)
         else:
             fars.ensure_report(run, make_settings())
         generations, dose = run.table("generations"), run.table("dose")
