@@ -1,9 +1,11 @@
-"""What the readers of each kind of file have in common. They parse one row at a time, so that a
-table past a limit is refused before the rest of it is parsed."""
+"""What the readers of each kind of file have in common. They hold one row at a time, so that a
+table past a limit is refused before the rest of it is read."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import chain, islice
+from typing import TextIO
 
 MAX_BYTES = 128 * 2**20
 TITLE_ROWS = 50
@@ -22,6 +24,7 @@ NESTED = Unreadable("holds a list or an object, where text belongs")
 Cells = list[str | Unreadable]
 Rows = Iterator[tuple[int, Cells]]  # with the number that the user's program shows
 IsHeader = Callable[[Cells], bool]
+Opener = Callable[[], AbstractContextManager[TextIO]]
 
 
 def from_header(rows: Rows, is_header: IsHeader) -> Rows | None:

@@ -1,7 +1,11 @@
-"""The text of a user's file, in whichever encoding it was saved."""
+"""Find the encoding of a user's file, and check that all of it decodes."""
 
+import codecs
 import re
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import chardet
 
@@ -15,6 +19,17 @@ _BLOCK = 2**18
 _LEAST_CONFIDENCE = 0.1  # below it chardet errs, as on a file with only a few accents
 _TIE = 0.95
 _SHOWN_SIDE = 20
+
+
+class Encoding(NamedTuple):
+    name: str
+    note: str | None = None
+    """For the user, if it was detected and is not UTF-8."""
+
+
+def _blocks(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        yield from iter(partial(file.read, _BLOCK), b"")
 
 
 def _sample(path: Path) -> bytes:
@@ -45,14 +60,14 @@ def _mixes_alphabets(text: str) -> bool:
     return 4 * sum(bool(re.search("[a-z]", word)) for word in words) > len(words)
 
 
-def _detected(sample: bytes, advice: str) -> str:
+def _detected(sample: bytes, advice: str) -> Encoding:
     allowed = (*_UTF_8, *_WIDE, *_WINDOWS, *_OTHERS)
     found = chardet.detect_all(sample, True, include_encodings=allowed, compat_names=False)
     name, confidence = found[0]["encoding"], found[0]["confidence"]
     if name is None:
         raise InputError(f"it does not look like text. If it is, {advice}.")
     if name in _UTF_8:
-        return "utf-8"
+        return Encoding("utf-8")
     readings: dict[str, str] = {}
     for guess in found:
         if guess["encoding"] and guess["confidence"] >= _TIE * confidence:
@@ -65,34 +80,30 @@ def _detected(sample: bytes, advice: str) -> str:
             f"it is not UTF-8, and its encoding cannot be told: {'; '.join(shown[:4])}. "
             f"To settle that, {advice}."
         )
-    return name
+    return Encoding(name, f"read as {name}, as in {_shown(text)!r}.")
 
 
-def _decoded(content: bytes, name: str, advice: str) -> str:
+def _require_decodable(path: Path, name: str, advice: str) -> None:
     try:
         b"a".decode(name, "replace")  # which also refuses a codec such as hex
-        return content.decode(name)
-    except UnicodeDecodeError as error:
-        line = 1 + error.object[: error.start].decode(name, "replace").count("\n")
-        raise InputError(f"line {line} is not {name}. To mend that, {advice}.") from error
     except (LookupError, TypeError, ValueError) as error:
         raise InputError(
             f"{name!r} is not an encoding. Give one such as utf-8, cp1252 or gb18030."
         ) from error
+    line = 1
+    try:
+        for text in codecs.iterdecode(_blocks(path), name):
+            line += text.count("\n")
+    except UnicodeError as error:
+        if isinstance(error, UnicodeDecodeError):
+            line += error.object[: error.start].decode(name, "replace").count("\n")
+        raise InputError(f"line {line} is not {name}. To mend that, {advice}.") from error
 
 
-def read_text(
-    path: Path, encoding: str | None = None, advice: str = "save it as UTF-8"
-) -> tuple[str, list[str]]:
-    """The text with plain line ends, and a note if its encoding was detected and is not UTF-8.
-
-    Without an `encoding`, one must be clearly likeliest. `advice` says how to mend the file.
-    """
-    notes = []
-    if encoding is None:
-        sample = _sample(path)
-        encoding = _detected(sample, advice) if sample else "utf-8"
-        if encoding != "utf-8":
-            notes = [f"read as {encoding}, as in {_shown(sample.decode(encoding, 'replace'))!r}."]
-    text = _decoded(path.read_bytes(), encoding, advice)
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n"), notes
+def find_encoding(path: Path, given: str | None, advice: str = "save it as UTF-8") -> Encoding:
+    """The `given` one, or else the one that is clearly likeliest. `advice` says how to mend it."""
+    found = Encoding("utf-8" if given is None else given)
+    if given is None and (sample := _sample(path)):
+        found = _detected(sample, advice)
+    _require_decodable(path, found.name, advice)
+    return found

@@ -8,7 +8,7 @@ from itertools import islice
 from statistics import median_low
 from typing import NamedTuple
 
-from llm_bridge.stimuli.cells import ROWS_TO_SURVEY, TITLE_ROWS, Cells, IsHeader, Rows
+from llm_bridge.stimuli.cells import ROWS_TO_SURVEY, TITLE_ROWS, Cells, IsHeader, Opener, Rows
 from stats.errors import InputError
 
 _DELIMITERS = "\t,;|"
@@ -17,13 +17,14 @@ _FEWEST_BY_DESIGN = 3  # so many quotes that all close again are no accident
 _QUOTED = re.compile(r' *"[^"]*(?:""[^"]*)*" *')
 
 
-def _lines(text: str) -> Iterator[str]:
-    for number, line in enumerate(re.finditer(".*\n|.+", text), 1):
-        if line.end() - line.start() > _LONGEST_LINE:
-            raise InputError(
-                f"line {number} has more than {_LONGEST_LINE:,} characters, the limit."
-            )
-        yield line[0].removeprefix("\ufeff")  # of a file that was joined on
+def _lines(opened: Opener) -> Iterator[str]:
+    with opened() as file:
+        for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE + 1), ""), 1):
+            if len(line) > _LONGEST_LINE:
+                raise InputError(
+                    f"line {number} has more than {_LONGEST_LINE:,} characters, the limit."
+                )
+            yield line.removeprefix("\ufeff")  # of a file that was joined on
 
 
 def _quoting(cell: str) -> str:
@@ -66,11 +67,11 @@ def _split(line: str, delimiter: str) -> Cells:
     return list(next(rough, []))
 
 
-def find_header(text: str, is_header: IsHeader) -> Header | None:
+def find_header(opened: Opener, is_header: IsHeader) -> Header | None:
     """A title may name the columns too, but no row of its width follows it."""
     header: Header | None = None
     names: Cells = []
-    for at, line in enumerate(islice(_lines(text), TITLE_ROWS)):
+    for at, line in enumerate(islice(_lines(opened), TITLE_ROWS)):
         if header and any(cells := _split(line, header.delimiter)) and len(cells) >= len(names):
             is_title = ":" in header.line or sum(map(bool, cells)) != sum(map(bool, names))
             if not (is_title and is_header(cells)):
@@ -82,12 +83,12 @@ def find_header(text: str, is_header: IsHeader) -> Header | None:
     return header
 
 
-def delimited_rows(text: str, header: Header) -> Rows:
+def delimited_rows(opened: Opener, header: Header) -> Rows:
     start, delimiter, line = header
     is_literal = delimiter == "\t" and '"' not in line
-    is_literal = is_literal and _has_literal_quotes(islice(_lines(text), start, None))
+    is_literal = is_literal and _has_literal_quotes(islice(_lines(opened), start, None))
     reader = csv.reader(
-        islice(_lines(text), start, None),
+        islice(_lines(opened), start, None),
         strict=True,
         delimiter=delimiter,
         quoting=csv.QUOTE_NONE if is_literal else csv.QUOTE_MINIMAL,
@@ -106,9 +107,9 @@ def delimited_rows(text: str, header: Header) -> Rows:
         csv.field_size_limit(before)
 
 
-def first_delimited_rows(text: str) -> list[Cells]:
+def first_delimited_rows(opened: Opener) -> list[Cells]:
     """Roughly, for a message about a file whose header was not found."""
-    top = [line for line in islice(_lines(text), TITLE_ROWS) if line.strip()] or [""]
+    top = [line for line in islice(_lines(opened), TITLE_ROWS) if line.strip()] or [""]
 
     def regularity(delimiter: str) -> int:
         counts = [line.count(delimiter) for line in top]

@@ -11,31 +11,45 @@ from llm_bridge.stimuli.cells import (
     ROWS_TO_SURVEY,
     Cells,
     IsHeader,
+    Opener,
     Rows,
     Unreadable,
     from_header,
 )
 from stats.errors import InputError
 
+_BLOCK = 2**20
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
 _NEXT_VALUE = re.compile(r"[^\s,\ufeff]|\Z")
 
 
-def _values(text: str) -> Iterator[Any]:
+def _syntax_error(opened: Opener, offset: int, problem: str) -> InputError:
+    with opened() as file:
+        place = json.JSONDecodeError(problem, file.read(offset), offset)
+    return InputError(f"line {place.lineno}, column {place.colno}: {problem}.")
+
+
+def _values(opened: Opener) -> Iterator[Any]:
     """Each value in the file, or each item of its one list. Numbers stay as they were written."""
-    opening = re.match(r"\s*\[", text)
-    at, ending = (opening.end(), "]") if opening else (0, "")
-    while True:
-        at = next(_NEXT_VALUE.finditer(text, at)).start()
-        try:
-            value, at = _DECODER.raw_decode(text, at)
-        except RecursionError as error:
-            raise InputError("it is nested too deeply. Give a list of flat objects.") from error
-        except json.JSONDecodeError as error:
-            if text[at:].strip() == ending:
-                return
-            raise InputError(f"line {error.lineno}, column {error.colno}: {error.msg}.") from error
-        yield value
+    with opened() as file:
+        text, dropped = file.read(_BLOCK), 0
+        ending = "]" if text.lstrip().startswith("[") else ""
+        at = text.index("[") + 1 if ending else 0
+        while True:
+            at = next(_NEXT_VALUE.finditer(text, at)).start()
+            try:
+                value, at = _DECODER.raw_decode(text, at)
+            except RecursionError as error:
+                raise InputError("it is nested too deeply. Give a list of flat objects.") from error
+            except json.JSONDecodeError as error:
+                if more := file.read(max(_BLOCK, len(text) - at)):
+                    text, dropped, at = text[at:] + more, dropped + at, 0
+                elif text[at:].strip() == ending:
+                    return
+                else:
+                    raise _syntax_error(opened, dropped + error.pos, error.msg) from error
+            else:
+                yield value
 
 
 def _unwrapped(whole: dict[str, Any], is_header: IsHeader) -> list[Any]:
@@ -69,14 +83,14 @@ def _cell(value: Any) -> str | Unreadable:
     return value if isinstance(value, str) else json.dumps(value)
 
 
-def json_rows(text: str, is_header: IsHeader) -> Rows | None:
-    """A field may first appear in any record, so the text is parsed once for the names alone."""
-    first = list(islice(_values(text), 2))
+def json_rows(opened: Opener, is_header: IsHeader) -> Rows | None:
+    """A field may first appear in any record, so the file is read once for the names alone."""
+    first = list(islice(_values(opened), 2))
     is_one = len(first) == 1 and isinstance(first[0], dict)
     held = _unwrapped(first[0], is_header) if is_one else []
-    surveyed = _objects(islice(held or _values(text), ROWS_TO_SURVEY))
+    surveyed = _objects(islice(held or _values(opened), ROWS_TO_SURVEY))
     names = list(dict.fromkeys(chain.from_iterable(surveyed)))
     header: Cells = list(names)
-    records = _objects(held if is_one else _values(text))
+    records = _objects(held if is_one else _values(opened))
     rows = ([_cell(record.get(name)) for name in names] for record in records)
     return from_header(enumerate(chain([header], rows)), is_header)

@@ -1,11 +1,13 @@
 """The cells of a table file, as text: delimited text, JSON, JSON Lines or an Excel workbook."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
+from typing import TextIO
 
 from llm_bridge.stimuli.cells import MAX_BYTES, TITLE_ROWS, Cells, IsHeader, Rows
-from llm_bridge.stimuli.decoding import read_text
+from llm_bridge.stimuli.decoding import find_encoding
 from llm_bridge.stimuli.delimited import delimited_rows, find_header, first_delimited_rows
 from llm_bridge.stimuli.json_rows import json_rows
 from llm_bridge.stimuli.workbooks import workbook_rows
@@ -31,24 +33,32 @@ class TableFile:
         self.notes: list[str] = []
         if self._kind != _EXCEL:
             advice = "give its --encoding, such as cp1252, or save it as UTF-8"
-            self._text, self.notes = read_text(path, encoding, advice)
+            self._encoding, note = find_encoding(path, encoding, advice)
+            self.notes = [note] if note else []
         elif encoding is not None:
             raise InputError("a workbook has no encoding to choose. Leave out --encoding.")
+
+    @contextmanager
+    def _opened(self) -> Iterator[TextIO]:
+        with self._path.open(encoding=self._encoding) as file:
+            if file.read(1) != "\ufeff":
+                file.seek(0)
+            yield file
 
     def rows(self, is_header: IsHeader) -> Rows | None:
         """The header and each later row, or None without a header."""
         if self._kind == _EXCEL:
             return workbook_rows(self._path.read_bytes(), is_header)
         if self._kind in _JSON:
-            return json_rows(self._text, is_header)
-        if header := find_header(self._text, is_header):
+            return json_rows(self._opened, is_header)
+        if header := find_header(self._opened, is_header):
             self.delimiter = header.delimiter
-        return header and delimited_rows(self._text, header)
+        return header and delimited_rows(self._opened, header)
 
     def first_rows(self) -> list[Cells]:
         """Those among which a header was looked for, as far as they can be read."""
         if self._kind in _DELIMITED:
-            return first_delimited_rows(self._text)
+            return first_delimited_rows(self._opened)
         with suppress(InputError):
             rows = self.rows(lambda cells: sum(map(bool, cells)) >= 2) or iter(())
             return [cells for _, cells in islice(rows, TITLE_ROWS if self._kind == _EXCEL else 1)]

@@ -10,7 +10,7 @@ from typing import Any
 
 from experiments.console import note
 from experiments.run_folder.folder import unique_slug
-from llm_bridge.stimuli.decoding import read_text
+from llm_bridge.stimuli.decoding import find_encoding
 from stats.errors import InputError, require_choice
 
 MAX_BYTES = 2**20
@@ -64,14 +64,14 @@ def _read(path: Path) -> dict[str, Any]:
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is larger than 1 MB, the limit for a sweep file.")
     try:
-        text, remarks = read_text(path)
+        encoding = find_encoding(path, None)
     except InputError as error:
         raise InputError(f"Cannot read {path}: {error}") from error
-    for remark in remarks:
-        note(f"{path} is {remark}")
+    if encoding.note:
+        note(f"{path} is {encoding.note}")
     try:
         # Some Windows tools end a file with \x1a.
-        return tomllib.loads(text.rstrip("\x1a"))
+        return tomllib.loads(path.read_text(encoding.name).removeprefix("\ufeff").rstrip("\x1a"))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from error
 

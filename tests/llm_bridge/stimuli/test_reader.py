@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm_bridge import read_stimuli
-from llm_bridge.stimuli import reader, table_file, workbooks
+from llm_bridge.stimuli import json_rows, reader, table_file, workbooks
 from llm_bridge.stimuli.audit import audit
 from llm_bridge.stimuli.stimulus import Stimulus
 from llm_bridge.stimuli.tidy import KEEPS
@@ -243,6 +243,13 @@ def test_quotes_in_a_tab_separated_file_are_read_with_or_without_quoting(texts, 
     rows = [HEADER, *(["c", str(number), "f", text] for number, text in enumerate(texts))]
     for content in ("\n".join(map("\t".join, rows)), delimited(rows, delimiter="\t")):
         assert [row.text for row in read(tmp_path, "a.tsv", content)] == texts
+
+
+@pytest.mark.parametrize("name", ["records.json", "wrapped.json", "lines.jsonl"])
+@pytest.mark.parametrize("block", [1, 7, 50])
+def test_json_reads_the_same_wherever_its_blocks_end(name, block, tmp_path, monkeypatch):
+    monkeypatch.setattr(json_rows, "_BLOCK", block)
+    assert read_with_notes(tmp_path, name, SPELLINGS[name])[0] == EXPECTED
 
 
 @pytest.mark.parametrize(
