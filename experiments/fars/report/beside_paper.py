@@ -51,12 +51,12 @@ def _patching(tables: Tables) -> Iterator[tuple[str, str]]:
         for pair, of_pair in where(whole, donor="same").groupby("pair", sort=False)
     ]
     random = where(rows, pair=ALL, method="random", donor="same")["value"]
-    control = f"But a random subspace, which changes little, keeps {spanned(random)}."
+    control = f"Patching a random subspace, which changes little, keeps {spanned(random)}."
     if len(other := where(whole, donor="other")):
         control += (
             f" A donor of another concept keeps {spanned(other['value'])} with the whole "
-            f"activation and {spanned(small['paper_null'])} with the subspace, so only the rest "
-            "can be due to the concept."
+            f"activation and {spanned(small['paper_null'])} with the subspace, so only the "
+            "differences can be due to the concept."
         )
     yield (
         "replacing the whole activation with that from another form keeps this share of the ten "
