@@ -37,12 +37,13 @@ _PROMPT_FORMAT = {"bos": "tokenizer", "chat_template": False, "suffix": "", "ins
 # name, and by a column that it has always had.
 _GAINED: dict[tuple[str, str], dict[str, Any]] = {
     ("verdicts", "position"): {"effect": nan, "origin": ""},
+    ("verdicts", "verdict"): {"cause": nan},
     ("behaviour", "accuracy"): {"failed_label": "", "top_1": nan, "probability": nan},
     ("transfer", "fitted_on"): {"chosen": True, "verdict": ""},
     ("probes", "condition"): {"positions": "output", "grid_edge": ""},
     ("interchange", "condition"): {"single_accuracy": nan},
     ("interchange_checks", "rival"): {"read_out": False},
-    ("claims", "claim"): {"layers": ""},
+    ("claims", "claim"): {"layers": "", "cause": nan},
     ("checks", "claim"): {"rival": ""},
 }
 _GATHERING = ("tasks", "comparison", "ask comparison", "sweep")

@@ -206,7 +206,8 @@ def _use(tables: Tables, part: str) -> list[str]:
             )
         return sentences
     best = _best_first(verdicts.sort_values("effect", ascending=False)).iloc[0]
-    is_explained = best["verdict"] in READABLE and swapped.empty  # by the sentence on the task
+    is_able = "behaviour" in tables and tables["behaviour"]["can_do_task"].all()
+    is_explained = best["verdict"] in READABLE and not is_able  # by the sentence on the task
     return [] if is_explained or best["verdict"] == NOT_DECODABLE else [_with_note(tables, best)]
 
 

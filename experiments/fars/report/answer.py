@@ -185,7 +185,7 @@ def _way_out_of_spelling(tables: Tables) -> str:
 
 def _next_steps(tables: Tables, judged: pd.DataFrame) -> Iterator[str]:
     """What stands between this run and a verdict on each question."""
-    if judged.empty and tables["claims"]["value"].notna().any():
+    if len(where(tables["claims"], cause="too_few")):
         yield (
             f"A verdict needs {FEWEST_UNITS} concepts. For a variable with fewer labels, run "
             "subspan ask."

@@ -1,5 +1,7 @@
 """The figures on patching and ablation. Each takes one model's summary."""
 
+from textwrap import fill
+
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
@@ -123,7 +125,7 @@ def four_ways(summary: pd.DataFrame) -> Figure:
             found, places = found.set_index("method").loc[methods], np.arange(len(methods)) + shift
             axes.bar(places, found["value"], 0.38, color=colour, label=label)
             axes.vlines(places, found["low"], found["high"], "black")
-    axes.set_xticks(range(len(methods)), [_METHODS[name]["label"] for name in methods], size=8)
+    axes.set_xticks(range(len(methods)), [fill(_METHODS[name]["label"], 12) for name in methods])
     axes.set(xlabel="What is patched", ylabel=_OVERLAP, ylim=(0, 1.03))
     return figure
 

@@ -31,6 +31,7 @@ _FINDINGS = {
     NOT_DECODABLE: "A linear probe cannot read {}.",
     TRIVIAL: "The token, the step and the next token give away {}, so a probe shows nothing there.",
 }
+_FRAGILE = " For {}, a random erasure of the same rank breaks the model too, so that tests nothing."
 
 
 def _run_keys(table: pd.DataFrame) -> list[str]:
@@ -118,7 +119,7 @@ def _erased(tables: Tables) -> list[str]:
     erased = verdicts.merge(deciding[[*_run_keys(verdicts), "variable"]].drop_duplicates())
     for verdict in (USED, CONFOUNDED, DECODABLE):
         if len(tested := where(erased, verdict=verdict)):
-            checks = _checks_of(tested, deciding)
+            checks, fragile = _checks_of(tested, deciding), where(tested, cause="fragile")
             intact, random = (
                 where(checks, measure=name) for name in ("intact", "variance_matched")
             )
@@ -127,6 +128,7 @@ def _erased(tables: Tables) -> list[str]:
                 f"the controls, takes the share of right outputs from {spanned(intact['value'])} "
                 f"to {spanned(intact['baseline'])}, against {spanned(random['value'])} for a "
                 "random erasure of equal variance."
+                + (_FRAGILE.format(_names(fragile, verdicts)) if len(fragile) else "")
             ]
     return []
 

@@ -12,7 +12,12 @@ import pandas as pd
 from experiments.console import with_interval
 from experiments.method.verdicts import RISING
 from experiments.rasp.method.swap_verdicts import WRONG_SOURCE
-from experiments.rasp.method.verdicts import COMPETENT, deciding_erasures, near_width
+from experiments.rasp.method.verdicts import (
+    COMPETENT,
+    SHUFFLED_MARGIN,
+    deciding_erasures,
+    near_width,
+)
 from experiments.report.cells import tally
 from experiments.run_folder.files import where
 from stats.inference import t_interval
@@ -220,7 +225,7 @@ def controlled_erasure(checks: pd.DataFrame) -> pd.DataFrame:
                 found[f"{lengths}random"] = values["random"]
                 found[f"{lengths}equal variance"] = values["variance_matched"]
         beaten = "not run"
-        for row in where(rows, rival="shuffled_margin").itertuples():
+        for row in where(rows, rival=SHUFFLED_MARGIN).itertuples():
             beaten = f"{row.draws - row.draws_as_harmful:.0f} of {row.draws:.0f}"
         return found | {"shuffles beaten": beaten}
 

@@ -46,7 +46,7 @@ def fars_tables(*, rsa=0.3, shared="supported", code="not supported", accuracy=0
             "claim value verdict layers",
             ("fars_shared", rsa, shared, ""),
             ("answer_shift", 0.2, use if accuracy > 0.5 else "not tested", "2, 5"),
-        ).assign(spelling="at chance"),
+        ).assign(cause=""),
         "checks": table(
             "claim rival baseline",
             ("fars_shared", "untrained/fars_concept_rsa", 0.01),
@@ -68,10 +68,10 @@ def fars_tables(*, rsa=0.3, shared="supported", code="not supported", accuracy=0
     return {name: rows.assign(model="tiny") for name, rows in tables.items()}
 
 
-def rasp_tables(verdict="decodable and used", swap="follows the program", score=1.0):
+def rasp_tables(verdict="decodable and used", swap="follows the program", score=1.0, cause=""):
     tables = {
         "exact_match": table("length exact_match train_length", (8, score, 10), (20, 0.4, 10)),
-        "verdicts": table("verdict interchange", (verdict, swap)),
+        "verdicts": table("verdict interchange cause", (verdict, swap, cause)),
         "probe_checks": table(
             "rival value baseline", ("majority", 0.95, 0.1), ("untrained", 0.95, 0.3)
         ),
@@ -129,7 +129,7 @@ def patched_triform():
                 "claim paper paper_null value null",
                 ("fars_overlap", 0.79, 0.73, 0.84, 0.82),
                 ("donor_shift", np.nan, np.nan, 0.315, 0.068),
-            ).assign(verdict="confounded", layers="2, 5"),
+            ).assign(verdict="confounded", layers="2, 5", cause="confounded"),
             "patch_summary": table(
                 "pair method donor value",
                 *(
@@ -235,6 +235,13 @@ def test_the_last_line_names_the_next_test_unless_the_model_cannot_do_the_task()
     assert answer(rasp_tables("decodable", score=0.1))[-1].endswith("that a variable is used.")
 
 
+def test_an_erasure_of_a_fragile_model_and_too_few_concepts_are_told_by_their_causes():
+    assert answer(rasp_tables("decodable", cause="fragile"))[1].endswith("so that tests nothing.")
+    tables = patched_triform()
+    tables["claims"] = tables["claims"].assign(verdict="not tested", cause="too_few")
+    assert answer(tables)[-1].startswith("A verdict needs 5 concepts.")
+
+
 def test_erasure_stands_beside_the_papers_table_1():
     tables = {name: rows.assign(variable="count_is_end") for name, rows in rasp_tables().items()}
     tables["erasure"] = table(
@@ -267,6 +274,7 @@ def ask_tables(verdict, note="", effect=np.nan):
         ),
     }
     site = {"position": "last", "part": "block", "layer": 3, "head": np.nan}
+    tables["behaviour"] = table("can_do_task accuracy logit_difference n", (True, 0.9, 2.0, 50))
     tables["positions"] = table("token", ("cat",))
     return {
         name: rows.assign(model="m", variable="number", **site) for name, rows in tables.items()
