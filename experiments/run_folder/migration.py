@@ -42,6 +42,7 @@ _GAINED: dict[tuple[str, str], dict[str, Any]] = {
     ("transfer", "fitted_on"): {"chosen": True, "verdict": ""},
     ("probes", "condition"): {"positions": "output", "grid_edge": ""},
     ("interchange", "condition"): {"single_accuracy": nan},
+    ("erasure_checks", "variable"): {"read_out": False},
     ("interchange_checks", "rival"): {"read_out": False},
     ("claims", "claim"): {"layers": "", "cause": nan},
     ("checks", "claim"): {"rival": ""},

@@ -28,7 +28,7 @@ _NO_TEXT = -1
 
 
 @dataclass(frozen=True)
-class Growth:
+class TailCopies:
     """Copies of the tails, which join the sequence one after another as it rises."""
 
     tails: Int[Tensor, "batch tail"]
@@ -46,7 +46,7 @@ class Layout:
     answering: Slots
     contrasts: Int[np.ndarray, "answer answer_and_foil"] | None
     """The only tokens whose logits are wanted, if there are foils."""
-    growth: Growth | None = None
+    tail_copies: TailCopies | None = None
 
     @property
     def batch(self) -> int:
@@ -88,7 +88,7 @@ def _layout(
     arguments: dict[str, Any],
     inputs: Inputs,
     locate: Callable[[np.ndarray, np.ndarray], Any],
-    growth: Growth | None = None,
+    tail_copies: TailCopies | None = None,
 ) -> Layout:
     """`locate(texts, positions)` gives rows and columns."""
 
@@ -104,7 +104,7 @@ def _layout(
         slots(inputs.text_of_mark, inputs.marks),
         slots(inputs.text_of_answer, answering),
     )
-    return Layout(arguments, marks, answers, contrasts, growth)
+    return Layout(arguments, marks, answers, contrasts, tail_copies)
 
 
 def whole_texts(model: Model, inputs: Inputs) -> Layout:
@@ -212,9 +212,11 @@ def packed(
         "attention_mask": _additive_mask(model, visible),
         "use_cache": bool(cache),
     }
-    growth = None
+    tail_copies = None
     if copies:
         tails, in_tail = np.zeros((len(ids), tail_width), np.int64), positions >= firsts[texts]
         tails[rows[in_tail], columns[0, in_tail] - width] = columns[-1, in_tail]
-        growth = Growth(to_device(torch.from_numpy(tails), device), after_layers, int(width))
-    return _layout(arguments | cache, inputs, locate, growth)
+        tail_copies = TailCopies(
+            to_device(torch.from_numpy(tails), device), after_layers, int(width)
+        )
+    return _layout(arguments | cache, inputs, locate, tail_copies)

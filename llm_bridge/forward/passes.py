@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from llm_bridge.forward.edits import Stack, apply_edits, edits_by_site, stack_edits
 from llm_bridge.forward.kernels import replaced_forward
-from llm_bridge.forward.layouts import Growth, Layout, Slots
+from llm_bridge.forward.layouts import Layout, Slots, TailCopies
 from llm_bridge.forward.precision import in_float32
 from llm_bridge.forward.sites import Hidden, Sites
 from llm_bridge.forward.state import input_device, to_device
@@ -69,25 +69,25 @@ def _without_last_slots(value: Any, total: int, absent: int) -> Any:
 
 
 @contextmanager
-def _growing(sites: Sites, growth: Growth) -> Iterator[None]:
+def _copying_tails(sites: Sites, tail_copies: TailCopies) -> Iterator[None]:
     """Inside, each copy of the tails is left out of the layers that it skips."""
-    (batch, tail), copies = growth.tails.shape, len(growth.after_layers)
-    total = growth.start + copies * tail
+    (batch, tail), copies = tail_copies.tails.shape, len(tail_copies.after_layers)
+    total = tail_copies.start + copies * tail
 
     def shorten(absent: int, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
         cut = {name: _without_last_slots(value, total, absent) for name, value in kwargs.items()}
         return _without_last_slots(args, total, absent), cut
 
     def join(count: int, hidden: Hidden) -> Hidden:
-        tails = hidden.take_along_dim(growth.tails.to(hidden.device)[..., None], dim=1)
+        tails = hidden.take_along_dim(tail_copies.tails.to(hidden.device)[..., None], dim=1)
         return torch.cat([hidden, tails.repeat(1, count, 1)], dim=1)
 
     with ExitStack() as undo:
         for layer, block in enumerate(sites.blocks):
-            if waiting := copies - bisect_left(growth.after_layers, layer):
+            if waiting := copies - bisect_left(tail_copies.after_layers, layer):
                 hook = partial(shorten, waiting * tail)
                 undo.enter_context(block.register_forward_pre_hook(hook, with_kwargs=True))
-            if joining := growth.after_layers.count(layer):
+            if joining := tail_copies.after_layers.count(layer):
                 undo.enter_context(sites.hook(Site(layer), partial(join, joining), batch))
         yield
 
@@ -151,7 +151,7 @@ def _mlp_only_at(block: nn.Module, index: Index) -> AbstractContextManager[None]
 
 def _answering_in(layer: int, layout: Layout) -> Slots:
     """The answering slots of the variants that do not skip `layer`. The last one skips none."""
-    skipped = layout.growth.after_layers if layout.growth else []
+    skipped = layout.tail_copies.after_layers if layout.tail_copies else []
     return layout.answering[:, [*range(bisect_left(skipped, layer)), -1]]
 
 
@@ -170,8 +170,8 @@ def edited_logits(
     # A backward pass needs what they overwrite, and would spread the NaN of what they leave out.
     shortcuts = shortcuts and not torch.is_grad_enabled()
     with ExitStack() as undo:
-        if layout.growth:  # hooked first, so that a copy is made before any edit
-            undo.enter_context(_growing(sites, layout.growth))
+        if layout.tail_copies:  # hooked first, so that a copy is made before any edit
+            undo.enter_context(_copying_tails(sites, layout.tail_copies))
         for site, edits in by_site:
             stack = stack_edits(list(edits.values()), layout.marks.shape[2], device)
             index = _index(layout.marks[:, list(edits)], device)

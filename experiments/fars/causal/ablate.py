@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from experiments.fars.causal.donors import Rows
-from experiments.fars.causal.effects import Measured, Recording, Variant, measure_variants
+from experiments.fars.causal.effects import Extraction, Measured, Variant, measure_variants
 from experiments.fars.causal.subspaces import by_part, concept_basis, held_out_rows, label_basis
 from experiments.fars.design import PARTS, Design
 from experiments.fars.settings import Settings
@@ -50,13 +50,13 @@ def _variants(
 
 
 def ablate_form(
-    recording: Recording,
+    extraction: Extraction,
     form: str,
     layers: Sequence[int],
     settings: Settings,
     keep: Keep = keep_nothing,
 ) -> Measured:
-    design, activations = recording.design, recording.activations
+    design, activations = extraction.design, extraction.activations
     targets = design.rows_of(form)
     variants = [
         variant
@@ -65,6 +65,6 @@ def ablate_form(
             activations[:, layer].astype(np.float64), design, targets, layer, settings
         )
     ]
-    table, path = measure_variants(recording, targets, variants, keep)
+    table, path = measure_variants(extraction, targets, variants, keep)
     table.insert(0, "form", form)
     return table, path

@@ -30,7 +30,7 @@ _PATH = "path"
 
 
 @dataclass(frozen=True)
-class Recording:
+class Extraction:
     """A model, and the tokens and activations of a design's stimuli in it, by row."""
 
     model: HookedModel
@@ -78,18 +78,18 @@ def in_pieces(count: int, measure: Callable[[Rows], Piece], keep: Keep) -> list[
 
 
 def _measure(
-    recording: Recording, targets: Rows, variants: Sequence[Variant], chosen: Rows
+    extraction: Extraction, targets: Rows, variants: Sequence[Variant], chosen: Rows
 ) -> Piece:
     """Each measure as `[chosen target, variant]`, and the path that the model ran on as JSON."""
-    activations, rows = recording.activations, targets[chosen]
+    activations, rows = extraction.activations, targets[chosen]
     lent = [variant.donor_rows for variant in variants if variant.donor_rows is not None]
     donors, last = {id(each): each for each in lent}, Site(activations.shape[1] - 1)
     # The references: the clean output, then each donor's, which its last activation gives exactly.
     references = [CLEAN, *(Edit.swap(last, activations[at[chosen], -1]) for at in donors.values())]
-    inputs = Inputs.at_last_tokens([recording.prompts[row] for row in rows])
+    inputs = Inputs.at_last_tokens([extraction.prompts[row] for row in rows])
     edited: list[Intervention] = [at_marks(variant.intervention, chosen) for variant in variants]
     conditions: Conditions[str] = {"edited": edited, "clean": CLEAN}
-    found = intervene(recording.model, divergence(inputs, references), conditions)
+    found = intervene(extraction.model, divergence(inputs, references), conditions)
     (overlap, kl), (clean_overlap, clean_kl) = (
         found["edited"].transpose(2, 1, 0, 3),
         found["clean"].swapaxes(0, 1),
@@ -102,20 +102,20 @@ def _measure(
         own = [1 + list(donors).index(id(each)) for each in lent]
         piece["unpatched_overlap"] = clean_overlap[:, own]
         piece["donor_shift"] = clean_kl[:, own] - kl[:, np.arange(len(variants)), own]
-    assert recording.model.path is not None
-    path = json.dumps(asdict(recording.model.path))
+    assert extraction.model.path is not None
+    path = json.dumps(asdict(extraction.model.path))
     return piece | {_PATH: np.frombuffer(path.encode(), np.uint8)}
 
 
 def measure_variants(
-    recording: Recording, targets: Rows, variants: Sequence[Variant], keep: Keep = keep_nothing
+    extraction: Extraction, targets: Rows, variants: Sequence[Variant], keep: Keep = keep_nothing
 ) -> Measured:
     """One row for each target and variant, and the slowest path that the model ran on."""
-    pieces = in_pieces(len(targets), partial(_measure, recording, targets, variants), keep)
+    pieces = in_pieces(len(targets), partial(_measure, extraction, targets, variants), keep)
     paths = [PathChoice(**json.loads(piece.pop(_PATH).tobytes())) for piece in pieces]
     values = {name: np.concatenate([piece[name] for piece in pieces]).ravel() for name in pieces[0]}
 
-    labels = pd.DataFrame(map(vars, recording.design.stimuli))
+    labels = pd.DataFrame(map(vars, extraction.design.stimuli))
     each_variant = pd.DataFrame(
         {"layer": variant.layer, "method": variant.method, "draw": variant.draw}
         for variant in variants

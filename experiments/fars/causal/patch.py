@@ -8,7 +8,7 @@ import numpy as np
 
 from experiments.console import note
 from experiments.fars.causal.donors import Donors, Rows, find_donors
-from experiments.fars.causal.effects import Measured, Recording, Variant, measure_variants
+from experiments.fars.causal.effects import Extraction, Measured, Variant, measure_variants
 from experiments.fars.causal.subspaces import by_part, concept_basis, held_out_rows, strict_bases
 from experiments.fars.design import Design
 from experiments.fars.settings import Settings
@@ -76,52 +76,52 @@ def _methods(
 
 
 def _patch(
-    recording: Recording,
+    extraction: Extraction,
     pair: str,
     donors: Donors,
     methods: Mapping[int, Sequence[Method]],
     keep: Keep,
 ) -> Measured:
-    design, targets, variants = recording.design, donors.targets, []
+    design, targets, variants = extraction.design, donors.targets, []
     source, target = design.split_pair(pair)
     if unserved := len(design.rows_of(target)) - len(targets):
         note(f"  Leaving out {unserved} of the {target} texts, which lack a donor in {source}")
     for layer, at_layer in methods.items():
-        x = recording.activations[:, layer]
+        x = extraction.activations[:, layer]
         given = {kind: x[rows] for kind, rows in donors.rows.items()}
         for method, ((donor, strict), rows) in product(at_layer, donors.rows.items()):
             if strict == method.strict:
                 patch = method.patch(Site(layer), x, design, targets, given[donor, strict])
                 variants.append(Variant(layer, method.name, patch, method.draw, donor, rows))
-    table, path = measure_variants(recording, targets, variants, keep)
+    table, path = measure_variants(extraction, targets, variants, keep)
     table = table.assign(pair=pair, source=source, target=target)
     return table[[*_LEADING, *table.columns.drop(_LEADING)]], path
 
 
 def patch_pair(
-    recording: Recording,
+    extraction: Extraction,
     pair: str,
     layers: Sequence[int],
     settings: Settings,
     keep: Keep = keep_nothing,
 ) -> Measured:
-    design, activations = recording.design, recording.activations
+    design, activations = extraction.design, extraction.activations
     donors = find_donors(design, pair, settings)
     methods = {
         layer: _methods(activations[:, layer].astype(np.float64), design, donors, layer, settings)
         for layer in layers
     }
-    return _patch(recording, pair, donors, methods, keep)
+    return _patch(extraction, pair, donors, methods, keep)
 
 
 def replace_whole(
-    recording: Recording,
+    extraction: Extraction,
     pair: str,
     layers: Sequence[int],
     settings: Settings,
     keep: Keep = keep_nothing,
 ) -> Measured:
     """Full replacement alone, which needs the activations of only the pair's two forms."""
-    donors = find_donors(recording.design, pair, settings)
+    donors = find_donors(extraction.design, pair, settings)
     methods = [Method("full"), Method("full_strict", strict=True)]
-    return _patch(recording, pair, donors, dict.fromkeys(layers, methods), keep)
+    return _patch(extraction, pair, donors, dict.fromkeys(layers, methods), keep)

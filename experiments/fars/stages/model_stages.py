@@ -12,7 +12,7 @@ from experiments.console import note, progress
 from experiments.fars.causal.ablate import ablate_form
 from experiments.fars.causal.answers import Questions
 from experiments.fars.causal.donors import Rows, find_donors
-from experiments.fars.causal.effects import Measured, Recording
+from experiments.fars.causal.effects import Extraction, Measured
 from experiments.fars.causal.patch import SHARED_ENDING, patch_pair, replace_whole
 from experiments.fars.causal.unembedding import unembedding_overlap
 from experiments.fars.design import Activations, Design
@@ -231,20 +231,20 @@ class ModelStages:
 
     def _overlap(self, activations: Activations) -> Findings:
         try:
-            table = unembedding_overlap(self._recording(activations), self.layers, self.settings.k)
+            table = unembedding_overlap(self._extraction(activations), self.layers, self.settings.k)
         except InputError as error:
             return Findings(details={"skipped": str(error)})
         return Findings({"unembedding": table})
 
-    def _recording(self, activations: Activations) -> Recording:
+    def _extraction(self, activations: Activations) -> Extraction:
         prompts = dict(enumerate(self._prompts))
-        return Recording(self.source.trained(), self.design, prompts, activations)
+        return Extraction(self.source.trained(), self.design, prompts, activations)
 
     def _patch(self, activations: Activations, pair: str, keep: Keep) -> Measured:
-        return patch_pair(self._recording(activations), pair, self.layers, self.settings, keep)
+        return patch_pair(self._extraction(activations), pair, self.layers, self.settings, keep)
 
     def _ablate(self, activations: Activations, form: str, keep: Keep) -> Measured:
-        return ablate_form(self._recording(activations), form, self.layers, self.settings, keep)
+        return ablate_form(self._extraction(activations), form, self.layers, self.settings, keep)
 
     def _patch_shared_ending(self, activations: Activations, pair: str, keep: Keep) -> Measured:
         ended = np.full_like(activations, np.nan)
@@ -257,5 +257,5 @@ class ModelStages:
                 self._ended[form] = _extract(self.source.trained(), tokenized)
             ended[rows] = self._ended[form]
             prompts.update(zip(rows.tolist(), tokenized, strict=True))
-        recording = Recording(self.source.trained(), self.design, prompts, ended)
-        return replace_whole(recording, pair, self.layers, self.settings, keep)
+        extraction = Extraction(self.source.trained(), self.design, prompts, ended)
+        return replace_whole(extraction, pair, self.layers, self.settings, keep)

@@ -87,8 +87,6 @@ def judge_erasure(checks: pd.DataFrame) -> Verdict | None:
 
 def deciding_erasures(checks: pd.DataFrame) -> pd.DataFrame:
     """The checks before the last block, or for a variable that has none, those after it."""
-    if "read_out" not in checks:
-        return checks
     keys = [checks[key] for key in ("task", "seed", "variable") if key in checks]
     read_out = checks["read_out"].eq(True)
     return checks[read_out == read_out.groupby(keys).transform("min")]

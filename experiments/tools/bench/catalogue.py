@@ -1,4 +1,4 @@
-"""Which contests there are, and the rows that one gives."""
+"""Which benchmarks there are, and the rows that one gives."""
 
 import gc
 import os
@@ -12,10 +12,10 @@ import pandas as pd
 import torch
 
 from experiments.console import note
-from experiments.tools.bench.contest import Setup, run_contest
+from experiments.tools.bench.benchmark import Setup, run_benchmark
 from jax_rasp.runtime.devices import choose_device, using
 
-# By module. One is imported only when a contest of its own runs.
+# By module. One is imported only when a benchmark of its own runs.
 _MODULES = {
     "commands": [
         *("ask_200", "ask_2000", "ask_20000"),
@@ -28,17 +28,17 @@ _MODULES = {
     "statistics": ["rsa", "ridge"],
     "decoders": ["probes", "training", "labels", "paper_training"],
 }
-CONTESTS = {name: module for module, names in _MODULES.items() for name in names}
+BENCHMARKS = {name: module for module, names in _MODULES.items() for name in names}
 # The others need a trained model, or time a command on a CPU.
-GPU_CONTESTS = [name for name in CONTESTS if CONTESTS[name] not in ("commands", "learned")]
+GPU_BENCHMARKS = [name for name in BENCHMARKS if BENCHMARKS[name] not in ("commands", "learned")]
 
 _DISTRIBUTIONS = {"TransformerLens": "transformer-lens", "a SciPy loop": "scipy"}
 
 
-def cpu_contests(*, small: bool) -> list[str]:
+def cpu_benchmarks(*, small: bool) -> list[str]:
     """A whole command at the smoke size would time little but its imports."""
     left_out = ["study", "ask", "paper_training", *(_MODULES["commands"] if small else [])]
-    return [name for name in CONTESTS if name not in left_out]
+    return [name for name in BENCHMARKS if name not in left_out]
 
 
 def describe_hardware(device: str) -> str:
@@ -67,13 +67,13 @@ def _one_matrix_library() -> Iterator[None]:
         torch.backends.mkldnn.enabled = earlier
 
 
-def time_contest(name: str, setup: Setup, repeats: int | None) -> pd.DataFrame:
+def time_benchmark(name: str, setup: Setup, repeats: int | None) -> pd.DataFrame:
     """A row for each peer, or one row if there is none."""
     note(f"Timing {name}")
-    place = choose_device(setup.device if CONTESTS[name] == "decoders" else "cpu")
-    make = getattr(import_module(f"{__package__}.{CONTESTS[name]}"), name)
+    place = choose_device(setup.device if BENCHMARKS[name] == "decoders" else "cpu")
+    make = getattr(import_module(f"{__package__}.{BENCHMARKS[name]}"), name)
     with using([place]), _one_matrix_library():
-        rows = list(run_contest(make(setup), repeats))
+        rows = list(run_benchmark(make(setup), repeats))
     gc.collect()
     torch.cuda.empty_cache()
     table = pd.DataFrame(

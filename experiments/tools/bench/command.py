@@ -1,4 +1,4 @@
-"""`bench`: run the contests, and write their table and report."""
+"""`bench`: run the benchmarks, and write their table and report."""
 
 import time
 from collections.abc import Sequence
@@ -11,14 +11,14 @@ from experiments.console import Outcome
 from experiments.report.presentation import draw_report
 from experiments.report.timings import PRESENTATION, has_failed, opening, summary
 from experiments.run_folder.folder import RUNS, Stage, open_run
+from experiments.tools.bench.benchmark import Setup
 from experiments.tools.bench.catalogue import (
-    CONTESTS,
-    GPU_CONTESTS,
-    cpu_contests,
+    BENCHMARKS,
+    GPU_BENCHMARKS,
+    cpu_benchmarks,
     describe_hardware,
-    time_contest,
+    time_benchmark,
 )
-from experiments.tools.bench.contest import Setup
 from jax_rasp.runtime.devices import choose_device
 from llm_bridge.loading import models
 from stats.errors import require_choice
@@ -42,10 +42,10 @@ def bench_command(
 ) -> Outcome:
     names = list(dict.fromkeys(name.replace("-", "_") for name in only))
     for name in names:
-        require_choice("benchmark", name, CONTESTS)
+        require_choice("benchmark", name, BENCHMARKS)
     device, small = str(models.choose_device(device)), preset == "smoke"
-    names = names or (cpu_contests(small=small) if device.startswith("cpu") else GPU_CONTESTS)
-    if any(CONTESTS[name] == "decoders" for name in names):
+    names = names or (cpu_benchmarks(small=small) if device.startswith("cpu") else GPU_BENCHMARKS)
+    if any(BENCHMARKS[name] == "decoders" for name in names):
         choose_device(device)  # a JAX that lacks the GPU is refused before anything is timed
 
     with open_run(out or RUNS / "bench", "bench") as run, TemporaryDirectory() as scratch:
@@ -54,7 +54,7 @@ def bench_command(
         def compute() -> None:
             parts = []
             for name in names:
-                parts.append(time_contest(name, setup, repeats))
+                parts.append(time_benchmark(name, setup, repeats))
                 # Written as it grows, so that an interrupted hour leaves its rows.
                 table = pd.concat(parts, ignore_index=True)
                 run.write_table("bench", table.assign(hardware=describe_hardware(device)))

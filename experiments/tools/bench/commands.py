@@ -1,4 +1,4 @@
-"""The contests on whole commands, each in a process of its own, with its imports and report."""
+"""The benchmarks on whole commands, each in a process of its own, with its imports and report."""
 
 import math
 import os
@@ -16,7 +16,7 @@ import numpy as np
 import psutil
 
 from experiments.language_models.loading import DEFAULT_MODEL
-from experiments.tools.bench.contest import Contest, Entry, Setup
+from experiments.tools.bench.benchmark import Benchmark, Entry, Setup
 from experiments.tools.bench.statistics import planted
 from experiments.tools.bench.subjects import PYTHIA, agreement_table, gpt2, pythia, saved
 
@@ -69,7 +69,7 @@ def _sizes(setup: Setup) -> list[str]:
     return ["--preset=smoke" if setup.small else "--preset=quick", f"--seed={setup.seed}"]
 
 
-def _timing(size: str, arguments: Arguments, setup: Setup, start: Path | None = None) -> Contest:
+def _timing(size: str, arguments: Arguments, setup: Setup, start: Path | None = None) -> Benchmark:
     """Each run gets a new run folder, which is empty or a copy of `start`."""
     peaks = []
 
@@ -80,10 +80,10 @@ def _timing(size: str, arguments: Arguments, setup: Setup, start: Path | None = 
             peaks.append(_subspan([*arguments, *_sizes(setup), "--out", folder]))
 
     ours = Entry(run, warm_up=partial(_subspan, ["--version"]), peak_bytes=lambda: max(peaks))
-    return Contest(size=size, ours=ours, repeats=1)
+    return Benchmark(size=size, ours=ours, repeats=1)
 
 
-def analysis(setup: Setup) -> Contest:
+def analysis(setup: Setup) -> Benchmark:
     _, x = planted(setup)
     noise = np.random.default_rng([setup.seed, 1]).standard_normal(x.shape, dtype=np.float32)
     np.save(trained := setup.scratch / "trained.npy", x)
@@ -92,7 +92,7 @@ def analysis(setup: Setup) -> Contest:
     return _timing(size, ["llm-analyze", "--activations", trained, "--untrained", untrained], setup)
 
 
-def _on_gpt2(command: str, setup: Setup) -> Contest:
+def _on_gpt2(command: str, setup: Setup) -> Benchmark:
     model: str | Path = setup.model or DEFAULT_MODEL
     if not setup.model and setup.has_random_weights:
         model = saved(gpt2(setup), setup.scratch / "gpt2")
@@ -100,7 +100,7 @@ def _on_gpt2(command: str, setup: Setup) -> Contest:
     return _timing(f"{command} on {Path(model).name}", arguments, setup)
 
 
-def _on_count(command: str, earlier: str, setup: Setup) -> Contest:
+def _on_count(command: str, earlier: str, setup: Setup) -> Benchmark:
     """It starts from the folder that `earlier` leaves."""
     start, task = setup.scratch / earlier, ["count", f"--device={setup.device}"]
     if setup.small and command == "rasp-interchange":  # so little training cannot do the task
@@ -110,7 +110,7 @@ def _on_count(command: str, earlier: str, setup: Setup) -> Contest:
     return _timing(f"{command} count, after {earlier}", [command, *task], setup, start)
 
 
-def _asking(texts: int, setup: Setup) -> Contest:
+def _asking(texts: int, setup: Setup) -> Benchmark:
     table = agreement_table(40 if setup.small else texts, setup.seed)
     table.to_csv(file := setup.scratch / "agreement.csv", index=False)
     model = saved(pythia(setup), setup.scratch / "pythia") if setup.small else PYTHIA

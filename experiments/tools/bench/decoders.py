@@ -1,4 +1,4 @@
-"""The contests on small decoders: training, the probe sweep, and a program's labels."""
+"""The benchmarks on small decoders: training, the probe sweep, and a program's labels."""
 
 import warnings
 from functools import partial
@@ -15,7 +15,7 @@ from experiments.method.probe import STRENGTHS, fit_probes
 from experiments.rasp.examples.sample import read_samples
 from experiments.rasp.method.subject import Subject
 from experiments.rasp.plans.plan import Plan, make_plan
-from experiments.tools.bench.contest import Contest, Entry, Peer, Setup, product_rate
+from experiments.tools.bench.benchmark import Benchmark, Entry, Peer, Setup, product_rate
 from experiments.tools.bench.torch_decoder import trainer
 from jax_rasp.decoder.batches import training_batches
 from jax_rasp.decoder.optimizer import NEWTON_SCHULZ_STEPS
@@ -58,7 +58,7 @@ def _jax_rate(settings: DecoderSettings, setup: Setup) -> float:
     return product_rate(lambda: jnp.matmul(square, square).block_until_ready(), size)
 
 
-def _training(setup: Setup, preset: str, steps: int) -> Contest:
+def _training(setup: Setup, preset: str, steps: int) -> Benchmark:
     plan = _count(setup, preset)
     settings, start = plan.settings, initial_snapshot(plan.settings)
     batches = list(islice(training_batches(plan.task, settings), 4 if setup.small else steps))
@@ -76,7 +76,7 @@ def _training(setup: Setup, preset: str, steps: int) -> Contest:
     peers = [Peer("PyTorch, eager", partial(pytorch, False), target)]
     if not setup.small:  # compiling takes a minute at any size
         peers.append(Peer("PyTorch, compiled", partial(pytorch, True), target))
-    return Contest(
+    return Benchmark(
         size=f"{len(batches)} steps of {preset} count",
         ours=Entry(ours),
         peers=peers if preset == "quick" else (),
@@ -87,16 +87,16 @@ def _training(setup: Setup, preset: str, steps: int) -> Contest:
     )
 
 
-def training(setup: Setup) -> Contest:
+def training(setup: Setup) -> Benchmark:
     """The answers are the losses, from the same weights and batches."""
     return _training(setup, "quick", 200)
 
 
-def paper_training(setup: Setup) -> Contest:
+def paper_training(setup: Setup) -> Benchmark:
     return _training(setup, "paper", 3 if setup.on_cpu else 100)
 
 
-def probes(setup: Setup) -> Contest:
+def probes(setup: Setup) -> Benchmark:
     """The answers are each intermediate's accuracy on unseen sequences, at each layer's chosen
     strength. The activations are those of a briefly trained model."""
     plan = _count(setup, steps=4 if setup.small else 500)
@@ -139,7 +139,7 @@ def probes(setup: Setup) -> Contest:
         lambda: np.array([[scikit_learn(name, layer) for layer in layers] for name in names]),
         warm_up=partial(scikit_learn, names[-1], 0),
     )
-    return Contest(
+    return Benchmark(
         size=f"{len(fit):,} tokens of count, {len(names)} intermediates × {len(layers)} layers × "
         f"{len(STRENGTHS)} strengths",
         ours=Entry(ours),
@@ -148,7 +148,7 @@ def probes(setup: Setup) -> Contest:
     )
 
 
-def labels(setup: Setup) -> Contest:
+def labels(setup: Setup) -> Benchmark:
     """The peer is our own eager interpreter, whose every operation is a few NumPy calls."""
     task, rng = _count(setup).task, np.random.default_rng(setup.seed)
     lengths = rng.choice(range(7, 31), 100 if setup.small else 10_000)
@@ -165,7 +165,7 @@ def labels(setup: Setup) -> Contest:
             found[:, number, :length] = list(values)
         return found[:, scored]
 
-    return Contest(
+    return Benchmark(
         size=f"{len(rows):,} sequences of count",
         ours=Entry(ours),
         peers=[Peer("NumPy, one at a time", lambda: Entry(one_at_a_time), 100)],

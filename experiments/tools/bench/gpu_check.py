@@ -16,10 +16,10 @@ from experiments.report.presentation import draw_report
 from experiments.report.timings import PRESENTATION
 from experiments.run_folder.files import read_table
 from experiments.run_folder.folder import RUNS, Stage, open_run
-from experiments.tools.bench.catalogue import GPU_CONTESTS, describe_hardware
+from experiments.tools.bench.benchmark import Setup
+from experiments.tools.bench.catalogue import GPU_BENCHMARKS, describe_hardware
 from experiments.tools.bench.command import outcome_of
 from experiments.tools.bench.commands import CLI, Arguments, run_python
-from experiments.tools.bench.contest import Setup
 from experiments.tools.bench.subjects import random_model, saved
 from jax_rasp.tasks import TASKS
 from llm_bridge.loading import models
@@ -40,7 +40,7 @@ def _pieces(setup: Setup) -> dict[str, Arguments]:
     model = setup.scratch / "random-gpt2"  # the preset's own models would have to be downloaded
     if not (model / "tokenizer.json").exists():  # saved again, it would count as another model
         saved(random_model("gpt2", replace(setup, device="cpu")), model)
-    commands = {name: ("bench", f"--only={name}") for name in GPU_CONTESTS}
+    commands = {name: ("bench", f"--only={name}") for name in GPU_BENCHMARKS}
     commands["paper_llm_study"] = ("llm-study", f"--model={model}")
     for task in ["count"] if setup.small else TASKS:
         commands[f"paper_{task}"] = ("rasp-study", task)

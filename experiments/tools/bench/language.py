@@ -1,4 +1,4 @@
-"""The contests on language models: patching, extraction, steering, and a whole study."""
+"""The benchmarks on language models: patching, extraction, steering, and a whole study."""
 
 import tempfile
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from experiments.language_models.language_model import Loaded
 from experiments.language_models.loading import evenly_spaced
 from experiments.language_models.steering import FoundSubspace
 from experiments.tools.bench import peers
-from experiments.tools.bench.contest import Contest, Entry, Peer, Setup
+from experiments.tools.bench.benchmark import Benchmark, Entry, Peer, Setup
 from experiments.tools.bench.subjects import gpt2, logit_tolerance, random_model, torch_rate
 from llm_bridge.forward.generation import continue_prompts
 from llm_bridge.last_token import extract, patched_logits, read_last_tokens
@@ -35,7 +35,7 @@ def _block_flops(module: torch.nn.Module) -> int:
     return 2 * sum(weights.numel() for weights in module.parameters() if weights.ndim > 1)
 
 
-def patching(setup: Setup) -> Contest:
+def patching(setup: Setup) -> Benchmark:
     model, tokenizer = gpt2(setup)
     count, each = (2, 2) if setup.small else (2, 16) if setup.on_cpu else (16, 16)
     every = tokenize(model, tokenizer, [row.text for row in build_triform()])
@@ -60,7 +60,7 @@ def patching(setup: Setup) -> Contest:
     config, block = text_config(model), _block_flops(find_blocks(model)[0])
     passes = depth * sum(map(len, prompts)) + count * (depth - 1 - layers).sum()
     head = 2 * config.hidden_size * config.vocab_size * count * len(layers)
-    return Contest(
+    return Benchmark(
         size=f"{count} prompts of {np.mean([*map(len, prompts)]):.0f} tokens, "
         f"{len(set(layers))} layers × {each} variants",
         ours=Entry(ours),
@@ -79,7 +79,7 @@ def patching(setup: Setup) -> Contest:
     )
 
 
-def extraction(setup: Setup) -> Contest:
+def extraction(setup: Setup) -> Benchmark:
     model, tokenizer = gpt2(setup)
     texts = [row.text for row in build_triform()][:: 27 if setup.small else 1]
     prompts, blocks = tokenize(model, tokenizer, texts), find_blocks(model)
@@ -89,7 +89,7 @@ def extraction(setup: Setup) -> Contest:
 
     tokens = sum(map(len, prompts))
     spared = _block_flops(getattr(blocks[-1], "mlp", torch.nn.Identity())) * (tokens - len(texts))
-    return Contest(
+    return Benchmark(
         size=f"{len(texts)} stimuli, {tokens:,} tokens",
         ours=entry(partial(read_last_tokens, HookedModel(model))),
         peers=[
@@ -102,7 +102,7 @@ def extraction(setup: Setup) -> Contest:
     )
 
 
-def single_edits(setup: Setup) -> Contest:
+def single_edits(setup: Setup) -> Benchmark:
     """`patched_logits` on many texts, which can share no work."""
     model, tokenizer = gpt2(setup)
     every = tokenize(model, tokenizer, [row.text for row in build_triform() if row.form == "en"])
@@ -114,7 +114,7 @@ def single_edits(setup: Setup) -> Contest:
         prompts = tokenizer(texts).input_ids
         return peers.patch_each_text(model, prompts, layer, vectors)
 
-    return Contest(
+    return Benchmark(
         size=f"{len(texts)} texts of 5 to 9 tokens, with one edit each",
         ours=Entry(partial(patched_logits, model, tokenizer, texts, layer, vectors)),
         peers=[Peer("one batched hook", lambda: Entry(batched_hook), 1)],
@@ -123,7 +123,7 @@ def single_edits(setup: Setup) -> Contest:
     )
 
 
-def steering(setup: Setup) -> Contest:
+def steering(setup: Setup) -> Benchmark:
     """Strength 0 does all the work of any other, and must write the plain model's tokens."""
     model, tokenizer = gpt2(setup)
     count, new_tokens = (2, 3) if setup.small else (8, 32)
@@ -141,7 +141,7 @@ def steering(setup: Setup) -> Contest:
         with subspace.steer(model, toward="one", strength=0):
             return plain()
 
-    return Contest(
+    return Benchmark(
         size=f"{count} prompts, {new_tokens} new tokens each",
         ours=Entry(steered),
         peers=[Peer("unsteered generation", lambda: Entry(plain), 1 / 1.1)],
@@ -149,7 +149,7 @@ def steering(setup: Setup) -> Contest:
     )
 
 
-def study(setup: Setup) -> Contest:
+def study(setup: Setup) -> Benchmark:
     """`llm-study` from an empty folder to the report, with its untrained control."""
     model, tokenizer = random_model("llama", setup)
     options = Options(seed=setup.seed)
@@ -163,7 +163,7 @@ def study(setup: Setup) -> Contest:
         with tempfile.TemporaryDirectory() as folder:
             run_study(stages, Path(folder))
 
-    return Contest(
+    return Benchmark(
         size=f"a Llama of {model.num_parameters():,} random weights, in {stages.source.dtype}",
         ours=Entry(ours, warm_up=lambda: extract(model, tokenizer, ["1 + 1"])),
         most_seconds=60,

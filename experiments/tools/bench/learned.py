@@ -1,4 +1,4 @@
-"""The contest on learned directions: one for each layer and position of Pythia-70m."""
+"""The benchmark on learned directions: one for each layer and position of Pythia-70m."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,7 +13,7 @@ from experiments.ask.question import read_study_table
 from experiments.method.examples import FIT, TEST
 from experiments.method.model import BySite
 from experiments.tools.bench import peers
-from experiments.tools.bench.contest import Contest, Entry, Peer, Setup
+from experiments.tools.bench.benchmark import Benchmark, Entry, Peer, Setup
 from experiments.tools.bench.subjects import agreement_table, pythia
 from llm_bridge.forward.state import input_device
 from llm_bridge.loading.models import Model, Tokenizer
@@ -105,7 +105,7 @@ class AgreementMap:
         return float(np.mean(effects))
 
 
-def learned(setup: Setup) -> Contest:
+def learned(setup: Setup) -> Benchmark:
     model, tokenizer = pythia(setup)
     texts = 24 if setup.small else 400
     subject = AgreementMap(model, tokenizer, texts, setup.seed)
@@ -118,7 +118,7 @@ def learned(setup: Setup) -> Contest:
         few, every = subject.pairs(4), subject.pairs(peers.SEARCH_PAIRS)
         return Entry(partial(run, subject.places, every), partial(run, subject.places[:1], few))
 
-    return Contest(
+    return Benchmark(
         size=f"{texts} texts of 5 tokens, {len(subject.places)} sites",
         ours=Entry(subject.learn),
         peers=[

@@ -1,4 +1,4 @@
-"""The contests on the work of `ask`: its map of swaps, every head, and a whole study."""
+"""The benchmarks on the work of `ask`: its map of swaps, every head, and a whole study."""
 
 import tempfile
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ import numpy as np
 from experiments.api.ask import ask as run_ask
 from experiments.ask.method.choices import Choices
 from experiments.tools.bench import peers
-from experiments.tools.bench.contest import Contest, Entry, Peer, Setup
+from experiments.tools.bench.benchmark import Benchmark, Entry, Peer, Setup
 from experiments.tools.bench.subjects import agreement_table, gpt2, logit_tolerance, random_model
 from llm_bridge.loading.models import tokenize
 from llm_bridge.model import HookedModel
@@ -22,7 +22,7 @@ from stats.subspace import random_basis
 _CPU_ROWS, _GPU_ROWS = 48, 1536  # in a peer's batch: more are no faster
 
 
-def _swapping(setup: Setup, part: str, count: int, target: float) -> Contest:
+def _swapping(setup: Setup, part: str, count: int, target: float) -> Benchmark:
     """The answers are the margins under each swap. The peers do the first of the texts."""
     model, tokenizer = gpt2(setup)
     count, length = (2, 4) if setup.small else (count if setup.on_cpu else 8 * count, 16)
@@ -61,7 +61,7 @@ def _swapping(setup: Setup, part: str, count: int, target: float) -> Contest:
         size=_CPU_ROWS if setup.on_cpu else _GPU_ROWS,
         answer=lambda logits: logits[..., 0] - logits[..., 1],
     )
-    return Contest(
+    return Benchmark(
         size=f"{count} texts of {length} tokens, {len(swaps)} swaps each",
         ours=Entry(ours),
         peers=[
@@ -72,17 +72,17 @@ def _swapping(setup: Setup, part: str, count: int, target: float) -> Contest:
     )
 
 
-def swap_map(setup: Setup) -> Contest:
+def swap_map(setup: Setup) -> Benchmark:
     """The whole vector and a subspace, at every layer and position."""
     return _swapping(setup, "block", 4, 3)
 
 
-def heads(setup: Setup) -> Contest:
+def heads(setup: Setup) -> Benchmark:
     """Every head at the last token, with no estimate."""
     return _swapping(setup, "head", 8, 20)
 
 
-def ask(setup: Setup) -> Contest:
+def ask(setup: Setup) -> Benchmark:
     """`ask` from an empty folder to the report. Each text's answer is the one that the random
     model prefers, so that it can do the task and every swap runs."""
     model, tokenizer = random_model("llama", setup)
@@ -102,7 +102,7 @@ def ask(setup: Setup) -> Contest:
         if "subspace" not in set(result.sites["measure"]):
             raise RuntimeError("Nothing was swapped, so the time would mean nothing.")
 
-    return Contest(
+    return Benchmark(
         size=f"{len(table)} texts, a Llama of {model.num_parameters():,} random weights",
         ours=Entry(ours, warm_up=margins),
     )

@@ -15,7 +15,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from experiments.tools.bench.contest import Entry
+from experiments.tools.bench.benchmark import Entry
 from llm_bridge.forward.batches import in_batches
 from llm_bridge.forward.layouts import pad_right
 from llm_bridge.forward.sites import Sites

@@ -1,4 +1,4 @@
-"""The contests on arrays: RSA and cross-form probes, at the size of a 7B model's study."""
+"""The benchmarks on arrays: RSA and cross-form probes, at the size of a 7B model's study."""
 
 from functools import partial
 
@@ -11,7 +11,7 @@ from sklearn.preprocessing import StandardScaler
 
 import stats
 from experiments.fars.design import Activations, Design
-from experiments.tools.bench.contest import Contest, Entry, Peer, Setup
+from experiments.tools.bench.benchmark import Benchmark, Entry, Peer, Setup
 from llm_bridge.triform import build_triform
 from stats.geometry.correlation import rsa_of_models
 from stats.inference import p_value
@@ -28,7 +28,7 @@ def planted(setup: Setup) -> tuple[Design, Activations]:
     return design, x
 
 
-def rsa(setup: Setup) -> Contest:
+def rsa(setup: Setup) -> Benchmark:
     """The answers are the values of rho. Each tool draws its own permutations."""
     design, x = planted(setup)
     permutations = 5 if setup.small else 1000
@@ -69,7 +69,7 @@ def rsa(setup: Setup) -> Contest:
     draws = min(permutations, 100)  # the whole loop would take most of an hour
     share = (draws + 1) / (permutations + 1) / len(rdms)
     loop = Entry(partial(scipy_loop, draws), warm_up=partial(scipy_loop, 1), share=share)
-    return Contest(
+    return Benchmark(
         size=f"{len(x)} stimuli, {len(rdms)} layers, 4 RDMs, {permutations:,} permutations",
         ours=Entry(ours),
         peers=[Peer("scikit-bio", scikit_bio, 10), Peer("a SciPy loop", lambda: loop, 1000)],
@@ -77,7 +77,7 @@ def rsa(setup: Setup) -> Contest:
     )
 
 
-def ridge(setup: Setup) -> Contest:
+def ridge(setup: Setup) -> Benchmark:
     """The answers are the cross-form probes' accuracies, for each layer and pair of forms."""
     design, x = planted(setup)
     layers = range(x.shape[1])
@@ -100,7 +100,7 @@ def ridge(setup: Setup) -> Contest:
                 accuracy[layer, source] = np.bincount(design.form[~train], right, forms)
         return accuracy / np.bincount(design.form)
 
-    return Contest(
+    return Benchmark(
         size=f"{len(x)} stimuli, {len(layers)} layers, width {x.shape[2]:,}",
         ours=Entry(ours),
         peers=[Peer("scikit-learn", lambda: Entry(loop))],

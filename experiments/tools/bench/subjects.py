@@ -13,7 +13,7 @@ from transformers import AutoConfig, PreTrainedTokenizerFast
 
 from experiments.language_models.loading import DEFAULT_MODEL
 from experiments.language_models.memory import require_memory
-from experiments.tools.bench.contest import Setup, product_rate
+from experiments.tools.bench.benchmark import Setup, product_rate
 from llm_bridge.forward.state import input_device
 from llm_bridge.loading import models
 from llm_bridge.triform import build_triform

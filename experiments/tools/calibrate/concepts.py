@@ -80,12 +80,12 @@ def _baselines(stimuli: BuiltIn, seed: int) -> tuple[Design, Evidence]:
 
 
 def _interventions(world: World, settings: Settings) -> Evidence:
-    recording = world.recording
-    ended = [replace_whole(recording, pair, [0], settings)[0] for pair in ("en-math", "en-code")]
+    extraction = world.extraction
+    ended = [replace_whole(extraction, pair, [0], settings)[0] for pair in ("en-math", "en-code")]
     tables = {
-        "patching": patch_pair(recording, "en-fr", [0], settings)[0],
+        "patching": patch_pair(extraction, "en-fr", [0], settings)[0],
         "patching_shared_ending": pd.concat(ended),
-        "ablation": ablate_form(recording, "math", [0], settings)[0],
+        "ablation": ablate_form(extraction, "math", [0], settings)[0],
     }
     evidence = effect_evidence(tables)
     if world.design.answers:

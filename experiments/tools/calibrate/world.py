@@ -9,7 +9,7 @@ from jaxtyping import Float
 from scipy.special import log_softmax
 
 import stats
-from experiments.fars.causal.effects import Recording
+from experiments.fars.causal.effects import Extraction
 from experiments.fars.design import Activations, Design
 from llm_bridge.forward.paths import PathChoice
 from llm_bridge.stimuli.spelling import count_features, digit_blind_features
@@ -100,9 +100,9 @@ class World:
                 head -= self.planted.T @ self.planted @ head
 
     @property
-    def recording(self) -> Recording:
+    def extraction(self) -> Extraction:
         prompts = {row: [row] for row in range(len(self.activations))}
-        return Recording(self, self.design, prompts, self.activations)  # type: ignore[arg-type]
+        return Extraction(self, self.design, prompts, self.activations)  # type: ignore[arg-type]
 
     def _last_layer(
         self, inputs: Inputs, interventions: Sequence[Intervention]

@@ -10,7 +10,7 @@ import llm_bridge
 import stats
 from experiments.fars.causal.ablate import ablate_form
 from experiments.fars.causal.donors import donor_rows
-from experiments.fars.causal.effects import Recording
+from experiments.fars.causal.effects import Extraction
 from experiments.fars.causal.patch import patch_pair
 from experiments.fars.causal.summary import effect_evidence, summarise_effects
 from experiments.fars.design import Design
@@ -39,7 +39,7 @@ def lab(tokenizer):
         logits = one_hooked_forward(model, ids, None if vector is None else 1, vector)
         return softmax(logits.to(torch.float64).numpy())
 
-    return Recording(HookedModel(model), D, prompts, activations), output
+    return Extraction(HookedModel(model), D, prompts, activations), output
 
 
 def projector(x, rows, labels=D.concept, k=10):
@@ -52,9 +52,9 @@ def overlap(p, q):
 
 
 def test_a_patching_row_is_what_one_hooked_forward_gives(lab):
-    recording, output = lab
-    activations = recording.activations
-    table, _ = patch_pair(recording, "en-math", [0, 1], SETTINGS)
+    extraction, output = lab
+    activations = extraction.activations
+    table, _ = patch_pair(extraction, "en-math", [0, 1], SETTINGS)
     x, clean = activations[:, 1].astype(float), output(TARGET)
     top = PCA(10, svd_solver="full").fit(x).components_
     projectors = {
@@ -91,9 +91,9 @@ def test_a_patching_row_is_what_one_hooked_forward_gives(lab):
 
 
 def test_an_ablation_row_is_what_one_hooked_forward_gives(lab):
-    recording, output = lab
-    activations = recording.activations
-    table, _ = ablate_form(recording, "math", [1], SETTINGS)
+    extraction, output = lab
+    activations = extraction.activations
+    table, _ = ablate_form(extraction, "math", [1], SETTINGS)
     x, everything = activations[:, 1].astype(float), D.part >= 0
     removed = {
         "fars": x[TARGET] @ projector(x, everything),
@@ -126,7 +126,7 @@ def test_donors_keep_their_promises(instances, donor, strict):
 
 def test_a_summary_is_the_bootstrap_of_the_rows_it_reports():
     world = World("planted", 0)
-    table, _ = patch_pair(world.recording, "en-fr", [0, 2], SETTINGS)
+    table, _ = patch_pair(world.extraction, "en-fr", [0, 2], SETTINGS)
     summary = summarise_effects({"patching": table}, SETTINGS).tables["patch_summary"]
     rows = where(table, method="random", donor="other")
     expected = stats.bootstrap_ci(rows["kl"], rows["concept"].factorize()[0], resamples=400)
@@ -138,7 +138,7 @@ def test_a_summary_is_the_bootstrap_of_the_rows_it_reports():
 
 def test_a_form_patched_into_itself_changes_nothing_and_is_no_evidence():
     world = World("planted", 0)
-    table, _ = patch_pair(world.recording, "en-en", [1], SETTINGS)
+    table, _ = patch_pair(world.extraction, "en-en", [1], SETTINGS)
     assert set(where(table, method="full", donor="same")["overlap"]) == {1}
     assert effect_evidence({"patching": table}) == {}
 
@@ -146,7 +146,7 @@ def test_a_form_patched_into_itself_changes_nothing_and_is_no_evidence():
 def test_the_asymmetry_stands_beside_that_of_a_mismatched_donor():
     world = World("planted", 0)
     table = pd.concat(
-        patch_pair(world.recording, pair, [1], SETTINGS)[0] for pair in ("en-math", "en-code")
+        patch_pair(world.extraction, pair, [1], SETTINGS)[0] for pair in ("en-math", "en-code")
     )
     means = where(table, method="full").groupby(["pair", "donor"])["overlap"].mean()
     found, expected = (

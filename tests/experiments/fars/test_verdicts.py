@@ -7,7 +7,7 @@ import torch
 from scipy.linalg import subspace_angles
 
 import stats
-from experiments.fars.causal.effects import Recording
+from experiments.fars.causal.effects import Extraction
 from experiments.fars.causal.unembedding import unembedding_overlap
 from experiments.fars.geometry.spelling import no_scores
 from experiments.fars.published import published
@@ -111,7 +111,7 @@ def test_the_overlap_with_the_unembedding_is_that_of_the_heads_own_rows():
     written = model(torch.tensor([[4], [5], [6]])).logits[:, 0].argmax(dim=1)
     rows = model.lm_head.weight[written].detach().numpy()
     x[:, 1] = 0.01 * x[:, 1] + design.concept[:, None] * (rows[0] - rows[1])
-    found = unembedding_overlap(Recording(hooked, design, prompts, x), [0, 1], 10)
+    found = unembedding_overlap(Extraction(hooked, design, prompts, x), [0, 1], 10)
     assert found["tokens"].tolist() == [3, 3]
     assert found["share"][0] < 4 * found["chance"][0] < 0.6 < found["share"][1]
 

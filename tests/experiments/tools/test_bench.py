@@ -10,16 +10,16 @@ import psutil
 import pytest
 import torch
 
-from experiments.tools.bench import commands, contest, gpu_check
+from experiments.tools.bench import benchmark, commands, gpu_check
+from experiments.tools.bench.benchmark import Benchmark, Entry, Peer, Setup, run_benchmark
 from experiments.tools.bench.commands import Ending
-from experiments.tools.bench.contest import Contest, Entry, Peer, Setup, run_contest
 from experiments.tools.bench.subjects import agreement_table
 from tests.command_line import subspan, succeed
 
 
 def test_medians_ratios_and_verdicts(monkeypatch):
     clock = [0.0]
-    monkeypatch.setattr(contest.time, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(benchmark.time, "perf_counter", lambda: clock[0])
 
     def taking(seconds, answer=(1.0, 2.0), **options):
         calls = count()
@@ -40,8 +40,8 @@ def test_medians_ratios_and_verdicts(monkeypatch):
         Peer("wrong", lambda: taking([9, 90, 90, 90], [1.0, np.nan]), 3),
         Peer("absent", absent, 3),
     ]
-    trial = Contest(size="", ours=taking([50, 1, 2, 7]), peers=peers, flops=6, rate=lambda: 4)
-    table = pd.DataFrame(run_contest(trial, 3))
+    trial = Benchmark(size="", ours=taking([50, 1, 2, 7]), peers=peers, flops=6, rate=lambda: 4)
+    table = pd.DataFrame(run_benchmark(trial, 3))
     assert table.loc[0, ["our_first", "our_low", "our_seconds", "our_high"]].tolist() == [
         50,
         1,
@@ -62,8 +62,8 @@ def test_medians_ratios_and_verdicts(monkeypatch):
 def test_where_answers_are_not_unique_only_a_peers_lead_is_a_difference():
     peers = [Peer(name, lambda name=name: Entry(lambda: name)) for name in ("worse", "better")]
     scores = {"ours": 0.5, "worse": 0.1, "better": 0.6}
-    trial = Contest(size="", ours=Entry(lambda: "ours"), peers=peers, score=scores.get, repeats=2)
-    table = pd.DataFrame(run_contest(trial, None))
+    trial = Benchmark(size="", ours=Entry(lambda: "ours"), peers=peers, score=scores.get, repeats=2)
+    table = pd.DataFrame(run_benchmark(trial, None))
     assert table["result"].tolist() == ["no target", "answers differ"]
     assert table[["peer_score", "repeats"]].to_numpy().tolist() == [[0.1, 2], [0.6, 2]]
 

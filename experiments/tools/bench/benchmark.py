@@ -15,7 +15,7 @@ Row = dict[str, Any]
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
-    """The options that every contest is built from."""
+    """The options that every benchmark is built from."""
 
     small: bool
     """Tiny work, to try the command: its times mean nothing."""
@@ -23,7 +23,7 @@ class Setup:
     seed: int
     model: str | None
     scratch: Path
-    """A folder for the files that the contests make."""
+    """A folder for the files that the benchmarks make."""
 
     @property
     def on_cpu(self) -> bool:
@@ -64,7 +64,7 @@ class Peer:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Contest:
+class Benchmark:
     """One piece of work: our entry, the peers, and the targets to meet."""
 
     size: str
@@ -100,14 +100,14 @@ def _spread(prefix: str, first: float, seconds: Sequence[float]) -> Row:
     return {f"{prefix}_{name}": value for name, value in (values | {"first": first}).items()}
 
 
-def _verdict(row: Row, contest: Contest) -> str:
-    if not row.get("difference", 0) <= contest.tolerance:
+def _verdict(row: Row, benchmark: Benchmark) -> str:
+    if not row.get("difference", 0) <= benchmark.tolerance:
         return "answers differ"
     margins = np.array(
         [
             row.get("ratio", np.nan) / row.get("target_ratio", np.nan),
-            row["rate_share"] / contest.least_share,
-            contest.most_seconds / row["our_seconds"],
+            row["rate_share"] / benchmark.least_share,
+            benchmark.most_seconds / row["our_seconds"],
         ]
     )
     if np.isnan(margins).all():
@@ -115,22 +115,22 @@ def _verdict(row: Row, contest: Contest) -> str:
     return "missed" if (margins < 1).any() else "met"
 
 
-def _agreement(ours: Any, theirs: Any, contest: Contest) -> Row:
-    if contest.score:
-        our_score, peer_score = contest.score(ours), contest.score(theirs)
+def _agreement(ours: Any, theirs: Any, benchmark: Benchmark) -> Row:
+    if benchmark.score:
+        our_score, peer_score = benchmark.score(ours), benchmark.score(theirs)
         lead = np.maximum(peer_score - our_score, 0)
         return {"our_score": our_score, "peer_score": peer_score, "difference": lead}
     theirs = np.asarray(theirs, dtype=float)
     return {"difference": np.abs(theirs - ours[: len(theirs)]).max()}
 
 
-def run_contest(contest: Contest, repeats: int | None) -> Iterator[Row]:
+def run_benchmark(benchmark: Benchmark, repeats: int | None) -> Iterator[Row]:
     """A row for each peer. All take turns in each repeat, so a slow spell falls on them alike."""
-    repeats = repeats or contest.repeats
-    entries = {"subspan": contest.ours}
+    repeats = repeats or benchmark.repeats
+    entries = {"subspan": benchmark.ours}
     absent = {}
-    first = {"subspan": timed(contest.ours.warm_up or contest.ours.run)[0]}
-    for peer in contest.peers:
+    first = {"subspan": timed(benchmark.ours.warm_up or benchmark.ours.run)[0]}
+    for peer in benchmark.peers:
         try:
             entry = peer.prepare()
             first[peer.name] = timed(entry.warm_up or entry.run)[0]
@@ -143,25 +143,25 @@ def run_contest(contest: Contest, repeats: int | None) -> Iterator[Row]:
     answers = {}
     rates = []
     for _ in range(repeats):
-        rates.append(contest.rate())
+        rates.append(benchmark.rate())
         for name, entry in entries.items():
             taken, answers[name] = timed(entry.run)
             seconds[name].append(taken / entry.share)
         note("  " + ", ".join(f"{name} {times[-1]:.3g} s" for name, times in seconds.items()))
-    ours: Row = {"size": contest.size} | _spread("our", first["subspan"], seconds["subspan"])
-    ours |= {"repeats": repeats, "our_gigabytes": contest.ours.peak_bytes() / 1e9}
+    ours: Row = {"size": benchmark.size} | _spread("our", first["subspan"], seconds["subspan"])
+    ours |= {"repeats": repeats, "our_gigabytes": benchmark.ours.peak_bytes() / 1e9}
     rate = np.max(rates)
-    ours |= {"gflops": rate / 1e9, "rate_share": contest.flops / ours["our_seconds"] / rate}
-    if not contest.peers:
-        limits = {"least_share": contest.least_share, "most_seconds": contest.most_seconds}
-        yield ours | limits | {"result": _verdict(ours, contest)}
-    for peer in contest.peers:
+    ours |= {"gflops": rate / 1e9, "rate_share": benchmark.flops / ours["our_seconds"] / rate}
+    if not benchmark.peers:
+        limits = {"least_share": benchmark.least_share, "most_seconds": benchmark.most_seconds}
+        yield ours | limits | {"result": _verdict(ours, benchmark)}
+    for peer in benchmark.peers:
         row: Row = {"peer": peer.name, "target_ratio": peer.target} | ours
         if peer.name in absent:
             yield row | {"result": absent[peer.name]}
             continue
-        row |= _agreement(answers["subspan"], answers[peer.name], contest)
+        row |= _agreement(answers["subspan"], answers[peer.name], benchmark)
         row |= _spread("peer", first[peer.name], seconds[peer.name])
-        row |= {"peer_share": entries[peer.name].share, "tolerance": contest.tolerance}
+        row |= {"peer_share": entries[peer.name].share, "tolerance": benchmark.tolerance}
         row["ratio"] = row["peer_seconds"] / row["our_seconds"]
-        yield row | {"result": _verdict(row, contest)}
+        yield row | {"result": _verdict(row, benchmark)}
