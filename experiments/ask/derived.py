@@ -16,7 +16,7 @@ from experiments.method.verdicts import UNABLE, untested
 from experiments.method.vocabulary import USED
 from experiments.run_folder.files import where
 from experiments.run_folder.folder import RunFolder
-from experiments.run_folder.study import Study
+from experiments.study import Study
 
 _SITE_COLUMNS = ["position", "part", "layer", "head", "measure", "value", "low", "high", "logits"]
 

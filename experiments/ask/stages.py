@@ -29,7 +29,7 @@ from experiments.method.model import BySite, Model
 from experiments.method.pairs import PairedExamples
 from experiments.run_folder.files import digest
 from experiments.run_folder.folder import RunFolder, Stage, unique_slug
-from experiments.run_folder.study import Study
+from experiments.study import Study
 from experiments.tables.audit import words_are_right
 from experiments.tables.positions import MEAN
 from llm_bridge.loading.models import has_head

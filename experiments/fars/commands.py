@@ -25,7 +25,7 @@ from experiments.report.presentation import opening_of, outcome_of
 from experiments.report.wording import counted
 from experiments.run_folder.folder import RUNS, RunFolder, open_run, slug
 from experiments.run_folder.manifest import Record
-from experiments.run_folder.study import Study
+from experiments.study import Study
 from llm_bridge.loading.prompts import PLAIN
 from llm_bridge.stimuli.stimulus import digest
 from stats.errors import InputError

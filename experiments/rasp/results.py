@@ -13,7 +13,7 @@ from experiments.rasp.plans.plan import Plan
 from experiments.rasp.plans.steps import PROBE_ARRAYS
 from experiments.rasp.report.sections import PRESENTATION
 from experiments.rasp.show_program import program_tables
-from experiments.run_folder.study import Study
+from experiments.study import Study
 from jax_rasp.tasks import TASKS
 
 _INTERVENTIONS = {"erase", "interchange"}

@@ -19,7 +19,7 @@ from experiments.method.checks import Evidence, evidence_table
 from experiments.method.findings import Findings
 from experiments.run_folder.edited_table import MEND
 from experiments.run_folder.folder import RunFolder, Stage, unique_slug
-from experiments.run_folder.study import Study
+from experiments.study import Study
 from llm_bridge.stimuli.stimulus import Stimulus, digest
 from stats.errors import InputError
 

@@ -19,8 +19,7 @@ from experiments.fars.verdicts import judge_claims
 from experiments.method.checks import evidence_table, read_evidence
 from experiments.method.findings import Findings
 from experiments.run_folder.folder import RunFolder, Stage
-from experiments.run_folder.gather import gather
-from experiments.run_folder.study import Study
+from experiments.study import Study, gather
 from stats.errors import InputError
 
 

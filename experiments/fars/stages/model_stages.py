@@ -29,7 +29,7 @@ from experiments.method.findings import Findings
 from experiments.run_folder.files import digest
 from experiments.run_folder.folder import RunFolder, Stage
 from experiments.run_folder.pieces import Keep, Piece, keep_nothing
-from experiments.run_folder.study import Study
+from experiments.study import Study
 from llm_bridge.last_token import read_last_tokens
 from llm_bridge.model import HookedModel
 from llm_bridge.stimuli.stimulus import digest as stimuli_digest

@@ -21,7 +21,7 @@ from experiments.method.findings import Findings
 from experiments.report.wording import listed
 from experiments.run_folder.files import file_hash
 from experiments.run_folder.folder import RunFolder, Stage
-from experiments.run_folder.study import Study
+from experiments.study import Study
 from llm_bridge.stimuli.stimulus import digest
 from stats.errors import InputError, require_choice
 

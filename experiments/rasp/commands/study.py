@@ -16,8 +16,7 @@ from experiments.rasp.report.terminal import headlines
 from experiments.rasp.stages import run_stages
 from experiments.report.presentation import outcome_of
 from experiments.run_folder.folder import RUNS, RunFolder, open_run, slug
-from experiments.run_folder.gather import gather
-from experiments.run_folder.study import Study
+from experiments.study import Study, gather
 from jax_rasp.runtime.devices import choose_device
 from jax_rasp.tasks import TASKS
 from stats.errors import InputError

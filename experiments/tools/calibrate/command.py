@@ -11,7 +11,7 @@ from experiments.console import Outcome, quietly
 from experiments.method.findings import Findings
 from experiments.report.presentation import outcome_of
 from experiments.run_folder.folder import RUNS, RunFolder, Stage, open_run
-from experiments.run_folder.study import Study
+from experiments.study import Study
 from experiments.tools.calibrate import report
 from jax_rasp.runtime.compiling import keep_compiled
 from jax_rasp.runtime.devices import choose_devices, using

@@ -22,7 +22,7 @@ from experiments.run_folder.folder import (
     slug,
     unique_slug,
 )
-from experiments.run_folder.study import Study
+from experiments.study import Study
 from experiments.tables.positions import LAST, quoted_ends
 from experiments.tools.compare import report
 from experiments.tools.compare.pairs import Member, compare_pair

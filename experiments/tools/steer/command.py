@@ -15,7 +15,7 @@ from experiments.method.findings import Findings
 from experiments.report import dose as dose_page
 from experiments.report.presentation import with_warning
 from experiments.run_folder.folder import Stage, open_run
-from experiments.run_folder.study import Study
+from experiments.study import Study
 from experiments.tools.steer.dose import log_likelihoods, respond
 from experiments.tools.steer.options import SteerOptions
 from experiments.tools.steer.subject import Subject, find_subject

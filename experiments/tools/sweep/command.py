@@ -15,9 +15,8 @@ from experiments.report.presentation import opening_of
 from experiments.report.wording import listed
 from experiments.run_folder.files import file_hash
 from experiments.run_folder.folder import RUNS, RunFolder, open_run, read_run, slug
-from experiments.run_folder.gather import gather
 from experiments.run_folder.revisions import REVISIONS
-from experiments.run_folder.study import Study
+from experiments.study import Study, gather
 from experiments.tools.redraw import ANY_STUDY
 from experiments.tools.sweep.grid import Job, Sweep, read_sweep
 from experiments.tools.sweep.job import Launch, run_here

@@ -1,10 +1,11 @@
 """How a study fills its folder: stages that write findings, then derived tables and a report."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from experiments.console import note
 from experiments.method.findings import Findings
 from experiments.report.presentation import Presentation, draw_report
 from experiments.run_folder.folder import RunFolder
@@ -53,3 +54,15 @@ class Study:
             draw_report(run, presentation)
 
         return run.ensure_derived(make, others, also)
+
+
+def gather(runs: Iterable[tuple[RunFolder, Mapping[str, Any]]]) -> Findings:
+    """The tables of several runs, stacked. Each run comes with the columns that mark its rows."""
+    findings = Findings()
+    for run, marks in runs:
+        findings.add(
+            Findings({name: table.assign(**marks) for name, table in run.tables().items()})
+        )
+        for name in run.edited_tables():
+            note(f"{run.path / name} has been edited, and is gathered as it stands.")
+    return findings
