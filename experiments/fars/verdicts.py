@@ -25,7 +25,6 @@ from experiments.method.vocabulary import (
     INCONCLUSIVE,
     NOT_SUPPORTED,
     NOT_TESTED,
-    RULES,
     SUPPORTED,
 )
 
@@ -141,7 +140,7 @@ def judge_claims(
         }
         tested, rows = _test(claim, evidence, settings, confounded)
         context = {"layers": layers if claim.is_causal else "", "spelling": _SPELLING[confounded]}
-        claims.append(described | tested | context | {"rules": RULES})
+        claims.append(described | tested | context)
         checks += rows
     for form, claim in claims_by_form(evidence):
         tested, _ = _test(claim, evidence, settings, confounds(spelling))

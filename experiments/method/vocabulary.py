@@ -14,6 +14,3 @@ SUPPORTED, NOT_SUPPORTED = "supported", "not supported"
 
 READABLE = (USED, CONFOUNDED, READ_OUT, DECODABLE)
 """The verdicts on a variable that a probe has read."""
-
-RULES = 2
-"""The revision of the rules, which each table of verdicts keeps in its column `rules`."""

@@ -26,7 +26,6 @@ from experiments.method.vocabulary import (
     DECODABLE,
     INCONCLUSIVE,
     READ_OUT,
-    RULES,
     TRIVIAL,
     USED,
 )
@@ -235,7 +234,6 @@ def _verdict_row(
         "note": "; ".join(filter(None, [verdict.reason, *remarks])),
         "head": at["head"],
         "origin": source,
-        "rules": RULES,
         "effect": np.nan if use is None else use["value"].iloc[0],
         "cause": verdict.cause,
         "reason": verdict.reason,

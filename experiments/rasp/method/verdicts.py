@@ -21,7 +21,6 @@ from experiments.method.verdicts import (
 from experiments.method.vocabulary import (
     CONFOUNDED,
     READ_OUT,
-    RULES,
     TRIVIAL,
     USED,
 )
@@ -151,4 +150,4 @@ def judge_variables(tables: Mapping[str, pd.DataFrame], exact_match: float) -> p
         erased = None if erasure_checks is None else where(erasure_checks, variable=name)
         rows.append((name, *_verdict(probes, checks, erased, exact_match)))
     table = pd.DataFrame(rows, columns=["variable", "verdict", "cause", "reason"])
-    return table[["variable", "verdict", "reason"]].assign(rules=RULES, cause=table["cause"])
+    return table[["variable", "verdict", "reason", "cause"]]

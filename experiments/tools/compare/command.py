@@ -98,9 +98,7 @@ def _appearance(member: Member) -> pd.DataFrame:
     sites = where(asked.run.table("sites"), part=member.part)
     is_shown = sites["measure"].isin(["probe", "untrained", "subspace"])
     sites = sites[is_shown & sites["position"].isin(member.positions)]
-    verdicts = where(asked.run.table("verdicts"), part=member.part).filter(
-        ["position", "verdict", "rules"]
-    )
+    verdicts = where(asked.run.table("verdicts"), part=member.part).filter(["position", "verdict"])
     columns = ["position", "part", "layer", "measure", "value", "low", "high", "model", "variable"]
     table = sites[columns].merge(verdicts, on="position")
     table.insert(0, "run", member.name)
