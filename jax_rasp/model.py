@@ -191,13 +191,14 @@ class FrozenDecoder:
         for texts, padded, results in self._intervene(inputs, interventions, self._passes.score):
             for table, found in zip((values, likeliest), zip(*results, strict=True), strict=True):
                 table[:, inputs.answers_of(texts)] = np.stack(found)[:, padded.answering]
-        return Scores(likeliest == inputs.expected, values, likeliest)
+        correct = likeliest == inputs.expected if inputs.foils is None else values > 0
+        return Scores(correct, values, likeliest)
 
     def grad(
         self, inputs: Inputs, interventions: Sequence[Intervention]
     ) -> list[list[Float[np.ndarray, "mark width"]]]:
         """For each intervention and each of its edits, the gradient of the answers' scores with
-        respect to the activations that the edit leaves."""
+        respect to its `shift`, at each mark."""
         shape = (inputs.mark_starts[-1], self._config.width)
         found = [[np.empty(shape, np.float32) for _ in edits_of(each)] for each in interventions]
         for texts, padded, results in self._intervene(inputs, interventions, self._passes.grad):
@@ -236,9 +237,8 @@ class FrozenDecoder:
         weights = _scatter(search.weights, padded.answering)
         data = (_scatter(base, is_real), _scatter(search.source, padded.marked), padded, weights)
         tokens, scored = _packed(is_real[search.batches], weights[search.batches] != 0)
-        data, within, start, batches, tokens = to_device(
-            (data, search.within, search.start, search.batches, tokens)
-        )
+        within, start = search.within.astype(np.float32), search.start.astype(np.float32)
+        data, batches, tokens = to_device((data, search.batches, tokens))
         run = partial(self._passes.search, search.site.layer, search.rate, scored, self._params)
         found = to_host([run(data, within, start, rank, batches, tokens) for rank in ranks])
         return [

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from jaxtyping import Float
 
+from llm_bridge.forward.proofs.structure import require_finite_logits
 from llm_bridge.loading.models import Model, Tokenizer, require_head, text_config, tokenize
 from llm_bridge.loading.prompts import PromptFormat
 from llm_bridge.model import HookedModel
@@ -88,6 +89,5 @@ def patched_logits(
             for layer in set(each_layer)
         )
         logits = hooked.logits(inputs, [at_each_layer])[:, 0]
-    if not np.isfinite(logits).all():
-        raise InputError(f"The logits are not finite in {model.dtype}. Use the dtype float32.")
+    require_finite_logits(model, bool(np.isfinite(logits).all()))
     return logits

@@ -19,7 +19,12 @@ from llm_bridge.forward.passes import Logits
 from llm_bridge.forward.paths import Path, PathChoice, Paths, tail_lengths, variants_per_call
 from llm_bridge.forward.proofs.batching import Batching
 from llm_bridge.forward.proofs.gradients import prove_gradients
-from llm_bridge.forward.proofs.structure import PartsProof, prove_blocks, require_finite
+from llm_bridge.forward.proofs.structure import (
+    PartsProof,
+    prove_blocks,
+    require_finite,
+    require_finite_logits,
+)
 from llm_bridge.forward.sites import Sites
 from llm_bridge.forward.state import frozen, input_device, rows_per_call, to_device, to_host
 from llm_bridge.loading.models import Model, require_head, text_config
@@ -44,14 +49,6 @@ def _log_probabilities(logits: Logits, inputs: Inputs) -> Float[Tensor, "interve
         return logits[..., 0] - logits[..., 1]
     expected = _on_device(inputs.expected, logits)[None, :, None]
     return logits.take_along_dim(expected, dim=2)[..., 0] - logits.logsumexp(dim=2)
-
-
-def _with_an_answer(inputs: Inputs) -> Inputs:
-    """A text without answers still has logits at its last token."""
-    if all(map(len, inputs.answers)):
-        return inputs
-    answers = [answers if len(answers) else [0] for answers in inputs.answers]
-    return replace(inputs, answers=answers, foils=None)
 
 
 def _gather(
@@ -159,14 +156,17 @@ class HookedModel:
         order, choice = self._order(interventions), None
         per_call = min(variants_per_call(inputs), len(interventions))
         recalls = not gradients and self.recall.holds(inputs)
-        shares_work = len(interventions) > 1 or len(inputs.prefix) or recalls
         batched = len(inputs) > 1 and self.may_batch(inputs)
+        # A backward pass holds all that it ran, so a prefix that each text repeats must be counted.
+        repeats = gradients and not self._is_read_packed(inputs, recalls=False, batched=batched)
+        repeated = len(inputs.prefix) if repeats else 0
+        shares_work = len(interventions) > 1 or len(inputs.prefix) > repeated or recalls
 
         def path_for(texts: list[int], variants: list[Intervention]) -> Path:
             nonlocal choice
             if not shares_work:
                 return partial(self._paths.whole_texts, fast=batched and not gradients)
-            batch = _with_an_answer(inputs.take(texts))
+            batch = inputs.take(texts).with_an_answer()
             choice = choice or self._paths.choose(batch, variants, recalls=recalls, among=inputs)
             self.path = choice
             # A cache is updated in place, which a backward pass cannot always follow.
@@ -180,7 +180,7 @@ class HookedModel:
             return work(texts, path_for(texts, variants), calls)
 
         tails = zip(inputs.ids, tail_lengths(inputs), strict=True)
-        sizes = [len(ids) + (per_call - 1) * tail for ids, tail in tails]
+        sizes = [repeated + len(ids) + (per_call - 1) * tail for ids, tail in tails]
         return self._in_batches(inputs, sizes, on_batch, batched=batched, gradients=gradients)
 
     def _order(self, interventions: Sequence[Intervention]) -> Int[np.ndarray, " intervention"]:
@@ -198,6 +198,7 @@ class HookedModel:
 
         found = _gather(self._intervene(inputs, interventions, work), inputs.answer_starts)
         values, likeliest = found[:, np.argsort(self._order(interventions))].T
+        require_finite_logits(self.module, not np.isnan(values).any())
         if inputs.foils is None:
             return Scores(likeliest == inputs.expected, values, likeliest.astype(int))
         preferred = np.where(values > 0, inputs.expected, np.concatenate(inputs.foils))
@@ -211,7 +212,7 @@ class HookedModel:
     ) -> Float[np.ndarray, "answer ..."]:
         """What `reduce` makes of each answer's whole logits, on the device. A text without answers
         gets those of its last token."""
-        inputs, restore = _with_an_answer(inputs), np.argsort(self._order(interventions))
+        inputs, restore = inputs.with_an_answer(), np.argsort(self._order(interventions))
 
         def work(texts: list[int], path: Path, calls: list[list[Intervention]]) -> Tensor:
             parts = [path(inputs.take(texts), call) for call in calls]
@@ -226,7 +227,7 @@ class HookedModel:
         self, inputs: Inputs, interventions: Sequence[Intervention]
     ) -> list[list[Float[np.ndarray, "mark width"]]]:
         """For each intervention and each of its edits, the gradient of the answers' scores with
-        respect to the activations that the edit leaves. One backward pass gives many."""
+        respect to its `shift`, at each mark. One backward pass gives many."""
         self._require_gradients(inputs)
         order, device = self._order(interventions), input_device(self.module)
 
@@ -237,9 +238,10 @@ class HookedModel:
             return replace(edit, shift=shift.requires_grad_())
 
         def work(texts: list[int], path: Path, calls: list[list[Intervention]]) -> Tensor:
-            batch, found = inputs.take(texts), []
+            batch = inputs.take(texts)
+            marks = batch.mark_starts[-1]
+            found = [torch.zeros(marks, 0, device=device)]
             for call in calls:
-                marks = batch.mark_starts[-1]
                 variants = [tuple(nudged(edit, marks) for edit in edits_of(each)) for each in call]
                 shifts: Any = [edit.shift for edits in variants for edit in edits]
                 total = _log_probabilities(path(batch, variants), batch).sum()
@@ -267,7 +269,7 @@ class HookedModel:
             return False
 
         def check(texts: list[int]) -> PathChoice:
-            batch = _with_an_answer(inputs.take(texts))
+            batch = inputs.take(texts).with_an_answer()
             batch = batch if recalls else batch.marked_everywhere()
             return self._paths.choose(batch, [Edit(Site(0))], recalls=recalls)
 

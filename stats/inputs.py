@@ -117,6 +117,13 @@ class Inputs:
             None if self.masks is None else [self.masks[text] for text in texts],
         )
 
+    def with_an_answer(self) -> "Inputs":
+        """A text without answers still has logits at its last token."""
+        if all(map(len, self.answers)):
+            return self
+        answers = [answers if len(answers) else [0] for answers in self.answers]
+        return replace(self, answers=answers, foils=None)
+
     def marked_everywhere(self) -> "Inputs":
         return replace(self, marks=[range(len(ids)) for ids in self.ids])
 

@@ -13,7 +13,7 @@ from experiments.run_folder.folder import RunFolder, Stage
 from llm_bridge.loading.continuations import Joining, Lead
 from llm_bridge.loading.models import has_head
 from llm_bridge.loading.prompts import TextError, require_runnable
-from stats.edits import Edit, Site
+from stats.edits import CLEAN
 from stats.inputs import Inputs
 
 _TEXTS_A_DOUBT = 24
@@ -71,7 +71,7 @@ def _prefers_other(source: ModelSource, doubt: str, spellings: Sequence[_Spellin
     masks = [text.mask for text, _ in both if text.mask is not None] or None
     marks = [[len(text.ids) - 1] for text, _ in both]
     inputs = Inputs(ids, marks, [tokens for _, tokens in both], masks=masks)
-    (scores,) = source.trained().run(inputs, [Edit(Site(0))]).log_probability
+    (scores,) = source.trained().run(inputs, [CLEAN]).log_probability
     totals = np.add.reduceat(scores, inputs.answer_starts[:-1]).reshape(-1, 2)
     usual, other = logsumexp(totals, axis=0) - np.log(len(totals))
     may_be_one_number = doubt.endswith(" 0") and doubt[0] != "a"

@@ -28,7 +28,7 @@ class Model(Protocol):
         self, inputs: Inputs, interventions: Sequence[Intervention]
     ) -> list[list[Float[np.ndarray, "mark width"]]]:
         """For each intervention and each of its edits, the gradient of the answers' scores with
-        respect to the activations that the edit leaves."""
+        respect to its `shift`, at each mark."""
 
     def search(self, inputs: Inputs, search: Search, ranks: Sequence[int]) -> list[Basis]:
         """For each rank, the subspace whose swap makes the answers likeliest."""

@@ -58,9 +58,6 @@ def judge_reading(
     return judge(checks, Verdict(INCONCLUSIVE, "too_few", advice), denied, refuting=chance, p=p)
 
 
-UNTESTED_CAUSES = ("unable", "not_run", "untested", "fragile")
-
-
 def untested(cause: str, why: str) -> Verdict:
     return Verdict(DECODABLE, cause, f"use is not tested: {why}")
 

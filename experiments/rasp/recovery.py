@@ -5,7 +5,6 @@ import pandas as pd
 
 from experiments.method.examples import FIT
 from experiments.method.findings import Findings
-from experiments.method.fit import fit_subspace
 from experiments.rasp.examples.sample import read_samples
 from experiments.rasp.method.probes import read_key
 from experiments.rasp.method.subject import Subject
@@ -38,9 +37,8 @@ def measure_recovery(run: RunFolder, subject: Subject) -> Findings:
     for name, sample in samples.items():
         layer, true = layout.layer_of(layout.graph.named[name]), truth[f"{name}/basis"]
         x = activations[sample.place][:, layer : layer + 1]
-        apart = sample.apart_from_correlates(x)[:, 0]
         found = {
-            "means": fit_subspace(apart, sample, by_count=True).basis,
+            "means": sample.subspaces(x)[0],
             "probe": probes[read_key(name, layer)],
             "whole": np.eye(x.shape[2]),
         }

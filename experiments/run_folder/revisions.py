@@ -6,7 +6,7 @@ REVISIONS: dict[str, dict[str, int]] = {
     "ask": {"examples": 3, "steer": 1},
     "task": _OF_PROGRAMS,
     "prompted task": {"prompt": 1} | _OF_PROGRAMS,
-    "model": {"analyze": 1, "plan": 3, "steer": 1},
+    "model": {"analyze": 1, "plan": 4, "steer": 1},
     "comparison": {"compare": 2},
     "calibration": {"rasp": 2, "ask": 2, "fars": 2},
 }

@@ -21,11 +21,12 @@ from llm_bridge.forward.kernels import ArrangedWeights, faster_kernels
 from llm_bridge.forward.passes import Logits, edited_logits
 from llm_bridge.forward.proofs import agreement
 from llm_bridge.forward.proofs.packing import why_not_packed
+from llm_bridge.forward.proofs.structure import require_finite_logits
 from llm_bridge.forward.recall import Recall
 from llm_bridge.forward.sites import Sites
 from llm_bridge.loading.models import Model
 from stats.edits import CLEAN, Edit, Intervention, Site, at_marks, edits_of
-from stats.errors import InputError, is_out_of_memory
+from stats.errors import is_out_of_memory
 from stats.inputs import Inputs
 
 Path = Callable[[Inputs, Sequence[Intervention]], Logits]
@@ -88,6 +89,8 @@ class _Reach(NamedTuple):
     prefix: int
     places: frozenset[Places]
     recalls: bool
+    gradients: bool
+    """With them, it takes no shortcuts."""
 
     @classmethod
     def of(cls, inputs: Inputs, variants: Sequence[Intervention], recalls: bool) -> "_Reach":
@@ -95,14 +98,21 @@ class _Reach(NamedTuple):
         in_a_row = sum if len(inputs.prefix) else max
         slots = in_a_row(lengths) + (len(variants) - 1) * in_a_row(tails)
         places = frozenset(map(_places, variants))
-        return cls(max(lengths), max(tails), slots, len(inputs.prefix), places, recalls)
+        return cls(
+            max(lengths),
+            max(tails),
+            slots,
+            len(inputs.prefix),
+            places,
+            recalls,
+            torch.is_grad_enabled(),
+        )
 
     def covers(self, other: "_Reach") -> bool:
         no_longer = other.length <= self.length and other.tail <= self.tail
         no_wider = other.slots <= self.slots and other.places <= self.places
-        return (
-            no_longer and no_wider and (other.prefix, other.recalls) == (self.prefix, self.recalls)
-        )
+        is_alike = (other.prefix, other.recalls) == (self.prefix, self.recalls)
+        return no_longer and no_wider and is_alike and other.gradients >= self.gradients
 
 
 class Paths:
@@ -112,6 +122,7 @@ class Paths:
         self._model, self._sites, self._weights = model, sites, weights
         self.recall = Recall()
         self._passed: dict[_Reach, PathChoice] = {}
+        self._takes_shortcuts: dict[Places, bool] = {}
         self._prefix_cache: dict[tuple[int, ...], layouts.Cache] = {}
 
     def __getitem__(self, choice: PathChoice) -> Path:
@@ -125,10 +136,24 @@ class Paths:
     def whole_texts(
         self, inputs: Inputs, variants: Sequence[Intervention], *, fast: bool
     ) -> Logits:
-        """One variant has no work to share, so its texts only run side by side."""
+        """One variant has no work to share, so its texts only run side by side. With `fast`, the
+        shortcuts are taken if they change nothing for the shortest text."""
+        (variant,), shortest = variants, [len(inputs) - 1]
+        if fast and _places(variant) not in self._takes_shortcuts:
+            text = replace(inputs.take(shortest).with_an_answer(), foils=None)
+            own = at_marks(variant, inputs.marks_of(shortest))
+            plain, found = (self._side_by_side(text, own, fast=each) for each in (False, True))
+            error = agreement.relative_error(found, plain, plain)
+            self._takes_shortcuts[_places(variant)] = error <= agreement.tolerance(
+                self._model.dtype
+            )
+        fast = fast and self._takes_shortcuts[_places(variant)]
+        return self._side_by_side(inputs, variant, fast=fast)
+
+    def _side_by_side(self, inputs: Inputs, variant: Intervention, *, fast: bool) -> Logits:
         layout = layouts.whole_texts(self._model, inputs)
         with faster_kernels(self._model, self._weights) if fast else nullcontext():
-            return edited_logits(self._model, self._sites, layout, variants, shortcuts=fast)
+            return edited_logits(self._model, self._sites, layout, [variant], shortcuts=fast)
 
     def packed_layout(
         self, inputs: Inputs, after_layers: Sequence[int] = (), *, recalls: bool = False
@@ -186,10 +211,7 @@ class Paths:
         return torch.cat(parts)
 
     def _whole_passes(self, text: Inputs, variants: list[Intervention]) -> Logits:
-        layout = layouts.whole_texts(self._model, text)
-        return torch.cat(
-            [edited_logits(self._model, self._sites, layout, [each]) for each in variants]
-        )
+        return torch.cat([self._side_by_side(text, each, fast=False) for each in variants])
 
     def _zero_edit_errors(
         self, path: Path, text: Inputs, clean: Logits, longest_tail: int
@@ -244,10 +266,7 @@ class Paths:
         first = replace(batch.take([0]), foils=None)
         patches = self._large_patches(first, [variants[at] for at in checked])
         plain = self.plain_hooks(first, [*patches, CLEAN])
-        if not plain.isfinite().all():
-            raise InputError(
-                f"The logits are not finite in {self._model.dtype}. Use the dtype float32."
-            )
+        require_finite_logits(self._model, bool(plain.isfinite().all()))
         truth, clean = plain[:-1], plain[-1:]
         patched = {at: _for_first_text(p, batch) for at, p in zip(checked, patches, strict=True)}
         trial = [patched.get(at, variants[at]) for at in tried]

@@ -154,9 +154,7 @@ def _rivalled(checks: pd.DataFrame) -> Verdict | None:
     failed = rivals["column"][~rivals["passed"]]
     if failed.empty:
         return None
-    adjusted = where(
-        rivals[rivals["column"].isin(failed)], measure="adjusted", smallest=LEAST_EFFECT
-    )
+    adjusted = rivals[rivals["column"].isin(failed) & rivals["rival"].ne("half")]
     refuting = adjusted[adjusted["disagreeing"] >= _FEWEST_DISAGREEING]
     first = pd.concat([refuting[refuting["high"] < LEAST_EFFECT], adjusted]).iloc[0]
     name = "the answer" if first["column"] == ANSWER else f"the column {first['column']}"

@@ -12,12 +12,14 @@ from jaxtyping import Float, Int
 from experiments.method.checks import Measure, by_unit
 from experiments.method.correlates import decorrelated
 from experiments.method.examples import FIT, TEST, Codes, Examples
+from experiments.method.fit import fit_subspace
 from experiments.method.model import Model
 from jax_rasp.probe import Activations
 from jax_rasp.tasks.task import BOS, EOS
 from stats.edits import Site
 from stats.inputs import Inputs
 from stats.lookup import lookup, trivial_by
+from stats.subspace import Basis
 
 EVERYWHERE = "everywhere"
 
@@ -66,6 +68,11 @@ class Sample(Examples):
         """In the fit, the variable is made independent of all that it can be told from."""
         separable = [at for name, at in self.others.items() if name not in self.inseparable_from]
         return decorrelated(x, self, separable)
+
+    def subspaces(self, x: Activations) -> list[Basis]:
+        """At each layer, that of the labels' means, apart from their correlates."""
+        by_layer = self.apart_from_correlates(x).swapaxes(0, 1)
+        return [fit_subspace(rows, self, by_count=True).basis for rows in by_layer]
 
 
 def without_markers(labels: Codes, seed: int) -> Codes:

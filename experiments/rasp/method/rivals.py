@@ -11,7 +11,6 @@ from jaxtyping import Bool, Int
 from experiments.console import note, progress
 from experiments.method.checks import by_unit, unit_interval
 from experiments.method.findings import Findings
-from experiments.method.fit import fit_subspace
 from experiments.method.intervene import unedited
 from experiments.method.metrics import all_correct
 from experiments.rasp.examples.counterfactuals import encode_pairs
@@ -74,9 +73,8 @@ class _Comparison:
         find a subspace that works by illusion."""
         subject, sample = self._subject, self._subject.samples[variable]
         x = read_samples(self._model, [sample], [site.layer for site in source])[sample.place]
-        apart, edits = sample.apart_from_correlates(x), []
-        for column, site in enumerate(source):
-            means = fit_subspace(apart[:, column], sample, by_count=True).basis
+        edits = []
+        for site, means in zip(source, sample.subspaces(x), strict=True):
             ranks = subject.budget.ranks(len(means))
             edits += [Edit.swap(site, source[site], means[:rank]) for rank in ranks]
         return edits

@@ -10,7 +10,7 @@ from jaxtyping import Float
 from experiments.console import progress
 from experiments.method.controls import random_bases
 from experiments.method.findings import Findings
-from experiments.method.fit import fit_subspace, varying_axes
+from experiments.method.fit import varying_axes
 from experiments.method.intervene import intervene
 from experiments.method.metrics import all_correct
 from experiments.method.model import Model, Models
@@ -115,7 +115,7 @@ def swap_variables(
         name: Searched(name, sets, samples[name], activations[samples[name].place], layers)
         for name, sets in pairs.items()
     }
-    apart = {name: at.sample.apart_from_correlates(at.x) for name, at in searched.items()}
+    from_labels = {name: at.sample.subspaces(at.x) for name, at in searched.items()}
     with progress("Searching", 2 * len(pairs) * len(layers)) as advance:
         for condition, load in (("learned", models.trained), ("untrained", models.untrained)):
             for (name, sets), (column, layer) in product(pairs.items(), enumerate(layers)):
@@ -125,7 +125,7 @@ def swap_variables(
                 if condition == "learned":
                     for basis in bases:
                         findings.arrays[f"{basis_key(name, layer)}/{len(basis)}"] = basis
-                    means = fit_subspace(apart[name][:, column], samples[name], by_count=True).basis
+                    means = from_labels[name][column]
                     cuts = [*(means[: len(basis)] for basis in bases), means]
                     candidates |= _each_rank(site, "means", cuts)
                     searched[name].bases |= {swap: basis for swap, (basis,) in candidates.items()}

@@ -71,7 +71,7 @@ class UseTest:
         budget: Budget,
     ) -> None:
         self._model, self._erasers, self._sample = model, erasers, sample
-        self._trials, self._effort = trials, budget
+        self._trials, self._budget = trials, budget
         self._controls = [self._fit(self._shuffled(draw)) for draw in range(_CHOOSING_DRAWS)]
         self._ceilings: dict[tuple[str, int, int], float] = {}
 
@@ -113,7 +113,7 @@ class UseTest:
         """The erasure with the widest margin. A tie goes to more damage, then to a lower rank."""
         merits = {}
         for layer, whole in wholes.items():
-            swept = self._effort.ranks(whole.rank)
+            swept = self._budget.ranks(whole.rank)
             ranks = [rank for rank in swept if not near_width(rank, self._erasers[layer].width)]
             if ranks:
                 for rank, (margin, left) in self._margins(

@@ -40,6 +40,11 @@ def require_finite(model: Model, layer: int, is_finite: bool) -> None:
         )
 
 
+def require_finite_logits(model: Model, are_finite: bool) -> None:
+    if not are_finite:
+        raise InputError(f"The logits are not finite in {model.dtype}. Use the dtype float32.")
+
+
 def _keep(kept: list[Hidden], factor: float, hidden: Hidden) -> Hidden:
     """Scales the activations, and keeps the result. A copy, since some blocks add in place."""
     hidden = hidden * factor
