@@ -15,6 +15,11 @@ if metadata.version("jaxlib").startswith("0.10."):  # XLA aborts on a flag that 
     older_emitters = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
     os.environ.setdefault("XLA_FLAGS", older_emitters)
 
+if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
+    # With cores of its own, a process starts no threads that spin while the other one works.
+    cores, count = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
+    os.sched_setaffinity(0, cores[int(worker.removeprefix("gw")) :: count] or cores)
+
 # With both frameworks imported, collecting at the usual rate takes up to a tenth of the time.
 gc.set_threshold(200_000, 20, 50)
 
@@ -121,3 +126,8 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group(group))
     # The longest group goes first, so that both processes end on short ones.
     items.sort(key=lambda item: item.path.stem != "test_docs")
+
+
+def pytest_collection_finish():
+    """Releasing a model collects garbage, and need not look through all that was imported."""
+    gc.freeze()

@@ -11,9 +11,9 @@ import pytest
 from jax._src import distributed
 
 from experiments.rasp.plans.plan import make_plan
-from jax_rasp import model as frozen
 from jax_rasp import probe
 from jax_rasp.decoder.batches import as_batch
+from jax_rasp.decoder.passes import LaidOut, Padded, compile_passes
 from jax_rasp.decoder.train import Stepper, initial_params
 from jax_rasp.probes import loss
 from jax_rasp.runtime import hosts
@@ -35,14 +35,15 @@ def precisions(jitted, *arguments):
 
 
 def test_every_product_of_an_analysis_has_the_highest_precision(params):
-    compiled, width = frozen._compile(SETTINGS.decoder), SETTINGS.decoder.width
+    compiled, width = compile_passes(SETTINGS.decoder), SETTINGS.decoder.width
     ids, x = np.zeros((2, 4), np.int32), np.zeros((2, 4, width), np.float32)
-    texts = frozen._Padded(ids, ids == 0, ids == 0, ids)
-    edit = (np.eye(width, dtype=np.float32), x, x)
+    texts = Padded(ids, ids == 0, ids == 0, ids, None)
+    edit = LaidOut(ids == 0, np.eye(width, dtype=np.float32), x, x)
     data, start = (x, x, texts, x[..., 0]), np.eye(width, 2, dtype=np.float32)
     assert precisions(compiled.stream, params, ids) == {"highest"}
-    assert precisions(compiled.score, -1, params, x, texts, edit) == {"highest"}
-    search = (-1, 0.1, 4, params, data, edit[0], start, 1, ids, ids)
+    for edited in (compiled.score, compiled.grad):
+        assert precisions(edited, (-1,), params, x, texts, [edit]) == {"highest"}
+    search = (-1, 0.1, 4, params, data, edit.projection, start, 1, ids, ids)
     assert precisions(compiled.search, *search) == {"highest"}
     assert precisions(jax.jit(lambda: initial_params(SETTINGS))) == {"highest"}
 

@@ -85,9 +85,9 @@ def test_one_seed_gives_every_encoding_the_same_other_weights():
     jax.tree.map(np.testing.assert_array_equal, learned, alibi)
 
 
-def test_only_another_encoding_than_learned_enters_the_stage():
-    recorded = {name: plan_with(name).stage("train", [], "cpu") for name in ("learned", "RoPE")}
-    assert "position_encoding" not in recorded["learned"].settings
+def test_the_encoding_enters_the_stage():
+    recorded = {name: plan_with(name).stage("train", "cpu") for name in ("learned", "RoPE")}
+    assert recorded["learned"].settings["position_encoding"] == "learned"
     assert recorded["RoPE"].settings["position_encoding"] == "rope"
 
 

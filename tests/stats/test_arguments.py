@@ -48,13 +48,12 @@ def test_marks_are_whole_numbers(mark):
         Inputs([[5, 6]], [[mark]], [[]])
 
 
-def test_an_edit_takes_tensors_and_keeps_only_a_basis_in_training():
+def test_an_edit_takes_tensors_and_only_its_constructor_keeps_them():
     vector = torch.ones(3, dtype=torch.bfloat16, requires_grad=True)
-    trained = torch.eye(3, requires_grad=True)
-    fixed = Edit.swap(Site(0), vector, trained.detach().bfloat16())
+    basis = torch.eye(3, requires_grad=True)
+    fixed = Edit.swap(Site(0), vector, basis.bfloat16())
     for values in (fixed.toward, fixed.read, Edit.steer(Site(0), vector).shift):
         assert values.dtype == np.float32
-    assert Edit.swap(Site(0), vector, trained).read is trained
     assert Edit(Site(0), shift=vector).shift is vector
 
 

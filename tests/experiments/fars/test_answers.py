@@ -20,6 +20,7 @@ from experiments.language_models.loading import Loading
 from experiments.run_folder.files import read_table, where
 from llm_bridge.last_token import read_last_tokens
 from llm_bridge.loading.prompts import PLAIN
+from stats.edits import CLEAN
 from stats.inputs import Scores
 from tests.command_line import succeed
 from tests.experiments.fars.simulation import SETTINGS, World
@@ -95,10 +96,12 @@ class Parrot:
     def __init__(self, write):
         self.write = write
 
-    def logits(self, inputs, edits):
-        for text, answer in enumerate(inputs.answers):
-            written = self.write(D.answers[D.stimuli[text]]).ljust(9, ".")[: len(answer)]
-            yield text, torch.eye(128)[[ord(character) for character in written]][None]
+    def run(self, inputs, interventions):
+        written = [
+            self.write(D.answers[D.stimuli[text]]).ljust(9, ".")[: len(answer)]
+            for text, answer in enumerate(inputs.answers)
+        ]
+        return Scores(None, None, np.array([list(map(ord, "".join(written)))]))
 
 
 @pytest.mark.parametrize(
@@ -130,8 +133,8 @@ def test_a_patch_that_only_upsets_the_answer_is_not_use():
         def run(self, inputs, edits):
             """Any patch spreads the probability over all the concepts' answers."""
             scores = np.full((len(edits), len(inputs)), np.log(1 / 16))
-            scores[[edit.toward is None for edit in edits]] = -9
-            return Scores(scores > 0, scores)
+            scores[[each == CLEAN for each in edits]] = -9
+            return Scores(scores > 0, scores, None)
 
     verdict, unbeaten = verdict_on_use(Fragile("planted", 0, design=FULL))
     assert (verdict, "no patch" in unbeaten) == ("not supported", False)
@@ -147,7 +150,7 @@ def test_a_patch_that_carries_the_donors_own_answer_is_not_use():
         def run(self, inputs, edits):
             concepts = np.ravel(inputs.answers)
             scores = super().run(replace(inputs, answers=concepts[:, None] % 16), edits)
-            return Scores(scores.correct, scores.log_probability - (concepts < 16))
+            return scores._replace(log_probability=scores.log_probability - (concepts < 16))
 
     assert verdict_on_use(World("planted", 0, design=FULL)) == ("supported", "")
     assert verdict_on_use(Copying("planted", 0, design=FULL)) == (

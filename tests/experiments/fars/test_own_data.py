@@ -314,10 +314,10 @@ def test_donors_keep_their_promises_around_missing_cells(seed):
     design = Design.of(unbalanced(seed))
     donors = find_donors(design, "Python-s-expr", Settings())
     targets = donors.targets
-    assert len(donors.lenders) == 4
+    assert len(donors.rows) == 4
     assert 20 < len(targets) < len(design.rows_of("s-expr"))
-    np.testing.assert_array_equal(design.item[donors.lenders["same", False]], design.item[targets])
-    for (donor, strict), rows in donors.lenders.items():
+    np.testing.assert_array_equal(design.item[donors.rows["same", False]], design.item[targets])
+    for (donor, strict), rows in donors.rows.items():
         assert set(rows) <= set(design.rows_of("Python"))
         assert ((design.concept[rows] == design.concept[targets]) == (donor == "same")).all()
         assert (design.part[rows] == (design.part[targets] + strict) % 3).all()

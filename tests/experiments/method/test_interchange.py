@@ -143,7 +143,7 @@ def test_a_copy_that_no_weight_reads_earns_nothing(monkeypatch):
 
     monkeypatch.setattr(model, "sample", zeros_first)
     guarded = swapped(model, program)
-    monkeypatch.setattr("experiments.rasp.method.swaps._varying", lambda x: np.eye(48))
+    monkeypatch.setattr("experiments.rasp.method.swaps.varying_axes", lambda x: np.eye(48))
     unguarded = swapped(model, program)
     scores = [
         where(each.tables["interchange"], condition="learned")["accuracy"].max()

@@ -207,6 +207,7 @@ def checks(chance, shift=None, whole=0.5, groups=20, p=0.001, position="last"):
         **{"check": "move the answer", "position": position, "layer": 3, "head": None, "p": p},
         **{"test_groups": groups, "smallest": 0.05, "token_accuracy": 0, "read_out": False},
         column="answer",
+        converged=True,
     )
 
 
@@ -232,6 +233,11 @@ def test_the_rule():
     assert "below 0.1" in judged((0.3, 0.1), (0.09, 0.01))[1]
     assert "not shown to move the answer" in judged((0.3, 0.1), (0.3, 0.4))[1]
     assert "whole vector there does nothing" in judged((0.3, 0.1), (0.5, 0.1), whole=0)[1]
+
+
+def test_a_probe_that_did_not_converge_rules_nothing_out():
+    (found,) = verdicts(checks((0, 0.04)).assign(converged=False)).itertuples()
+    assert (found.verdict, found.cause) == ("inconclusive", "unsettled")
 
 
 def test_a_probe_far_below_chance_is_a_leak_and_not_an_absence():

@@ -10,7 +10,7 @@ from llm_bridge.forward.proofs import agreement
 from llm_bridge.loading.models import find_blocks
 from llm_bridge.model import HookedModel
 from stats import InputError
-from stats.edits import Edit, Site
+from stats.edits import CLEAN, Edit, Site
 from stats.inputs import Inputs
 from tests.llm_bridge.forward.test_sites import some_inputs
 from tests.tiny_models import ENCODERS, tiny_encoder, tiny_model
@@ -41,7 +41,7 @@ def test_a_leak_that_the_structure_hides_shows_under_an_edit_of_zero(dtype, monk
 )
 def test_the_structure_rules_out_the_packed_path(family, changes, reason):
     hooked = HookedModel(tiny_model(family, **changes).bfloat16())
-    hooked.run(some_inputs(), [Edit(Site(0))])
+    hooked.run(some_inputs(), [Edit(Site(0)), CLEAN])
     assert reason in hooked.path.rejected["shared_prefix"]
 
 
@@ -148,3 +148,22 @@ def test_a_text_past_the_window_is_not_packed_even_in_a_later_batch():
     ids = np.random.default_rng(0).integers(600, size=520).tolist()
     hooked.run(Inputs([ids[:400], ids], [[5], [519]], [[7], [7]]), edits)
     assert "window" in hooked.path.rejected["shared_prefix"]
+
+
+def test_one_intervention_does_without_shortcuts_that_change_its_logits(monkeypatch):
+    model, edit = tiny_model("llama"), Edit.steer(Site(0), np.ones(32))
+    expected = HookedModel(model).run(some_inputs(), [edit]).log_probability
+
+    def wrong_head(model, weights):
+        return model.lm_head.register_forward_hook(lambda *given: given[2].flip(-1))
+
+    monkeypatch.setattr("llm_bridge.forward.paths.faster_kernels", wrong_head)
+    found = HookedModel(model).run(some_inputs(), [edit]).log_probability
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def test_logits_that_overflow_are_refused_for_one_intervention_too():
+    model = tiny_model("llama")
+    model.model.norm.weight.data[0] = torch.inf
+    with pytest.raises(InputError, match="logits are not finite"):
+        HookedModel(model).run(some_inputs(), [CLEAN])

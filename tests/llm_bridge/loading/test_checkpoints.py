@@ -66,7 +66,7 @@ def test_a_model_without_a_head_is_probed_and_no_more(
         [model, tokenizer] if kind is AutoModelForSequenceClassification else [tmp_path / "model"]
     )
     result = subspan.ask(table, *named, at="last", preset="smoke", out=tmp_path / "run")
-    assert "no head to answer with" in result.answer[1] and "behaviour" not in result.tables
+    assert "no head to answer with" in " ".join(result.answer) and "behaviour" not in result.tables
     assert set(result.sites["measure"]) == {"probe", "untrained"}
 
 
