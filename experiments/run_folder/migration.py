@@ -44,7 +44,7 @@ _GAINED: dict[tuple[str, str], dict[str, Any]] = {
     ("interchange", "condition"): {"single_accuracy": nan},
     ("erasure_checks", "variable"): {"read_out": False},
     ("interchange_checks", "rival"): {"read_out": False},
-    ("claims", "claim"): {"layers": "", "cause": nan},
+    ("claims", "claim"): {"layers": ""},
     ("checks", "claim"): {"rival": ""},
 }
 _GATHERING = ("tasks", "comparison", "ask comparison", "sweep")
@@ -112,6 +112,10 @@ def with_todays_columns(name: str, table: pd.DataFrame, *, is_edited: bool) -> p
         return table.assign(label_code=pd.factorize(table["label"], sort=True)[0])
     if name == "interchange" and "best" not in table:  # only a learned subspace was a candidate
         table = table.assign(best=table["chosen"] & table["condition"].eq("learned"))
+    if name == "claims" and {"value", "verdict"} <= set(table) and "cause" not in table:
+        # Only too few concepts leave a claim with a value and no verdict.
+        is_too_few = table["value"].notna() & table["verdict"].eq("not tested")
+        table = table.assign(cause=is_too_few.map({True: "too_few", False: ""}))
     for (known, mark), gained in _GAINED.items():
         if known == name and mark in table:
             table = table.assign(**{key: gained[key] for key in gained if key not in table})

@@ -133,7 +133,11 @@ def _finding(tables: Tables, part: str) -> str:
     examples, verdicts = tables["examples"], where(tables["verdicts"], part=part)
     labels, name = sorted(set(examples["label"])), examples["variable"].iloc[0]
     values = listed(labels, "or") if len(labels) <= 3 else f"one of {len(labels)} values"
-    return _FINDINGS[min(verdicts["verdict"], key=_BEST_FIRST.index)].format(
+    best = min(verdicts["verdict"], key=_BEST_FIRST.index)
+    finding = _FINDINGS[best]
+    if "value_verdicts" in tables and best != USED:  # a value by itself may earn a better verdict
+        finding = finding.removesuffix(".") + ", over the whole table."
+    return finding.format(
         model=examples["model"].iloc[0],
         variable=f"the {name if name == 'label' else f'variable {name}'} ({values})",
         part=PART_NAMES[part],

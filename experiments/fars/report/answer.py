@@ -185,17 +185,14 @@ def _way_out_of_spelling(tables: Tables) -> str:
 
 def _next_steps(tables: Tables, judged: pd.DataFrame) -> Iterator[str]:
     """What stands between this run and a verdict on each question."""
-    if len(where(tables["claims"], cause="too_few")):
-        yield (
-            f"A verdict needs {FEWEST_UNITS} concepts. For a variable with fewer labels, run "
-            "subspan ask."
-        )
-        return
+    too_few = where(tables["claims"], cause="too_few")["claim"]
+    needed = f"A verdict needs {FEWEST_UNITS} concepts."
     why = "That needs two forms, and the controls that --protocol paper skips."
     if len(views.skipped(tables)):
         why = "The table Skipped says why."
     if judged.empty:
-        yield f"The study gives no verdict. {why}"
+        advice = f"{needed} For a variable with fewer labels, run subspan ask."
+        yield advice if len(too_few) else f"The study gives no verdict. {why}"
         return
     for question, claims, table, command in (
         ("the forms share the subspace", ["fars_shared"], "subspace", "llm-analyze"),
@@ -203,10 +200,14 @@ def _next_steps(tables: Tables, judged: pd.DataFrame) -> Iterator[str]:
     ):
         if judged["claim"].isin(claims).any():
             continue
-        if table in tables:
+        if too_few.isin(claims).any():
+            yield f"Whether {question} has no verdict. {needed}"
+        elif table in tables:
             yield f"Whether {question} has no verdict. {why}"
-        else:
+        elif views.has_tokens(tables["stimuli"]):
             yield f"To test whether {question}, run subspan {command} with the same options."
+        else:
+            yield f"Activations cannot show whether {question}. Run subspan {command} on the model."
 
 
 def _sizes(stimuli: pd.DataFrame) -> str:

@@ -14,7 +14,7 @@ from experiments.method.vocabulary import (
     USED,
 )
 from experiments.rasp.method.rival_verdicts import has_one_comparison, judge_rivals
-from experiments.rasp.method.swap_verdicts import CONTROLS, FOLLOWING
+from experiments.rasp.method.swap_verdicts import CONTROLS, FOLLOWING, NOT_FOLLOWING
 from experiments.rasp.method.verdicts import COMPETENT, deciding_erasures
 from experiments.rasp.report import views
 from experiments.report.page import Tables
@@ -159,7 +159,7 @@ def _swapped(tables: Tables) -> list[str]:
     verdicts = tables["verdicts"]
     if "interchange" not in verdicts:
         return []
-    ranked = (*FOLLOWING, INCONCLUSIVE, "does not follow", READ_OUT)
+    ranked = (*FOLLOWING, INCONCLUSIVE, NOT_FOLLOWING, READ_OUT)
     best = next((verdict for verdict in ranked if verdict in set(verdicts["interchange"])), None)
     if best is None:
         return []

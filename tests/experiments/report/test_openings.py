@@ -169,7 +169,19 @@ def test_the_question_that_is_left_names_its_command():
     tables = fars_tables()
     tables["claims"] = tables["claims"].iloc[:1]
     del tables["accuracy"]
+    assert answer(tables)[-1].startswith("Activations cannot show whether the model uses it.")
+    tables["stimuli"]["tokens"] = 3
     assert answer(tables)[-1].startswith("To test whether the model uses it, run subspan llm-patch")
+
+
+def test_too_few_concepts_are_the_reason_only_for_the_question_that_lacks_them():
+    tables = fars_tables()
+    judged = tables["claims"]
+    tables["claims"] = judged.assign(verdict=["supported", "not tested"], cause=["", "too_few"])
+    assert answer(tables)[-1].endswith("uses it has no verdict. A verdict needs 5 concepts.")
+    minor = judged.iloc[:1].assign(claim="cka", verdict="not tested", cause="too_few")
+    tables["claims"] = pd.concat([judged, minor])
+    assert answer(tables) == answer(fars_tables())
 
 
 def test_compared_models_get_ranges_and_their_agreement():
@@ -305,6 +317,15 @@ def test_any_lesser_verdict_of_ask_comes_with_its_whole_note(verdict, effect, ph
     sentences = answer(ask_tables(verdict, "one reason; another", effect))
     assert phrase in sentences[0]
     assert f"At the last token the verdict is “{verdict}”. One reason; another." in sentences
+
+
+def test_the_finding_on_a_whole_table_does_not_deny_use_within_a_value():
+    tables = ask_tables("decodable")
+    used = ask_tables("decodable and used", effect=0.8)["verdicts"]
+    tables["value_verdicts"] = used.assign(across="language", within="English")
+    finding, *_, by_value = answer(tables)
+    assert finding.endswith("is not shown to use it, over the whole table.")
+    assert "“decodable and used” for English" in by_value
 
 
 def test_a_sweep_counts_its_jobs():

@@ -18,6 +18,7 @@ from huggingface_hub import constants
 import subspan
 from experiments.report.presentation import OUTDATED
 from experiments.run_folder.folder import read_run
+from experiments.run_folder.migration import with_todays_columns
 from tests import pinned
 from tests.command_line import succeed
 from tests.manual import ROOT
@@ -78,6 +79,13 @@ def test_a_folder_opens_whole_and_says_first_if_it_is_outdated(folder, heading, 
         path.write_bytes(path.read_bytes()[:-4] + b"oops")
         with pytest.raises(ValueError, match=f"{path.name} is damaged"):
             run.arrays(f"arrays/{path.name}")
+
+
+def test_a_claim_with_a_value_and_no_verdict_had_too_few_concepts():
+    verdicts = ["not tested", "not tested", "supported"]
+    claims = pd.DataFrame({"claim": "cka", "value": [0.3, np.nan, 0.3], "verdict": verdicts})
+    causes = with_todays_columns("claims", claims, is_edited=False)["cause"]
+    assert causes.tolist() == ["too_few", "", ""]
 
 
 def test_subspaces_and_decoders_come_back():
