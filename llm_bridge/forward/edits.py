@@ -85,7 +85,4 @@ def edits_by_site(interventions: Sequence[Intervention]) -> Iterator[tuple[Site,
                 found.setdefault(edit.site, {}).setdefault(number, []).append(edit)
     for site, by_number in found.items():
         for edits in zip_longest(*by_number.values()):
-            yield (
-                site,
-                {number: edit for number, edit in zip(by_number, edits, strict=True) if edit},
-            )
+            yield site, {at: edit for at, edit in zip(by_number, edits, strict=True) if edit}

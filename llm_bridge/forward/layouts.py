@@ -100,10 +100,8 @@ def _layout(
     contrasts = None
     if inputs.foils is not None:
         contrasts = np.stack([np.concatenate(inputs.answers), np.concatenate(inputs.foils)], axis=1)
-    marks, answers = (
-        slots(inputs.text_of_mark, inputs.marks),
-        slots(inputs.text_of_answer, answering),
-    )
+    marks = slots(inputs.text_of_mark, inputs.marks)
+    answers = slots(inputs.text_of_answer, answering)
     return Layout(arguments, marks, answers, contrasts, tail_copies)
 
 

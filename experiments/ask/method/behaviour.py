@@ -60,10 +60,8 @@ def measure_behaviour(
     coin, and it fails for no label.
     """
     rows = np.flatnonzero([len(foil) > 0 for foil in choices.foils])
-    margins, written = (
-        unedited(model, choices.margins(rows)),
-        choices.writing(rows, choices.answers),
-    )
+    margins = unedited(model, choices.margins(rows))
+    written = choices.writing(rows, choices.answers)
     (correct,), (by_token,), _ = model.run(written, [CLEAN])
     top_1 = np.logical_and.reduceat(correct, written.answer_starts[:-1])
     answers = np.add.reduceat(by_token, written.answer_starts[:-1])

@@ -30,12 +30,8 @@ def _estimate_whole(
     """Each site's drop to first order, from one backward pass."""
     rows = examples.swappable(split)
     gradients, x = choices.gradients(place.model, rows, sites), place.x
-    return {
-        ("whole", site): (gradients[site] * (x[site][rows] - x[site][examples.sources[rows]])).sum(
-            1
-        )
-        for site in sites
-    }
+    sources = examples.sources[rows]
+    return {("whole", at): (gradients[at] * (x[at][rows] - x[at][sources])).sum(1) for at in sites}
 
 
 def _strongest_heads(place: Place, heads: Sequence[Site], examples: PairedExamples) -> list[Site]:
@@ -61,11 +57,11 @@ def _learn(shifts: Shifts, gradients: BySite, *, refine: bool) -> dict[Site, Bas
 def map_edits(
     shifts: Shifts, learned: Mapping[Site, Basis], rows: Rows
 ) -> dict[tuple[str, Site], Edit]:
+    sources = shifts.examples.sources[rows]
+
     def edit(measure: str, site: Site) -> Edit:
         if measure == "learned":
-            return Edit.swap(
-                site, shifts.place.x[site][shifts.examples.sources[rows]], learned[site]
-            )
+            return Edit.swap(site, shifts.place.x[site][sources], learned[site])
         return shifts.edit(measure, site, rows)
 
     return {(measure, site): edit(measure, site) for site in shifts.sites for measure in MEASURES}

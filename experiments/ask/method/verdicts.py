@@ -87,10 +87,8 @@ def _unread(reading: pd.DataFrame, p: float, context: Context) -> Verdict | None
             "the probe is below chance, as when similar texts with other labels lie in different "
             "splits: give such rows one group",
         )
-    refuting, advice = (
-        chance[chance["test_groups"] >= FEWEST_UNITS],
-        _more_groups(chance.iloc[0], context),
-    )
+    refuting = chance[chance["test_groups"] >= FEWEST_UNITS]
+    advice = _more_groups(chance.iloc[0], context)
     return judge_reading(chance, refuting, advice, is_settled=chance["converged"].all(), p=p)
 
 
@@ -216,10 +214,8 @@ def _verdict_row(
     at, source, remarks = reading.iloc[0], "", []
     if (verdict := _unread(reading, p["reading"], context)) is None:
         unswapped = context.untested or untested("untested", "this position is only read")
-        verdict, remarks = (
-            unswapped if use is None else _use(use, p["use"], context),
-            _ties(reading),
-        )
+        verdict = unswapped if use is None else _use(use, p["use"], context)
+        remarks = _ties(reading)
         if use is not None and verdict.word in (USED, READ_OUT):
             source = origin(use)
         if _token_gives_it(reading):

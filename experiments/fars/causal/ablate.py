@@ -30,11 +30,9 @@ def _variants(
         return variants
 
     # Centred on the form's own mean: the overall mean would also remove what marks the form.
-    in_form, rng, draws = (
-        x[targets],
-        np.random.default_rng([settings.seed, layer]),
-        settings.random_draws,
-    )
+    in_form = x[targets]
+    rng = np.random.default_rng([settings.seed, layer])
+    draws = settings.random_draws
     edits = [[Edit(site)] * PARTS for _ in range(1 + draws)]
     for part in np.unique(design.part[targets]):
         held_out = concept_basis(x, design, settings.k, held_out_rows(design, targets)[part])

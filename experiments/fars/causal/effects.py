@@ -90,10 +90,8 @@ def _measure(
     edited: list[Intervention] = [at_marks(variant.intervention, chosen) for variant in variants]
     conditions: Conditions[str] = {"edited": edited, "clean": CLEAN}
     found = intervene(extraction.model, divergence(inputs, references), conditions)
-    (overlap, kl), (clean_overlap, clean_kl) = (
-        found["edited"].transpose(2, 1, 0, 3),
-        found["clean"].swapaxes(0, 1),
-    )
+    overlap, kl = found["edited"].transpose(2, 1, 0, 3)
+    clean_overlap, clean_kl = found["clean"].swapaxes(0, 1)
 
     changes = map(change_of, edited, (activations[rows, variant.layer] for variant in variants))
     norms = np.stack([np.linalg.norm(change, axis=1) for change in changes], axis=1)

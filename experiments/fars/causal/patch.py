@@ -61,10 +61,8 @@ def _methods(
     ]
     if not donors.strict:
         return methods
-    others, strict = (
-        held_out_rows(design, donors.targets),
-        strict_bases(x, design, donors.targets, k),
-    )
+    others = held_out_rows(design, donors.targets)
+    strict = strict_bases(x, design, donors.targets, k)
     return [
         *methods,
         Method("fars_held_out", [concept_basis(x, design, k, rows) for rows in others]),

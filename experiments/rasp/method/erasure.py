@@ -76,13 +76,8 @@ def _layer_rows(
                 if method == "probe":
                     draws = RANDOM_DRAWS if rank in whole_ranks else budget.cut_draws
                     bases = random_bases(rank, each.erasers.width, draws, [seed, layer, rank])
-                    add(
-                        name,
-                        place,
-                        (_SHARED, "random", rank),
-                        [*map(Eraser.along, bases)],
-                        is_whole,
-                    )
+                    randoms = [Eraser.along(basis) for basis in bases]
+                    add(name, place, (_SHARED, "random", rank), randoms, is_whole)
                 if method == "centred" and is_whole:
                     matched = each.erasers.variance_matched(whole, RANDOM_DRAWS, _TABLE)
                     add(name, place, (name, "variance_matched", rank), matched, is_whole)

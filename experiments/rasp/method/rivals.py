@@ -81,11 +81,9 @@ class _Comparison:
 
     def swaps(self, variable: str) -> Iterator[Row]:
         """A third of the sequences choose the layer and rank, and the rest are scored."""
-        subject, rng, items = (
-            self._subject,
-            np.random.default_rng(self._data.seed),
-            self._data.items,
-        )
+        subject = self._subject
+        rng = np.random.default_rng(self._data.seed)
+        items = self._data.items
         pairing, rows = Pairing(subject.regions[variable]), self._rows
         pairs = draw_pairs(self._program, variable, rows, items, self._count // 2, rng, pairing)
         # After the last block, a swap could simply set the output.
@@ -101,15 +99,9 @@ class _Comparison:
             chooses, scored = disputed & (texts.units % 3 == 0), disputed & (texts.units % 3 > 0)
             if chooses.any() and len(set(texts.units[scored])) >= FEWEST_SEQUENCES:
                 best = correct[:, chooses].mean(axis=1).argmax()
-                labels = {
-                    "rival": name,
-                    "test": SWAP,
-                    "of": variable,
-                    "layer": edits[best].site.layer,
-                }
-                yield labels | _agreement(
-                    correct[best, scored], texts.units[scored], self._data.seed
-                )
+                found = _agreement(correct[best, scored], texts.units[scored], self._data.seed)
+                layer = edits[best].site.layer
+                yield {"rival": name, "test": SWAP, "of": variable, "layer": layer} | found
 
     def rows(self) -> Iterator[Row]:
         yield from self.corruptions("the input", INPUT)
