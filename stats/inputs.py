@@ -66,6 +66,14 @@ class Inputs:
         """Marks the last token of each text, and expects nothing."""
         return cls(ids, [[len(text) - 1] for text in ids], [[] for _ in ids])
 
+    @classmethod
+    def continuing(
+        cls, prompts: Ragged, answers: Ragged, masks: Sequence[int] | None = None
+    ) -> "Inputs":
+        """Each prompt is marked at its last token, and followed by its answer."""
+        ids = [[*prompt, *answer[:-1]] for prompt, answer in zip(prompts, answers, strict=True)]
+        return cls(ids, [[len(prompt) - 1] for prompt in prompts], answers, masks=masks)
+
     def __len__(self) -> int:
         return len(self.ids)
 

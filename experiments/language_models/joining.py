@@ -8,12 +8,13 @@ import numpy as np
 from scipy.special import logsumexp
 
 from experiments.language_models.language_model import ModelSource
+from experiments.method.intervene import unedited
+from experiments.method.metrics import log_probability
 from experiments.run_folder.files import digest
 from experiments.run_folder.folder import RunFolder, Stage
 from llm_bridge.loading.continuations import Joining, Lead
 from llm_bridge.loading.models import has_head
-from llm_bridge.loading.prompts import TextError, require_runnable
-from stats.edits import CLEAN
+from llm_bridge.loading.prompts import why_not_runnable
 from stats.inputs import Inputs
 
 _TEXTS_A_DOUBT = 24
@@ -39,11 +40,7 @@ class _Spellings(NamedTuple):
 def _can_score(source: ModelSource, text: Answered, tokens: list[int]) -> bool:
     if text.mask is not None:
         return len(tokens) == 1
-    try:
-        require_runnable([[*text.ids, *tokens]], source.text_config)
-    except TextError:
-        return False
-    return bool(tokens)
+    return bool(tokens) and not why_not_runnable([*text.ids, *tokens], source.text_config)
 
 
 def _doubts(
@@ -67,12 +64,9 @@ def _doubts(
 
 def _prefers_other(source: ModelSource, doubt: str, spellings: Sequence[_Spellings]) -> bool:
     both = [(text, tokens) for text, *ways in spellings for tokens in ways]
-    ids = [[*text.ids, *tokens[:-1]] for text, tokens in both]
     masks = [text.mask for text, _ in both if text.mask is not None] or None
-    marks = [[len(text.ids) - 1] for text, _ in both]
-    inputs = Inputs(ids, marks, [tokens for _, tokens in both], masks=masks)
-    (scores,) = source.trained().run(inputs, [CLEAN]).log_probability
-    totals = np.add.reduceat(scores, inputs.answer_starts[:-1]).reshape(-1, 2)
+    inputs = Inputs.continuing([text.ids for text, _ in both], [ids for _, ids in both], masks)
+    totals = unedited(source.trained(), log_probability(inputs)).reshape(-1, 2)
     usual, other = logsumexp(totals, axis=0) - np.log(len(totals))
     may_be_one_number = doubt.endswith(" 0") and doubt[0] != "a"
     is_written = may_be_one_number or other >= np.log(_LEAST_PROBABILITY)

@@ -16,7 +16,7 @@ from experiments.run_folder.folder import RunFolder
 from llm_bridge.forward.state import input_device
 from llm_bridge.loading import models
 from llm_bridge.loading.hub import model_version
-from llm_bridge.loading.prompts import PromptFormat, TextError, require_runnable
+from llm_bridge.loading.prompts import PromptFormat, why_not_runnable
 from llm_bridge.model import HookedModel
 from stats.errors import InputError
 
@@ -149,13 +149,12 @@ class ModelSource:
 
     def tokenize(self, texts: Sequence[str], form: PromptFormat) -> list[list[int]]:
         """Needs no weights, so a text that is too long is refused before any are loaded."""
+        config = self.text_config
         for some in ([max(texts, key=len)], texts):  # the longest alone is quickest to refuse
             prompts = form.encode(self.tokenizer, some)
-            try:
-                require_runnable(prompts, self.text_config)
-            except TextError as error:
-                start = some[error.index][:40]
-                raise InputError(f"The text that starts {start!r} {error.problem}") from error
+            for text, ids in zip(some, prompts, strict=True):
+                if problem := why_not_runnable(ids, config):
+                    raise InputError(f"The text that starts {text[:40]!r} {problem}")
         return prompts
 
     def free_memory(self) -> int:

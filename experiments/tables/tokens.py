@@ -9,7 +9,7 @@ from jaxtyping import Int
 
 from experiments.language_models.language_model import ModelSource
 from llm_bridge.loading.continuations import BY_TYPOGRAPHY, Joining, Lead
-from llm_bridge.loading.prompts import PLAIN, PromptFormat, TextError, require_runnable
+from llm_bridge.loading.prompts import PLAIN, PromptFormat, why_not_runnable
 from llm_bridge.stimuli.tidy import plain_characters, plain_spaces
 from stats.errors import InputError
 
@@ -44,10 +44,8 @@ class Prompt:
 
 
 def _runnable(ids: list[int], source: ModelSource, row: int, what: str = "text") -> list[int]:
-    try:
-        require_runnable([ids], source.text_config)
-    except TextError as error:
-        raise InputError(f"The {what} of row {row} {error.problem}") from error
+    if problem := why_not_runnable(ids, source.text_config):
+        raise InputError(f"The {what} of row {row} {problem}")
     return ids
 
 

@@ -15,14 +15,6 @@ _TEMPLATE_DATE = datetime(2024, 7, 26)
 _DATE_CODES = [f"%{code}" for code in (*"aAbBcdeFHIjmMpSTuwxXyYzZ", "-d", "-m")]
 
 
-class TextError(InputError):
-    """One text cannot be run. A caller that knows where the text came from can say so."""
-
-    def __init__(self, index: int, problem: str) -> None:
-        super().__init__(f"Text {index} {problem}")
-        self.index, self.problem = index, problem
-
-
 def _with_fixed_date(template: str) -> str:
     """A macro hides the `strftime_now` of transformers, which passes a template no functions."""
     filters = [f"replace({code!r}, {_TEMPLATE_DATE.strftime(code)!r})" for code in _DATE_CODES]
@@ -106,15 +98,19 @@ class PromptFormat:
 PLAIN = PromptFormat()
 
 
-def require_runnable(prompts: Sequence[Sequence[int]], config: Any) -> None:
-    """`config` is the model's text configuration."""
+def why_not_runnable(ids: Sequence[int], config: Any) -> str | None:
+    """The end of a sentence that names the text. `config` is the model's text configuration."""
     limit = getattr(config, "max_position_embeddings", None)
+    if not ids:
+        return "has no tokens: it is empty, or the tokenizer's files are."
+    if limit and 0 < limit < len(ids):
+        return f"has {len(ids)} tokens, and the model takes {limit}."
+    if max(ids) >= config.vocab_size:
+        return f"has the token id {max(ids)}, which the model lacks. Use its own tokenizer."
+    return None
+
+
+def require_runnable(prompts: Sequence[Sequence[int]], config: Any) -> None:
     for index, ids in enumerate(prompts):
-        if not ids:
-            raise TextError(index, "has no tokens: it is empty, or the tokenizer's files are.")
-        if limit and 0 < limit < len(ids):
-            raise TextError(index, f"has {len(ids)} tokens, and the model takes {limit}.")
-        if max(ids) >= config.vocab_size:
-            raise TextError(
-                index, f"has the token id {max(ids)}, which the model lacks. Use its own tokenizer."
-            )
+        if problem := why_not_runnable(ids, config):
+            raise InputError(f"Text {index} {problem}")

@@ -15,7 +15,6 @@ from experiments.fars.causal.subspaces import strict_bases
 from experiments.fars.design import Activations, Design, DesignError
 from experiments.fars.settings import Settings
 from experiments.method.controls import random_bases
-from experiments.method.intervene import intervene
 from experiments.method.metrics import log_probability
 from experiments.method.model import Model
 from experiments.run_folder.pieces import Keep, Piece, keep_nothing
@@ -120,10 +119,7 @@ def patch_answers(
         for answer, own in patches.items():
             tokens = list(map(questions.tokens, rows, trials[answer].iloc[chosen]))
             each = [CLEAN, *(at_marks(patch, chosen) for patch in own.values())]
-            found = intervene(
-                model, log_probability(questions.inputs(rows, tokens)), {answer: each}
-            )
-            piece[answer] = np.exp(found[answer]).T
+            piece[answer] = np.exp(log_probability(questions.inputs(rows, tokens))(model, each)).T
         return piece
 
     pieces = in_pieces(len(trials), measure, keep)

@@ -12,7 +12,7 @@ from experiments.language_models.language_model import ModelSource
 from experiments.method.model import Model
 from llm_bridge.loading.continuations import BY_TYPOGRAPHY, Joining, Lead, runs_on
 from llm_bridge.loading.models import Tokenizer
-from llm_bridge.loading.prompts import PromptFormat, TextError, require_runnable
+from llm_bridge.loading.prompts import PromptFormat, why_not_runnable
 from stats.edits import CLEAN
 from stats.inputs import Inputs, Ragged
 
@@ -70,17 +70,13 @@ class Questions:
         return ids[self.skipped[self.design.form[row]] :] or ids
 
     def inputs(self, rows: Sequence[int], answers: Ragged) -> Inputs:
-        """Each prompt is marked at its last token, and followed by its answer."""
-        prompts = [self.prompts[row] for row in rows]
-        ids = [[*prompt, *answer[:-1]] for prompt, answer in zip(prompts, answers, strict=True)]
-        try:
-            require_runnable(ids, self.source.text_config)
-        except TextError as error:
-            start = self.design.stimuli[rows[error.index]].text[:40]
-            raise DesignError(
-                f"With its answer, the text that starts {start!r} {error.problem}"
-            ) from error
-        return Inputs(ids, [[len(prompt) - 1] for prompt in prompts], answers)
+        inputs = Inputs.continuing([self.prompts[row] for row in rows], answers)
+        config = self.source.text_config
+        for row, ids in zip(rows, inputs.ids, strict=True):
+            if problem := why_not_runnable(ids, config):
+                start = self.design.stimuli[row].text[:40]
+                raise DesignError(f"With its answer, the text that starts {start!r} {problem}")
+        return inputs
 
 
 def _shared_space(answers: Ragged, tokenizer: Tokenizer) -> list[int]:

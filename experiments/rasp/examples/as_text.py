@@ -10,7 +10,7 @@ from jax_rasp.tasks.config import DataConfig
 from jax_rasp.tasks.data import fitting_rows
 from jax_rasp.tasks.task import EOS, Rows, Task
 from llm_bridge.loading.offsets import mark_texts
-from llm_bridge.loading.prompts import TextError, require_runnable
+from llm_bridge.loading.prompts import why_not_runnable
 from stats.errors import InputError
 from stats.inputs import Inputs
 
@@ -48,11 +48,9 @@ class AsText:
             for (text, ends), positions in zip(map(render, rows), marked, strict=True)
         ]
         inputs = mark_texts(self._source.tokenizer, self._examples, texts)
-        try:
-            longest = [*inputs.prefix, *max(inputs.ids, key=len)]
-            require_runnable([longest], self._source.text_config)
-        except TextError as error:
-            raise InputError(f"A prompt {error.problem} Lower the shots or test_length.") from error
+        longest = [*inputs.prefix, *max(inputs.ids, key=len)]
+        if problem := why_not_runnable(longest, self._source.text_config):
+            raise InputError(f"A prompt {problem} Lower the shots or test_length.")
         return inputs
 
     def spell(self, item: int) -> list[int]:

@@ -20,7 +20,7 @@ from experiments.tools.steer.dose import log_likelihoods, respond
 from experiments.tools.steer.options import SteerOptions
 from experiments.tools.steer.subject import Subject, find_subject
 from llm_bridge.forward.generation import continuation_text, continue_prompts, editing
-from llm_bridge.loading.prompts import TextError, require_runnable
+from llm_bridge.loading.prompts import why_not_runnable
 from stats.edits import Edit, Site
 from stats.errors import InputError
 from stats.inputs import Ragged
@@ -41,13 +41,9 @@ def _default_prompts(subject: Subject) -> list[str]:
 
 def _tokenize(subject: Subject, prompts: Sequence[str], new_tokens: int) -> list[list[int]]:
     tokens = subject.source.tokenize(prompts, subject.form)
-    try:
-        require_runnable([ids + [0] * new_tokens for ids in tokens], subject.source.text_config)
-    except TextError as error:
-        raise InputError(
-            f"With {new_tokens} new tokens, the prompt {prompts[error.index][:40]!r} "
-            f"{error.problem}"
-        ) from error
+    for prompt, ids in zip(prompts, tokens, strict=True):
+        if problem := why_not_runnable(ids + [0] * new_tokens, subject.source.text_config):
+            raise InputError(f"With {new_tokens} new tokens, the prompt {prompt[:40]!r} {problem}")
     return tokens
 
 

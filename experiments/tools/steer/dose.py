@@ -51,8 +51,7 @@ def log_likelihoods(
     subject: Subject, starts: Ragged, endings: Ragged, edits: Interventions
 ) -> Float[np.ndarray, "edit text"]:
     """The mean over each ending's tokens, with the edit at every position."""
-    ids = [[*start, *ending[:-1]] for start, ending in zip(starts, endings, strict=True)]
-    inputs = Inputs(ids, [range(len(text)) for text in ids], endings)
+    inputs = Inputs.continuing(starts, endings).marked_everywhere()
     return log_probability(inputs)(subject.source.trained(), edits) / np.diff(inputs.answer_starts)
 
 
