@@ -21,9 +21,11 @@ _GROUPS_FOR_ONE_SPLIT = 100
 _MOST_SPLITS = 8
 _FEW_NEW_TOKENS = 0.2  # of the test rows
 _READING = (Check("beats chance", "probe"), Check("falls below chance", "error"))
-_BASELINES = (
+BASELINES = (
     Check("beats an untrained model", "probe", "untrained"),
     Check("beats the words alone", "probe", "words"),
+)
+_TIES = (
     Check("an untrained model beats chance", "untrained"),
     Check("the words alone beat chance", "words"),
 )
@@ -90,6 +92,7 @@ def probe_sites(
     ]
     evidence = {name: found.accuracies[found.site] for name, found in probes.items()}
     evidence["words"] = examples.above_chance(words)
-    baselines = site_checks("baseline", _BASELINES, evidence, probes["probe"].site, examples)
+    site = probes["probe"].site
+    baselines = site_checks("baseline", BASELINES + _TIES, evidence, site, examples)
     checks = pd.concat([probes["probe"].checks(tokens, examples), baselines])
     return Findings({"sites": pd.DataFrame(rows), "site_checks": checks})

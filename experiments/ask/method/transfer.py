@@ -14,14 +14,14 @@ from jaxtyping import Bool
 from scipy.spatial.distance import cdist
 
 from experiments.ask.method.effects import LEAST_EFFECT, effect_columns, effect_of
-from experiments.ask.method.probes import reading_checks
+from experiments.ask.method.probes import BASELINES, reading_checks
 from experiments.ask.method.shifts import Place, Shifts
 from experiments.ask.method.site_checks import site_checks
 from experiments.ask.method.use import Candidate, direction_checks, use_checks
 from experiments.method.checks import ALPHA, Check
-from experiments.method.examples import FIT, NO_SPLIT, TEST, VALIDATION, Rows
+from experiments.method.examples import FIT, NO_SPLIT, TEST, VALIDATION
 from experiments.method.findings import Findings
-from experiments.method.fit import fit_subspace
+from experiments.method.fit import LabelSubspace, fit_subspace
 from experiments.method.model import BySite
 from experiments.method.pairs import OTHERS, PairedExamples
 from experiments.method.verdicts import LEAST_MARGIN, claim_p, judge_reading
@@ -36,10 +36,6 @@ RowMask = Bool[np.ndarray, " row"]
 Correct = Bool[np.ndarray, " chosen"]
 Row = dict[str, object]
 
-_BASELINES = (
-    Check("beats an untrained model", "probe", "untrained"),
-    Check("beats the words alone", "probe", "words"),
-)
 _BACKWARD = Check("move the answer the other way", "backward", smallest=LEAST_EFFECT)
 
 
@@ -65,9 +61,10 @@ def _centred(x: Matrix, examples: PairedExamples, values: Values) -> Matrix:
     return centred
 
 
-def _read(x: Matrix, fitted: PairedExamples, rows: Rows) -> _Reading:
+def _read(x: Matrix, subspace: LabelSubspace, examples: PairedExamples, split: int) -> _Reading:
     """Whether the nearest mean in the subspace is each row's own."""
-    subspace, labels = fit_subspace(x, fitted), fitted.labels[rows]
+    rows = examples.rows(split)
+    labels = examples.labels[rows]
     distances = cdist(x[rows] @ subspace.basis.T, subspace.means @ subspace.basis.T)
     is_own = subspace.labels == labels[:, None]
     own, other = (distances * is_own).sum(axis=1), np.where(is_own, np.inf, distances).min(axis=1)
@@ -76,35 +73,32 @@ def _read(x: Matrix, fitted: PairedExamples, rows: Rows) -> _Reading:
     return _Reading(correct, leads[is_own.any(axis=1)].mean())
 
 
-def _best_site(x: BySite, fitted: PairedExamples) -> Site:
-    return max(x, key=lambda site: _read(x[site], fitted, fitted.rows(VALIDATION)).lead)
-
-
 def _probe_cell(
     activations: Mapping[str, BySite],
     words: Correct,
     fitted: PairedExamples,
     tested: PairedExamples,
 ) -> Iterator[Row]:
-    chosen = {name: _best_site(x, fitted) for name, x in activations.items()}
-    found = {
-        (name, site): tested.above_chance(_read(x[site], fitted, tested.rows(TEST)).correct)
-        for name, x in activations.items()
-        for site in x
-    }
+    chosen, found = {}, {}
+    for name, by_site in activations.items():
+        leads = {}
+        for site, x in by_site.items():
+            subspace = fit_subspace(x, fitted)
+            leads[site] = _read(x, subspace, fitted, VALIDATION).lead
+            found[name, site] = tested.above_chance(_read(x, subspace, tested, TEST).correct)
+        chosen[name] = max(leads, key=leads.__getitem__)
     evidence = {name: found[name, site] for name, site in chosen.items()}
     evidence["words"] = tested.above_chance(words)
     reading = reading_checks(evidence["probe"], chosen["probe"], tested)
     above, below = reading.iloc[:1], reading.iloc[1:]
-    baselines = site_checks("baseline", _BASELINES, evidence, chosen["probe"], tested)
+    baselines = site_checks("baseline", BASELINES, evidence, chosen["probe"], tested)
     outcome: dict[str, Row] = {row.rival: {"passed": row.passed} for row in baselines.itertuples()}
     outcome["probe"] = {"passed": above["passed"].item(), "p": claim_p(above)}
     outcome["probe"]["p_reversed"] = claim_p(below)
     for (name, site), measure in found.items():
         row = {"layer": site.layer, "measure": name, **tested.accuracy_columns(measure)}
-        yield row | (
-            {"chosen": True, **outcome[name]} if site == chosen[name] else {"chosen": False}
-        )
+        is_chosen = site == chosen[name]
+        yield row | {"chosen": is_chosen} | (outcome[name] if is_chosen else {})
     row = {"layer": None, "measure": "words", **tested.accuracy_columns(evidence["words"])}
     yield row | {"chosen": True, **outcome["words"]}
 

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from experiments.method.checks import FEWEST_UNITS
-from experiments.method.examples import FIT, TEST, VALIDATION, Codes
+from experiments.method.examples import FIT, TEST, VALIDATION, Codes, Examples
 from experiments.method.pairs import NO_SOURCE, PairedExamples
 from experiments.report.wording import listed
 from experiments.tables.rows import LabelledTexts
@@ -35,10 +35,9 @@ def _given(table: pd.DataFrame, *columns: str) -> Codes:
     return joined(*(codes_of(table[name]) for name in (*columns, "text") if name in table))
 
 
-def _trial_design(labels: Codes, groups: Codes) -> PairedExamples:
+def _trial_design(labels: Codes, groups: Codes) -> Examples:
     """Its seed is fixed, so that a table has the same groups in every run."""
-    none = np.full_like(labels, NO_SOURCE)
-    return PairedExamples(labels, groups, _splits(labels, groups, 0), none, none)
+    return Examples(labels, groups, _splits(labels, groups, 0))
 
 
 def _with_enough_groups(by_word: Codes, *kept: Codes) -> Codes | None:

@@ -5,9 +5,8 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import pandas as pd
 
-from experiments.method.checks import Check, Measure, by_unit, run_check
-from experiments.method.examples import SPLIT_NAMES, Codes
-from experiments.method.pairs import PairedExamples
+from experiments.method.checks import Check, run_check
+from experiments.method.examples import SPLIT_NAMES, Codes, Examples
 from experiments.tables.splits.carriers import Carriers
 from experiments.tables.splits.links import LARGEST_SHARE, WORD
 
@@ -15,9 +14,7 @@ _LEAST_LEAK = 0.15  # in accuracy above chance
 _SLOTS = 6  # from either end of a text
 
 
-def lookup_accuracy(
-    values: Codes, design: PairedExamples, least: float = Check.smallest
-) -> float | None:
+def lookup_accuracy(values: Codes, design: Examples, least: float = Check.smallest) -> float | None:
     """The balanced accuracy of a lookup, on each split from the other two, if it beats chance."""
     rows = design.all_rows
     values, labels = values[rows], np.unique(design.labels[rows], return_inverse=True)[1]
@@ -29,11 +26,10 @@ def lookup_accuracy(
         is_best = seen == seen.max(axis=1, keepdims=True)
         right[is_new] = (is_best / is_best.sum(axis=1, keepdims=True))[values, labels][is_new]
     chance = 1 / len(counts)
-    lead = by_unit((right - chance) * chance * len(labels) / counts[labels], design.groups[rows])
+    lead = design.mean_over((right - chance) * chance * len(labels) / counts[labels], rows)
     if lead.estimate < least:
         return None
-    evidence = {"lookup": Measure(lead.values, null=0.0)}
-    found = run_check(Check("", "lookup"), evidence, seed=design.seed)
+    found = run_check(Check("", "lookup"), {"lookup": lead}, seed=design.seed)
     return chance + lead.estimate if found.passed else None
 
 
@@ -43,7 +39,7 @@ def slots(texts: pd.Series) -> Iterator[pd.Series]:
     return (words.str.get(at).astype(object).fillna("") for at in range(-_SLOTS, _SLOTS))
 
 
-def leaking(columns: Iterable[pd.Series], design: PairedExamples) -> Carriers | None:
+def leaking(columns: Iterable[pd.Series], design: Examples) -> Carriers | None:
     """The cells of the column that best predicts the label, among those with many small values.
     Unlike `find_carriers`, this also finds words that only incline to a label."""
     best, found = 0.0, None
