@@ -9,6 +9,7 @@ import pytest
 from sklearn.linear_model import LinearRegression
 from tokenizers import processors
 
+from experiments.ask.method.effects import LEAST_EFFECT
 from experiments.ask.method.site_checks import site_checks
 from experiments.ask.method.verdicts import Context, judge_places
 from experiments.ask.question import make_question, read_study_table
@@ -201,7 +202,8 @@ def checks(chance, shift=None, whole=0.5, groups=20, p=0.001, position="last"):
         margins["rival", "adjusted", None] = shift
     return pd.DataFrame(
         {"role": role, "measure": measure, "rival": rival, "value": value, "margin": value}
-        | {"low": value - half, "high": value + half, "passed": value > half}
+        | {"low": value - half, "high": value + half}
+        | {"passed": value > half and (measure != "shift" or value >= LEAST_EFFECT)}
         for (role, measure, rival), (value, half) in margins.items()
     ).assign(
         **{"check": "move the answer", "position": position, "layer": 3, "head": None, "p": p},
