@@ -128,6 +128,8 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.stem != "test_docs")
 
 
-def pytest_collection_finish():
-    """Releasing a model collects garbage, and need not look through all that was imported."""
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """Releasing a model collects garbage, and need not look through what earlier modules left."""
+    gc.collect()
     gc.freeze()

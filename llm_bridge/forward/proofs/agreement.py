@@ -19,6 +19,7 @@ from stats.inputs import Inputs
 _TOLERANCE = 2e-3  # of a patch's effect. Rounding alone gives Pythia 5e-4 in float32.
 _ROUNDING_STEPS, _ZERO_EDIT_ROUNDING_STEPS = 16, 4
 _LEAST_EFFECT = 0.5  # as a share of the logits' spread, for a patch that cannot reach them
+_LEAST_SPREAD = 1e-3  # as a share of the likeliest token's lead
 
 
 def large_patches(
@@ -44,7 +45,9 @@ def _size(change: Logits) -> torch.Tensor:
 
 def relative_error(found: Logits, truth: Logits, clean: Logits) -> float:
     """The largest error of any patch, as a share of that patch's effect."""
-    spread = (clean - clean.median(dim=2, keepdim=True).values).abs().median()
+    centred = clean - clean.median(dim=2, keepdim=True).values
+    # Where most logits tie, as in a model whose weights are set by rule, their spread is rounding.
+    spread = centred.abs().median().clamp(min=_LEAST_SPREAD * centred.max())
     effects = _size(truth - clean).clamp(min=_LEAST_EFFECT * spread + torch.finfo().tiny)
     return (_size(found - truth) / effects).max().item()
 

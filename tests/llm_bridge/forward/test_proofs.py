@@ -12,7 +12,9 @@ from llm_bridge.model import HookedModel
 from stats import InputError
 from stats.edits import CLEAN, Edit, Site
 from stats.inputs import Inputs
+from tests.as_gpt2 import as_gpt2
 from tests.llm_bridge.forward.test_sites import some_inputs
+from tests.planted import Planted
 from tests.tiny_models import ENCODERS, tiny_encoder, tiny_model
 
 PARTS = [Site(1, "attention"), Site(1, "mlp")]
@@ -167,3 +169,10 @@ def test_logits_that_overflow_are_refused_for_one_intervention_too():
     model.model.norm.weight.data[0] = torch.inf
     with pytest.raises(InputError, match="logits are not finite"):
         HookedModel(model).run(some_inputs(), [CLEAN])
+
+
+def test_rounding_does_not_cost_a_model_whose_logits_tie_its_fast_path():
+    planted = Planted(values=15, width=116)
+    hooked = HookedModel(as_gpt2(planted.settings.decoder, planted.params()))
+    hooked.run(Inputs([[16, 1, 2, 3, 4, 5, 15, 16, 3]], [[7]], [[3, 15]]), [Edit(Site(0)), CLEAN])
+    assert hooked.path.is_packed
