@@ -51,6 +51,10 @@ def _log_probabilities(logits: Logits, inputs: Inputs) -> Float[Tensor, "interve
     return logits.take_along_dim(expected, dim=2)[..., 0] - logits.logsumexp(dim=2)
 
 
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    return torch.cat(list(parts)) if len(parts) > 1 else parts[0]  # whole logits are slow to copy
+
+
 def _gather(
     batches: Iterable[tuple[list[int], Float[Tensor, "token ..."]]],
     starts: Int[np.ndarray, " text_and_end"],
@@ -62,7 +66,7 @@ def _gather(
         waiting.append(values)
         left -= len(texts)
         if not left or sum(map(torch.numel, waiting)) >= _VALUES_ON_DEVICE:
-            arrived = to_host(torch.cat(waiting))
+            arrived = to_host(_joined(waiting))
             if not found.size:
                 found = np.empty((starts[-1], *arrived.shape[1:]), arrived.dtype)
             found[np.concatenate(rows)] = arrived
@@ -181,6 +185,8 @@ class HookedModel:
 
         tails = zip(inputs.ids, tail_lengths(inputs), strict=True)
         sizes = [repeated + len(ids) + (per_call - 1) * tail for ids, tail in tails]
+        if not shares_work:  # smaller batches then spare more padding than they cost
+            sizes = [2 * size for size in sizes]
         return self._in_batches(inputs, sizes, on_batch, batched=batched, gradients=gradients)
 
     def _order(self, interventions: Sequence[Intervention]) -> Int[np.ndarray, " intervention"]:
@@ -208,18 +214,18 @@ class HookedModel:
         self,
         inputs: Inputs,
         interventions: Sequence[Intervention],
-        reduce: Callable[[Float[Tensor, "intervention vocab"]], Tensor] = lambda logits: logits,
+        reduce: Callable[[Float[Tensor, "intervention vocab"]], Tensor] | None = None,
     ) -> Float[np.ndarray, "answer ..."]:
-        """What `reduce` makes of each answer's whole logits, on the device. A text without answers
+        """Each answer's whole logits, or what `reduce` makes of them on the device. A text without answers
         gets those of its last token."""
         inputs, restore = inputs.with_an_answer(), np.argsort(self._order(interventions))
 
         def work(texts: list[int], path: Path, calls: list[list[Intervention]]) -> Tensor:
-            parts = [path(inputs.take(texts), call) for call in calls]
-            logits = torch.cat(parts) if len(parts) > 1 else parts[0]
+            logits = _joined([path(inputs.take(texts), call) for call in calls])
             if (np.diff(restore) < 0).any():
                 logits = logits[_on_device(restore, logits)]
-            return torch.stack([reduce(of_answer) for of_answer in logits.unbind(1)])
+            by_answer = logits.transpose(0, 1)
+            return torch.stack(list(map(reduce, by_answer))) if reduce else by_answer
 
         return _gather(self._intervene(inputs, interventions, work), inputs.answer_starts)
 

@@ -137,18 +137,19 @@ class Paths:
         self, inputs: Inputs, variants: Sequence[Intervention], *, fast: bool
     ) -> Logits:
         """One variant has no work to share, so its texts only run side by side. With `fast`, the
-        shortcuts are taken if they change nothing for the shortest text."""
-        (variant,), shortest = variants, [len(inputs) - 1]
-        if fast and _places(variant) not in self._takes_shortcuts:
-            text = replace(inputs.take(shortest).with_an_answer(), foils=None)
-            own = at_marks(variant, inputs.marks_of(shortest))
-            plain, found = (self._side_by_side(text, own, fast=each) for each in (False, True))
-            error = agreement.relative_error(found, plain, plain)
-            self._takes_shortcuts[_places(variant)] = error <= agreement.tolerance(
-                self._model.dtype
-            )
-        fast = fast and self._takes_shortcuts[_places(variant)]
-        return self._side_by_side(inputs, variant, fast=fast)
+        shortcuts are taken if they change nothing for the last text of the first batch."""
+        (variant,), places = variants, _places(variants[0])
+        if not fast or places in self._takes_shortcuts:
+            return self._side_by_side(inputs, variant, fast=fast and self._takes_shortcuts[places])
+        whole, last = replace(inputs.with_an_answer(), foils=None), [len(inputs) - 1]
+        found = self._side_by_side(whole, variant, fast=True)
+        own = at_marks(variant, inputs.marks_of(last))
+        plain = self._side_by_side(whole.take(last), own, fast=False)
+        error = agreement.relative_error(found[:, -plain.shape[1] :], plain, plain)
+        is_right = self._takes_shortcuts[places] = error <= agreement.tolerance(self._model.dtype)
+        if is_right and inputs.foils is None and inputs.with_an_answer() is inputs:
+            return found
+        return self._side_by_side(inputs, variant, fast=is_right)
 
     def _side_by_side(self, inputs: Inputs, variant: Intervention, *, fast: bool) -> Logits:
         layout = layouts.whole_texts(self._model, inputs)
