@@ -216,8 +216,8 @@ class HookedModel:
         interventions: Sequence[Intervention],
         reduce: Callable[[Float[Tensor, "intervention vocab"]], Tensor] | None = None,
     ) -> Float[np.ndarray, "answer ..."]:
-        """Each answer's whole logits, or what `reduce` makes of them on the device. A text without answers
-        gets those of its last token."""
+        """Each answer's whole logits, or what `reduce` makes of them on the device. A text without
+        answers gets those of its last token."""
         inputs, restore = inputs.with_an_answer(), np.argsort(self._order(interventions))
 
         def work(texts: list[int], path: Path, calls: list[list[Intervention]]) -> Tensor:
