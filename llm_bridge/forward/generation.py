@@ -1,6 +1,6 @@
 """Edit a model while it generates, through its own `generate`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -110,9 +110,9 @@ def continue_prompts(
     return [found[row] for row in range(len(prompts))]
 
 
-def continuation_text(tokenizer: Tokenizer, prompt: list[int], continuation: list[int]) -> str:
+def continuation_text(tokenizer: Tokenizer, prompt: Sequence[int], continuation: list[int]) -> str:
     """Decoded after its prompt, since some tokenizers drop the space that a text starts with."""
     before, whole, alone = tokenizer.batch_decode(
-        [prompt, prompt + continuation, continuation], skip_special_tokens=True
+        [list(prompt), [*prompt, *continuation], continuation], skip_special_tokens=True
     )
     return whole.removeprefix(before) if whole.startswith(before) else alone

@@ -35,21 +35,21 @@ class Member:
         }
 
 
-def _rows_in(target: Member, lender: Member, position: str, *, geometry: bool) -> Iterator[Row]:
-    design, matched = target.asked.design, target.matched_in(lender)
-    own, other = target.activations[position], lender.activations[position]
+def _rows_in(target: Member, fitted_in: Member, position: str, *, geometry: bool) -> Iterator[Row]:
+    design, matched = target.asked.design, target.matched_in(fitted_in)
+    own, other = target.activations[position], fitted_in.activations[position]
     rows: list[Row] = []
     if geometry:
         for site, other_site in matched.items():
             found = geometry_rows(own[site], other[other_site], design)
             rows += [{"layer": site.layer} | row for row in found]
-    if target.asked.source.width == lender.asked.source.width:
+    if target.asked.source.width == fitted_in.asked.source.width:
         rows += probe_rows(own, other, matched, design)
         if target.asked.can_swap and position != MEAN:
             model, choices = target.asked.source.trained(), target.asked.choices_at(position)
             rows += swap_rows(model, choices, own, other, matched, design)
     other_layers: dict[object, int] = {site.layer: to.layer for site, to in matched.items()}
-    names = {"run": target.name, "other_run": lender.name, "position": position}
+    names = {"run": target.name, "other_run": fitted_in.name, "position": position}
     for row in rows:
         yield names | {"part": target.part, "other_layer": other_layers[row["layer"]]} | row
 
@@ -59,9 +59,9 @@ def compare_pair(member: Member, reference: Member) -> pd.DataFrame:
     rows: list[Row] = []
     reference.activations  # noqa: B018 (read first, so that two models are never held at once)
     reference.asked.source.release()
-    for target, lender in ((member, reference), (reference, member)):
+    for target, fitted_in in ((member, reference), (reference, member)):
         for position in member.positions:
-            rows += _rows_in(target, lender, position, geometry=target is member)
+            rows += _rows_in(target, fitted_in, position, geometry=target is member)
         target.asked.source.release()
     leading = ["run", "other_run", "position", "part", "layer", "other_layer", "measure"]
     values = ["value", "low", "high", "ceiling", "floor", "angles"]
