@@ -21,7 +21,7 @@ from experiments.tools.steer.options import SteerOptions
 from experiments.tools.steer.subject import Subject, find_subject
 from llm_bridge.forward.generation import continuation_text, continue_prompts, editing
 from llm_bridge.loading.prompts import why_not_runnable
-from stats.edits import Edit, Site
+from stats.edits import CLEAN, Edit, Site
 from stats.errors import InputError
 from stats.inputs import Ragged
 from stats.subspace import random_basis
@@ -83,7 +83,7 @@ def _generate(subject: Subject, tokens: Ragged, push: Edit, options: SteerOption
             seed=options.seed,
         )
     texts = [continuation_text(tokenizer, *parts) for parts in zip(tokens, written, strict=True)]
-    surprise = -log_likelihoods(subject, tokens, written, [Edit(push.site)])[0]
+    surprise = -log_likelihoods(subject, tokens, written, [CLEAN])[0]
     return pd.DataFrame({"text": texts, "surprise": surprise})
 
 
