@@ -12,7 +12,7 @@ from jax_rasp.decoder.passes import LaidOut, Mask, Padded, compile_passes
 from jax_rasp.decoder.settings import DecoderConfig
 from jax_rasp.runtime.devices import current_device
 from jax_rasp.runtime.threads import two_at_a_time
-from stats.edits import EMBEDDING, Edit, Intervention, Site, edits_of
+from stats.edits import CLEAN, EMBEDDING, Edit, Intervention, Site, edits_of
 from stats.errors import InputError
 from stats.inputs import Inputs, Scores, Search, TextNumbers
 from stats.subspace import Basis
@@ -115,15 +115,20 @@ class FrozenDecoder:
                 yield texts, _pad(inputs, texts, (count, width))
 
     def read(
-        self, inputs: Inputs, sites: Sequence[Site]
+        self, inputs: Inputs, sites: Sequence[Site], *, under: Intervention = CLEAN
     ) -> dict[Site, Float[np.ndarray, "mark width"]]:
-        """The activations at the marks."""
+        """The activations at the marks, after the edits of `under` there and below."""
         for site in sites:
             self._require_site(site)
         shape = (inputs.mark_starts[-1], self._config.width)
         found = {site: np.empty(shape, np.float32) for site in sites}
+        edits = edits_of(under)
+        layers = tuple(edit.site.layer for edit in edits)
+        projections = self._projections(edits, inputs.mark_starts[-1])
         for texts, padded in self._batches(inputs):
-            stream = self._passes.stream(self._params, to_device(padded.ids))
+            batch, laid_out = self._lay_out(projections, inputs.marks_of(texts), padded)
+            own = [laid_out[edit] for edit in edits]
+            stream = self._passes.stream(layers, self._params, batch.ids, own)
             wanted = to_host([stream[site.layer - EMBEDDING] for site in found])
             for activations, x in zip(found.values(), wanted, strict=True):
                 activations[inputs.marks_of(texts)] = x[padded.marked]
@@ -176,7 +181,7 @@ class FrozenDecoder:
         projections = self._projections(every, inputs.mark_starts[-1])
         for texts, padded in self._batches(inputs):
             batch, laid_out = self._lay_out(projections, inputs.marks_of(texts), padded)
-            stream, calls = self._passes.stream(self._params, batch.ids), []
+            stream, calls = self._passes.stream((), self._params, batch.ids, []), []
             for edits in each_edits:
                 layers = tuple(edit.site.layer for edit in edits)
                 x = stream[min(layers, default=self.depth - 1) - EMBEDDING]

@@ -29,7 +29,7 @@ from llm_bridge.forward.sites import Sites
 from llm_bridge.forward.state import frozen, input_device, rows_per_call, to_device, to_host
 from llm_bridge.loading.models import Model, require_head, text_config
 from llm_bridge.loading.prompts import require_runnable
-from stats.edits import Edit, Intervention, Site, at_marks, edits_of
+from stats.edits import CLEAN, Edit, Intervention, Site, at_marks, edits_of
 from stats.errors import InputError, is_out_of_memory
 from stats.inputs import Inputs, Scores, Search
 from stats.subspace import Basis
@@ -140,7 +140,9 @@ class HookedModel:
         if not interventions:
             raise InputError("Give at least one intervention. An empty tuple changes nothing.")
         require_head(self.module)
-        edits = [edit for intervention in interventions for edit in edits_of(intervention)]
+        self._require_edits(inputs, [edit for each in interventions for edit in edits_of(each)])
+
+    def _require_edits(self, inputs: Inputs, edits: Sequence[Edit]) -> None:
         widths = {site: self.sites.width(site) for site in {edit.site for edit in edits}}
         self._parts.require(widths)
         for edit in edits:
@@ -289,8 +291,12 @@ class HookedModel:
         inputs: Inputs,
         sites: Sequence[Site],
         on_progress: Callable[[int], None] = lambda count: None,
+        *,
+        under: Intervention = CLEAN,
     ) -> BySite:
-        """The activations at the marks, as float32. `on_progress` is told of finished texts."""
+        """The activations at the marks as float32, after the edits of `under` there and below.
+        `on_progress` is told of finished texts."""
+        self._require_edits(inputs, edits_of(under))
         sites = list(dict.fromkeys(sites))
         self._parts.require(sites)
         is_safe = self.may_batch(inputs)
@@ -298,12 +304,14 @@ class HookedModel:
         if not is_safe:
             self.recall.forget()
         recalls = self.recall.holds(inputs)
-        can_keep = Site(self.depth - 1) in sites and not len(inputs.prefix) and not recalls
+        can_keep = Site(self.depth - 1) in sites and not (len(inputs.prefix) or recalls or under)
         is_packed = self._is_read_packed(inputs, recalls=recalls, batched=is_safe)
 
-        def read(layout: layouts.Layout) -> Float[Tensor, "mark all"]:
+        def read(layout: layouts.Layout, edits: Intervention = CLEAN) -> Float[Tensor, "mark all"]:
             with faster_kernels(self.module, self._weights) if is_safe else nullcontext():
-                found = passes.read_marks(self.module, self.sites, layout, sites, shortcut=is_safe)
+                found = passes.read_marks(
+                    self.module, self.sites, layout, sites, shortcut=is_safe, under=edits
+                )
             widths[:] = [rows.shape[1] for rows in found]
             return torch.cat(found, dim=1)
 
@@ -319,13 +327,13 @@ class HookedModel:
             return found
 
         def work(texts: list[int]) -> Tensor:
-            batch = inputs.take(texts)
+            batch, edits = inputs.take(texts), at_marks(under, inputs.marks_of(texts))
             if is_packed:
-                found = read(self._paths.packed_layout(batch, recalls=recalls))
+                found = read(self._paths.packed_layout(batch, recalls=recalls), edits)
             elif can_keep and self.recall.awaits(batch.ids):
                 found = read_and_keep(batch, layouts.whole_texts(self.module, batch))
             else:
-                found = read(layouts.whole_texts(self.module, batch))
+                found = read(layouts.whole_texts(self.module, batch), edits)
             on_progress(len(texts))
             return found
 

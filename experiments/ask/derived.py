@@ -12,8 +12,7 @@ from experiments.ask.method.transfer import judge_transfer
 from experiments.ask.method.verdicts import Context, judge_places
 from experiments.ask.report.sections import PRESENTATION
 from experiments.method.findings import Findings
-from experiments.method.verdicts import UNABLE, untested
-from experiments.method.vocabulary import USED
+from experiments.method.verdicts import UNABLE, USED, untested
 from experiments.run_folder.files import where
 from experiments.run_folder.folder import RunFolder
 from experiments.study import Study

@@ -19,13 +19,14 @@ from experiments.method.checks import (
     unit_interval,
 )
 from experiments.method.findings import Findings
-from experiments.method.verdicts import Verdict, judge
-from experiments.method.vocabulary import (
+from experiments.method.verdicts import (
     CONFOUNDED,
     INCONCLUSIVE,
     NOT_SUPPORTED,
     NOT_TESTED,
     SUPPORTED,
+    Verdict,
+    judge,
 )
 
 RULE = (

@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 from jaxtyping import Float
 
-from stats.edits import Intervention, Site
+from stats.edits import CLEAN, Intervention, Site
 from stats.inputs import Inputs, Scores, Search
 from stats.subspace import Basis
 
@@ -18,8 +18,8 @@ class Model(Protocol):
 
     depth: int
 
-    def read(self, inputs: Inputs, sites: Sequence[Site]) -> BySite:
-        """The activations at the marked positions."""
+    def read(self, inputs: Inputs, sites: Sequence[Site], *, under: Intervention = CLEAN) -> BySite:
+        """The activations at the marked positions, after the edits of `under` there and below."""
 
     def run(self, inputs: Inputs, interventions: Sequence[Intervention]) -> Scores:
         """How the answers fare under each intervention. The logits stay on the device."""

@@ -6,7 +6,22 @@ from typing import NamedTuple
 import pandas as pd
 
 from experiments.method.checks import ALPHA
-from experiments.method.vocabulary import DECODABLE, INCONCLUSIVE, NOT_DECODABLE
+
+# The words that every study gives its verdicts in. docs/method.md defines them.
+TRIVIAL = "trivial"
+NOT_DECODABLE = "not decodable"
+INCONCLUSIVE = "inconclusive"
+DECODABLE = "decodable"
+READ_OUT = "read-out only"
+CONFOUNDED = "confounded"
+USED = "decodable and used"
+REVERSED = "reversed"
+NOT_TESTED = "not tested"
+ONLY_OUTPUT = "only the output"
+SUPPORTED, NOT_SUPPORTED = "supported", "not supported"
+
+READABLE = (USED, CONFOUNDED, READ_OUT, DECODABLE)
+"""The verdicts on a variable that a probe has read."""
 
 LEAST_MARGIN = 0.05
 RISING = "rising"  # of a probe that a wider grid of penalties might improve

@@ -69,7 +69,7 @@ def _scores(logits: Float[Array, "batch seq vocab"], texts: Padded) -> tuple[Arr
 
 
 class Passes(NamedTuple):
-    """The first argument of all but `stream` names layers, and each value of it is compiled."""
+    """The first argument of each names layers, and each value of it is compiled."""
 
     stream: Callable[..., list[Residual]]
     score: Callable[..., tuple[Array, Array]]
@@ -82,10 +82,12 @@ class Passes(NamedTuple):
 def compile_passes(config: DecoderConfig) -> Passes:
     build, last = decoder_builder(config), config.depth - 1
 
-    def stream(params: PyTree, ids: Array) -> list[Residual]:
+    def stream(
+        layers: Sequence[int], params: PyTree, ids: Array, edits: Sequence[LaidOut]
+    ) -> list[Residual]:
         with float32_products():
-            forward = build(params)(ids)
-        return [forward.embedding, *forward.layers]
+            model = build(params)
+            return _edited_stream(model, EMBEDDING, model.embed(ids), layers, edits)
 
     def score(
         layers: Sequence[int], params: PyTree, x: Residual, texts: Padded, edits: Sequence[LaidOut]
@@ -111,11 +113,10 @@ def compile_passes(config: DecoderConfig) -> Passes:
         layers: Sequence[int], params: PyTree, ids: Array, edits: Sequence[LaidOut]
     ) -> tuple[Array, Array, Array]:
         with float32_products():
-            model = build(params)
-            stream = _edited_stream(model, EMBEDDING, model.embed(ids), layers, edits)
-            attention = [block.attention(x) for block, x in zip(model.blocks, stream, strict=False)]
-            logits = model.logits_from(last, stream[-1])
-        return logits[0], jnp.concatenate(stream), jnp.concatenate(attention)
+            model, found = build(params), stream(layers, params, ids, edits)
+            attention = [block.attention(x) for block, x in zip(model.blocks, found, strict=False)]
+            logits = model.logits_from(last, found[-1])
+        return logits[0], jnp.concatenate(found), jnp.concatenate(attention)
 
     def search(
         layer: int,
@@ -167,7 +168,7 @@ def compile_passes(config: DecoderConfig) -> Passes:
         return jnp.linalg.qr(_product(within, columns))[0]
 
     return Passes(
-        jax.jit(stream),
+        jax.jit(stream, static_argnums=0),
         jax.jit(score, static_argnums=0),
         jax.jit(grad, static_argnums=0),
         jax.jit(whole_pass, static_argnums=0),

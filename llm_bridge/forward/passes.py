@@ -21,7 +21,7 @@ from llm_bridge.forward.precision import in_float32
 from llm_bridge.forward.sites import Hidden, Sites
 from llm_bridge.forward.state import input_device, to_device
 from llm_bridge.loading.models import Model
-from stats.edits import Intervention, Site
+from stats.edits import CLEAN, Intervention, Site
 
 Logits = Float[Tensor, "intervention answer vocab"]
 """With foils, the last axis has only the answer and its foil."""
@@ -155,6 +155,28 @@ def _answering_in(layer: int, layout: Layout) -> Slots:
     return layout.answering[:, [*range(bisect_left(skipped, layer)), -1]]
 
 
+@contextmanager
+def _editing(
+    model: Model,
+    sites: Sites,
+    layout: Layout,
+    interventions: Sequence[Intervention],
+    *,
+    in_place: bool = False,
+) -> Iterator[None]:
+    """Inside, intervention i applies to the layout's variant i. `in_place` is for the heads, each
+    of whose edits would otherwise copy the outputs of them all."""
+    device = input_device(model)
+    with ExitStack() as undo:
+        for site, edits in edits_by_site(interventions):
+            stack = stack_edits(list(edits.values()), layout.marks.shape[2], device)
+            index = _index(layout.marks[:, list(edits)], device)
+            overwrites = in_place and site.part == "head"
+            change = partial(_edit_variants, stack, len(edits), index, overwrites)
+            undo.enter_context(sites.hook(site, change, layout.batch))
+        yield
+
+
 def edited_logits(
     model: Model,
     sites: Sites,
@@ -166,28 +188,27 @@ def edited_logits(
 ) -> Logits:
     """Intervention i applies to the layout's variant i. `shortcuts` leaves out what no wanted
     logit depends on."""
-    device, by_site = input_device(model), list(edits_by_site(interventions))
     # A backward pass needs what they overwrite, and would spread the NaN of what they leave out.
     shortcuts = shortcuts and not torch.is_grad_enabled()
     with ExitStack() as undo:
         if layout.tail_copies:  # hooked first, so that a copy is made before any edit
             undo.enter_context(_copying_tails(sites, layout.tail_copies))
-        for site, edits in by_site:
-            stack = stack_edits(list(edits.values()), layout.marks.shape[2], device)
-            index = _index(layout.marks[:, list(edits)], device)
-            # Otherwise each head's edit would copy the outputs of all the heads.
-            in_place = shortcuts and site.part == "head"
-            change = partial(_edit_variants, stack, len(edits), index, in_place)
-            undo.enter_context(sites.hook(site, change, layout.batch))
+        undo.enter_context(_editing(model, sites, layout, interventions, in_place=shortcuts))
         top = len(sites.blocks) - 1
-        if shortcuts and Site(top, "mlp") not in dict(by_site):
-            answering = _index(_answering_in(top, layout), device)
+        if shortcuts and Site(top, "mlp") not in dict(edits_by_site(interventions)):
+            answering = _index(_answering_in(top, layout), input_device(model))
             undo.enter_context(_mlp_only_at(sites.blocks[top], answering))
         return answer_logits(model, layout, skip_vocabulary=skip_vocabulary)
 
 
 def read_marks(
-    model: Model, sites: Sites, layout: Layout, wanted: Sequence[Site], *, shortcut: bool
+    model: Model,
+    sites: Sites,
+    layout: Layout,
+    wanted: Sequence[Site],
+    *,
+    shortcut: bool,
+    under: Intervention = CLEAN,
 ) -> list[Rows]:
     """The activations of each distinct site. The pass stops at the last of them."""
     device, found = input_device(model), {}
@@ -200,7 +221,7 @@ def read_marks(
         return hidden
 
     top = max(0, *(site.layer for site in wanted))
-    with ExitStack() as undo:
+    with _editing(model, sites, layout, [under]), ExitStack() as undo:
         for site in wanted:
             undo.enter_context(sites.hook(site, partial(keep, site), layout.batch))
         if shortcut and Site(top, "mlp") not in wanted:

@@ -24,8 +24,7 @@ from experiments.method.findings import Findings
 from experiments.method.fit import LabelSubspace, fit_subspace
 from experiments.method.model import BySite
 from experiments.method.pairs import OTHERS, PairedExamples
-from experiments.method.verdicts import LEAST_MARGIN, claim_p, judge_reading
-from experiments.method.vocabulary import DECODABLE, REVERSED
+from experiments.method.verdicts import DECODABLE, LEAST_MARGIN, REVERSED, claim_p, judge_reading
 from experiments.run_folder.files import where
 from experiments.tables.across import Values
 from stats.checks import Matrix

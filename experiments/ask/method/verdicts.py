@@ -11,8 +11,14 @@ from experiments.ask.method.site_checks import site_name
 from experiments.method.checks import FEWEST_UNITS
 from experiments.method.correlates import ANSWER, UNNAMED
 from experiments.method.verdicts import (
+    CONFOUNDED,
+    DECODABLE,
+    INCONCLUSIVE,
     LEAST_MARGIN,
+    READ_OUT,
     TIES,
+    TRIVIAL,
+    USED,
     Verdict,
     claim_p,
     judge,
@@ -20,14 +26,6 @@ from experiments.method.verdicts import (
     not_shown,
     times_as_many,
     untested,
-)
-from experiments.method.vocabulary import (
-    CONFOUNDED,
-    DECODABLE,
-    INCONCLUSIVE,
-    READ_OUT,
-    TRIVIAL,
-    USED,
 )
 from experiments.run_folder.files import where
 from stats.inference import holm

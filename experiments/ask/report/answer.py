@@ -10,7 +10,7 @@ from experiments.ask.method.verdicts import COMPUTED, FROM_EMBEDDING, FROM_READ_
 from experiments.ask.report.transfer import transfer_sentences
 from experiments.method.checks import Check
 from experiments.method.correlates import ANSWER
-from experiments.method.vocabulary import (
+from experiments.method.verdicts import (
     CONFOUNDED,
     DECODABLE,
     INCONCLUSIVE,

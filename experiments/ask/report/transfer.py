@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from experiments.console import with_interval
 from experiments.method.pairs import OTHERS
-from experiments.method.vocabulary import REVERSED
+from experiments.method.verdicts import REVERSED
 from experiments.report.page import Section, Tables
 from experiments.report.plotting import heat, panels
 from experiments.report.wording import listed

@@ -11,7 +11,7 @@ from experiments.fars.geometry.spelling import best_spelling
 from experiments.fars.report import views
 from experiments.fars.report.beside_paper import RHO, is_papers, under_papers_protocol
 from experiments.method.checks import FEWEST_UNITS
-from experiments.method.vocabulary import (
+from experiments.method.verdicts import (
     CONFOUNDED,
     INCONCLUSIVE,
     NOT_SUPPORTED,

@@ -6,7 +6,7 @@ import pandas as pd
 
 from experiments.console import as_text, with_interval
 from experiments.fars.causal.summary import ALL
-from experiments.method.vocabulary import NOT_TESTED
+from experiments.method.verdicts import NOT_TESTED
 from experiments.report.cells import wide, without_empty_columns
 from experiments.report.page import Tables
 from experiments.run_folder.files import where

@@ -8,7 +8,7 @@ import pandas as pd
 
 from experiments.console import note
 from experiments.method.pairs import Counterfactuals, PairSets
-from experiments.method.vocabulary import ONLY_OUTPUT
+from experiments.method.verdicts import ONLY_OUTPUT
 from experiments.rasp.examples.encoding import Encoding
 from experiments.rasp.examples.sequences import Sequences
 from experiments.rasp.plans.plan import Plan

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from experiments.method.vocabulary import NOT_TESTED
+from experiments.method.verdicts import NOT_TESTED
 from experiments.rasp.method.verdicts import COMPETENT
 from experiments.report.wording import listed, spanned
 from experiments.run_folder.files import where

@@ -5,8 +5,16 @@ from collections.abc import Mapping
 import pandas as pd
 
 from experiments.method.checks import Check
-from experiments.method.verdicts import CANNOT_DO_TASK, UNABLE, Verdict, judge
-from experiments.method.vocabulary import INCONCLUSIVE, NOT_TESTED, ONLY_OUTPUT, READ_OUT
+from experiments.method.verdicts import (
+    CANNOT_DO_TASK,
+    INCONCLUSIVE,
+    NOT_TESTED,
+    ONLY_OUTPUT,
+    READ_OUT,
+    UNABLE,
+    Verdict,
+    judge,
+)
 from experiments.rasp.method.verdicts import COMPETENT, judge_variables
 from experiments.run_folder.files import where
 

@@ -7,22 +7,20 @@ import pandas as pd
 
 from experiments.method.checks import Check
 from experiments.method.verdicts import (
+    CONFOUNDED,
     LEAST_MARGIN,
+    READ_OUT,
     RISING,
     TIES,
+    TRIVIAL,
     UNABLE,
+    USED,
     Verdict,
     judge,
     judge_reading,
     not_shown,
     times_as_many,
     untested,
-)
-from experiments.method.vocabulary import (
-    CONFOUNDED,
-    READ_OUT,
-    TRIVIAL,
-    USED,
 )
 from experiments.run_folder.files import where
 from stats.lookup import LOOKUPS, trivial_by

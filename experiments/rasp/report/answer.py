@@ -3,7 +3,7 @@ do the task?"""
 
 import pandas as pd
 
-from experiments.method.vocabulary import (
+from experiments.method.verdicts import (
     CONFOUNDED,
     DECODABLE,
     INCONCLUSIVE,

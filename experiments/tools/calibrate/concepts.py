@@ -23,7 +23,7 @@ from experiments.fars.geometry.spelling import spelling_scores
 from experiments.fars.settings import Settings
 from experiments.fars.verdicts import judge_claims
 from experiments.method.checks import Evidence
-from experiments.method.vocabulary import CONFOUNDED, NOT_TESTED, SUPPORTED
+from experiments.method.verdicts import CONFOUNDED, NOT_TESTED, SUPPORTED
 from experiments.tools.calibrate.trial import Trial
 from experiments.tools.calibrate.world import DEPTH, WIDTH, WORLDS, World
 from llm_bridge.last_token import read_last_tokens

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from experiments.method.vocabulary import NOT_TESTED, READABLE, USED
+from experiments.method.verdicts import NOT_TESTED, READABLE, USED
 from experiments.rasp.examples.sample import read_samples
 from experiments.rasp.examples.sequences import erasure_trials
 from experiments.rasp.method.subject import Subject

@@ -14,8 +14,7 @@ from experiments.ask.question import make_question, read_study_table
 from experiments.ask.reading import read_positions
 from experiments.language_models.language_model import ModelSource
 from experiments.language_models.loading import Loading
-from experiments.method.verdicts import UNABLE
-from experiments.method.vocabulary import READABLE, USED
+from experiments.method.verdicts import READABLE, UNABLE, USED
 from experiments.tools.calibrate.sentences import CASES, Case
 from experiments.tools.calibrate.trial import Trial
 from llm_bridge.loading.prompts import PLAIN

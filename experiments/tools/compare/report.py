@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from experiments.method.vocabulary import READABLE, TRIVIAL, USED
+from experiments.method.verdicts import READABLE, TRIVIAL, USED
 from experiments.report.page import Opening, Section, Tables
 from experiments.report.plotting import BLUE, GREY, NO_VALUE, curve, facets, line, name_rows, panels
 from experiments.report.presentation import Presentation

@@ -12,6 +12,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from experiments.method.pairs import Counterfactuals
+from experiments.method.together import erasing, scrub
 from experiments.rasp.method import swaps
 from experiments.rasp.method.swap_tables import Swap
 from experiments.rasp.method.use import score_erasures
@@ -70,8 +71,9 @@ def interventions():
     ]
 
 
-def by_plain_hooks(gpt2, inputs, intervention):
-    """The answers' scores, and their gradient after each edit."""
+def by_plain_hooks(gpt2, inputs, intervention, streams=None):
+    """The answers' scores, and their gradient after each edit. `streams` collects each layer's
+    activations at the marks."""
     edits, scores = edits_of(intervention), []
     nudges = [torch.zeros(MARKS, WIDTH, requires_grad=True) for _ in edits]
     for text, ids in enumerate(inputs.ids):
@@ -96,6 +98,10 @@ def by_plain_hooks(gpt2, inputs, intervention):
                 module = [gpt2.transformer.drop, *gpt2.transformer.h][edit.site.layer + 1]
                 hook = lambda _, __, out, edit=edit, nudge=nudge: change(out, edit, nudge)  # noqa: E731
                 hooks.enter_context(module.register_forward_hook(hook))
+            for layer, kept in (streams or {}).items():
+                keep = lambda _, __, out, kept=kept, at=inputs.marks[text]: kept.extend(out[0, at])  # noqa: E731
+                module = [gpt2.transformer.drop, *gpt2.transformer.h][layer + 1]
+                hooks.enter_context(module.register_forward_hook(keep))
             logs = gpt2(torch.tensor([ids])).logits[0, inputs.answering(text)].log_softmax(dim=1)
         rows = range(len(logs))
         against = logs[rows, inputs.foils[text]] if inputs.foils else 0
@@ -117,6 +123,38 @@ def test_joint_edits_and_their_gradients_match_plain_hooks(model, weights, input
             np.testing.assert_allclose(ours, theirs, atol=1e-3)
     assert len(np.unique(found.log_probability.sum(axis=1).round(2))) == len(each)
     assert (found.correct == (found.likeliest == inputs.expected)).all()
+
+
+def read_by_plain_hooks(gpt2, intervention, site):
+    streams = {site.layer: []}
+    by_plain_hooks(gpt2, INPUTS, intervention, streams)
+    return torch.stack(streams[site.layer]).detach().numpy()
+
+
+def test_activations_under_joint_edits_match_plain_hooks(model, weights):
+    gpt2, sites = as_gpt2(*weights), [Site(layer) for layer in range(EMBEDDING, model.depth)]
+    for intervention in interventions():
+        for site, x in model.read(INPUTS, sites, under=intervention).items():
+            np.testing.assert_allclose(x, read_by_plain_hooks(gpt2, intervention, site), atol=1e-3)
+
+
+def test_each_eraser_of_a_scrub_is_fitted_on_what_the_lower_ones_leave(model, weights):
+    gpt2, sites = as_gpt2(*weights), [Site(layer) for layer in range(EMBEDDING, model.depth)]
+    first = np.array([True, False, True, True, False])
+    marked = {"first": first, "second": ~first}
+
+    def fit(_, x):
+        difference = x[:1] - x[1:].mean(axis=0)
+        return Eraser.along(difference / np.linalg.norm(difference), x.mean(axis=0))
+
+    by_hand = ()
+    for site in sites:
+        x = read_by_plain_hooks(gpt2, by_hand, site)
+        by_hand += tuple(Edit.erase(site, fit("", x[at])).only_at(at) for at in marked.values())
+    edits = erasing(scrub(model, INPUTS, marked, sites, fit), marked)
+    scrubbed, clean = model.run(INPUTS, [edits, CLEAN]).log_probability
+    np.testing.assert_allclose(scrubbed, by_plain_hooks(gpt2, INPUTS, by_hand)[0], atol=1e-3)
+    assert np.abs(scrubbed - clean).max() > 0.05
 
 
 class CountingWaits(TorchFunctionMode):
