@@ -89,6 +89,7 @@ def ask(
     question = make_question(
         studied, source, how.form, chosen_parts, how.layers, smoke=smoke, joining=how.joining
     )
+    source.prove(question.fed())
     path = path_of(table)
     usual = RUNS / slug(f"{path.stem if path else 'table'}-{Path(source.name).resolve().name}")
     folder = Path(out or usual)

@@ -2,7 +2,7 @@
 
 from experiments.ask.question import Question
 from experiments.ask.reading import MARKS_A_READ, sites_for_mean
-from experiments.language_models.language_model import ModelSource
+from experiments.language_models.source import Source
 from experiments.tables.positions import MEAN
 
 _BYTES_TO_WORK = 1.5e8  # for compiling the probes and drawing the report
@@ -12,7 +12,7 @@ _TOKENS_A_PASS = 1024
 _FORWARD, _BACKWARD = 40, 16
 
 
-def bytes_needed(question: Question, source: ModelSource, *, with_weights: bool) -> float:
+def bytes_needed(question: Question, source: Source, *, with_weights: bool) -> float:
     lengths, positions = [len(ids) for ids in question.prompts], question.positions
     per_part = len(question.layers) * source.width
     # Both models' activations, and the copies that one position and part is worked on in.

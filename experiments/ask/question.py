@@ -12,11 +12,11 @@ from experiments.ask.method.choices import Choices
 from experiments.ask.method.shifts import Place
 from experiments.ask.method.use import origin_sites
 from experiments.language_models.joining import Answered
-from experiments.language_models.language_model import ModelSource
 from experiments.language_models.loading import Layers, choose_layers, evenly_spaced
+from experiments.language_models.source import Fed, Source
 from experiments.method.correlates import Rival
 from experiments.method.examples import Codes
-from experiments.method.model import BySite
+from experiments.method.model import BySite, Model
 from experiments.method.pairs import PairedExamples
 from experiments.tables.across import Across, read_across
 from experiments.tables.audit import audit_table
@@ -32,11 +32,8 @@ from experiments.tables.rivals import find_rivals
 from experiments.tables.rows import LabelledTexts, read_texts
 from experiments.tables.splits.dealing import Grouping, foil_texts, make_design, make_groups
 from experiments.tables.tokens import Prompt, tokenize_answers, tokenize_texts
-from llm_bridge.forward.sites import Sites
 from llm_bridge.loading.continuations import BY_TYPOGRAPHY, Joining
-from llm_bridge.loading.models import build_empty
 from llm_bridge.loading.prompts import PromptFormat
-from llm_bridge.model import HookedModel
 from llm_bridge.stimuli.table import TableSource
 from stats.edits import Site
 from stats.errors import InputError
@@ -82,7 +79,7 @@ class Question:
     def prompts(self) -> Ragged:
         return [prompt.ids for prompt in self.written]
 
-    def answered(self, source: ModelSource) -> Iterator[Answered]:
+    def answered(self, source: Source) -> Iterator[Answered]:
         """Each text with its answer, and with its foil."""
         if self.table.foils is None:
             return
@@ -91,7 +88,15 @@ class Question:
             mask = prompt.last if source.is_encoder else None
             yield from (Answered(prompt.lead, prompt.ids, at, mask) for at in answers if at)
 
-    def joined(self, joining: Joining, source: ModelSource) -> "Question":
+    def fed(self) -> Iterator[Fed]:
+        """All that the model will run."""
+        written = [self.choices.answers, self.choices.foils] if self.choices else []
+        for row, ids, *each in zip(
+            self.table.texts.table.index, self.prompts, *written, strict=True
+        ):
+            yield from (Fed(row, ids, tokens) for tokens in each or [()])
+
+    def joined(self, joining: Joining, source: Source) -> "Question":
         """With the answers and foils as that spells them."""
         if self.table.foils is None:
             return self
@@ -110,7 +115,7 @@ class Question:
         places = zip(self.prompts, self.positions[position], strict=True)
         return np.array([ids[at] for ids, (at,) in places])
 
-    def place(self, model: HookedModel, position: str, x: BySite) -> Place:
+    def place(self, model: Model, position: str, x: BySite) -> Place:
         """`x` has the `sites_to_read` at that position."""
         assert self.choices
         there = replace(self.choices, positions=np.concatenate(self.positions[position]))
@@ -147,7 +152,7 @@ def make_choices(
     table: pd.DataFrame,
     foil_of_row: Sequence[str],
     prompts: Sequence[Prompt],
-    source: ModelSource,
+    source: Source,
     joining: Joining,
 ) -> Choices:
     answers = tokenize_answers(table["answer"], prompts, source, "answer", joining)
@@ -163,21 +168,8 @@ def make_choices(
     return Choices(ids, answers, foils, last, masks=last if source.is_encoder else None)
 
 
-def _sites(
-    source: ModelSource, parts: Sequence[str], layers: Sequence[int]
-) -> dict[str, list[Site]]:
-    """A part that the model lacks is refused, by the shape of a model that has no weights."""
-    found, sites = Sites(build_empty(source.config)), {}
-    for part in parts:
-        for layer in layers:
-            found.width(Site(layer, part, 0 if part == "head" else None))
-        heads: Sequence[int | None] = range(found.heads) if part == "head" else [None]
-        sites[part] = [Site(layer, part, head) for layer in layers for head in heads]
-    return sites
-
-
 def _located(
-    studied: StudyTable, source: ModelSource, form: PromptFormat
+    studied: StudyTable, source: Source, form: PromptFormat
 ) -> tuple[list[Prompt], Positions, PromptFormat]:
     """A first token's activation is huge. So if a position is that token in only some texts, a
     BOS takes its place."""
@@ -194,7 +186,7 @@ def _located(
 
 def make_question(
     studied: StudyTable,
-    source: ModelSource,
+    source: Source,
     form: PromptFormat,
     parts: Sequence[str],
     layers: Layers | None,
@@ -205,7 +197,7 @@ def make_question(
     default_layers = evenly_spaced(source.depth, _SMOKE_LAYERS if smoke else _LAYERS)
     chosen = choose_layers(layers, source.depth, default_layers)
     prompts, positions, form = _located(studied, source, form)
-    sites = _sites(source, parts, chosen)
+    sites = {part: source.sites(part, chosen) for part in parts}
     if studied.across and set(parts) == {"head"}:
         raise InputError("--across takes no single heads. Add another part, such as block.")
     question = Question(studied, prompts, joining, None, positions, sites, chosen, not smoke, form)

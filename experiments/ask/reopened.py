@@ -12,8 +12,9 @@ from experiments.ask.question import make_choices
 from experiments.ask.reading import read_positions
 from experiments.ask.saved import label_codes
 from experiments.ask.stages import position_digest, token_digest
-from experiments.language_models.language_model import ModelSource, source_of_stage
+from experiments.language_models.language_model import source_of_stage
 from experiments.language_models.loading import Loading
+from experiments.language_models.source import Source
 from experiments.method.examples import SPLIT_NAMES
 from experiments.method.model import BySite
 from experiments.method.pairs import PairedExamples
@@ -80,7 +81,7 @@ class AskedRun:
         return any(name.startswith("swap-") for name in self.run.finished)
 
     @cached_property
-    def source(self) -> ModelSource:
+    def source(self) -> Source:
         if self.was_loaded and not self._model:
             raise InputError(
                 f"{self.run.path} is of a model that was loaded in Python. Name its folder with "

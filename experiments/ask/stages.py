@@ -21,7 +21,7 @@ from experiments.ask.reading import read_positions, require_like_tokens
 from experiments.ask.saved import subspace_arrays, subspace_file
 from experiments.console import note
 from experiments.language_models.joining import ensure_joining
-from experiments.language_models.language_model import ModelSource
+from experiments.language_models.source import Source
 from experiments.method.examples import SPLIT_NAMES
 from experiments.method.findings import Findings
 from experiments.method.fit import fit_subspace
@@ -32,7 +32,6 @@ from experiments.run_folder.folder import RunFolder, Stage, unique_slug
 from experiments.study import Study
 from experiments.tables.audit import words_are_right
 from experiments.tables.positions import MEAN
-from llm_bridge.loading.models import has_head
 from stats.edits import Site
 from stats.inputs import Ragged
 
@@ -49,7 +48,7 @@ def position_digest(tokens: Sequence[np.ndarray]) -> str:
 
 
 class AskStages:
-    def __init__(self, run: RunFolder, question: Question, source: ModelSource) -> None:
+    def __init__(self, run: RunFolder, question: Question, source: Source) -> None:
         self._run, self._question, self._source = run, question, source
         self._study = Study(run, {"model": source.name, "variable": question.table.texts.variable})
         self._sites = [site for of_part in question.sites.values() for site in of_part]
@@ -133,7 +132,7 @@ class AskStages:
             "depth": self._source.depth,
             "join": self._question.joining.join,
             "overruled": sorted(self._question.joining.overruled),
-            "loaded": self._source.given is not None,
+            "loaded": self._source.is_loaded,
         }
         title = "format of the prompts"
         self._study.ensure(
@@ -159,7 +158,7 @@ class AskStages:
             table, title = f"parts/{name}-behaviour", f"{title} for each {across}"
 
         def measure() -> Findings:
-            if not has_head(self._source.trained().module):
+            if not self._source.has_head:
                 return Findings()
             names = sorted(set(self._question.table.texts.table["label"]))
             found = measure_behaviour(self._source.trained(), choices, designs, names)

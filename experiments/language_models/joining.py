@@ -7,13 +7,12 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import logsumexp
 
-from experiments.language_models.language_model import ModelSource
+from experiments.language_models.source import Source
 from experiments.method.intervene import unedited
 from experiments.method.metrics import log_probability
 from experiments.run_folder.files import digest
 from experiments.run_folder.folder import RunFolder, Stage
 from llm_bridge.loading.continuations import Joining, Lead
-from llm_bridge.loading.models import has_head
 from llm_bridge.loading.prompts import why_not_runnable
 from stats.inputs import Inputs
 
@@ -37,14 +36,14 @@ class _Spellings(NamedTuple):
     other: list[int]
 
 
-def _can_score(source: ModelSource, text: Answered, tokens: list[int]) -> bool:
+def _can_score(source: Source, text: Answered, tokens: list[int]) -> bool:
     if text.mask is not None:
         return len(tokens) == 1
     return bool(tokens) and not why_not_runnable([*text.ids, *tokens], source.text_config)
 
 
 def _doubts(
-    source: ModelSource, joining: Joining, texts: Iterable[Answered]
+    source: Source, joining: Joining, texts: Iterable[Answered]
 ) -> dict[str, list[_Spellings]]:
     """For each kind of doubtful seam, some texts that the tokenizer spells in two ways."""
     by_doubt: dict[str, list[Answered]] = {}
@@ -62,7 +61,7 @@ def _doubts(
     return found
 
 
-def _prefers_other(source: ModelSource, doubt: str, spellings: Sequence[_Spellings]) -> bool:
+def _prefers_other(source: Source, doubt: str, spellings: Sequence[_Spellings]) -> bool:
     both = [(text, tokens) for text, *ways in spellings for tokens in ways]
     masks = [text.mask for text, _ in both if text.mask is not None] or None
     inputs = Inputs.continuing([text.ids for text, _ in both], [ids for _, ids in both], masks)
@@ -74,14 +73,14 @@ def _prefers_other(source: ModelSource, doubt: str, spellings: Sequence[_Spellin
 
 
 def ensure_joining(
-    run: RunFolder, source: ModelSource, joining: Joining, texts: Iterable[Answered]
+    run: RunFolder, source: Source, joining: Joining, texts: Iterable[Answered]
 ) -> Joining:
     """It is a stage, so that a finished study is reused without loading the model."""
     if not (doubts := _doubts(source, joining, texts)):
         return joining
 
     def settle() -> dict[str, list[str]]:
-        asked = doubts if has_head(source.trained().module) else {}
+        asked = doubts if source.has_head else {}
         return {"overruled": [at for at in asked if _prefers_other(source, at, asked[at])]}
 
     stage = Stage(

@@ -12,13 +12,17 @@ import torch
 from experiments.console import note
 from experiments.language_models.loading import DTYPES, Loading
 from experiments.language_models.memory import free_memory, require_memory
+from experiments.language_models.source import Source
 from experiments.run_folder.folder import RunFolder
+from llm_bridge.forward.generation import continue_prompts, editing
+from llm_bridge.forward.sites import Sites
 from llm_bridge.forward.state import input_device
 from llm_bridge.loading import models
 from llm_bridge.loading.hub import model_version
-from llm_bridge.loading.prompts import PromptFormat, why_not_runnable
 from llm_bridge.model import HookedModel
+from stats.edits import Edit, Site
 from stats.errors import InputError
+from stats.inputs import Ragged
 
 _SHARE_FOR_WEIGHTS = 0.1  # of the free memory, for copies of them that multiply faster
 
@@ -63,8 +67,8 @@ def _fingerprint(model: models.Model, tokenizer: models.Tokenizer) -> str:
     return digest.hexdigest()
 
 
-class ModelSource:
-    """Gives the trained model or its untrained control, and holds at most one that it loaded."""
+class ModelSource(Source):
+    """It holds at most one model that it loaded."""
 
     def __init__(
         self,
@@ -79,6 +83,7 @@ class ModelSource:
         self._loading, self._seed, self._encoders = loading, seed, encoders
         self._held: dict[str, HookedModel] = {}
         self.given = model if isinstance(model, Loaded) else None
+        self.is_loaded = self.given is not None
         if isinstance(model, Loaded):
             self.name = model.name
             self.device = models.choose_device(str(input_device(model.module)))
@@ -100,7 +105,6 @@ class ModelSource:
 
     @property
     def whereabouts(self) -> dict[str, str]:
-        """For a stage's details, so that `source_of_stage` works from any working folder."""
         is_folder = not self.given and Path(self._place).is_dir()
         return {"folder": str(Path(self._place).resolve())} if is_folder else {}
 
@@ -127,35 +131,30 @@ class ModelSource:
             models.require_decoder(self.given.module.config, self.name)
         return self.given.module.config
 
-    @property
-    def is_encoder(self) -> bool:
-        return models.is_encoder(self.config)
-
     @cached_property
     def tokenizer(self) -> models.Tokenizer:
         return self.given.tokenizer if self.given else models.load_tokenizer(self._place)
 
     @property
-    def text_config(self) -> Any:
-        return self.config.get_text_config(decoder=True)
+    def has_head(self) -> bool:
+        return models.has_head(self.trained().module)
 
-    @property
-    def depth(self) -> int:
-        return self.text_config.num_hidden_layers
+    def sites(self, part: str, layers: Sequence[int]) -> list[Site]:
+        """By the shape of a model that has no weights."""
+        found = Sites(models.build_empty(self.config))
+        for layer in layers:
+            found.width(Site(layer, part, 0 if part == "head" else None))
+        heads: Sequence[int | None] = range(found.heads) if part == "head" else [None]
+        return [Site(layer, part, head) for layer in layers for head in heads]
 
-    @property
-    def width(self) -> int:
-        return self.text_config.hidden_size
-
-    def tokenize(self, texts: Sequence[str], form: PromptFormat) -> list[list[int]]:
-        """Needs no weights, so a text that is too long is refused before any are loaded."""
-        config = self.text_config
-        for some in ([max(texts, key=len)], texts):  # the longest alone is quickest to refuse
-            prompts = form.encode(self.tokenizer, some)
-            for text, ids in zip(some, prompts, strict=True):
-                if problem := why_not_runnable(ids, config):
-                    raise InputError(f"The text that starts {text[:40]!r} {problem}")
-        return prompts
+    def generate(
+        self, prompts: Ragged, edit: Edit, *, new_tokens: int, temperature: float, seed: int
+    ) -> list[list[int]]:
+        model = self.trained().module
+        with editing(model, edit):
+            return continue_prompts(
+                model, prompts, new_tokens=new_tokens, temperature=temperature, seed=seed
+            )
 
     def free_memory(self) -> int:
         """In bytes, on the model's device."""
@@ -189,7 +188,6 @@ class ModelSource:
         return self._hold("trained", self._load)
 
     def untrained(self) -> HookedModel:
-        """The same architecture with random weights."""
         return self._hold("untrained", self._build)
 
     def _hold(self, kind: str, make: Callable[[], models.Model]) -> HookedModel:

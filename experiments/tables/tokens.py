@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Int
 
-from experiments.language_models.language_model import ModelSource
+from experiments.language_models.source import Source
 from llm_bridge.loading.continuations import BY_TYPOGRAPHY, Joining, Lead
 from llm_bridge.loading.prompts import PLAIN, PromptFormat, why_not_runnable
 from llm_bridge.stimuli.tidy import plain_characters, plain_spaces
@@ -43,7 +43,7 @@ class Prompt:
         return own[own > 0] if own.any() else own
 
 
-def _runnable(ids: list[int], source: ModelSource, row: int, what: str = "text") -> list[int]:
+def _runnable(ids: list[int], source: Source, row: int, what: str = "text") -> list[int]:
     if problem := why_not_runnable(ids, source.text_config):
         raise InputError(f"The {what} of row {row} {problem}")
     return ids
@@ -53,7 +53,7 @@ class LengthGuard:
     """Sees a table's texts as they are read, and refuses one that is too long for the model.
     Only each new longest text is tokenised."""
 
-    def __init__(self, source: ModelSource) -> None:
+    def __init__(self, source: Source) -> None:
         self._source, self._longest = source, _SURELY_SHORT
 
     def __call__(self, text: str, row: int) -> None:
@@ -68,7 +68,7 @@ def _spans(offsets: Sequence[tuple[int, int]], start: int) -> Int[np.ndarray, "t
     return np.where(spans[:, 1:] > spans[:, :1], spans - start, 0)
 
 
-def _for_encoder(text: str, row: int, source: ModelSource, *, has_answers: bool) -> Prompt:
+def _for_encoder(text: str, row: int, source: Source, *, has_answers: bool) -> Prompt:
     """The text keeps all of its special tokens, since the other tokens see them."""
     tokenizer = source.tokenizer
     mask = tokenizer.mask_token or ""
@@ -98,7 +98,7 @@ def _for_encoder(text: str, row: int, source: ModelSource, *, has_answers: bool)
 
 
 def tokenize_texts(
-    texts: pd.Series, source: ModelSource, form: PromptFormat, *, has_answers: bool
+    texts: pd.Series, source: Source, form: PromptFormat, *, has_answers: bool
 ) -> list[Prompt]:
     tokenizer = source.tokenizer
     if not tokenizer.is_fast:
@@ -116,7 +116,7 @@ def tokenize_texts(
 
 
 def _for_decoder(
-    texts: pd.Series, source: ModelSource, form: PromptFormat, has_answers: bool
+    texts: pd.Series, source: Source, form: PromptFormat, has_answers: bool
 ) -> list[Prompt]:
     tokenizer, given = source.tokenizer, [_PLACEHOLDER, *texts]
     sample, *leads = (
@@ -149,7 +149,7 @@ def _for_decoder(
 def tokenize_answers(
     answers: pd.Series,
     prompts: Sequence[Prompt],
-    source: ModelSource,
+    source: Source,
     what: str,
     joining: Joining = BY_TYPOGRAPHY,
 ) -> list[list[int]]:

@@ -19,7 +19,7 @@ from experiments.study import Study
 from experiments.tools.steer.dose import log_likelihoods, respond
 from experiments.tools.steer.options import SteerOptions
 from experiments.tools.steer.subject import Subject, find_subject
-from llm_bridge.forward.generation import continuation_text, continue_prompts, editing
+from llm_bridge.forward.generation import continuation_text
 from llm_bridge.loading.prompts import why_not_runnable
 from stats.edits import CLEAN, Edit, Site
 from stats.errors import InputError
@@ -73,15 +73,14 @@ def _choose_layer(subject: Subject, toward: str) -> int:
 
 def _generate(subject: Subject, tokens: Ragged, push: Edit, options: SteerOptions) -> pd.DataFrame:
     """Every push samples with the same seed. `surprise` is the plain model's, in nats a token."""
-    model, tokenizer = subject.source.trained().module, subject.source.tokenizer
-    with editing(model, push):
-        written = continue_prompts(
-            model,
-            tokens,
-            new_tokens=options.max_new_tokens,
-            temperature=options.temperature,
-            seed=options.seed,
-        )
+    tokenizer = subject.source.tokenizer
+    written = subject.source.generate(
+        tokens,
+        push,
+        new_tokens=options.max_new_tokens,
+        temperature=options.temperature,
+        seed=options.seed,
+    )
     texts = [continuation_text(tokenizer, *parts) for parts in zip(tokens, written, strict=True)]
     surprise = -log_likelihoods(subject, tokens, written, [CLEAN])[0]
     return pd.DataFrame({"text": texts, "surprise": surprise})

@@ -11,7 +11,8 @@ from experiments.ask.saved import label_codes, load_subspace
 from experiments.fars.design import PARTS
 from experiments.fars.stages import array_stages
 from experiments.fars.stages.constant_layers import constant_layers
-from experiments.language_models.language_model import ModelSource, source_of_stage
+from experiments.language_models.language_model import source_of_stage
+from experiments.language_models.source import Source
 from experiments.language_models.steering import FoundSubspace
 from experiments.method.examples import FIT
 from experiments.method.fit import fit_subspace
@@ -29,7 +30,7 @@ from stats.inputs import Ragged
 
 @dataclass(frozen=True, kw_only=True)
 class Subject:
-    source: ModelSource
+    source: Source
     form: PromptFormat
     texts: Sequence[str]
     tokens: Ragged
