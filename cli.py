@@ -168,7 +168,11 @@ command(
     TABLE has the columns text and label. With answer, and optionally foil, pair and group, use is
     tested too.""",
     argument("table", type=PATH),
-    option("--model", default="openai-community/gpt2", help=_MODEL_KINDS),
+    option(
+        "--model",
+        default="openai-community/gpt2",
+        help=f"{_MODEL_KINDS} Or the run folder of a RASP-L decoder.",
+    ),
     at(
         help="Repeatable: last, mean, changed, or a column whose cells quote a part of the text.  "
         "[default: last and, for pairs, the changed word and some tokens between]"

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from experiments.api.ask import ask as ask
     from experiments.api.result import Result as Result
     from experiments.api.result import load as load
+    from experiments.api.wrap import wrap as wrap
     from experiments.fars.loaded import study_model as study_model
     from jax_rasp.probe import probe_sweep as probe_sweep
     from stats import *  # noqa: F403
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "ask": "experiments.api.ask",
+    "wrap": "experiments.api.wrap",
     "load": "experiments.api.result",
     "Result": "experiments.api.result",
     "study_model": "experiments.fars.loaded",

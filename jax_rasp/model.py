@@ -1,6 +1,7 @@
 """A decoder with fixed weights, whose residual stream is read, edited and searched."""
 
-from collections.abc import Callable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int, PyTree
 
+from jax_rasp.decoder.model import Residual
 from jax_rasp.decoder.passes import LaidOut, Mask, Padded, compile_passes
 from jax_rasp.decoder.settings import DecoderConfig
 from jax_rasp.runtime.devices import current_device
@@ -23,6 +25,9 @@ _TEXTS_A_CALL = 16
 _SHORT_TEXTS_A_CALL = 64  # with fewer, starting a call costs more than its work
 _TEXTS_ON_AN_ACCELERATOR = 128
 _TOKENS_STEP = 64
+
+Placed = Sequence[tuple[Site, LaidOut]]
+"""An intervention's edits, in the shape of a batch."""
 
 
 def to_device(arrays: PyTree) -> PyTree:
@@ -82,28 +87,31 @@ class Pass(NamedTuple):
     attention: Float[np.ndarray, "layer head query key"]
 
 
-class FrozenDecoder:
-    """Its sites are the embedding and each block's output."""
+class FrozenModel(ABC):
+    """It lays texts and edits out in batches. A subclass has the compiled passes."""
 
-    def __init__(self, config: DecoderConfig, params: PyTree) -> None:
-        self._config, self._params = config, to_device(params)
-        self._passes = compile_passes(config)
-        self.depth = config.depth
+    def __init__(self, depth: int, width: int, positions: int) -> None:
+        self.depth, self._width, self._positions = depth, width, positions
 
-    def _require_site(self, site: Site) -> None:
-        if site.part != "block" or site.layer >= self.depth:
-            raise InputError(
-                f"This decoder has the part block in layers −1 to {self.depth - 1}, and not {site}."
-            )
+    @abstractmethod
+    def _require_site(self, site: Site) -> None: ...
+
+    @abstractmethod
+    def _activations(self, batch: Padded, edits: Placed) -> Mapping[Site, Residual]:
+        """At every site, after its edits."""
+
+    @abstractmethod
+    def _calls(
+        self, batch: Padded, interventions: Sequence[Placed], *, gradients: bool
+    ) -> list[Callable[[], Any]]:
+        """Each gives an intervention's `scores`, or a gradient for each of its edits."""
 
     def _batches(self, inputs: Inputs) -> Iterator[tuple[np.ndarray, Padded]]:
         """Some texts' numbers, and their tokens."""
         lengths = np.array([len(ids) for ids in inputs.ids])
-        if len(inputs.prefix) or lengths.max() > self._config.positions:
-            raise InputError(
-                f"This decoder takes no prefix, and up to {self._config.positions} tokens."
-            )
-        widths = np.minimum(lengths + -lengths % _LENGTH_STEP, self._config.positions)
+        if len(inputs.prefix) or lengths.max() > self._positions:
+            raise InputError(f"This decoder takes no prefix, and up to {self._positions} tokens.")
+        widths = np.minimum(lengths + -lengths % _LENGTH_STEP, self._positions)
         for width in np.unique(widths):
             members = np.flatnonzero(widths == width)
             is_many_short = width <= _LENGTH_STEP and len(members) >= 4 * _SHORT_TEXTS_A_CALL
@@ -120,23 +128,21 @@ class FrozenDecoder:
         """The activations at the marks, after the edits of `under` there and below."""
         for site in sites:
             self._require_site(site)
-        shape = (inputs.mark_starts[-1], self._config.width)
+        shape = (inputs.mark_starts[-1], self._width)
         found = {site: np.empty(shape, np.float32) for site in sites}
         edits = edits_of(under)
-        layers = tuple(edit.site.layer for edit in edits)
         projections = self._projections(edits, inputs.mark_starts[-1])
         for texts, padded in self._batches(inputs):
             batch, laid_out = self._lay_out(projections, inputs.marks_of(texts), padded)
-            own = [laid_out[edit] for edit in edits]
-            stream = self._passes.stream(layers, self._params, batch.ids, own)
-            wanted = to_host([stream[site.layer - EMBEDDING] for site in found])
+            every = self._activations(batch, [(edit.site, laid_out[edit]) for edit in edits])
+            wanted = to_host([every[site] for site in found])
             for activations, x in zip(found.values(), wanted, strict=True):
                 activations[inputs.marks_of(texts)] = x[padded.marked]
         return found
 
     def _projections(self, edits: Sequence[Edit], marks: int) -> dict[Edit, Any]:
         """Of edits that have been checked, on the device."""
-        width, matrices = self._config.width, []
+        width, matrices = self._width, []
         for edit in edits:
             self._require_site(edit.site)
             edit.require_fit(marks, width)
@@ -158,7 +164,7 @@ class FrozenDecoder:
             if each is not None and each.ndim == 2:
                 arrays[key] = _scatter(each[marks], padded.marked)
             else:
-                arrays[key] = np.zeros(self._config.width, np.float32)
+                arrays[key] = np.zeros(self._width, np.float32)
                 arrays[key] += 0 if each is None else each
         padded, arrays = to_device((padded, arrays))
         return padded, {
@@ -172,28 +178,23 @@ class FrozenDecoder:
         }
 
     def _intervene(
-        self, inputs: Inputs, interventions: Sequence[Intervention], compiled: Callable[..., Any]
+        self, inputs: Inputs, interventions: Sequence[Intervention], *, gradients: bool
     ) -> Iterator[tuple[np.ndarray, Padded, list[Any]]]:
-        """For each batch, what a compiled pass gives under each intervention. The layers below the
-        edits run once for all."""
+        """For each batch, what a compiled pass gives under each intervention."""
         each_edits = [edits_of(intervention) for intervention in interventions]
         every = [edit for edits in each_edits for edit in edits]
         projections = self._projections(every, inputs.mark_starts[-1])
         for texts, padded in self._batches(inputs):
             batch, laid_out = self._lay_out(projections, inputs.marks_of(texts), padded)
-            stream, calls = self._passes.stream((), self._params, batch.ids, []), []
-            for edits in each_edits:
-                layers = tuple(edit.site.layer for edit in edits)
-                x = stream[min(layers, default=self.depth - 1) - EMBEDDING]
-                own = [laid_out[edit] for edit in edits]
-                calls.append(partial(compiled, layers, self._params, x, batch, own))
+            placed = [[(edit.site, laid_out[edit]) for edit in edits] for edits in each_edits]
+            calls = self._calls(batch, placed, gradients=gradients)
             yield texts, padded, to_host(list(two_at_a_time(lambda call: call(), calls)))
 
     def run(self, inputs: Inputs, interventions: Sequence[Intervention]) -> Scores:
         """Score the answers under each intervention."""
         shape = (len(interventions), inputs.answer_starts[-1])
         values, likeliest = np.empty(shape, np.float32), np.empty(shape, int)
-        for texts, padded, results in self._intervene(inputs, interventions, self._passes.score):
+        for texts, padded, results in self._intervene(inputs, interventions, gradients=False):
             for table, found in zip((values, likeliest), zip(*results, strict=True), strict=True):
                 table[:, inputs.answers_of(texts)] = np.stack(found)[:, padded.answering]
         correct = likeliest == inputs.expected if inputs.foils is None else values > 0
@@ -204,27 +205,56 @@ class FrozenDecoder:
     ) -> list[list[Float[np.ndarray, "mark width"]]]:
         """For each intervention and each of its edits, the gradient of the answers' scores with
         respect to its `shift`, at each mark."""
-        shape = (inputs.mark_starts[-1], self._config.width)
+        shape = (inputs.mark_starts[-1], self._width)
         found = [[np.empty(shape, np.float32) for _ in edits_of(each)] for each in interventions]
-        for texts, padded, results in self._intervene(inputs, interventions, self._passes.grad):
+        for texts, padded, results in self._intervene(inputs, interventions, gradients=True):
             for whole, part in zip(jax.tree.leaves(found), jax.tree.leaves(results), strict=True):
                 whole[inputs.marks_of(texts)] = part[padded.marked]
         return found
 
-    def whole_pass(self, ids: Sequence[int], marks: Sequence[int], edit: Edit) -> Pass:
-        """One sequence, with `edit` applied at the positions `marks`."""
-        length = len(ids)
-        tokens = np.zeros(
-            (1, min(length + -length % _LENGTH_STEP, self._config.positions)), np.int32
-        )
+
+class FrozenDecoder(FrozenModel):
+    """One of our decoders. Its sites are the embedding and each block's output."""
+
+    def __init__(self, config: DecoderConfig, params: PyTree) -> None:
+        super().__init__(config.depth, config.width, config.positions)
+        self._params, self._passes = to_device(params), compile_passes(config)
+
+    def _require_site(self, site: Site) -> None:
+        if site.part != "block" or site.layer >= self.depth:
+            raise InputError(
+                f"This decoder has the part block in layers −1 to {self.depth - 1}, and not {site}."
+            )
+
+    def _activations(self, batch: Padded, edits: Placed) -> Mapping[Site, Residual]:
+        layers, own = tuple(site.layer for site, _ in edits), [edit for _, edit in edits]
+        stream = self._passes.stream(layers, self._params, batch.ids, own)
+        return {Site(layer): x for layer, x in enumerate(stream, EMBEDDING)}
+
+    def _calls(
+        self, batch: Padded, interventions: Sequence[Placed], *, gradients: bool
+    ) -> list[Callable[[], Any]]:
+        """The layers below the edits run once for all."""
+        compiled = self._passes.grad if gradients else self._passes.score
+        stream = self._activations(batch, [])
+        calls: list[Callable[[], Any]] = []
+        for edits in interventions:
+            layers, own = tuple(site.layer for site, _ in edits), [edit for _, edit in edits]
+            x = stream[Site(min(layers, default=self.depth - 1))]
+            calls.append(partial(compiled, layers, self._params, x, batch, own))
+        return calls
+
+    def whole_pass(self, ids: Sequence[int], marks: Sequence[int], under: Intervention) -> Pass:
+        """One sequence, which is edited at the positions `marks`."""
+        length, edits = len(ids), edits_of(under)
+        tokens = np.zeros((1, min(length + -length % _LENGTH_STEP, self._positions)), np.int32)
         tokens[0, :length] = ids
         marked = np.isin(np.arange(tokens.shape[1]), marks)[None]
         padded = Padded(tokens, marked, marked, tokens, None)
-        projections = self._projections([edit], len(marks))
+        projections = self._projections(edits, len(marks))
         batch, laid_out = self._lay_out(projections, np.argsort(marks), padded)
-        found = self._passes.whole_pass(
-            (edit.site.layer,), self._params, batch.ids, [laid_out[edit]]
-        )
+        layers, own = tuple(edit.site.layer for edit in edits), [laid_out[edit] for edit in edits]
+        found = self._passes.whole_pass(layers, self._params, batch.ids, own)
         logits, stream, attention = map(np.array, found)
         return Pass(
             logits[:length],

@@ -1,4 +1,4 @@
-"""A Hugging Face model that is read and edited at any sites and positions."""
+"""A PyTorch model that is read and edited at any sites and positions."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
@@ -16,7 +16,7 @@ from llm_bridge.forward import layouts, passes
 from llm_bridge.forward.batches import in_batches
 from llm_bridge.forward.kernels import ArrangedWeights, faster_kernels
 from llm_bridge.forward.passes import Logits
-from llm_bridge.forward.paths import Path, PathChoice, Paths, tail_lengths, variants_per_call
+from llm_bridge.forward.paths import Path, PathChoice, Paths, variants_per_call
 from llm_bridge.forward.proofs.batching import Batching
 from llm_bridge.forward.proofs.gradients import prove_gradients
 from llm_bridge.forward.proofs.structure import (
@@ -86,9 +86,11 @@ class HookedModel:
     bytes of weights in a layout that multiplies faster.
     """
 
-    def __init__(self, module: Model, *, spare_memory: float = 0) -> None:
+    def __init__(
+        self, module: Model, *, spare_memory: float = 0, sites: Sites | None = None
+    ) -> None:
         self.module = module
-        self.sites = Sites(module)
+        self.sites = sites or Sites(module)
         self.depth = len(self.sites.blocks)
         self._weights = ArrangedWeights(spare_memory)
         self._paths = Paths(module, self.sites, self._weights)
@@ -97,7 +99,8 @@ class HookedModel:
         self._batching = Batching(module, self.sites, self._weights)
         self._has_gradients = False
         self._parts = PartsProof(module, self.sites)
-        self._once(lambda: prove_blocks(module, self.sites))
+        if not self.sites.are_given:  # those are proved on a study's own texts
+            self._once(lambda: prove_blocks(module, self.sites))
         self.path: PathChoice | None = None
         """The path of the last call that had a choice."""
 
@@ -160,7 +163,8 @@ class HookedModel:
         come in the order of `_order`."""
         self._require_fit(inputs, interventions)
         order, choice = self._order(interventions), None
-        per_call = min(variants_per_call(inputs), len(interventions))
+        tails = self._paths.repeated_lengths(inputs)
+        per_call = min(variants_per_call(tails), len(interventions))
         recalls = not gradients and self.recall.holds(inputs)
         batched = len(inputs) > 1 and self.may_batch(inputs)
         # A backward pass holds all that it ran, so a prefix that each text repeats must be counted.
@@ -176,7 +180,7 @@ class HookedModel:
             choice = choice or self._paths.choose(batch, variants, recalls=recalls, among=inputs)
             self.path = choice
             # A cache is updated in place, which a backward pass cannot always follow.
-            is_plain = gradients and not choice.is_packed
+            is_plain = gradients and choice.name == Paths.copied_cache.__name__
             return self._paths.plain_hooks if is_plain else self._paths[choice]
 
         def on_batch(texts: list[int]) -> Result:
@@ -185,8 +189,8 @@ class HookedModel:
             calls = [variants[first : first + per_call] for first in range(0, len(order), per_call)]
             return work(texts, path_for(texts, variants), calls)
 
-        tails = zip(inputs.ids, tail_lengths(inputs), strict=True)
-        sizes = [repeated + len(ids) + (per_call - 1) * tail for ids, tail in tails]
+        lengths = zip(inputs.ids, tails, strict=True)
+        sizes = [repeated + len(ids) + (per_call - 1) * tail for ids, tail in lengths]
         if not shares_work:  # smaller batches then spare more padding than they cost
             sizes = [2 * size for size in sizes]
         return self._in_batches(inputs, sizes, on_batch, batched=batched, gradients=gradients)

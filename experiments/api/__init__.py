@@ -1,1 +1,1 @@
-"""What `import subspan` offers of the studies: `ask`, `load` and their result."""
+"""What `import subspan` offers of the studies: `ask`, `wrap`, `load` and their result."""

@@ -16,25 +16,38 @@ from experiments.language_models.language_model import Loaded, ModelSource
 from experiments.language_models.loading import DEFAULT_MODEL, with_revision
 from experiments.language_models.memory import require_memory
 from experiments.language_models.options import StudyOptions
+from experiments.language_models.source import Source
+from experiments.own_models.opening import open_source, require_plain_loading
+from experiments.own_models.wrapped import WrappedSource
 from experiments.run_folder.folder import RUNS, open_run, slug
 from experiments.run_folder.manifest import MANIFEST
 from experiments.tables.tokens import LengthGuard
 from jax_rasp.runtime.compiling import keep_compiled
 from jax_rasp.runtime.devices import choose_devices, using
+from llm_bridge.loading.models import is_hugging_face
 from llm_bridge.loading.prompts import PromptFormat
 from llm_bridge.stimuli.table import TableSource, comma_list, path_of
 from stats.edits import PARTS
 from stats.errors import InputError, require_choice
+from stats.wrapped import Wrapped
 
 
-def _model(model: Any, tokenizer: Any, revision: str | None, name: str | None) -> str | Loaded:
+def _source(model: Any, tokenizer: Any, name: str | None, how: StudyOptions) -> Source:
     if isinstance(model, str | PathLike):
         if tokenizer is not None:
             raise InputError("A model that is given by name brings its tokenizer. Leave that out.")
-        return with_revision([str(model)], revision)[0]
-    if tokenizer is None or not hasattr(model, "config"):
-        raise InputError("Give a model's name, or a loaded Hugging Face model and its tokenizer.")
-    return Loaded(model, tokenizer, name or model.config.name_or_path or "model")
+        (named,) = with_revision([str(model)], how.revision)
+        return open_source(named, how.loading, how.seed, encoders=True)
+    if isinstance(model, Wrapped):
+        require_plain_loading(model.name, how.loading)
+        return WrappedSource(model, tokenizer, name or model.name, how.seed)
+    if not (is_hugging_face(model) and callable(tokenizer)):
+        raise InputError(
+            "Give a model's name, or a loaded Hugging Face model and its tokenizer. Pass any other "
+            "module through subspan.wrap."
+        )
+    loaded = Loaded(model, tokenizer, name or model.config.name_or_path or "model")
+    return ModelSource(loaded, how.loading, how.seed, encoders=True)
 
 
 def _announce(question: Question) -> None:
@@ -69,8 +82,8 @@ def ask(
     """Does the model hold the table's label in a linear subspace, and does it use it?
 
     `table` is a path, a DataFrame or a list of dictionaries. `model` is a hub name, a folder, or a
-    loaded model, which comes with its `tokenizer`, is called `name`, and is left as it came. The
-    same call again reuses what is finished.
+    loaded or wrapped model. That comes with its `tokenizer`, is called `name`, and is left as it
+    came. The same call again reuses what is finished.
 
     The other arguments are the options of `subspan ask`, in docs/reference.md. `options` are
     preset, seed, layers, columns, encoding, keep, join, bos, chat_template, suffix, revision,
@@ -80,8 +93,7 @@ def ask(
     chosen_parts, positions = comma_list(parts) or ["block"], comma_list(at)
     for part in chosen_parts:
         require_choice("part", part, PARTS)
-    named = _model(model, tokenizer, how.revision, name)
-    source = ModelSource(named, how.loading, how.seed, encoders=True)
+    source = _source(model, tokenizer, name, how)
     guard, smoke = LengthGuard(source), how.preset == "smoke"
     studied = read_study_table(
         table, how.columns, positions, match, how.seed, how.encoding, across, how.keep, guard

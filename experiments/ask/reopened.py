@@ -12,12 +12,12 @@ from experiments.ask.question import make_choices
 from experiments.ask.reading import read_positions
 from experiments.ask.saved import label_codes
 from experiments.ask.stages import position_digest, token_digest
-from experiments.language_models.language_model import source_of_stage
 from experiments.language_models.loading import Loading
 from experiments.language_models.source import Source
 from experiments.method.examples import SPLIT_NAMES
 from experiments.method.model import BySite
 from experiments.method.pairs import PairedExamples
+from experiments.own_models.opening import source_of_stage
 from experiments.run_folder.files import USER_COLUMN
 from experiments.run_folder.folder import RunFolder
 from experiments.tables.positions import Positions, find_positions, quoted_ends

@@ -2,7 +2,7 @@
 
 import gc
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,7 +21,6 @@ from llm_bridge.loading import models
 from llm_bridge.loading.hub import model_version
 from llm_bridge.model import HookedModel
 from stats.edits import Edit, Site
-from stats.errors import InputError
 from stats.inputs import Ragged
 
 _SHARE_FOR_WEIGHTS = 0.1  # of the free memory, for copies of them that multiply faster
@@ -35,16 +34,6 @@ class Loaded(NamedTuple):
     name: str
 
 
-def _plain_tensors(value: Any) -> Iterator[torch.Tensor]:
-    """A quantised model's state also holds packed tensors, tuples of them, and dtypes."""
-    if isinstance(value, tuple):
-        for part in value:
-            yield from _plain_tensors(part)
-    elif isinstance(value, torch.Tensor):
-        is_packed = value.is_quantized or type(value) not in (torch.Tensor, torch.nn.Parameter)
-        yield value.dequantize() if is_packed else value
-
-
 def _fingerprint(model: models.Model, tokenizer: models.Tokenizer) -> str:
     """Changes with any weight, with the adapters in use, and with the tokenizer."""
     switches = [
@@ -56,14 +45,8 @@ def _fingerprint(model: models.Model, tokenizer: models.Tokenizer) -> str:
     ]
     words = sorted(tokenizer.get_vocab().items()), tokenizer.chat_template, tokenizer("a").input_ids
     digest = hashlib.sha256(repr((model.config.to_json_string(), switches, words)).encode())
-    for name, value in model.state_dict().items():
-        for tensor in _plain_tensors(value):
-            if tensor.is_meta:
-                raise InputError(
-                    f"{name} is offloaded. Pass the model's name and a device_map instead."
-                )
-            as_bytes = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8)
-            digest.update(as_bytes.numpy().data)
+    for weights in models.raw_weights(model):
+        digest.update(weights.data)
     return digest.hexdigest()
 
 
@@ -219,23 +202,3 @@ class ModelSource(Source):
             self._held.clear()
             gc.collect()
             torch.cuda.empty_cache()
-
-
-def source_of_stage(
-    run: RunFolder, stage: str, loading: Loading, other: str | None, *, encoders: bool = False
-) -> ModelSource:
-    """The very model that a finished stage ran, unless an `other` one is named."""
-    record = run.finished[stage]
-    name, folder = other or record["settings"]["model"], record["details"].get("folder")
-    places = [None] if other or not folder else [at for at in (folder, name) if Path(at).is_dir()]
-    for place in places:
-        source = ModelSource(name, loading, record["seed"], encoders=encoders, folder=place)
-        if other or source.version == record["inputs"]["model"]:
-            source.adopt_dtype(run, stage)
-            return source
-    if not places:
-        raise InputError(f"The model of {run.path} was in {folder}. Name its folder with --model.")
-    raise InputError(
-        f"{name} has changed since {run.path} was made, or an earlier release made that. Run its "
-        "command again."
-    )

@@ -16,6 +16,8 @@ MOST_STRENGTH = 1000
 
 
 def _editing(model: Any, edit: Edit) -> AbstractContextManager[None]:
+    if hasattr(type(model), "editing"):  # a wrapped module, or one of our decoders
+        return model.editing(edit)
     from llm_bridge.forward.generation import editing  # a result opens without PyTorch
 
     return editing(model, edit)

@@ -1,6 +1,7 @@
 """The decoder in a run folder, for use from Python. It runs no task file and takes no lock."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
@@ -40,7 +41,7 @@ def snapshot_at(run: RunFolder, settings: DecoderSettings, step: int) -> Snapsho
     return found
 
 
-def _settings_of(run: RunFolder) -> DecoderSettings:
+def settings_of(run: RunFolder) -> DecoderSettings:
     if "train" not in run.finished:
         raise InputError(
             f"{run.path} holds no trained decoder. Name the folder of one task and seed, in which "
@@ -51,13 +52,18 @@ def _settings_of(run: RunFolder) -> DecoderSettings:
     return DecoderSettings.of(trained["settings"] | untested | {"seed": trained["seed"]})
 
 
+def token_names(run: RunFolder) -> TokenNames:
+    is_named = (run.path / "tables" / "tokens.csv").is_file()
+    return TokenNames.of_table(run.table("tokens")) if is_named else TokenNames()
+
+
 class TrainedDecoder:
     """Sequences are as a program sees them: BOS is −1 and EOS is −2. In logits, those two are the
     last column and the one before, so a token indexes its own logit."""
 
     def __init__(self, path: Path, step: int | None = None) -> None:
         self._run = read_run(path)
-        settings = _settings_of(self._run)
+        settings = settings_of(self._run)
         self.steps = [0, *settings.kept_steps]
         self.step = settings.steps if step is None else whole_number(step, "step", 0)
         if self.step not in self.steps:
@@ -68,8 +74,8 @@ class TrainedDecoder:
         self.params = snapshot_at(self._run, settings, self.step).params
         self._config = settings.decoder
         self._model = FrozenDecoder(self._config, self.params)
-        is_named = (path / "tables" / "tokens.csv").is_file()
-        self._names = TokenNames.of_table(self._run.table("tokens")) if is_named else TokenNames()
+        self._names = token_names(self._run)
+        self._standing: tuple[Edit, ...] = ()
 
     def spell(self, tokens: Iterable[int]) -> str:
         """The tokens as one line of text, with their names."""
@@ -94,11 +100,24 @@ class TrainedDecoder:
 
     def _pass(self, tokens: list[int], marks: np.ndarray, edit: Edit) -> Pass:
         ids = [token % self._config.vocab_size for token in tokens]
+        if self._standing:
+            return self._model.whole_pass(ids, range(len(ids)), self._standing)
         return self._model.whole_pass(ids, marks.tolist(), edit)
+
+    @contextmanager
+    def editing(self, edit: Edit) -> Iterator[None]:
+        """Inside, `run` and `generate` have the edit at every position."""
+        self._standing = (*self._standing, edit)
+        try:
+            yield
+        finally:
+            self._standing = self._standing[:-1]
 
     def _checked(self, edit: Edit | None, marks: int) -> Edit:
         if edit is None:
             return _NO_EDIT
+        if self._standing:
+            raise InputError("Inside a subspace's steer or erase, the decoder takes no other edit.")
         if not isinstance(edit, Edit):
             raise InputError("edit must come from Edit.swap, Edit.erase or Edit.steer.")
         edit.require_fit(marks, self._config.width)

@@ -1,6 +1,6 @@
 """A table's texts and answers as tokens, and the place of each character among them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +10,7 @@ from jaxtyping import Int
 from experiments.language_models.source import Source
 from llm_bridge.loading.continuations import BY_TYPOGRAPHY, Joining, Lead
 from llm_bridge.loading.prompts import PLAIN, PromptFormat, why_not_runnable
+from llm_bridge.loading.vocabulary import Vocabulary
 from llm_bridge.stimuli.tidy import plain_characters, plain_spaces
 from stats.errors import InputError
 
@@ -49,6 +50,12 @@ def _runnable(ids: list[int], source: Source, row: int, what: str = "text") -> l
     return ids
 
 
+def _require_words(texts: Iterable[tuple[int, str]], source: Source, what: str = "text") -> None:
+    """Each comes with its row. Only a toy language has words that it cannot spell."""
+    for row, text in texts if isinstance(source.tokenizer, Vocabulary) else ():
+        source.tokenizer.ids(text, f"The {what} of row {row}")
+
+
 class LengthGuard:
     """Sees a table's texts as they are read, and refuses one that is too long for the model.
     Only each new longest text is tokenised."""
@@ -59,6 +66,7 @@ class LengthGuard:
     def __call__(self, text: str, row: int) -> None:
         if (size := len(text.encode())) > self._longest:
             self._longest, tidy = size, plain_spaces(plain_characters(text))
+            _require_words([(row, tidy)], self._source)
             if ids := self._source.tokenizer(tidy, verbose=False)["input_ids"]:
                 _runnable(ids, self._source, row)
 
@@ -110,6 +118,7 @@ def tokenize_texts(
             _for_encoder(text + form.suffix, row, source, has_answers=has_answers)
             for row, text in texts.items()
         ]
+    _require_words((texts + form.suffix).items(), source)
     starts = range(0, len(texts), _TEXTS_AT_ONCE)
     chunks = (texts.iloc[start : start + _TEXTS_AT_ONCE] for start in starts)
     return [at for some in chunks for at in _for_decoder(some, source, form, has_answers)]
@@ -122,6 +131,8 @@ def _for_decoder(
     sample, *leads = (
         form.leads(tokenizer, given) if has_answers else map(Lead, form.write(tokenizer, given))
     )
+    if isinstance(tokenizer, Vocabulary):  # even a full stop follows a space there
+        leads = [lead._replace(gap=" ") for lead in leads]
     opening = max(0, sample.text.find(_PLACEHOLDER))
     encoded = tokenizer(
         [lead.text for lead in leads],
@@ -154,6 +165,7 @@ def tokenize_answers(
     joining: Joining = BY_TYPOGRAPHY,
 ) -> list[list[int]]:
     """The tokens of each answer as they would follow its prompt. An empty answer has none."""
+    _require_words(answers.items(), source, what)
     found = []
     for (row, answer), prompt in zip(answers.items(), prompts, strict=True):
         ids = []

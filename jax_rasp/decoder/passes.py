@@ -56,7 +56,7 @@ def _edited_stream(
     return stream
 
 
-def _scores(logits: Float[Array, "batch seq vocab"], texts: Padded) -> tuple[Array, Array]:
+def scores(logits: Float[Array, "batch seq vocab"], texts: Padded) -> tuple[Array, Array]:
     """Each expected token's log-probability, less its foil's, and the token that is preferred."""
 
     def of(tokens: Any) -> Float[Array, "batch seq"]:
@@ -96,7 +96,7 @@ def compile_passes(config: DecoderConfig) -> Passes:
         with float32_products():
             model = build(params)
             x = _edited_stream(model, min(layers, default=last), x, layers, edits)[-1]
-            return _scores(model.logits_from(last, x), texts)
+            return scores(model.logits_from(last, x), texts)
 
     def grad(
         layers: Sequence[int], params: PyTree, x: Residual, texts: Padded, edits: Sequence[LaidOut]

@@ -15,7 +15,7 @@ from llm_bridge.forward.edits import apply_edits, stack_edits
 from llm_bridge.forward.proofs.structure import PartsProof
 from llm_bridge.forward.sites import Hidden, Sites
 from llm_bridge.forward.state import frozen, input_device, rows_per_call, uncompiled
-from llm_bridge.loading.models import Model, Tokenizer, require_head
+from llm_bridge.loading.models import Model, Tokenizer, is_hugging_face, require_head
 from stats.edits import Edit
 from stats.errors import InputError
 from stats.inputs import Ragged
@@ -38,8 +38,8 @@ def editing(model: Model, edit: Edit) -> Iterator[None]:
 
     No position is special, so a cache, padding and beams need no bookkeeping.
     """
-    if not hasattr(model, "config"):
-        raise InputError(f"Give a loaded Hugging Face model, not {model!r:.60}.")
+    if not is_hugging_face(model):
+        raise InputError(f"Give a loaded Hugging Face model or a wrapped one, not {model!r:.60}.")
     sites = Sites(model)
     edit.require_fit(1, sites.width(edit.site))
     ready = stack_edits([edit], 1, input_device(model))  # not again for each new token

@@ -105,9 +105,9 @@ def _layout(
     return Layout(arguments, marks, answers, contrasts, tail_copies)
 
 
-def whole_texts(model: Model, inputs: Inputs) -> Layout:
-    """One variant, with a row for each text and its prefix. It is right for any causal model."""
-    texts = [[*inputs.prefix, *ids] for ids in inputs.ids]
+def whole_texts(model: Model, inputs: Inputs, variants: int = 1) -> Layout:
+    """A row for each variant of each text, with its prefix. It is right for any causal model."""
+    texts = [[*inputs.prefix, *ids] for ids in inputs.ids] * variants
     ids = pad_right(texts, input_device(model))
     # Causal attention never sees the padding, and without a mask it takes its fused kernel.
     mask = None
@@ -118,7 +118,8 @@ def whole_texts(model: Model, inputs: Inputs) -> Layout:
     # Columns count from the end, because some wrappers put tokens of their own in front.
     start = len(inputs.prefix) - ids.shape[1]
     arguments = {"input_ids": ids, "attention_mask": mask, "use_cache": False}
-    return _layout(arguments, inputs, lambda rows, positions: (rows, start + positions))
+    firsts = len(inputs) * np.arange(variants)[:, None]
+    return _layout(arguments, inputs, lambda rows, positions: (firsts + rows, start + positions))
 
 
 def tails_after_cache(model: Model, text: Inputs, start: int, cache: Cache, count: int) -> Layout:

@@ -130,10 +130,10 @@ def answer_logits(model: Model, layout: Layout, *, skip_vocabulary: bool = False
     return logits.unflatten(0, layout.answering.shape[1:]).float()
 
 
-def _mlp_only_at(block: nn.Module, index: Index) -> AbstractContextManager[None]:
+def _mlp_only_at(sites: Sites, layer: int, index: Index) -> AbstractContextManager[None]:
     """The highest block that matters needs its MLP only at the slots that are read. The others get
     NaN, which shows in the result if the block reads them after all."""
-    mlp = getattr(block, "mlp", None)
+    mlp = None if sites.are_given else getattr(sites.blocks[layer], "mlp", None)
     if mlp is None or any(isinstance(part, nn.Conv1d) for part in mlp.modules()):
         return nullcontext()  # a convolution mixes the positions
     whole = mlp.forward
@@ -197,7 +197,7 @@ def edited_logits(
         top = len(sites.blocks) - 1
         if shortcuts and Site(top, "mlp") not in dict(edits_by_site(interventions)):
             answering = _index(_answering_in(top, layout), input_device(model))
-            undo.enter_context(_mlp_only_at(sites.blocks[top], answering))
+            undo.enter_context(_mlp_only_at(sites, top, answering))
         return answer_logits(model, layout, skip_vocabulary=skip_vocabulary)
 
 
@@ -225,7 +225,7 @@ def read_marks(
         for site in wanted:
             undo.enter_context(sites.hook(site, partial(keep, site), layout.batch))
         if shortcut and Site(top, "mlp") not in wanted:
-            undo.enter_context(_mlp_only_at(sites.blocks[top], index))
+            undo.enter_context(_mlp_only_at(sites, top, index))
         with suppress(AllRead):
             model(**layout.arguments)
     return [found[site] for site in wanted]

@@ -1,4 +1,4 @@
-"""Three paths to the logits under many interventions, and the choice of the fastest that is right.
+"""The paths to the logits under many interventions, and the choice of the fastest that is right.
 
 Each takes interventions in the order of the layers that they leave untouched. A text's *tail* runs
 from its first mark to its end. No edit changes what comes before the tail, nor the layers below it.
@@ -55,8 +55,8 @@ def tail_lengths(inputs: Inputs) -> list[int]:
     return [len(ids) - start for ids, start in zip(inputs.ids, inputs.tail_starts, strict=True)]
 
 
-def variants_per_call(inputs: Inputs) -> int:
-    return 1 + max(1, _COPIED_SLOTS // max(tail_lengths(inputs)))
+def variants_per_call(repeated_lengths: Sequence[int]) -> int:
+    return 1 + max(1, _COPIED_SLOTS // max(repeated_lengths))
 
 
 def _places(intervention: Intervention) -> Places:
@@ -133,6 +133,12 @@ class Paths:
         layers = [edit.site.last_untouched_layer for edit in edits_of(intervention)]
         return min(layers, default=len(self._sites.blocks) - 1)
 
+    def repeated_lengths(self, inputs: Inputs) -> list[int]:
+        """How many tokens of each text run again for each variant."""
+        if self._sites.are_given:
+            return [len(inputs.prefix) + len(ids) for ids in inputs.ids]
+        return tail_lengths(inputs)
+
     def whole_texts(
         self, inputs: Inputs, variants: Sequence[Intervention], *, fast: bool
     ) -> Logits:
@@ -185,6 +191,12 @@ class Paths:
     def copied_cache(self, inputs: Inputs, variants: Sequence[Intervention]) -> Logits:
         """Each text runs once up to its first mark, and its tail once for each variant."""
         return self._text_by_text(inputs, variants, self._tails_after_cache)
+
+    def stacked_rows(self, inputs: Inputs, variants: Sequence[Intervention]) -> Logits:
+        """A row for each text and variant, for a module that takes no mask and no cache."""
+        layout = layouts.whole_texts(self._model, inputs, len(variants))
+        with faster_kernels(self._model, self._weights):
+            return edited_logits(self._model, self._sites, layout, variants)
 
     def plain_hooks(self, inputs: Inputs, variants: Sequence[Intervention]) -> Logits:
         """One whole pass for each text and variant: slow, and right for every model."""
@@ -252,10 +264,13 @@ class Paths:
         With `recalls`, it is first tried with the texts' starts from `recall`. `among` has the
         texts of all the batches, since a later one may hold a longer text or tail.
         """
+        if self._sites.are_given:  # it has proved that a row does not depend on the others
+            return PathChoice(self.stacked_rows.__name__, 0.0, {})
         # Each place's last edit lies farthest from the text, where local attention goes wrong.
         checked = {_places(each): at for at, each in enumerate(variants)}.values()
         filler = [at for at in range(len(variants)) if at not in checked]
-        tried = sorted([*checked, *filler[: max(0, variants_per_call(batch) - len(checked))]])
+        room = variants_per_call(tail_lengths(batch)) - len(checked)
+        tried = sorted([*checked, *filler[: max(0, room)]])
         reach = _Reach.of(batch, [variants[at] for at in tried], recalls)
         among = among or batch
         longest = len(among.prefix) + max(map(len, among.ids))

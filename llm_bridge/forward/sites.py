@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 from llm_bridge.loading.models import Model, find_blocks, text_config
 from stats.edits import EMBEDDING, Site
 from stats.errors import InputError
+from stats.wrapped import Wrapped, first_of, with_first, with_first_argument
 
 Hidden = Float[Tensor, "batch seq width"]
 Change = Callable[[Hidden], Hidden]
@@ -61,12 +62,9 @@ def writers(block: nn.Module, part: str) -> list[nn.Module]:
 
 
 def hook_block_input(block: nn.Module, change: Change) -> RemovableHandle:
-    def hook(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        if args:
-            return (change(args[0]), *args[1:]), kwargs
-        return args, kwargs | {"hidden_states": change(kwargs["hidden_states"])}
-
-    return block.register_forward_pre_hook(hook, with_kwargs=True)
+    return block.register_forward_pre_hook(
+        lambda _, args, kwargs: with_first_argument(change, args, kwargs), with_kwargs=True
+    )
 
 
 def hook_output(
@@ -75,8 +73,7 @@ def hook_output(
     """With `batch`, the output may also be `[batch × seq, width]`, as that of OPT's MLP is."""
 
     def hook(_: nn.Module, inputs: Any, output: Any) -> Any:
-        wrapped = isinstance(output, tuple | list) and len(output) > 0
-        hidden = output[0] if wrapped else output
+        hidden = first_of(output)
         if isinstance(hidden, Tensor) and hidden.ndim == 3:
             changed = change(hidden)
         elif isinstance(hidden, Tensor) and hidden.ndim == 2 and batch:
@@ -87,7 +84,7 @@ def hook_output(
                 f"{type(module).__name__} returns {found}. Only blocks that return "
                 "[batch, seq, width], alone or first in a tuple, are supported."
             )
-        return type(output)([changed, *output[1:]]) if wrapped else changed
+        return with_first(output, changed)
 
     return module.register_forward_hook(hook, prepend=prepend)
 
@@ -130,6 +127,9 @@ def _hook_head(projection: nn.Module, change: Change, head: int, heads: int) -> 
 
 class Sites:
     """The places of one model that can be read and edited."""
+
+    are_given = False
+    """Whether the user named their modules. Nothing else is then assumed of the model's insides."""
 
     def __init__(self, model: Model) -> None:
         self.blocks = find_blocks(model)
@@ -190,3 +190,22 @@ class Sites:
             return hook_output(module, change, None)
         block = self.blocks[site.layer]
         return hook_written(block, writers(block, site.part), change, batch)
+
+
+class GivenSites(Sites):
+    """Each is the output of a module that the user named."""
+
+    are_given = True
+
+    def __init__(self, model: Model, wrapped: Wrapped) -> None:
+        self._config, self._wrapped, self._modules = text_config(model), wrapped, wrapped.modules()
+        self.blocks = nn.ModuleList(self._modules[Site(layer)] for layer in range(wrapped.depth))
+
+    def module(self, site: Site) -> nn.Module:
+        self._wrapped.require_site(site)
+        return self._modules[Site(max(site.layer, 0), site.part)]
+
+    def hook(self, site: Site, change: Change, batch: int) -> AbstractContextManager[Any]:
+        if site.part == "block":
+            return super().hook(site, change, batch)
+        return hook_output(self.module(site), change, batch)

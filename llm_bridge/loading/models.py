@@ -5,7 +5,9 @@ from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
+from jaxtyping import UInt8
 from safetensors import SafetensorError
 from torch import nn
 from transformers import (
@@ -97,6 +99,11 @@ def load_tokenizer(name: str) -> Tokenizer:
             return load_tokenizer(place.base)
         config = load_config(place.base, encoders=True) if place.base else None
         return AutoTokenizer.from_pretrained(**_source(place), config=config)
+
+
+def is_hugging_face(model: Any) -> bool:
+    """A user's own module may have a `config` too."""
+    return hasattr(getattr(model, "config", None), "get_text_config")
 
 
 def is_encoder(config: Any) -> bool:
@@ -265,6 +272,26 @@ def build_untrained(
         whole += model._no_split_modules or ()
         return dispatch_model(model, infer_auto_device_map(model, no_split_module_classes=whole))
     return model
+
+
+def _plain_tensors(value: Any) -> Iterator[torch.Tensor]:
+    """A quantised model's state also holds packed tensors, tuples of them, and dtypes."""
+    if isinstance(value, tuple):
+        for part in value:
+            yield from _plain_tensors(part)
+    elif isinstance(value, torch.Tensor):
+        is_packed = value.is_quantized or type(value) not in (torch.Tensor, torch.nn.Parameter)
+        yield value.dequantize() if is_packed else value
+
+
+def raw_weights(model: Model) -> Iterator[UInt8[np.ndarray, " byte"]]:
+    for name, value in model.state_dict().items():
+        for tensor in _plain_tensors(value):
+            if tensor.is_meta:
+                raise InputError(
+                    f"{name} is offloaded. Pass the model's name and a device_map instead."
+                )
+            yield tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
 
 
 def text_config(model: Model) -> Any:

@@ -11,12 +11,12 @@ from experiments.ask.saved import label_codes, load_subspace
 from experiments.fars.design import PARTS
 from experiments.fars.stages import array_stages
 from experiments.fars.stages.constant_layers import constant_layers
-from experiments.language_models.language_model import source_of_stage
 from experiments.language_models.source import Source
 from experiments.language_models.steering import FoundSubspace
 from experiments.method.examples import FIT
 from experiments.method.fit import fit_subspace
 from experiments.method.pairs import NO_SOURCE, PairedExamples
+from experiments.own_models.opening import source_of_stage
 from experiments.run_folder.folder import RunFolder
 from experiments.tables.positions import LAST, MEAN
 from experiments.tools.steer.options import SteerOptions

@@ -77,6 +77,8 @@ def prove_gradients(model: Model, sites: Sites, inputs: Inputs) -> None:
             "outside."
         )
     ids: Sequence[int] = max(inputs.ids, key=len)[-_TOKENS:]
+    if sites.are_given:  # a user's module may take texts of only one length
+        ids = min(inputs.ids, key=len)
     text = Inputs([ids], [range(len(ids))], [[0]])
     with torch.no_grad():
         layout = layouts.whole_texts(model, text)

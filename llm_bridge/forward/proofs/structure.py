@@ -1,10 +1,11 @@
 """What a model proves before it is studied: its blocks carry the stream, edits act, and its parts
 add up. One that fails is refused by name."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -45,6 +46,18 @@ def require_finite_logits(model: Model, are_finite: bool) -> None:
         raise InputError(f"The logits are not finite in {model.dtype}. Use the dtype float32.")
 
 
+def require_order(name: str, ran: Sequence[Site], sites: Collection[Site]) -> None:
+    """Each site must run once, and each layer's parts before its block. `ran` has them as they
+    returned."""
+    for site in sites:
+        if (count := ran.count(site)) != 1:
+            how = f"runs {site} {count} times" if count else f"never calls {site}"
+            raise InputError(f"{name} {how}. Each must run once in a pass.")
+    for first, second in pairwise(ran):
+        if (first.layer, first.part == "block") > (second.layer, second.part == "block"):
+            raise InputError(f"{name} runs {first} before {second}. They must run in their order.")
+
+
 def _keep(kept: list[Hidden], factor: float, hidden: Hidden) -> Hidden:
     """Scales the activations, and keeps the result. A copy, since some blocks add in place."""
     hidden = hidden * factor
@@ -66,11 +79,19 @@ def _negated_blocks(
     """Each block's input, and its output, in a pass that negates every output."""
     inputs: list[Hidden] = []
     outputs: list[Hidden] = []
+    ran: list[Site] = []
+    blocks = [Site(layer) for layer in range(len(sites.blocks))]
+
+    def negate(site: Site, hidden: Hidden) -> Hidden:
+        ran.append(site)
+        return _keep(outputs, -1, hidden)
+
     with ExitStack() as undo:
-        for layer, block in enumerate(sites.blocks):
+        for site, block in zip(blocks, sites.blocks, strict=True):
             undo.enter_context(hook_block_input(block, partial(_keep, inputs, 1)))
-            undo.enter_context(sites.hook(Site(layer), partial(_keep, outputs, -1), 1))
+            undo.enter_context(sites.hook(site, partial(negate, site), 1))
         _run_blocks(model, sites, ids)
+    require_order(type(model).__name__, ran, blocks)
     return inputs, outputs
 
 
@@ -79,10 +100,6 @@ def prove_blocks(model: Model, sites: Sites) -> None:
     next one must take it. A soft prompt may come before them. Call this inside `frozen`."""
     inputs, outputs = _negated_blocks(model, sites, _IDS)
     name = type(sites.blocks[0]).__name__
-    if len(outputs) != len(sites.blocks):
-        raise InputError(
-            f"{type(model).__name__} does not run each {name} once, so its layers have no numbers."
-        )
     for hidden in outputs:
         if len(hidden) != 1 or hidden.shape[1] < len(_IDS):
             raise InputError(
@@ -182,7 +199,8 @@ class PartsProof:
         rounding = _ROUNDING_STEPS * torch.finfo(self._model.dtype).eps
         for site in wanted:
             width = self._sites.width(site)
-            if site.part == "block" or (site.layer, site.part) in self._proved:
+            is_proved = self._sites.are_given or (site.layer, site.part) in self._proved
+            if site.part == "block" or is_proved:
                 continue
             block, name = self._watched()[site.layer], type(self._sites.blocks[site.layer]).__name__
             if site.part == "head" and block.heads != [self._sites.heads * width]:

@@ -1,0 +1,53 @@
+"""One of our decoders under study, from its run folder. It is wrapped as any Flax module is."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from experiments.language_models.source import Fed
+from experiments.own_models.wrapped import WrappedSource
+from experiments.rasp.trained import settings_of, snapshot_at, token_names
+from experiments.run_folder.folder import read_run
+from jax_rasp.decoder.train import decoder_builder
+from jax_rasp.wrapped import WrappedFlax
+from llm_bridge.loading.vocabulary import Vocabulary
+from llm_bridge.wrapped import plain_config
+from stats.wrapped import Shape
+
+
+class DecoderSource(WrappedSource):
+    """Its control is its weights before training."""
+
+    is_loaded = False
+
+    def __init__(self, name: str, folder: Path) -> None:
+        run = read_run(folder)
+        settings, names = settings_of(run), token_names(run)
+        self._folder, self._decoder = folder, settings.decoder
+        build, items = decoder_builder(self._decoder), range(self._decoder.vocab_size - 2)
+        net, start = (build(snapshot_at(run, settings, at).params) for at in (settings.steps, 0))
+        parts: dict[str, Any] = {
+            "block": net.blocks,
+            "attention": [block.attention_out for block in net.blocks],
+            "mlp": [block.mlp_out for block in net.blocks],
+        }
+        words = [*(str(names.spell(item)) for item in items), "EOS", "BOS"]
+        tokenizer = Vocabulary(words, {str(item): item for item in items})
+        super().__init__(WrappedFlax(net, parts, start), tokenizer, name, settings.seed)
+        self._shape = Shape(self._decoder.width, self._decoder.positions)
+        self._witness = self._decoder
+
+    @cached_property
+    def config(self) -> Any:
+        positions, end = self._decoder.positions, self._decoder.vocab_size - 2
+        return plain_config(
+            self._decoder.depth, max_position_embeddings=positions, eos_token_id=end
+        )
+
+    @property
+    def whereabouts(self) -> dict[str, str]:
+        return {"folder": str(self._folder.resolve())}
+
+    def prove(self, texts: Iterable[Fed]) -> None:
+        """Its structure is ours, and its limits are known."""
