@@ -17,6 +17,7 @@ PROMPT = "bos='tokenizer', chat_template=False, suffix=''"
 # As they are called. A default is checked where one is written, and `...` stands for any.
 CALLS = {
     "subspan:ask": "table, model=..., tokenizer=None, *, at=None, parts='block', name=None",
+    "subspan:wrap": "net, *, blocks, attention=None, mlp=None, untrained=None",
     "subspan:load": "path",
     "subspan:Result.subspace": "self, *, at='last', layer, part='block', head=None",
     "subspan:Result.decoder": "self, step=None",

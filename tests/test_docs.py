@@ -7,6 +7,7 @@ test_ground_truth.py.
 
 import json
 import re
+import runpy
 import shutil
 from contextlib import chdir
 from pathlib import Path
@@ -23,6 +24,7 @@ from tests.manual import DOCS, PAGES, ROOT, SCALE, TUTORIAL, blocks, commands
 from tests.tiny_models import save_adapter, save_tiny, tiny_encoder, tiny_tokenizer
 
 _COMMIT = "0" * 40
+OWN_MODEL, OWN_SCRIPT = DOCS / "own-model.md", ("python", "docs/examples/own_model.py")
 _DEMO = re.findall(r"^\t\$\(BIN\)/(subspan .*)$", (ROOT / "Makefile").read_text(), re.M)
 # These lead up to this very test.
 _SETUP = (
@@ -47,7 +49,7 @@ def lines_of(page):
 
 # A dictionary keeps the order, and a later line may need the run folder of an earlier one.
 SHOWN = list({line: 0 for page in PAGES if page != TUTORIAL for line in lines_of(page)})
-LINES = [line for line in SHOWN if line[0] != "srun" and line[1] not in ("sweep", "calibrate")]
+LINES = [line for line in SHOWN if line[0] == "subspan" and line[1] not in ("sweep", "calibrate")]
 
 
 def smaller(name, *arguments):
@@ -61,6 +63,8 @@ def smaller(name, *arguments):
         small += ["--device=cpu"]
     elif name == "bench":  # gpu-check runs all the other rows
         small += ["--only=learned"]
+    elif "runs/count" in arguments:  # it has one layer
+        small = ["--preset=smoke", "--at=last"]
     elif name == "steer":
         small = ["--max-new-tokens=2"]
     elif name == "rasp-compile":
@@ -116,7 +120,8 @@ def in_workspace(workspace, monkeypatch, without_figures):
 
 @pytest.mark.parametrize("line", LINES, ids=" ".join)
 def test_every_command_runs(line, in_workspace):
-    assert line[0] == "subspan"
+    if line[1] == "ask" and "runs/count" in line and not Path("runs/count").exists():
+        succeed(*smaller("rasp-train", "count"))
     printed = succeed(*smaller(*line[1:])).out
     assert printed
     assert all(Path(path).is_file() for path in re.findall(r"^Report: (.*)$", printed, re.M))
@@ -143,6 +148,15 @@ def test_every_python_example_prints_what_it_says(page, in_workspace, capsys):
     assert capsys.readouterr().out.splitlines() == expected != []
 
 
+def test_the_script_trains_a_model_that_uses_its_variable(tmp_path, without_figures):
+    script = ROOT / OWN_SCRIPT[1]
+    assert blocks(OWN_MODEL, "py")[0] in script.read_text("utf-8")
+    with chdir(tmp_path):
+        result = runpy.run_path(str(script))["result"]
+    assert "decodable and used" in set(result.verdicts["verdict"])
+    assert result.answer[0] in OWN_MODEL.read_text("utf-8")
+
+
 def test_the_notebook_runs(in_workspace):
     cells = json.loads((DOCS / "examples" / "ask.ipynb").read_text(encoding="utf-8"))["cells"]
     program = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
@@ -155,7 +169,7 @@ def test_the_notebook_runs(in_workspace):
 
 def test_no_command_or_example_escapes_these_tests():
     assert {line[1] for line in SHOWN if line[0] == "subspan"} == set(cli.subspan.commands)
-    elsewhere = {*map(tuple, commands(SCALE)[:2]), ("subspan", "calibrate")}
+    elsewhere = {*map(tuple, commands(SCALE)[:2]), ("subspan", "calibrate"), OWN_SCRIPT}
     assert set(SHOWN) - set(LINES) == elsewhere
     fences = {
         (page, kind)
@@ -163,7 +177,7 @@ def test_no_command_or_example_escapes_these_tests():
         for kind in re.findall(r"^```(\w+)", page.read_text("utf-8"), re.M)
     }
     others = {fence for fence in fences if fence[1] not in ("sh", "python", "text")}
-    assert others == {(TUTORIAL, "py"), (SCALE, "toml")}
+    assert others == {(TUTORIAL, "py"), (OWN_MODEL, "py"), (SCALE, "toml")}
 
 
 def test_every_link_to_a_file_leads_somewhere():

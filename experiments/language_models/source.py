@@ -23,6 +23,11 @@ class Fed(NamedTuple):
     prompt: Sequence[int]
     written: Sequence[int] = ()
 
+    @property
+    def ids(self) -> list[int]:
+        """What the model is given."""
+        return [*self.prompt, *self.written[:-1]]
+
 
 class Source(ABC):
     """Gives the trained model or its untrained control."""

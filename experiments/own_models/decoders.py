@@ -9,11 +9,12 @@ from experiments.language_models.source import Fed
 from experiments.own_models.wrapped import WrappedSource
 from experiments.rasp.trained import settings_of, snapshot_at, token_names
 from experiments.run_folder.folder import read_run
+from jax_rasp.decoder.model import Decoder
 from jax_rasp.decoder.train import decoder_builder
 from jax_rasp.wrapped import WrappedFlax
 from llm_bridge.loading.vocabulary import Vocabulary
 from llm_bridge.wrapped import plain_config
-from stats.wrapped import Shape
+from stats.wrapped import Shape, Wrapped
 
 
 class DecoderSource(WrappedSource):
@@ -22,11 +23,10 @@ class DecoderSource(WrappedSource):
     is_loaded = False
 
     def __init__(self, name: str, folder: Path) -> None:
-        run = read_run(folder)
-        settings, names = settings_of(run), token_names(run)
-        self._folder, self._decoder = folder, settings.decoder
-        build, items = decoder_builder(self._decoder), range(self._decoder.vocab_size - 2)
-        net, start = (build(snapshot_at(run, settings, at).params) for at in (settings.steps, 0))
+        self._run = read_run(folder)
+        self._settings, names = settings_of(self._run), token_names(self._run)
+        self._decoder, items = self._settings.decoder, range(self._settings.decoder.vocab_size - 2)
+        net = self._at_step(self._settings.steps)
         parts: dict[str, Any] = {
             "block": net.blocks,
             "attention": [block.attention_out for block in net.blocks],
@@ -34,9 +34,16 @@ class DecoderSource(WrappedSource):
         }
         words = [*(str(names.spell(item)) for item in items), "EOS", "BOS"]
         tokenizer = Vocabulary(words, {str(item): item for item in items})
-        super().__init__(WrappedFlax(net, parts, start), tokenizer, name, settings.seed)
+        super().__init__(WrappedFlax(net, parts), tokenizer, name, self._settings.seed)
         self._shape = Shape(self._decoder.width, self._decoder.positions)
-        self._witness = self._decoder
+        self._witness = self._decoder, self._seed
+
+    def _at_step(self, step: int) -> Decoder:
+        return decoder_builder(self._decoder)(snapshot_at(self._run, self._settings, step).params)
+
+    @cached_property
+    def _control(self) -> Wrapped:
+        return self._module.around(self._at_step(0))
 
     @cached_property
     def config(self) -> Any:
@@ -47,7 +54,8 @@ class DecoderSource(WrappedSource):
 
     @property
     def whereabouts(self) -> dict[str, str]:
-        return {"folder": str(self._folder.resolve())}
+        return {"folder": str(self._run.path.resolve())}
 
     def prove(self, texts: Iterable[Fed]) -> None:
-        """Its structure is ours, and its limits are known."""
+        """Its structure is ours, and its limits are known. This only spares it needless padding."""
+        self._shape = self._shape._replace(longest=max(len(text.ids) for text in texts))

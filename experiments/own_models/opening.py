@@ -11,7 +11,7 @@ from stats.errors import InputError
 
 
 def require_plain_loading(name: str, loading: Loading) -> None:
-    if loading.dtype != "auto" or loading.device_map or loading.device not in ("auto", "cpu"):
+    if (loading.device, loading.dtype, loading.device_map) != ("auto", "auto", None):
         raise InputError(f"{name} runs as it is. Leave out --device, --dtype and --device-map.")
 
 

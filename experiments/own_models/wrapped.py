@@ -57,10 +57,6 @@ def _explained(failure: str, advice: str = "") -> Iterator[None]:
         raise InputError(f"{failure} {cause.rstrip('.')}. {advice}".strip()) from error
 
 
-def _fed_ids(text: Fed) -> list[int]:
-    return [*text.prompt, *text.written[:-1]]
-
-
 class WrappedSource(Source):
     """The module stays where it is, beside its untrained control."""
 
@@ -104,7 +100,7 @@ class WrappedSource(Source):
         return [Site(layer, part) for layer in layers]
 
     def _require_runs(self, text: Fed, length: int) -> None:
-        ids = _fed_ids(text)
+        ids = text.ids
         failure = (
             f"{self.name} cannot run row {text.row}, which has {len(ids)} tokens with ids up to "
             f"{max(ids)}."
@@ -114,10 +110,10 @@ class WrappedSource(Source):
 
     def prove(self, texts: Iterable[Fed]) -> None:
         texts = list(texts)
-        longest = max(texts, key=lambda text: len(_fed_ids(text)))
-        highest = max(texts, key=lambda text: max(_fed_ids(text)))
+        longest = max(texts, key=lambda text: len(text.ids))
+        highest = max(texts, key=lambda text: max(text.ids))
         shortest = min(texts, key=lambda text: len(text.prompt))._replace(written=())
-        ids, tokens = _fed_ids(longest), sorted({at for text in texts for at in _fed_ids(text)})
+        ids, tokens = longest.ids, sorted({at for text in texts for at in text.ids})
         for text, length in ((longest, len(ids)), (highest, len(ids)), (shortest, 0)):
             self._require_runs(text, length)
         other = [tokens[-1] if token != tokens[-1] else tokens[0] for token in ids]

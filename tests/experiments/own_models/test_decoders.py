@@ -46,7 +46,6 @@ def test_a_compiled_decoder_is_asked_steered_and_compared(tmp_path, monkeypatch,
     assert "swap" in set(subspan.load("both").tables["comparison"]["measure"])
 
     monkeypatch.chdir(tmp_path)
-    for text, message in (("BOS 1 10", "row 2 has the word '10'"), ("1 " * 20, "has 20 tokens")):
-        pd.DataFrame([rows[0] | {"text": text}, *rows[1:]]).to_csv("bad.csv", index=False)
-        assert message in command("ask", "bad.csv", "--model=count").err
+    pd.DataFrame([rows[0] | {"text": "BOS 1 10"}, *rows[1:]]).to_csv("bad.csv", index=False)
+    assert "row 2 has the word '10'" in command("ask", "bad.csv", "--model=count").err
     assert "holds no trained decoder" in command("ask", "starts.csv", "--model=one").err

@@ -96,7 +96,7 @@ def test_the_control_has_fresh_weights_by_the_seed_and_the_same_buffers(gpt2):
     assert one.h[0].attn.visible.equal(net.h[0].attn.visible)
     assert proved(wrapped(net, untrained=one))._control.net is one
     flax = Flax(gpt2)
-    fresh = proved(wrapped(flax))._control.net
+    fresh = WrappedSource(wrapped(flax), WORDS, "net", 0)._control.net
     assert np.std(fresh.places[...]) == pytest.approx(0.02, rel=0.2)
     assert np.array_equal(flax.places[...], net.places.detach())
 

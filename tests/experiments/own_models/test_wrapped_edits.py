@@ -1,7 +1,6 @@
 """A user's module in either framework, against plain hooks on a GPT-2 with the same weights."""
 
 from contextlib import ExitStack
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -87,17 +86,15 @@ def by_plain_hooks(gpt2, inputs, intervention):
                 hook = lambda _, __, out, site=site, text=text: change(out, site, text)  # noqa: E731
                 hooks.enter_context(module_at(gpt2, site).register_forward_hook(hook))
             logs = gpt2(torch.tensor([ids])).logits[0, inputs.answering(text)].log_softmax(dim=1)
-        rows = range(len(logs))
-        against = logs[rows, inputs.foils[text]] if inputs.foils else 0
-        scores.append(logs[rows, inputs.answers[text]] - against)
+        scores.append(logs[range(len(logs)), inputs.answers[text]])
     scores = torch.cat(scores)
     slopes = torch.autograd.grad(scores.sum(), nudges) if edits else ()
     return scores.detach(), slopes, {site: torch.cat(rows) for site, rows in read.items()}
 
 
-@pytest.mark.parametrize("foils", [None, [[0, 3], [2], [1]]], ids=["answers", "foils"])
-def test_edits_reads_and_gradients_match_plain_hooks(model, gpt2, foils):
-    inputs, each = replace(INPUTS, foils=foils), interventions()
+def test_edits_reads_and_gradients_match_plain_hooks(model, gpt2):
+    """`ask` on the same modules tests them with foils."""
+    inputs, each = INPUTS, interventions()
     found, gradients = model.run(inputs, each), model.grad(inputs, each)
     for number, intervention in enumerate(each):
         scores, slopes, activations = by_plain_hooks(gpt2, inputs, intervention)
