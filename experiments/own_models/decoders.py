@@ -32,7 +32,8 @@ class DecoderSource(WrappedSource):
             "attention": [block.attention_out for block in net.blocks],
             "mlp": [block.mlp_out for block in net.blocks],
         }
-        words = [*(str(names.spell(item)) for item in items), "EOS", "BOS"]
+        named = {item: name for item, name in names.by_id.items() if name.split() == [name]}
+        words = [*(named.get(item, str(item)) for item in items), "EOS", "BOS"]
         tokenizer = Vocabulary(words, {str(item): item for item in items})
         super().__init__(WrappedFlax(net, parts), tokenizer, name, self._settings.seed)
         self._shape = Shape(self._decoder.width, self._decoder.positions)
