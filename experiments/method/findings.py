@@ -22,11 +22,11 @@ class Findings:
     details: dict[str, Any] = field(default_factory=dict)
     """For the record of the stage in the manifest."""
 
-    def add(self, other: "Findings") -> None:
-        """Take in more findings. Tables of one name are stacked."""
+    def add(self, other: "Findings", **columns: object) -> None:
+        """Take in more findings, with these columns. Tables of one name are stacked."""
         for name, table in other.tables.items():
             earlier = [self.tables[name]] if name in self.tables else []
-            self.tables[name] = pd.concat([*earlier, table], ignore_index=True)
+            self.tables[name] = pd.concat([*earlier, table.assign(**columns)], ignore_index=True)
         self.evidence |= other.evidence
         self.arrays |= other.arrays
 

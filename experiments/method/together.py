@@ -1,16 +1,26 @@
 """Edits at several sites in one pass, for a variable that is held many times or fetched again."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import combinations_with_replacement
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Bool
 
 from experiments.method.model import Model
+from experiments.method.verdicts import DECODABLE, LEAST_MARGIN, Verdict
 from stats.checks import Matrix
 from stats.edits import Edit, Site
 from stats.erasure import Eraser
+from stats.inference import Interval
 from stats.inputs import Inputs
+
+_SPAN_ENDS = 5
+SHARE_FOR_A_SPAN = 0.95
+# Of a reversal of the model's choices. At 0.5 it can no longer choose, so this is half the way.
+_MOST_HARM = 0.25
+TOGETHER, NOT_NEEDED = "together", "not_needed"  # the causes of the verdicts that they decide
 
 Marked = Mapping[str, Bool[np.ndarray, " mark"]]
 """For each position, which of some texts' marks belong to it."""
@@ -44,3 +54,64 @@ def scrub(
         x = model.read(inputs, [site], under=erasing(erasures, marked))[site]
         erasures += [Erasure(site, at, fit(at, x[marks])) for at, marks in marked.items()]
     return erasures
+
+
+def spans(sites: Sequence[Site], fewest: int) -> list[Sequence[Site]]:
+    """Runs of at least so many neighbours among the sites, between a few evenly spaced ends."""
+    ends = np.unique(np.linspace(0, len(sites) - 1, _SPAN_ENDS).round().astype(int))
+    runs = [sites[first : last + 1] for first, last in combinations_with_replacement(ends, 2)]
+    return [run for run in runs if len(run) >= fewest]
+
+
+def smallest_set(
+    sets: Sequence[Sequence[Site]], effects: Sequence[float], wanted: float
+) -> Sequence[Site]:
+    """Among those with the `wanted` effect. If none has it, the strongest."""
+    enough = [at for at, effect in enumerate(effects) if effect >= min(wanted, max(effects))]
+    return sets[min(enough, key=lambda at: (len(sets[at]), -effects[at]))]
+
+
+def site_list(sites: Sequence[Site]) -> str:
+    """
+    >>> site_list([Site(3), Site(4)]), site_list([Site(8, "head", 10), Site(7, "head", 9)])
+    ('3 4', '8.10 7.9')
+    """
+    return " ".join(str(at.layer) if at.head is None else f"{at.layer}.{at.head}" for at in sites)
+
+
+def sites_in_words(listed: str) -> str:
+    """
+    >>> sites_in_words("3"), sites_in_words("2 3 4"), sites_in_words("8.6 7.9")
+    ('layer 3', 'layers 2 to 4', 'heads 8.6 and 7.9')
+    """
+    *most, last = listed.split()
+    noun = "head" if "." in last else "layer"
+    if not most:
+        return f"{noun} {last}"
+    if noun == "layer" and 2 <= len(most) == int(last) - int(most[0]):
+        return f"layers {most[0]} to {last}"
+    return f"{noun}s {', '.join(most)} and {last}"
+
+
+def together_table(
+    position: str, sites: Sequence[Site], measures: Mapping[str, Interval]
+) -> pd.DataFrame:
+    """The rows of together.csv for one set of sites."""
+    where = {"position": position, "part": sites[0].part, "sites": site_list(sites)}
+    return pd.DataFrame(
+        where | {"measure": name, "value": found.estimate, "low": found.low, "high": found.high}
+        for name, found in measures.items()
+    )
+
+
+def judge_need(harm: pd.Series, beyond_shuffled: pd.Series, where: str = "") -> Verdict | None:
+    """A test of equivalence, from two checks of an erasure at every layer. Its intervals must rule
+    out that it hurts more than shuffled labels do, and that it leaves too little for that to show.
+    """
+    if not (harm["high"] < _MOST_HARM and beyond_shuffled["high"] < LEAST_MARGIN):
+        return None
+    erased = f"erasing it from {sites_in_words(harm['sites'])}{where}"
+    why = f"{erased} does {beyond_shuffled['margin']:z.2f} more harm than under shuffled labels"
+    return Verdict(
+        DECODABLE, NOT_NEEDED, f"not needed: {why}, and at most {beyond_shuffled['high']:z.2f}"
+    )

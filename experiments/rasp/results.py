@@ -16,7 +16,7 @@ from experiments.rasp.show_program import program_tables
 from experiments.study import Study
 from jax_rasp.tasks import TASKS
 
-_INTERVENTIONS = {"erase", "interchange"}
+_INTERVENTIONS = ("erase", "interchange")
 
 
 def task_source(plan: Plan) -> str:
@@ -42,7 +42,7 @@ class Results(Study):
 
     def possible(self, steps: Sequence[str]) -> list[str]:
         """Erasures and swaps show nothing in a model that cannot do its task."""
-        if self.exact_match() >= COMPETENT or _INTERVENTIONS.isdisjoint(steps):
+        if self.exact_match() >= COMPETENT or set(steps).isdisjoint(_INTERVENTIONS):
             return list(steps)
         note(f"  {self.inability()}, so nothing is erased or swapped.")
         return [name for name in steps if name not in _INTERVENTIONS]
@@ -58,7 +58,8 @@ class Results(Study):
             derived |= program_tables(plan)
         if "probes" in (tables := self.run.tables(leaving_out=self.run.outdated)):
             derived["verdicts"] = judge_study(tables, self.exact_match())
-        return Findings(derived)
+        current = [name for name in _INTERVENTIONS if name not in self.run.outdated]
+        return Findings(derived | {"together": self.run.joined(current, "-together")})
 
     def report(self, plan: Plan) -> None:
         also = repr((plan.source, plan.names, plan.hashes))

@@ -33,6 +33,7 @@ _TEXT_COLUMNS = (
     "program",
     "of",
     "layers",
+    "sites",
     "source",
     "target",
     "pair",

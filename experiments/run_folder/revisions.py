@@ -1,6 +1,6 @@
 """The revision of each stage's method. Raise one when a correction changes the stage's result."""
 
-_OF_PROGRAMS = {"probe": 3, "erase": 2, "interchange": 2}
+_OF_PROGRAMS = {"probe": 3, "erase": 3, "interchange": 3}
 
 REVISIONS: dict[str, dict[str, int]] = {
     "ask": {"examples": 3, "steer": 1},
@@ -8,7 +8,7 @@ REVISIONS: dict[str, dict[str, int]] = {
     "prompted task": {"prompt": 1} | _OF_PROGRAMS,
     "model": {"analyze": 1, "plan": 4, "steer": 1},
     "comparison": {"compare": 2},
-    "calibration": {"rasp": 2, "ask": 2, "fars": 2},
+    "calibration": {"rasp": 3, "ask": 3, "fars": 2},
 }
 """By the kind of folder, and the first word of the stage's name. Any other stage has revision 0.
 A stage that runs again takes all that need it along, so raising the first of them is enough."""

@@ -1,5 +1,6 @@
 """What a program writes on one input when an intermediate takes its values from another."""
 
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -10,8 +11,10 @@ from jax_rasp.tasks.data import is_scored
 from jax_rasp.tasks.regions import Regions, in_regions, one_of_each_row
 from jax_rasp.tasks.task import Rows, lengths_of
 from jax_rasp.tasks.tracing import trace_rows
+from stats.errors import InputError
 
 _CANDIDATES = 8  # for each pair that is wanted
+_SHUFFLES = 8
 
 Mask = Bool[np.ndarray, "pair seq"]
 Numbers = Int[np.ndarray, " pair"]
@@ -67,6 +70,20 @@ def _candidates(
 def writable(rows: Rows, expected: Rows, items: int) -> Mask:
     """The output positions where the program's value is a token, which a model could write."""
     return is_scored(rows) & ((expected == EOS) | np.isin(expected, range(items)))
+
+
+def times_changed(
+    program: Program, name: str, rows: Rows, regions: Regions, rng: np.random.Generator
+) -> Int[np.ndarray, "batch seq"]:
+    """How many of a few shuffles of the values of `name` change the program's output."""
+    intact, marked = trace_rows(program, rows), in_regions(rows, regions)
+    times = np.zeros(rows.shape, int)
+    for _ in range(_SHUFFLES):
+        values = intact.intermediates[name].copy()
+        values[marked] = rng.permutation(values[marked])
+        with suppress(InputError):  # a program may fail on values that never go together
+            times += trace_rows(program, rows, {name: (marked, values)}).output != intact.output
+    return times
 
 
 def draw_pairs(

@@ -1,6 +1,7 @@
 """A program's swaps become the method's pairs: what a model that runs it should write."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from itertools import product
 
 import numpy as np
@@ -9,14 +10,15 @@ import pandas as pd
 from experiments.console import note
 from experiments.method.pairs import Counterfactuals, PairSets
 from experiments.method.verdicts import ONLY_OUTPUT
-from experiments.rasp.examples.encoding import Encoding
-from experiments.rasp.examples.sequences import Sequences
+from experiments.rasp.examples.encoding import Encoding, with_outputs
+from experiments.rasp.examples.sample import Dependents
+from experiments.rasp.examples.sequences import Sequences, familiar_rows
 from experiments.rasp.plans.plan import Plan
 from jax_rasp.probe import fitted_rows
 from jax_rasp.tasks import pairs as program_pairs
 from jax_rasp.tasks.corruptions import corrupt
 from jax_rasp.tasks.data import is_scored
-from jax_rasp.tasks.regions import INPUT, LATER_OUTPUT, Regions, place_name
+from jax_rasp.tasks.regions import INPUT, LATER_OUTPUT, Regions, marks_in, place_name
 from jax_rasp.tasks.task import EOS, Rows, lengths_of
 from stats.errors import InputError
 from stats.inputs import Inputs
@@ -144,6 +146,21 @@ def swap_pairs(
         details = {"aligned": aligned, "note": remark, "positions": place_name(regions)}
         summary.append({"variable": name} | counts | details)
     return sets, pd.DataFrame(summary)
+
+
+def dependent_outputs(plan: Plan, encoding: Encoding, name: str, regions: Regions) -> Dependents:
+    """Of unseen sequences of the training lengths."""
+    rows, rng = familiar_rows(plan), np.random.default_rng(plan.settings.seed)
+    is_output, spell = is_scored(rows), cache(encoding.spell)
+    times = program_pairs.times_changed(plan.task.program, name, rows, regions, rng)[is_output]
+    sizes = [len(spell(item)) for item in np.roll(rows, -1, axis=1)[is_output].tolist()]
+    outputs = np.arange(len(sizes))
+    return Dependents(
+        with_outputs(encoding, rows, marks_in(rows, regions)),
+        outcomes=np.repeat(outputs, sizes),
+        scored=np.repeat(outputs, times),
+        texts=np.repeat(is_output.nonzero()[0], times),
+    )
 
 
 def corrupted_texts(

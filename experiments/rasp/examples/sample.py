@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from experiments.method.checks import Measure, by_unit
 from experiments.method.correlates import decorrelated
@@ -33,6 +33,8 @@ class Sample(Examples):
     inputs: Inputs
     marks: Codes
     """Which of the inputs' marks each row is."""
+    at_place: Bool[np.ndarray, " mark"]
+    """The marks at these positions. The fit has a row for only some of them."""
     others: Mapping[str, Codes]
     """The other variables, and what is known without a model, by their names in a sentence."""
     positions: pd.DataFrame
@@ -116,3 +118,15 @@ class UseTrials(NamedTuple):
     validation: Trials
     test: Trials
     longer: Trials | None
+
+
+class Dependents(NamedTuple):
+    """Texts, and those of their outputs that the program says depend on a variable."""
+
+    inputs: Inputs
+    """They are marked at the variable's place."""
+    outcomes: Int[np.ndarray, " answer"]
+    """Which output each token belongs to."""
+    scored: Int[np.ndarray, " dependent"]
+    """An output occurs here as often as a shuffle of the variable changed it."""
+    texts: Int[np.ndarray, " dependent"]

@@ -108,11 +108,25 @@ class Sampler:
             place=place_name(regions),
             inputs=self._inputs,
             marks=np.flatnonzero(here[self._marked])[kept],
+            at_place=here[self._marked],
             others=others,
             positions=pd.DataFrame(positions),
             guesses=baseline_guesses(name, known, tokens),
             shuffled=shuffled,
         )
+
+
+def _erased_lengths(plan: Plan) -> list[int]:
+    data = plan.settings.data
+    return spread(lengths_up_to(plan.task, data, data.test_length), plan.sizes.erase_lengths)
+
+
+def familiar_rows(plan: Plan) -> Rows:
+    """Unseen sequences of the training lengths, about as many as an erasure is tested on."""
+    task, data = plan.task, plan.settings.data
+    short = lengths_up_to(task, data, data.train_length)
+    each = max(2, -(-plan.sizes.erase_samples * len(_erased_lengths(plan)) // len(short)))
+    return unseen_set(task, data, dict.fromkeys(short, slice(each)))
 
 
 def erasure_trials(
@@ -127,16 +141,13 @@ def erasure_trials(
         everywhere = with_outputs(encoding, rows).marked_everywhere()
         return Trials(inputs | {EVERYWHERE: everywhere}, lengths_of(rows))
 
-    lengths = spread(lengths_up_to(task, data, data.test_length), plan.sizes.erase_lengths)
-    spaced = unseen_set(task, data, dict.fromkeys(lengths, slice(0, 2 * count, 2)))
+    spaced = unseen_set(task, data, dict.fromkeys(_erased_lengths(plan), slice(0, 2 * count, 2)))
     if len(spaced) < 2:
         raise InputError(
             f"{task.name} has too few unseen sequences to test an erasure. "
             "Raise erase_samples, test_samples or test_length."
         )
-    short = lengths_up_to(task, data, data.train_length)
-    each = max(2, -(-count * len(lengths) // len(short)))
-    familiar = unseen_set(task, data, dict.fromkeys(short, slice(each)))
+    familiar = familiar_rows(plan)
     chooses = np.arange(len(familiar)) % 3 == 1
     longer = spaced[lengths_of(spaced) > data.train_length]
     return trials(spaced), UseTrials(

@@ -12,7 +12,7 @@ from experiments.method.findings import Findings
 from experiments.method.intervene import unedited
 from experiments.method.metrics import all_correct
 from experiments.method.model import Models
-from experiments.rasp.examples.counterfactuals import corrupted_texts, swap_pairs
+from experiments.rasp.examples.counterfactuals import corrupted_texts, dependent_outputs, swap_pairs
 from experiments.rasp.examples.encoding import AsIds, Encoding, with_outputs
 from experiments.rasp.examples.sample import Sample
 from experiments.rasp.examples.sequences import (
@@ -25,6 +25,7 @@ from experiments.rasp.examples.sequences import (
 from experiments.rasp.method.budget import Budget
 from experiments.rasp.method.erasure import erase_variables
 from experiments.rasp.method.probes import probe_variables
+from experiments.rasp.method.scrubbing import scrub_variable
 from experiments.rasp.method.swaps import swap_variables
 from experiments.rasp.plans.plan import Plan
 from jax_rasp.decoder.settings import DecoderSettings
@@ -106,6 +107,10 @@ class Subject:
         splits = self.plan.sizes.probe_splits
         return probe_variables(self.models, self.samples, at_outputs, self.layers, splits)
 
+    def scrub(self, name: str) -> Findings:
+        dependents = dependent_outputs(self.plan, self.encoding, name, self.regions[name])
+        return scrub_variable(self.models.trained(), self.samples[name], dependents)
+
     def erase(self, probes: Mapping[str, Basis]) -> Findings:
         trials, use_trials = erasure_trials(self.plan, self.encoding, set(self.regions.values()))
         findings = erase_variables(
@@ -119,6 +124,10 @@ class Subject:
             seed=self.plan.settings.seed,
         )
         findings.tables["erasure"]["train_length"] = self.plan.settings.data.train_length
+        with progress("Erasing every layer", len(self.samples)) as advance:
+            for name in self.samples:
+                findings.add(self.scrub(name), variable=name)
+                advance(status=name)
         return findings
 
     def corruptions(self) -> pd.DataFrame:

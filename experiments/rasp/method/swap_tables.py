@@ -87,8 +87,9 @@ def _chosen(table: pd.DataFrame) -> dict[str, int]:
     return chosen | {"best": _best_row(table.loc[candidates])}
 
 
-def _halfway(control: Measure) -> Measure:
-    """From a control's score to a perfect one."""
+def halfway(*controls: Measure) -> Measure:
+    """From the best control's score to a perfect one."""
+    control = max(controls, key=attrgetter("estimate"))
     assert control.sizes is not None
     return replace(control, values=(control.values + control.sizes / control.sizes.mean()) / 2)
 
@@ -100,7 +101,7 @@ def _readable(searched: Searched, swap: Swap) -> Evidence:
         return {}
     (scores,) = probe(searched.x[:, column : column + 1] @ searched.bases[swap].T, sample).scores
     majority = sample.accuracy(sample.score(sample.guesses["majority"]))
-    return {"readable": sample.accuracy(scores), "halfway_readable": _halfway(majority)}
+    return {"readable": sample.accuracy(scores), "halfway_readable": halfway(majority)}
 
 
 def _checks(
@@ -114,8 +115,7 @@ def _checks(
     for name, swap in swaps.items():
         correct = searched.agreement[swap]["test"][:, test.changed].mean(axis=0)
         evidence[name] = by_unit(correct, test.units[test.changed])
-    controls = [evidence[name] for name in CONTROLS]
-    evidence["halfway"] = _halfway(max(controls, key=attrgetter("estimate")))
+    evidence["halfway"] = halfway(*(evidence[name] for name in CONTROLS))
     if not read_out:
         evidence |= _readable(searched, swaps["best"])
     checks = check_table(CHECKS, evidence, seed)

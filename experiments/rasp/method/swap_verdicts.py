@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import pandas as pd
 
 from experiments.method.checks import Check
+from experiments.method.together import TOGETHER, sites_in_words
 from experiments.method.verdicts import (
     CANNOT_DO_TASK,
     INCONCLUSIVE,
@@ -40,7 +41,8 @@ NOT_FOLLOWING = "does not follow"
 SWAP_RULE = (
     "Validation pairs choose between a learned subspace and the one fitted from the labels. A swap "
     "follows in part if, before the last block, both the chosen one and the one from the labels "
-    "cover half the way from the best control to full agreement with the program. "
+    "cover half the way from the best control to full agreement with the program, or if the "
+    "one from the labels does when it is swapped in a span of layers together. "
     "The subspace acts as the variable if the variable can be read from it, 90% of the tokens that "
     "should change do so, and 90% of the others stay. The model follows the program if that also "
     "holds for swaps at one position, and it agrees with the program on 90% of corrupted sequences."
@@ -140,17 +142,26 @@ def _verdict(
     return _before_the_last_block(earlier, corruptions)
 
 
+def _with_span(verdict: Verdict, checks: pd.DataFrame) -> Verdict:
+    """A swap in a span of layers decides where none in a single layer does."""
+    if verdict.word not in (NOT_FOLLOWING, INCONCLUSIVE, READ_OUT) or not _covers_half(checks):
+        return verdict
+    layers = sites_in_words(checks["sites"].iloc[0])
+    return Verdict(IN_PART, TOGETHER, f"it is shown by a swap in {layers} together")
+
+
 def interchange_verdicts(tables: Mapping[str, pd.DataFrame], exact_match: float) -> pd.DataFrame:
     """One row for each variable of `interchange_pairs`."""
     pairs, corruptions = tables["interchange_pairs"], tables.get("corruptions")
-    checks, swaps = (
+    checks, swaps, spans = (
         tables.get(name, pd.DataFrame(columns=["variable"]))
-        for name in ("interchange_checks", "interchange")
+        for name in ("interchange_checks", "interchange", "span_checks")
     )
     notes, rows = pairs["note"].astype(object).fillna(""), []
     for name, note in zip(pairs["variable"], notes, strict=True):
         found = where(checks, variable=name), where(swaps, variable=name)
-        word, cause, reason = _verdict(note, *found, corruptions, exact_match)
+        verdict = _verdict(note, *found, corruptions, exact_match)
+        word, cause, reason = _with_span(verdict, where(spans, variable=name))
         rows.append((name, word, reason, cause))
     columns = ["variable", "interchange", "interchange_reason", "interchange_cause"]
     return pd.DataFrame(rows, columns=columns)

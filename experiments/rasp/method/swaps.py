@@ -18,13 +18,13 @@ from experiments.method.pairs import Counterfactuals, PairSets
 from experiments.rasp.examples.sample import Sample, read_samples
 from experiments.rasp.method.budget import Budget
 from experiments.rasp.method.probes import basis_key, read_key
+from experiments.rasp.method.spans import RANDOM_DRAWS, swap_spans
 from experiments.rasp.method.swap_tables import Agreement, Searched, Swap, swap_tables
 from experiments.rasp.method.swap_verdicts import WRONG_SOURCE
 from stats.edits import Edit, Intervention, Site
 from stats.inputs import Search
 from stats.subspace import Basis
 
-RANDOM_DRAWS = 5
 _HIGHEST_RANK = 128
 _RATE = 0.3  # Adam's step, as a share of the size of the basis's entries
 
@@ -107,7 +107,7 @@ def swap_variables(
     budget: Budget,
     seed: int,
 ) -> Findings:
-    """The tables `interchange` and `interchange_checks`, for each variable that has `pairs`. The
+    """The tables of the swaps, in one layer and in a span, for each variable that has `pairs`. The
     arrays are the learned subspaces, under "variable/layer/rank"."""
     findings, last_block = Findings(), models.trained().depth - 1
     activations = read_samples(models.trained(), [samples[name] for name in pairs], layers)
@@ -116,6 +116,16 @@ def swap_variables(
         for name, sets in pairs.items()
     }
     from_labels = {name: at.sample.subspaces(at.x) for name, at in searched.items()}
+    joint = {
+        name: swap_spans(
+            models.trained(),
+            pairs[name],
+            dict(zip(map(Site, layers), bases, strict=True)),
+            samples[name].place,
+            seed,
+        )
+        for name, bases in from_labels.items()
+    }
     with progress("Searching", 2 * len(pairs) * len(layers)) as advance:
         for condition, load in (("learned", models.trained), ("untrained", models.untrained)):
             for (name, sets), (column, layer) in product(pairs.items(), enumerate(layers)):
@@ -132,6 +142,7 @@ def swap_variables(
                     controls = _controls(site, bases, cuts, probes[read_key(name, layer)], seed)
                 searched[name].agreement |= _score(load(), site, sets, candidates, controls)
                 advance(status=name)
-    for each in searched.values():
+    for name, each in searched.items():
         findings.add(swap_tables(each, last_block, seed))
+        findings.add(joint[name], variable=name)
     return findings

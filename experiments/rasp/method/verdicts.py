@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from experiments.method.checks import Check
+from experiments.method.together import TOGETHER, judge_need, sites_in_words
 from experiments.method.verdicts import (
     CONFOUNDED,
     LEAST_MARGIN,
@@ -34,6 +35,11 @@ ERASURE_CHECKS = (
     Check("hurts more than random subspaces", "random", "erased"),
     Check("hurts more than equal variance", "variance_matched", "erased"),
 )
+SCRUBBING_CHECKS = (
+    Check("erasing every layer hurts", "intact", "erased"),
+    Check("erasing every layer hurts more than under shuffled labels", "shuffled", "erased"),
+    Check("erasing every layer hurts more than equal variance", "variance_matched", "erased"),
+)
 SHUFFLED_MARGIN = "shuffled_margin"  # the rival in the last check of an erasure
 RULE = (
     "Each variable is studied at the positions where the program reads it. Trivial: a lookup from "
@@ -45,7 +51,14 @@ RULE = (
     "last block. Confounded: it holds, but another variable all but determines this one. Layer and "
     f"rank are chosen on validation sequences, and the result must beat all of {SHUFFLES} repeats "
     "of that choice under shuffled labels. Every other check needs p ≤ 0.05 and a 95% interval "
-    "above zero on other, unseen sequences."
+    "above zero on other, unseen sequences. Erasing it from every layer before the last can also "
+    "show use, on the outputs that depend on it. If that is shown to hurt less than 0.05 more than "
+    "under shuffled labels, the variable is not needed there."
+)
+
+
+_READ_OUT = Verdict(
+    READ_OUT, "read_out", "erasing it is shown to work only after the last block, at the output"
 )
 
 
@@ -89,7 +102,17 @@ def deciding_erasures(checks: pd.DataFrame) -> pd.DataFrame:
     return checks[read_out == read_out.groupby(keys).transform("min")]
 
 
-def _use(checks: pd.DataFrame | None, exact_match: float) -> Verdict:
+def _by_scrubbing(checks: pd.DataFrame, unshown: Verdict) -> Verdict | None:
+    """The verdict if erasing every layer does not show use either."""
+    if checks.empty:
+        return unshown
+    if checks["passed"].all():
+        return None
+    harm, beyond = (where(checks, measure=name).iloc[0] for name in ("intact", "shuffled"))
+    return (judge_need(harm, beyond) if harm["whole"] else None) or unshown
+
+
+def _use(checks: pd.DataFrame | None, scrubbed: pd.DataFrame, exact_match: float) -> Verdict:
     """The verdict on a variable that can be read."""
     if exact_match < COMPETENT:
         return UNABLE
@@ -97,12 +120,13 @@ def _use(checks: pd.DataFrame | None, exact_match: float) -> Verdict:
         return untested("not_run", "run rasp-erase")
     if checks.empty:
         return untested("untested", "nothing to erase")
-    last = where(checks, read_out=True)
-    if len(last) and not judge_erasure(last):
-        why = "erasing it is shown to work only after the last block, at the output"
-        return Verdict(READ_OUT, "read_out", why)
-    if verdict := judge_erasure(deciding_erasures(checks)):
-        return verdict
+    used, last = Verdict(USED, "used"), where(checks, read_out=True)
+    works_last = len(last) and not judge_erasure(last)
+    if unshown := _READ_OUT if works_last else judge_erasure(deciding_erasures(checks)):
+        if verdict := _by_scrubbing(scrubbed, unshown):
+            return _READ_OUT if works_last else verdict
+        layers = sites_in_words(scrubbed["sites"].iloc[0])
+        used = Verdict(USED, TOGETHER, f"it is shown by erasing it from {layers} together")
     tied = checks["inseparable_from"].iloc[0]
     if pd.notna(tied) and tied:
         why = (
@@ -110,7 +134,7 @@ def _use(checks: pd.DataFrame | None, exact_match: float) -> Verdict:
             "in which they disagree would tell"
         )
         return Verdict(CONFOUNDED, "confounded", why)
-    return Verdict(USED, "used")
+    return used
 
 
 def _unread(probes: pd.DataFrame, checks: pd.DataFrame) -> Verdict | None:
@@ -124,7 +148,11 @@ def _unread(probes: pd.DataFrame, checks: pd.DataFrame) -> Verdict | None:
 
 
 def _verdict(
-    probes: pd.DataFrame, checks: pd.DataFrame, erased: pd.DataFrame | None, exact_match: float
+    probes: pd.DataFrame,
+    checks: pd.DataFrame,
+    erased: pd.DataFrame | None,
+    scrubbed: pd.DataFrame,
+    exact_match: float,
 ) -> Verdict:
     accuracy = probes.groupby("condition", sort=False)["accuracy"].first()
     if source := trivial_by(accuracy.filter(["majority", *LOOKUPS]).to_dict()):
@@ -134,7 +162,7 @@ def _verdict(
         return unread
     unbeaten = set(checks.loc[~checks["passed"], "rival"])
     remarks = [remark for rival, remark in TIES.items() if rival in unbeaten]
-    verdict = _use(erased, exact_match)
+    verdict = _use(erased, scrubbed, exact_match)
     return verdict._replace(reason="; ".join(filter(None, [verdict.reason, *remarks])))
 
 
@@ -146,6 +174,7 @@ def judge_variables(tables: Mapping[str, pd.DataFrame], exact_match: float) -> p
     for name, probes in tables["probes"].groupby("variable", sort=False):
         checks = where(tables["probe_checks"], variable=name)
         erased = None if erasure_checks is None else where(erasure_checks, variable=name)
-        rows.append((name, *_verdict(probes, checks, erased, exact_match)))
+        scrubbed = where(tables.get("scrubbing_checks", checks.iloc[:0]), variable=name)
+        rows.append((name, *_verdict(probes, checks, erased, scrubbed, exact_match)))
     table = pd.DataFrame(rows, columns=["variable", "verdict", "cause", "reason"])
     return table[["variable", "verdict", "reason", "cause"]]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 PROBE_ARRAYS = "arrays/probes.safetensors"
+SCRUBBED, SPANS = "parts/erase-together", "parts/interchange-together"
 TRUE_SUBSPACES = "arrays/compiled.safetensors"
 
 
@@ -37,13 +38,20 @@ STEPS = {
         "erasures",
         "probe",
         ["erase_lengths", "erase_samples", "rank_step"],
-        ["erasure", "refit", "erasure_checks"],
+        ["erasure", "refit", "erasure_checks", SCRUBBED, "scrubbing_checks"],
     ),
     "interchange": Step(
         "interchanges",
         "probe",
         ["interchange_pairs", "interchange_steps", "rank_step"],
-        ["interchange", "interchange_pairs", "interchange_checks", "corruptions"],
+        [
+            "interchange",
+            "interchange_pairs",
+            "interchange_checks",
+            "corruptions",
+            SPANS,
+            "span_checks",
+        ],
         "arrays/interchange.safetensors",
     ),
     "recovery": Step("comparison with the true subspaces", "probe", [], ["recovery"]),

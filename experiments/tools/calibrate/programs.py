@@ -1,4 +1,4 @@
-"""The RASP-L study on a compiled model, with two programs that each claim to describe it.
+"""The RASP-L study on two compiled models, with programs that each claim to describe one.
 
 The input is eight digits a to h and some filler, and the output is (2a + b + c + d + e) mod 4.
 """
@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from experiments.method.together import NOT_NEEDED
 from experiments.method.verdicts import NOT_TESTED, READABLE, USED
 from experiments.rasp.examples.sample import read_samples
 from experiments.rasp.examples.sequences import erasure_trials
@@ -42,6 +43,8 @@ TRUTHS = {
     "used": Truth(held=True, used=True),
     "two redundant copies": Truth(held=True, used=True),
     "live only in the prompt": Truth(held=True, used=True),
+    "three copies under a vote": Truth(held=True, used=True),
+    "fetched again": Truth(held=True, used=True),
     "held but unread": Truth(held=True, used=False),
     "a correlate": Truth(held=True, used=False),
     "a dead copy": Truth(held=True, used=False),
@@ -104,12 +107,32 @@ def _rival_claim(x: Seq) -> Seq:
     return write(x, _sum("a rival program", a, c) + _sum("a dead copy", b, d) + a + e)
 
 
-def _plan(seed: int) -> Plan:
+def _majority(first: Seq, second: Seq, third: Seq) -> Seq:
+    return where(second == third, second, first)
+
+
+def _redundant_model(x: Seq) -> Seq:
+    """It computes 2a + b in three layers and fetches d in two. The next layer adds another digit to
+    each copy, so no one layer's copy matters."""
+    c, e, late = digit(x, "c"), digit(x, "e"), named("late", x)
+    votes, fetched = [], []
+    for number, tokens in enumerate((x, late, named("later", late))):
+        copy = _sum(f"copy {number}", 2 * digit(tokens, "a"), digit(tokens, "b"))
+        votes.append(_sum(f"vote {number}", copy, e))
+    for number, tokens in enumerate((x, late)):
+        fetched.append(_sum(f"c + d {number}", c, named(f"d {number}", digit(tokens, "d"))))
+    return write(x, named("majority", _majority(*votes)) + seq_map(*fetched, max))
+
+
+def _plain_claim(x: Seq) -> Seq:
+    a, b, c, d, e = (digit(x, letter) for letter in "abcde")
+    return write(x, _sum("three copies under a vote", 2 * a, b) + c + named("fetched again", d) + e)
+
+
+def _plan(model: Program, seed: int) -> Plan:
     sizes = STUDY_SIZES | _SIZES | {"seed": seed}
     settings = make_settings(OWN_TASK, "quick", {name: str(size) for name, size in sizes.items()})
-    task, _ = make_task(
-        "digits", Recipe(_sample, _answer, _model, DIGITS), settings[0].data.longest
-    )
+    task, _ = make_task("digits", Recipe(_sample, _answer, model, DIGITS), settings[0].data.longest)
     return with_compiled_model(Plan(task, *settings))
 
 
@@ -130,18 +153,27 @@ def _study(subject: Subject, claim: Program) -> Iterator[Trial]:
     found = subject.probe()
     found.add(subject.interchange(found.arrays))
     found.tables["erasure_checks"] = pd.concat(_tests_of_use(subject))
+    for name in subject.samples:
+        found.add(subject.scrub(name), variable=name)
     scores = subject.evaluate().tables["exact_match"]["exact_match"].mean()
     verdicts = judge_study(found.tables, scores)
-    for case, verdict, swap in verdicts[["variable", "verdict", "interchange"]].to_numpy():
+    columns = ["variable", "verdict", "cause", "interchange"]
+    for case, verdict, cause, swap in verdicts[columns].to_numpy():
         truth = TRUTHS[case]
         yield Trial(case, "decodable", truth.held, verdict, verdict in READABLE)
         yield Trial(case, "used", truth.used, verdict, verdict == USED)
+        if truth.held:
+            yield Trial(case, "not needed", not truth.used, verdict, cause == NOT_NEEDED)
         yield Trial(case, "follows", truth.used, swap, swap in FOLLOWING, swap != NOT_TESTED)
 
 
+CLAIMS = {_model: (_right_claim, _rival_claim), _redundant_model: (_plain_claim,)}
+
+
 def trials(seed: int) -> Iterator[Trial]:
-    plan = _plan(seed)
-    assert plan.layout is not None
-    subject = Subject.decoder(plan, Compiled(plan.layout, seed).params())
-    yield from _study(subject, _right_claim)
-    yield from _study(subject, _rival_claim)
+    for model, claims in CLAIMS.items():
+        plan = _plan(model, seed)
+        assert plan.layout is not None
+        subject = Subject.decoder(plan, Compiled(plan.layout, seed).params())
+        for claim in claims:
+            yield from _study(subject, claim)

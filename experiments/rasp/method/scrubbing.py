@@ -1,0 +1,131 @@
+"""Erase a variable from every layer before the last, so that no later one can make up for it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from experiments.method.checks import Evidence, by_unit, check_table, unit_interval
+from experiments.method.controls import Erasers
+from experiments.method.examples import FIT, Codes
+from experiments.method.findings import Findings
+from experiments.method.metrics import all_correct
+from experiments.method.model import Model
+from experiments.method.together import Erasure, erasing, scrub, site_list, together_table
+from experiments.method.verdicts import LEAST_MARGIN
+from experiments.rasp.examples.sample import Dependents, Sample, without_markers
+from experiments.rasp.method.verdicts import SCRUBBING_CHECKS, SHUFFLES
+from experiments.rasp.plans.steps import SCRUBBED
+from stats.checks import Matrix
+from stats.edits import Site
+from stats.erasure import Eraser
+from stats.inference import p_value, sign_flip_p
+
+_FEWEST_SHUFFLES = 5
+_MATCHED_DRAWS = 10
+_MATCHING = 3  # a stream of random subspaces
+
+Correct = Float[np.ndarray, "draw dependent"]
+
+
+class Scrubbing:
+    """Of one variable, at the positions where the program reads it."""
+
+    def __init__(
+        self, model: Model, sample: Sample, dependents: Dependents, sites: Sequence[Site]
+    ) -> None:
+        self._model, self._sample, self._dependents, self._sites = model, sample, dependents, sites
+        self._fit = sample.rows(FIT)
+        self._inputs = sample.inputs.take(range(sample.groups[self._fit].max() + 1))
+        self._at_place = sample.at_place[: self._inputs.mark_starts[-1]]
+        self._is_whole = True
+
+    def _erasers(self, x: Matrix) -> Erasers:
+        """`x` has all the positions of the place."""
+        sample = self._sample
+        rows = np.zeros((len(sample.labels), x.shape[1]), x.dtype)
+        rows[self._fit] = x[np.cumsum(self._at_place)[sample.marks[self._fit]] - 1]
+        return Erasers(sample.apart_from_correlates(rows)[self._fit], sample.variable, sample.seed)
+
+    def _scrub(
+        self, labels: Codes, on_fit: Callable[[Erasers, Eraser], None] = lambda *_: None
+    ) -> list[Erasure]:
+        def fit(_: str, x: Matrix) -> Eraser:
+            erasers = self._erasers(x)
+            whole = erasers.leace(without_markers(labels, self._sample.seed))
+            eraser = whole.top(erasers.width // 2)  # more would break any model
+            self._is_whole &= eraser.rank == whole.rank
+            on_fit(erasers, eraser)
+            return eraser
+
+        return scrub(self._model, self._inputs, {"": self._at_place}, self._sites, fit)
+
+    def _correct(self, draws: Sequence[Sequence[Erasure]]) -> Correct:
+        inputs, outcomes, scored, _ = self._dependents
+        everywhere = {"": np.ones(inputs.mark_starts[-1], bool)}
+        edits = [erasing(erasures, everywhere) for erasures in draws]
+        return all_correct(inputs, outcomes)(self._model, edits)[:, scored].astype(float)
+
+    def _checks(self, found: dict[str, Correct]) -> tuple[Evidence, pd.DataFrame]:
+        units, seed, erased = self._dependents.texts, self._sample.seed, found["erased"].mean()
+        evidence = {name: by_unit(draws.mean(axis=0), units) for name, draws in found.items()}
+        # Erasers differ among themselves, which a test over texts alone would miss.
+        p = {
+            "shuffled": float(p_value(-erased, -found["shuffled"].mean(axis=1))),
+            "variance_matched": sign_flip_p(
+                found["variance_matched"].mean(axis=1) - erased, seed=seed
+            ),
+        }
+        evidence |= {name: replace(evidence[name], p=value) for name, value in p.items()}
+        return evidence, check_table(SCRUBBING_CHECKS, evidence, seed)
+
+    def run(self) -> Findings:
+        """A few shuffles show how much harm any such erasure does. The others can only add to a
+        finding of use, so they run while the variable's own erasure beats them all."""
+        sample, matched = self._sample, []
+
+        def match(erasers: Erasers, eraser: Eraser) -> None:
+            matched.append(erasers.variance_matched(eraser, _MATCHED_DRAWS, _MATCHING))
+
+        erasures = self._scrub(sample.labels[self._fit], match)
+        is_whole = self._is_whole
+        randoms = [
+            [
+                erasure._replace(eraser=eraser)
+                for erasure, eraser in zip(erasures, draw, strict=True)
+            ]
+            for draw in zip(*matched, strict=True)
+        ]
+        intact, erased, equal_variance = np.split(self._correct([[], erasures, *randoms]), [1, 2])
+        could_be_used = min(intact.mean(), equal_variance.mean()) - erased.mean() >= LEAST_MARGIN
+        most = SHUFFLES if could_be_used and not sample.is_trivial else _FEWEST_SHUFFLES
+        shuffled: list[Correct] = []
+        for draw in range(most):
+            if draw >= _FEWEST_SHUFFLES and min(map(np.mean, shuffled)) <= erased.mean():
+                break
+            shuffled.append(self._correct([self._scrub(sample.shuffled(draw))]))
+        evidence, checks = self._checks(
+            {
+                "intact": intact,
+                "erased": erased,
+                "shuffled": np.vstack(shuffled),
+                "variance_matched": equal_variance,
+            }
+        )
+        measures = {
+            name: unit_interval(measure.values, measure.sizes, seed=sample.seed)
+            for name, measure in evidence.items()
+        }
+        about = {"sites": site_list(self._sites), "whole": is_whole, "shuffles": len(shuffled)}
+        table = together_table(sample.place, self._sites, measures)
+        return Findings({SCRUBBED: table, "scrubbing_checks": checks.assign(**about)})
+
+
+def scrub_variable(model: Model, sample: Sample, dependents: Dependents) -> Findings:
+    """Nothing is found for a variable on which no output depends, nor in a model of one block."""
+    sites = [Site(layer) for layer in range(model.depth - 1)]
+    if not (sites and len(dependents.scored)):
+        return Findings()
+    return Scrubbing(model, sample, dependents, sites).run()
