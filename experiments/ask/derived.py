@@ -9,7 +9,7 @@ import pandas as pd
 from experiments.ask.method.learned import overreaching
 from experiments.ask.method.site_checks import site_name
 from experiments.ask.method.transfer import judge_transfer
-from experiments.ask.method.verdicts import Context, judge_places
+from experiments.ask.method.verdicts import Context, Joint, judge_places
 from experiments.ask.report.sections import PRESENTATION
 from experiments.method.findings import Findings
 from experiments.method.verdicts import UNABLE, USED, untested
@@ -80,6 +80,17 @@ def _finished_places(run: RunFolder, key: str) -> list[str]:
     )
 
 
+def _joints(run: RunFolder, checks: pd.DataFrame) -> dict[str, Joint]:
+    """By stage. They count once the `checks` have all their positions."""
+    joints, known = {}, set(zip(checks["position"], checks["part"], strict=True))
+    for name, stage in run.finished.items():
+        if name.startswith("together-") and stage["outputs"]:
+            positions, part = stage["settings"]["positions"], stage["settings"]["part"]
+            if all((position, part) in known for position in positions):
+                joints[name] = Joint(positions, part, _joined(run, [name], "together_checks"))
+    return joints
+
+
 def derive_tables(run: RunFolder) -> Findings:
     """Join the finished positions and parts, in the order of the text, and judge each."""
     stages, names = run.finished, _finished_places(run, "position")
@@ -88,7 +99,9 @@ def derive_tables(run: RunFolder) -> Findings:
     sites["estimated"] = sites["estimated"].eq(True)
     was_scored = stages.get("behaviour", {}).get("outputs")
     context = _context(run, run.table("behaviour") if was_scored else None, checks)
-    verdicts = _with_overreach(judge_places(checks, ["position", "part"], lambda _: context), sites)
+    joints = _joints(run, checks)
+    verdicts = judge_places(checks, ["position", "part"], lambda _: context, [*joints.values()])
+    verdicts = _with_overreach(verdicts, sites)
     positions = pd.DataFrame(
         {"position": stages[name]["settings"]["position"], **stages[name]["details"]}
         for name in names
@@ -96,6 +109,7 @@ def derive_tables(run: RunFolder) -> Findings:
     settings = stages["examples"]["settings"]
     verdicts.insert(0, "variable", settings["variable"])
     tables = {"sites": sites, "site_checks": checks, "verdicts": verdicts}
+    tables |= {name: _joined(run, list(joints), name) for name in ("together", "together_checks")}
     findings = Findings(tables | {"positions": positions.drop_duplicates("position")})
     crossed = _finished_places(run, "at")
     for column in dict.fromkeys(stages[name]["settings"]["across"] for name in crossed):

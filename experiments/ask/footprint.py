@@ -3,7 +3,7 @@
 from experiments.ask.question import Question
 from experiments.ask.reading import MARKS_A_READ, sites_for_mean
 from experiments.language_models.source import Source
-from experiments.tables.positions import MEAN
+from experiments.tables.positions import MEAN, POOLED
 
 _BYTES_TO_WORK = 1.5e8  # for compiling the probes and drawing the report
 _BYTES_A_TOKEN = 64
@@ -17,7 +17,7 @@ def bytes_needed(question: Question, source: Source, *, with_weights: bool) -> f
     per_part = len(question.layers) * source.width
     # Both models' activations, and the copies that one position and part is worked on in.
     values = len(lengths) * per_part * (2 * len(positions) * len(question.sites) + 8)
-    if MEAN in positions:
+    if not positions.keys().isdisjoint(POOLED):
         # A layer's heads are about one width together, so head 0 stands for them all.
         sites = [site for site in sites_for_mean(question.sites_to_read) if not site.head]
         values += min(sum(lengths), MARKS_A_READ + max(lengths)) * len(sites) * source.width

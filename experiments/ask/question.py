@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from experiments.ask.method.choices import Choices
-from experiments.ask.method.shifts import Place
+from experiments.ask.method.targets import Place
 from experiments.ask.method.use import origin_sites
 from experiments.language_models.joining import Answered
 from experiments.language_models.loading import Layers, choose_layers, evenly_spaced
@@ -21,7 +21,7 @@ from experiments.method.pairs import PairedExamples
 from experiments.tables.across import Across, read_across
 from experiments.tables.audit import audit_table
 from experiments.tables.positions import (
-    MEAN,
+    POOLED,
     Positions,
     default_positions,
     find_positions,
@@ -71,6 +71,8 @@ class Question:
     sites: Mapping[str, Sequence[Site]]
     """By part."""
     layers: Sequence[int]
+    erased_layers: Sequence[int]
+    """Every layer, unless the user named some."""
     refine: bool
     """Whether learned subspaces go beyond their closed form."""
     form: PromptFormat
@@ -110,7 +112,7 @@ class Question:
         return list(dict.fromkeys([*studied, *origin_sites(studied)]))
 
     def tokens_at(self, position: str) -> Codes | None:
-        if position == MEAN:
+        if position in POOLED:
             return None
         places = zip(self.prompts, self.positions[position], strict=True)
         return np.array([ids[at] for ids, (at,) in places])
@@ -118,9 +120,9 @@ class Question:
     def place(self, model: Model, position: str, x: BySite) -> Place:
         """`x` has the `sites_to_read` at that position."""
         assert self.choices
-        there = replace(self.choices, positions=np.concatenate(self.positions[position]))
+        there = replace(self.choices, positions=self.positions[position])
         is_stated = not {"foil", "pair"}.isdisjoint(self.table.texts.table)
-        return Place(model, there, x, self.table.rivals_in, is_stated)
+        return Place(model, there, x, self.table.rivals_in, is_stated, position in POOLED)
 
 
 def read_study_table(
@@ -200,5 +202,8 @@ def make_question(
     sites = {part: source.sites(part, chosen) for part in parts}
     if studied.across and set(parts) == {"head"}:
         raise InputError("--across takes no single heads. Add another part, such as block.")
-    question = Question(studied, prompts, joining, None, positions, sites, chosen, not smoke, form)
+    erased = list(range(source.depth)) if layers is None and not smoke else chosen
+    question = Question(
+        studied, prompts, joining, None, positions, sites, chosen, erased, not smoke, form
+    )
     return question.joined(joining, source)

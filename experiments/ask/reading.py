@@ -11,7 +11,7 @@ import pandas as pd
 from jaxtyping import Bool, Float
 
 from experiments.method.model import BySite, Model
-from experiments.tables.positions import MEAN, Positions, on_first_token
+from experiments.tables.positions import POOLED, Positions, on_first_token
 from stats.edits import Site
 from stats.errors import InputError
 from stats.inputs import Inputs, Ragged
@@ -63,7 +63,8 @@ def read_positions(
     model: Model, prompts: Ragged, positions: Positions, sites: Sequence[Site]
 ) -> dict[str, BySite]:
     """From one pass over the texts."""
-    first = [0] if MEAN in positions else []
+    pools = not positions.keys().isdisjoint(POOLED)
+    first = [0] if pools else []
     marks = [
         np.unique([*first, *np.hstack(of_text)])
         for of_text in zip(*positions.values(), strict=True)
@@ -72,13 +73,13 @@ def read_positions(
     for rows in _chunks([len(of_text) for of_text in marks]):
         ids, marked = [prompts[row] for row in rows], [marks[row].tolist() for row in rows]
         inputs = Inputs(ids, marked, [[] for _ in rows])
-        found = model.read(inputs, sites_for_mean(sites) if MEAN in positions else sites)
+        found = model.read(inputs, sites_for_mean(sites) if pools else sites)
         for name, tokens in positions.items():
             picked = [
                 start + np.searchsorted(marks[row], tokens[row])
                 for start, row in zip(inputs.mark_starts, rows, strict=False)
             ]
-            if name == MEAN:
+            if name in POOLED:
                 here = _means(found, sites, inputs, picked)
             else:
                 here = {site: found[site][np.concatenate(picked)] for site in sites}

@@ -13,9 +13,12 @@ from experiments.ask.method.behaviour import measure_behaviour
 from experiments.ask.method.choices import Choices
 from experiments.ask.method.learned import search_rows
 from experiments.ask.method.probes import probe_sites
-from experiments.ask.method.shifts import Place
 from experiments.ask.method.swaps import swap_sites
+from experiments.ask.method.targets import Place
+from experiments.ask.method.together import edit_together
 from experiments.ask.method.transfer import transfer_probes, transfer_swaps
+from experiments.ask.method.use import moves
+from experiments.ask.method.verdicts import unneeded
 from experiments.ask.question import Question
 from experiments.ask.reading import read_positions, require_like_tokens
 from experiments.ask.saved import subspace_arrays, subspace_file
@@ -27,11 +30,11 @@ from experiments.method.findings import Findings
 from experiments.method.fit import fit_subspace
 from experiments.method.model import BySite, Model
 from experiments.method.pairs import PairedExamples
-from experiments.run_folder.files import digest
+from experiments.run_folder.files import digest, where
 from experiments.run_folder.folder import RunFolder, Stage, unique_slug
 from experiments.study import Study
 from experiments.tables.audit import words_are_right
-from experiments.tables.positions import MEAN
+from experiments.tables.positions import MEAN, POOLED, joint_name
 from stats.edits import Site
 from stats.inputs import Ragged
 
@@ -47,6 +50,10 @@ def position_digest(tokens: Sequence[np.ndarray]) -> str:
     return digest([at.tolist() for at in tokens])
 
 
+def _stage_name(kind: str, position: str, part: str) -> str:
+    return f"{kind}-{part}-{unique_slug(position)}"
+
+
 class AskStages:
     def __init__(self, run: RunFolder, question: Question, source: Source) -> None:
         self._run, self._question, self._source = run, question, source
@@ -59,12 +66,10 @@ class AskStages:
 
     @cached_property
     def _gradients(self) -> dict[str, BySite]:
-        """What the learned subspaces start from, at every position that is edited."""
+        """What the learned subspaces start from, at each position that is one token."""
         question, model = self._question, self._source.trained()
         assert question.choices
-        edited = {
-            name: np.concatenate(at) for name, at in question.positions.items() if name != MEAN
-        }
+        edited = {name: at for name, at in question.positions.items() if name not in POOLED}
         rows = search_rows(question.table.design)
         found = question.choices.gradients_at(model, rows, self._sites, list(edited.values()))
         return dict(zip(edited, found, strict=True))
@@ -177,7 +182,10 @@ class AskStages:
         return self._question.place(self._source.trained(), position, self._trained[position])
 
     def _swap(self, position: str, part: str) -> Findings:
-        question, gradients = self._question, self._gradients[position]
+        question, gradients = (
+            self._question,
+            None if position in POOLED else self._gradients[position],
+        )
         place, sites = self._place(position), question.sites[part]
         return swap_sites(place, sites, gradients, question.table.design, refine=question.refine)
 
@@ -217,7 +225,7 @@ class AskStages:
         parts = [part for part in self._question.sites if not (across and part == "head")]
         for position, part in product(positions, parts):
             name, title = (
-                f"{kind}-{part}-{unique_slug(position)}",
+                _stage_name(kind, position, part),
                 f"{kind}s at {position} ({part})",
             )
             settings = labels = {"position": position, "part": part}
@@ -245,10 +253,46 @@ class AskStages:
         findings.tables = {f"parts/{name}-{at}": table for at, table in findings.tables.items()}
         first = [self._question.prompts[0][at] for at in tokens[0]]
         findings.details = {
-            "token": "" if position == MEAN else self._source.tokenizer.decode(first),
-            "mean_index": -1 if position == MEAN else float(np.concatenate(tokens).mean()),
+            "token": "" if position in POOLED else self._source.tokenizer.decode(first),
+            "mean_index": -1 if position in POOLED else float(np.concatenate(tokens).mean()),
         }
         return findings
+
+    def _ensure_together(self, positions: Sequence[str], part: str) -> pd.DataFrame:
+        """The checks of the joint edits at these positions."""
+        question, joint = self._question, joint_name(positions)
+        name = f"together-{part}-{unique_slug(joint)}"
+
+        def measure() -> Findings:
+            places = {position: self._place(position) for position in positions}
+            sites, design = question.sites[part], question.table.design
+            tables = edit_together(places, sites, question.erased_layers, design).tables
+            return Findings({f"parts/{name}-{at}": table for at, table in tables.items()})
+
+        stage = self._stage(
+            name=name,
+            title=f"joint edits at {joint} ({part})",
+            settings={"positions": list(positions), "part": part, "erased": question.erased_layers},
+            needs=[_stage_name("swap", position, part) for position in positions],
+            tables=[f"parts/{name}-together", f"parts/{name}-together_checks"],
+        )
+        self._study.ensure(stage, measure, position=joint, part=part)
+        return self._run.joined([name], "-together_checks")
+
+    def _ensure_joint_edits(self, edited: Sequence[str], part: str) -> None:
+        """The positions are edited all together. Each costs as much again by itself, so that is
+        done only where its verdict is still open."""
+        alone, positions = list(edited), self._question.positions
+        tokens = [name for name in edited if name not in POOLED]
+        if len(tokens) > 1 and part != "head":
+            tokens.sort(key=lambda name: (np.mean(positions[name]), name))
+            is_unneeded = unneeded(self._ensure_together(tokens, part))
+            for name in tokens:
+                checks = self._run.joined([_stage_name("swap", name, part)], "-site_checks")
+                if is_unneeded or moves(where(checks, read_out=False)):
+                    alone.remove(name)
+        for name in alone:
+            self._ensure_together([name], part)
 
     def run_all(self) -> None:
         """The swaps come before the probes, whose control takes the trained model's place."""
@@ -273,6 +317,8 @@ class AskStages:
         edited = [position for position in question.positions if position != MEAN]
         if is_able:
             self._ensure_each("swap", edited, self._swap)
+            for part in question.sites:
+                self._ensure_joint_edits(edited, part)
         if across and (able := self._behaviour(self._values, across.column)):
             self._ensure_each("swap", edited, partial(self._swap_across, able), across.column)
         self._ensure_each("probe", list(question.positions), self._probe)

@@ -11,6 +11,7 @@ from scipy.sparse import csr_array
 from scipy.sparse.csgraph import connected_components
 
 from experiments.method.examples import Codes, Examples, Rows
+from experiments.method.fit import LabelSubspace, varying_axes
 from experiments.method.pairs import PairedExamples
 from stats.checks import Matrix, encode, one_hot
 
@@ -38,12 +39,13 @@ class Rival(NamedTuple):
         family = connected_components(meetings @ meetings.T, directed=False)[1][examples.labels]
         return family[rows] == family[examples.sources[rows]]
 
-    def adjusted_means(self, x: Matrix, examples: Examples) -> Float[np.ndarray, "label width"]:
-        """Each label's part in a regression of the activations on the label and the rival."""
+    def adjusted(self, x: Matrix, examples: Examples) -> LabelSubspace:
+        """Of each label's part in a regression of the activations on the label and the rival."""
         rows = examples.learning_rows
         labels = pd.DataFrame(one_hot(examples.labels)[rows])
         within = (labels - labels.groupby(self.values[rows]).transform("mean")).to_numpy()
-        return np.linalg.lstsq(within, x[rows].astype(np.float64), rcond=1e-6)[0]
+        means = np.linalg.lstsq(within, x[rows].astype(np.float64), rcond=1e-6)[0]
+        return LabelSubspace(varying_axes(means), means, np.arange(len(means)))
 
     def disagreeing(self, examples: Examples) -> int:
         """How many of the regression's rows have another label than is usual for their value."""

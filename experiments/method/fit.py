@@ -8,6 +8,7 @@ from jaxtyping import Float, Int
 from experiments.method.examples import FIT, Examples, Rows
 from experiments.method.pairs import PairedExamples
 from stats.checks import Matrix, group_means
+from stats.erasure import Eraser
 from stats.subspace import Basis, pca
 
 _DORMANT = 1e-4  # a direction with less than this share of the mean variance does not vary
@@ -20,6 +21,11 @@ class LabelSubspace(NamedTuple):
     means: Float[np.ndarray, "label width"]
     labels: Int[np.ndarray, " label"]
     """Those that occur in the fit."""
+
+    @property
+    def eraser(self) -> Eraser:
+        """It gives every label the same mean."""
+        return Eraser.along(self.basis, self.means.mean(axis=0))
 
     def shifts(self, examples: PairedExamples, rows: Rows) -> Float[np.ndarray, "chosen width"]:
         """From the mean of each row's label to that of its source's. A label that the fit has not

@@ -15,8 +15,10 @@ from stats.edits import Edit, Site
 from stats.erasure import Eraser
 from stats.inference import Interval
 from stats.inputs import Inputs
+from stats.subspace import Basis
 
 _SPAN_ENDS = 5
+_ANOTHER_DIRECTION = 0.1  # the sine of its angle to a subspace
 SHARE_FOR_A_SPAN = 0.95
 # Of a reversal of the model's choices. At 0.5 it can no longer choose, so this is half the way.
 _MOST_HARM = 0.25
@@ -54,6 +56,19 @@ def scrub(
         x = model.read(inputs, [site], under=erasing(erasures, marked))[site]
         erasures += [Erasure(site, at, fit(at, x[marks])) for at, marks in marked.items()]
     return erasures
+
+
+def carried_up(bases: Sequence[Basis]) -> list[Basis]:
+    """The subspaces of rising layers of the stream, each widened by those below it, up to half the
+    width. A layer's own mixes what it inherits with what it has just fetched. Once the first is
+    edited, setting that mixture would change the second only in part."""
+    widened = list(bases[:1])
+    for basis in bases[1:]:
+        beyond = widened[-1] - widened[-1] @ basis.T @ basis
+        _, sines, directions = np.linalg.svd(beyond, full_matrices=False)
+        room = max(0, basis.shape[1] // 2 - len(basis))
+        widened.append(np.vstack([basis, directions[sines > _ANOTHER_DIRECTION][:room]]))
+    return widened
 
 
 def spans(sites: Sequence[Site], fewest: int) -> list[Sequence[Site]]:
@@ -104,14 +119,14 @@ def together_table(
     )
 
 
-def judge_need(harm: pd.Series, beyond_shuffled: pd.Series, where: str = "") -> Verdict | None:
-    """A test of equivalence, from two checks of an erasure at every layer. Its intervals must rule
-    out that it hurts more than shuffled labels do, and that it leaves too little for that to show.
-    """
-    if not (harm["high"] < _MOST_HARM and beyond_shuffled["high"] < LEAST_MARGIN):
+def judge_need(harm: pd.Series, beyond_shuffled: pd.Series) -> Verdict | None:
+    """A test of equivalence, from two checks of a `complete` erasure at every layer. Their
+    intervals must rule out that it hurts more than shuffled labels do, and that it leaves too
+    little for that to show."""
+    most = beyond_shuffled["high"]
+    if not (harm["complete"] and harm["high"] < _MOST_HARM and most < LEAST_MARGIN):
         return None
-    erased = f"erasing it from {sites_in_words(harm['sites'])}{where}"
-    why = f"{erased} does {beyond_shuffled['margin']:z.2f} more harm than under shuffled labels"
-    return Verdict(
-        DECODABLE, NOT_NEEDED, f"not needed: {why}, and at most {beyond_shuffled['high']:z.2f}"
-    )
+    hurts = f"at most {most:.2f} more" if most >= 0.005 else "no more"
+    erasing_it = f"erasing it from {sites_in_words(harm['sites'])}"
+    why = f"it is not needed there: {erasing_it} hurts {hurts} than erasing shuffled labels"
+    return Verdict(DECODABLE, NOT_NEEDED, why)

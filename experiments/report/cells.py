@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import pandas as pd
 
 from experiments.console import as_text, with_interval
+from experiments.method.together import sites_in_words
 from experiments.report.views import View
 
 
@@ -29,9 +30,24 @@ def tally(words: pd.Series) -> str:
     return "; ".join(f"{word} ({count} of {len(words)})" for word, count in counts.items())
 
 
+def together_view(table: pd.DataFrame) -> pd.DataFrame:
+    """A line for each set of sites. Its measures depend on the edit, so they share a cell."""
+    keys = [
+        key for key in ("task", "seed", "variable") if key in table and table[key].nunique() > 1
+    ]
+    shown = table.assign(
+        sites=table["sites"].map(sites_in_words),
+        measures=table["measure"].str.replace("_", " ") + " " + with_interval(table),
+    )
+    is_erasure = table["measure"].isin(["intact", "erased", "shuffled", "variance_matched"])
+    shown["edit"] = is_erasure.map({True: "erase", False: "swap"})
+    groups = shown.groupby([*keys, "position", "part", "edit", "sites"], sort=False)
+    return groups["measures"].agg("; ".join).reset_index()
+
+
 def _checks(*tables: pd.DataFrame | None) -> pd.DataFrame:
     checks = pd.concat(tables, ignore_index=True)
-    about = ["model", "task", "variable", "seed", "claim", "position", "part", "layer"]
+    about = ["model", "task", "variable", "seed", "claim", "position", "part", "layer", "sites"]
     varying = [name for name in about if name in checks and checks[name].nunique() > 1]
     shown = checks.assign(margin=with_interval(checks, "margin"))
     if "layer" in shown:

@@ -2,7 +2,7 @@
 show to have changed."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import takewhile
 from typing import Any
 
@@ -16,15 +16,21 @@ from experiments.tables.tokens import Prompt
 from llm_bridge.stimuli.table import column_name
 from stats.errors import InputError
 
-LAST, MEAN, CHANGED = "last", "mean", "changed"
+LAST, MEAN, ALL, CHANGED = "last", "mean", "all", "changed"
+POOLED = (MEAN, ALL)
+"""Both are read as the mean over a text's tokens. Only `all` is edited, at each of them."""
 _BETWEEN = 2
 
 Positions = dict[str, list[np.ndarray]]
-"""For each name, the tokens of each text. Only `mean` has more than one."""
+"""For each name, the tokens of each text. Only the `POOLED` have more than one."""
 
 
 def is_built_in(name: str) -> bool:
-    return re.fullmatch(rf"{LAST}|{MEAN}|{CHANGED}(\+\d+)?", name) is not None
+    return re.fullmatch(rf"{LAST}|{MEAN}|{ALL}|{CHANGED}(\+\d+)?", name) is not None
+
+
+def joint_name(positions: Iterable[str]) -> str:
+    return " + ".join(positions)
 
 
 def quoted_end(text: str, cell: str) -> int:
@@ -110,7 +116,7 @@ def find_positions(
         found: Sequence[Any]
         if name in ends:
             found = [prompt.token_of(end) for prompt, end in zip(prompts, ends[name], strict=True)]
-        elif name == MEAN:
+        elif name in POOLED:
             lengths = table["text"].str.len()
             found = [prompt.tokens_to_pool(n) for prompt, n in zip(prompts, lengths, strict=True)]
         elif name == LAST:

@@ -8,6 +8,7 @@ import pandas as pd
 from experiments.method.checks import FEWEST_UNITS, Check, Evidence, check_table
 from experiments.method.examples import TEST
 from experiments.method.pairs import PairedExamples
+from experiments.method.together import sites_in_words
 from stats.edits import Site
 from stats.inference import sign_flip_bound
 
@@ -17,7 +18,9 @@ def site_columns(site: Site) -> dict[str, object]:
 
 
 def site_name(row: pd.Series) -> str:
-    """Such as "layer 8", or "head 8.6" for head 6 of layer 8."""
+    """Such as "layer 8", "layers 2 to 5", or "head 8.6" for head 6 of layer 8."""
+    if isinstance(joint := row.get("sites"), str) and joint:
+        return sites_in_words(joint)
     layer = int(row["layer"])
     return f"layer {layer}" if pd.isna(row["head"]) else f"head {layer}.{int(row['head'])}"
 

@@ -7,8 +7,9 @@ import pandas as pd
 from experiments.ask.method.choices import Choices
 from experiments.ask.method.effects import Values, effect_columns
 from experiments.ask.method.learned import LearnedSubspaces, search_rows
-from experiments.ask.method.shifts import Place, Shifts
+from experiments.ask.method.shifts import Shifts
 from experiments.ask.method.site_checks import site_columns
+from experiments.ask.method.targets import Place
 from experiments.ask.method.use import use_checks
 from experiments.method.examples import TEST, VALIDATION, Rows
 from experiments.method.findings import Findings
@@ -64,7 +65,8 @@ def map_edits(
             return Edit.swap(site, shifts.place.x[site][sources], learned[site])
         return shifts.edit(measure, site, rows)
 
-    return {(measure, site): edit(measure, site) for site in shifts.sites for measure in MEASURES}
+    measures = [name for name in MEASURES if learned or name != "learned"]
+    return {(measure, site): edit(measure, site) for site in shifts.sites for measure in measures}
 
 
 def _rows(drops: Drops, clean: Values, examples: PairedExamples, *, estimated: bool) -> list[dict]:
@@ -79,12 +81,13 @@ def _rows(drops: Drops, clean: Values, examples: PairedExamples, *, estimated: b
 def swap_sites(
     place: Place,
     sites: Sequence[Site],
-    gradients: BySite,
+    gradients: BySite | None,
     examples: PairedExamples,
     *,
     refine: bool,
 ) -> Findings:
-    """The tables `sites` and `site_checks`. `gradients` are those of the `search_rows`.
+    """The tables `sites` and `site_checks`. `gradients` are those of the `search_rows`, and without
+    them no subspace is learned.
 
     Heads are many, so gradients rank them, and only the strongest are measured exactly.
     """
@@ -93,7 +96,8 @@ def swap_sites(
         place, _strongest_heads(place, sites, examples) if are_many else sites, examples
     )
     tested = examples.swappable(TEST)
-    edits = map_edits(shifts, _learn(shifts, gradients, refine=refine), tested)
+    learned = _learn(shifts, gradients, refine=refine) if gradients else {}
+    edits = map_edits(shifts, learned, tested)
     clean, drops = shifts.choices.drops(place.model, tested, edits)
     rows = _rows(drops, clean, examples, estimated=False)
     if others := [site for site in sites if site not in shifts.sites]:

@@ -15,9 +15,10 @@ from scipy.spatial.distance import cdist
 
 from experiments.ask.method.effects import LEAST_EFFECT, effect_columns, effect_of
 from experiments.ask.method.probes import BASELINES, reading_checks
-from experiments.ask.method.shifts import Place, Shifts
+from experiments.ask.method.shifts import Shifts
 from experiments.ask.method.site_checks import site_checks
-from experiments.ask.method.use import Candidate, direction_checks, use_checks
+from experiments.ask.method.targets import Place
+from experiments.ask.method.use import direction_checks, use_checks
 from experiments.method.checks import ALPHA, Check
 from experiments.method.examples import FIT, NO_SPLIT, TEST, VALIDATION
 from experiments.method.findings import Findings
@@ -129,7 +130,7 @@ def transfer_probes(
 
 def _swap_cell(fitted: Shifts, tested: Shifts) -> Iterator[Row]:
     chosen = fitted.best("shift") or fitted.sites[-1]
-    candidate, examples = Candidate(tested, chosen, fitted.subspaces[chosen]), tested.examples
+    candidate, examples = tested.candidate(chosen, fitted.subspaces[chosen]), tested.examples
     wanted = [*(("shift", site) for site in tested.sites), ("subspace", chosen), ("random", chosen)]
     clean, drops = candidate.drops(
         {

@@ -1,73 +1,42 @@
-"""The test of use at one site. Each rule is a function that gives rows of `site_checks`."""
+"""The test of use, at one site or at several. Each rule is a function that gives rows of checks."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
 
-from experiments.ask.method.effects import LEAST_EFFECT, Values, effect_of
-from experiments.ask.method.shifts import CONTROLS, Shifts, shares_answer
-from experiments.ask.method.site_checks import site_checks
-from experiments.method.checks import Check, Evidence
+from experiments.ask.method.effects import LEAST_EFFECT
+from experiments.ask.method.shifts import Shifts, shares_answer
+from experiments.ask.method.targets import CONTROLS, Candidate, Place
+from experiments.method.checks import Check
 from experiments.method.correlates import Rival
-from experiments.method.examples import TEST, Rows
-from experiments.method.fit import LabelSubspace, fit_subspace
-from experiments.method.intervene import Key, intervene
-from experiments.method.metrics import log_probability
-from stats.edits import CLEAN, EMBEDDING, Edit, Site
+from experiments.method.examples import Rows
+from experiments.method.fit import fit_subspace
+from experiments.method.intervene import intervene
+from stats.checks import Matrix
+from stats.edits import EMBEDDING, Edit, Intervention, Site, at_marks
 from stats.inputs import Ragged
 
 _BYSTANDERS_TRIED = 20
 
 
-@dataclass(frozen=True)
-class Candidate:
-    """A site that was chosen without the test rows, and the label's means there."""
-
-    shifts: Shifts
-    """Its examples have the test rows."""
-    site: Site
-    subspace: LabelSubspace
-
-    @cached_property
-    def rows(self) -> Rows:
-        return self.shifts.examples.swappable(TEST)
-
-    def edit(self, measure: str) -> Edit:
-        return self.shifts.edit(measure, self.site, self.rows, self.subspace)
-
-    def drops(self, edits: Mapping[Key, Edit]) -> tuple[Values, dict[Key, Values]]:
-        return self.shifts.choices.drops(self.shifts.place.model, self.rows, edits)
-
-    def effects(self, edits: Mapping[str, Edit]) -> Evidence:
-        clean, drops = self.drops(edits)
-        return {
-            name: effect_of(found, clean, self.shifts.examples) for name, found in drops.items()
-        }
-
-    def checks(self, role: str, checks: list[Check], evidence: Evidence) -> pd.DataFrame:
-        return site_checks(role, checks, evidence, self.site, self.shifts.examples)
-
-
 def beats_controls(tested: Candidate) -> pd.DataFrame:
     """Each control must be beaten both here and at its own best site. Damage lowers the margin
     whichever way the shift points, so the opposite shift is a control too."""
-    shifts = tested.shifts
-    edits = {name: tested.edit(name) for name in ("shift", "opposite", "whole", *CONTROLS)}
     checks = [
         Check("move the answer", "shift", smallest=LEAST_EFFECT),
         Check("beat the opposite shift", "shift", "opposite"),
     ]
     for control, words in CONTROLS.items():
-        best = shifts.best(control, read_out=tested.site.layer == shifts.place.last_block)
-        edits[f"best_{control}"] = shifts.edit(control, best or tested.site, tested.rows)
         checks.append(Check(f"beat {words}", "shift", control))
-        checks.append(Check(f"beat {words} at its best site", "shift", f"best_{control}"))
-    evidence = tested.effects(edits)
-    whole = tested.checks("whole", [Check("the whole vector moves the answer", "whole")], evidence)
-    return pd.concat([tested.checks("use", checks, evidence), whole])
+        if control in tested.controls_elsewhere:
+            checks.append(Check(f"beat {words} at its best site", "shift", f"best_{control}"))
+    whole = [Check("the whole vector moves the answer", "whole")]
+    evidence = tested.evidence
+    return pd.concat(
+        [tested.checks("use", checks, evidence), tested.checks("whole", whole, evidence)]
+    )
 
 
 def _bystanders(
@@ -92,22 +61,24 @@ def moves_toward_foil(tested: Candidate) -> pd.DataFrame:
     """The margin also drops when the answer merely fades. So the foil itself must get likelier,
     and by more than the table's other answers do. That does not hold where the signs say that a
     swap exchanges two degrees of one answer."""
-    shifts, rows = tested.shifts, tested.rows
-    model, choices, examples = shifts.place.model, shifts.place.choices, shifts.examples
-    applies = ~(shifts.is_signed & shares_answer(choices, examples, rows))
+    choices, examples = replace(tested.choices, signs=None), tested.examples
+    is_signed = tested.choices.signs is not None
+    applies = ~(is_signed & shares_answer(choices, examples, tested.rows))
     if applies.mean() < 0.5:
         return pd.DataFrame()
-    rows, shift = rows[applies], tested.edit("shift").at_marks(np.flatnonzero(applies))
-    of_foils = log_probability(choices.writing(rows, choices.foils))
-    found = intervene(model, of_foils, {"shifted": shift, "clean": CLEAN})
-    evidence = {"foil": examples.mean_over(found["shifted"] - found["clean"], rows)}
+    rows = tested.rows[applies]
+    shift = tested.edit("shift", rows)
+    conditions = {"shifted": shift, "before": tested.baseline(shift, rows)}
+    found = intervene(tested.place.model, choices.of_foils(rows), conditions)
+    evidence = {"foil": examples.mean_over(found["shifted"] - found["before"], rows)}
     checks = [Check("move toward the foil", "foil")]
     others = _bystanders(choices.answers, choices.foils, rows, examples.seed)
     has_other = np.isin(rows, list(others))
-    if shifts.place.foils_are_stated and has_other.mean() >= 0.5:
+    if tested.place.foils_are_stated and has_other.mean() >= 0.5:
         answers = [others.get(row, ()) for row in range(len(examples.labels))]
         against = replace(choices, answers=answers, foils=list(map(tuple, choices.foils)))
-        _, gains = against.drops(model, rows[has_other], {"shifted": shift.at_marks(has_other)})
+        shifted = {"shifted": at_marks(shift, np.flatnonzero(has_other))}
+        _, gains = replace(tested, choices=against).drops(shifted, rows[has_other])
         evidence["foil_over_others"] = examples.mean_over(gains["shifted"], rows[has_other])
         checks.append(Check("move toward the foil more than other answers", "foil_over_others"))
     return tested.checks("use", checks, evidence)
@@ -116,12 +87,12 @@ def moves_toward_foil(tested: Candidate) -> pd.DataFrame:
 def survives_rival(tested: Candidate, rival: Rival) -> pd.DataFrame:
     """The shift is fitted again among rows that agree in the rival. Few rows disagree, and their
     noise has an effect of its own, so it must also keep half of the plain shift's."""
-    examples, x = tested.shifts.examples, tested.shifts.place.x[tested.site]
+    examples = tested.examples
     comparable = rival.comparable(examples, tested.rows)
     if rival.may_be_label and comparable.mean() < 0.5:
         return pd.DataFrame()
-    adjusted = examples.label_shifts(rival.adjusted_means(x, examples), tested.rows)
-    edits = {"adjusted": Edit.steer(tested.site, adjusted), "half": tested.edit("shift")}
+    adjusted = tested.fitted_by(partial(rival.adjusted, examples=examples))
+    edits = {"adjusted": adjusted.edit("shift"), "half": tested.edit("shift")}
     clean, drops = tested.drops(edits)
     drops["half"] /= 2
     # Where no row can be compared, all count, with no effect.
@@ -145,23 +116,47 @@ def origin_sites(sites: list[Site]) -> list[Site]:
     return [Site(EMBEDDING), *(Site(at.layer, "attention") for at in sites if at.head is not None)]
 
 
+def _label_shifts(tested: Candidate, place: Place, site: Site) -> Matrix:
+    return fit_subspace(place.x[site], tested.examples).shifts(tested.examples, tested.rows)
+
+
+def embedding_shift(tested: Candidate) -> Intervention:
+    """Before the first block, at each of the targets' positions."""
+    site, places = Site(EMBEDDING), dict.fromkeys(target.place for target in tested.targets)
+    return tuple(
+        place.here_only(Edit.steer(site, _label_shifts(tested, place, site))) for place in places
+    )
+
+
+def _writers(tested: Candidate) -> list[tuple[Place, Site]]:
+    """The sites whose shifts add up to the targets'. A block's output holds those below it. A head
+    is not in the unembedding's space, so its layer's attention stands in."""
+    found, top = [], max(target.site.layer for target in tested.targets)
+    for target in tested.targets:
+        site = target.site if target.site.head is None else Site(target.site.layer, "attention")
+        if site.part != "block" or site.layer == top:
+            found.append((target.place, site))
+    return list(dict.fromkeys(found))
+
+
 def origin_checks(tested: Candidate) -> pd.DataFrame:
     """How much of the effect is there before the first block, and how much of it goes with the
-    unembedding. A head is not in the unembedding's space, so its layer's attention stands in."""
-    place, examples, rows = tested.shifts.place, tested.shifts.examples, tested.rows
-    site = tested.site if tested.site.head is None else Site(tested.site.layer, "attention")
-    early, written = (
-        fit_subspace(place.x[at], examples).shifts(examples, rows) for at in (Site(EMBEDDING), site)
-    )
+    unembedding."""
+    model, choices, last = tested.place.model, tested.place.choices, Site(tested.place.last_block)
     # The margin's gradient after the last block is the unembedding, with the final norm's gains.
-    at_answer = replace(place.choices, positions=place.choices.answer_positions)
-    (unembedding,) = at_answer.gradients(place.model, rows, [Site(place.last_block)]).values()
+    at_answer = replace(choices, positions=choices.answer_positions)
+    unembedding = at_answer.gradients(model, tested.rows, [last])[last]
     unit = unembedding / np.linalg.norm(unembedding, axis=1, keepdims=True).clip(1e-30)
-    along = (written * unit).sum(axis=1, keepdims=True) * unit
+    written, without = [], []
+    for place, site in _writers(tested):
+        shifts = _label_shifts(tested, place, site)
+        along = (shifts * unit).sum(axis=1, keepdims=True) * unit
+        written.append(place.here_only(Edit.steer(site, shifts)))
+        without.append(place.here_only(Edit.steer(site, shifts - along)))
     edits = {
-        "embedding": Edit.steer(Site(EMBEDDING), early),
-        "written": Edit.steer(site, written),
-        "without_unembedding": Edit.steer(site, written - along),
+        "embedding": embedding_shift(tested),
+        "written": tuple(written),
+        "without_unembedding": tuple(without),
     }
     checks = [
         Check("it moves the answer from the embedding", "embedding"),
@@ -173,11 +168,20 @@ def origin_checks(tested: Candidate) -> pd.DataFrame:
 def direction_checks(tested: Candidate) -> pd.DataFrame:
     """Whether the shift moves the answer as a change of the label should."""
     checks = beats_controls(tested)
-    return pd.concat([checks, moves_toward_foil(tested)]) if _passes(checks) else checks
+    return pd.concat([checks, moves_toward_foil(tested)]) if moves(checks) else checks
 
 
-def _passes(checks: pd.DataFrame) -> bool:
+def moves(checks: pd.DataFrame) -> bool:
     return bool(checks.loc[checks["role"] == "use", "passed"].all())
+
+
+def candidate_checks(tested: Candidate) -> pd.DataFrame:
+    """The rivals and the origin matter only for a shift that moves the answer."""
+    checks = direction_checks(tested)
+    if not moves(checks):
+        return checks
+    adjusted = [survives_rival(tested, at) for at in tested.place.rivals_in(tested.examples)]
+    return pd.concat([checks, *adjusted, origin_checks(tested)])
 
 
 def use_checks(shifts: Shifts) -> pd.DataFrame:
@@ -186,13 +190,8 @@ def use_checks(shifts: Shifts) -> pd.DataFrame:
     found = []
     for read_out in (False, True):
         if site := shifts.best("shift", read_out=read_out):
-            tested = Candidate(shifts, site, shifts.subspaces[site])
-            checks = direction_checks(tested)
-            if moves := _passes(checks):
-                rivals = shifts.place.rivals_in(shifts.examples)
-                adjusted = [survives_rival(tested, rival) for rival in rivals]
-                checks = pd.concat([checks, *adjusted, origin_checks(tested)])
+            checks = candidate_checks(shifts.candidate(site, shifts.subspaces[site]))
             found.append(checks.assign(read_out=read_out))
-            if moves:
+            if moves(checks):
                 break
     return pd.concat(found, ignore_index=True)

@@ -1,6 +1,6 @@
 """The verdict on a label at each position and part, from the stored checks."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ from experiments.ask.method.effects import LEAST_EFFECT
 from experiments.ask.method.site_checks import site_name
 from experiments.method.checks import FEWEST_UNITS
 from experiments.method.correlates import ANSWER, UNNAMED
+from experiments.method.together import TOGETHER, judge_need
 from experiments.method.verdicts import (
     CONFOUNDED,
     DECODABLE,
@@ -28,6 +29,7 @@ from experiments.method.verdicts import (
     untested,
 )
 from experiments.run_folder.files import where
+from experiments.tables.positions import joint_name
 from stats.inference import holm
 
 FROM_EMBEDDING, COMPUTED, FROM_READ_OUT = "embedding", "computed", "read-out"
@@ -38,12 +40,19 @@ RULE = (
     "0.1, beats its controls and moves the model toward the foil, also when the means are taken "
     "apart from the answer and from each column that predicts the label. Confounded: all but that "
     "last step holds. Read-out only: it holds only in the last block. Trivial: the token itself "
-    "gives the label. Each layer is chosen on other groups than those that test it, and p-values "
-    "are corrected for the number of positions and parts."
+    "gives the label. Where no single site shows use, a shift at several together may pass the "
+    "same checks. Not needed: erasing the label from every layer is shown to do less than 0.05 "
+    "more harm than erasing shuffled labels, and no shift there has an effect of 0.05. Each layer "
+    "is chosen on other groups than those that test it, and p-values are corrected for the number "
+    "of positions and parts."
 )
 
 _TOKEN_GIVES_IT = 0.99
 _FEWEST_DISAGREEING = 5  # rows, to tell that an effect is the rival's
+# A joint shift gets no second try at a rival, and adds nothing where the token explains a shift.
+_DECIDED = {"used", TOGETHER, "confounded", "correlate", "trivial", "not_held_out"}
+
+Key = tuple[str, ...]
 
 
 class Context(NamedTuple):
@@ -54,6 +63,29 @@ class Context(NamedTuple):
     held_out: str = ""
     not_held_out: str = ""
     """Some words that carry the label, and that are or are not held out."""
+
+
+class Joint(NamedTuple):
+    """The edits at several sites of one part."""
+
+    positions: Sequence[str]
+    part: str
+    checks: pd.DataFrame
+
+    @property
+    def use(self) -> pd.DataFrame:
+        return self.checks[self.checks["role"] != "need"]
+
+
+def unneeded(checks: pd.DataFrame) -> Verdict | None:
+    """From the checks of some joint edits. A poorly fitted eraser does no harm either. But a
+    shift is right on average however few rows it is fitted on, so it must do nothing too."""
+    if checks.empty or (need := where(checks, role="need")).empty:
+        return None
+    shifts = checks[checks["measure"].isin(["shift", "embedding"]) & checks["rival"].isna()]
+    if need["test_groups"].min() < FEWEST_UNITS or (shifts["high"] >= LEAST_MARGIN).any():
+        return None
+    return judge_need(need.iloc[0], where(need, rival="shuffled").iloc[0])
 
 
 def _more_groups(check: pd.Series, context: Context) -> str:
@@ -190,7 +222,10 @@ def _use(checks: pd.DataFrame, p: float, context: Context) -> Verdict:
             "earlier one that was studied",
         )
     is_the_answer = ANSWER not in set(checks["column"])
-    return Verdict(USED, "used", "the label never changes without the answer" * is_the_answer)
+    reasons = ["the label never changes without the answer"] * is_the_answer
+    if "sites" not in checks:
+        return Verdict(USED, "used", "".join(reasons))
+    return Verdict(USED, TOGETHER, "; ".join(["no single site shows it", *reasons]))
 
 
 def _where_the_token_gives_it(
@@ -207,12 +242,18 @@ def _where_the_token_gives_it(
 
 
 def _verdict_row(
-    reading: pd.DataFrame, use: pd.DataFrame | None, p: Mapping[str, float], context: Context
+    reading: pd.DataFrame,
+    use: pd.DataFrame | None,
+    p: Mapping[str, float],
+    context: Context,
+    not_needed: Verdict | None = None,
 ) -> dict[str, object]:
     at, source, remarks = reading.iloc[0], "", []
     if (verdict := _unread(reading, p["reading"], context)) is None:
         unswapped = context.untested or untested("untested", "this position is only read")
         verdict = unswapped if use is None else _use(use, p["use"], context)
+        if not_needed and verdict.cause in ("not_shown", "correlate"):
+            verdict = not_needed
         remarks = _ties(reading)
         if use is not None and verdict.word in (USED, READ_OUT):
             source = origin(use)
@@ -229,26 +270,73 @@ def _verdict_row(
         "effect": np.nan if use is None else use["value"].iloc[0],
         "cause": verdict.cause,
         "reason": verdict.reason,
+        "sites": at.get("sites", ""),
     }
 
 
+class _Places:
+    """The checks of each key, with Holm's correction over all of them."""
+
+    def __init__(self, checks: pd.DataFrame, keys: Sequence[str]) -> None:
+        self.readings, self.uses = {}, {}
+        for key, found in _with_all_columns(checks).groupby(list(keys), sort=False):
+            is_reading = found["role"].isin(["reading", "baseline"])
+            self.readings[key] = found[is_reading]
+            if not is_reading.all():
+                self.uses[key] = _deciding(found[~is_reading])
+        reading_p = holm([claim_p(found.iloc[:1]) for found in self.readings.values()])
+        self._reading_p = dict(zip(self.readings, reading_p, strict=True))
+        self._use_p = dict(zip(self.uses, _corrected(self.uses.values()), strict=True))
+
+    def row(self, key: Key, context: Context, not_needed: Verdict | None) -> dict[str, object]:
+        p = {"reading": self._reading_p[key], "use": self._use_p.get(key, 1)}
+        return _verdict_row(self.readings[key], self.uses.get(key), p, context, not_needed)
+
+    def joint_row(self, joint: Joint, p: float, context: Context) -> dict[str, object]:
+        """It rests on the best probe of its positions. But if the token gives the label at any of
+        them, that may be all that the shift shows."""
+
+        def precedence(key: Key) -> tuple[bool, float]:
+            return not _token_gives_it(self.readings[key]), self._reading_p[key]
+
+        key = min(((position, joint.part) for position in joint.positions), key=precedence)
+        both_p = {"reading": self._reading_p[key], "use": p}
+        return _verdict_row(self.readings[key], _with_all_columns(joint.use), both_p, context)
+
+
+def _with_all_columns(checks: pd.DataFrame) -> pd.DataFrame:
+    return checks.reindex(columns=checks.columns.union(["read_out", "column"], sort=False))
+
+
+def _corrected(uses: Iterable[pd.DataFrame]) -> Sequence[float]:
+    return list(holm([claim_p(where(found, role="use")) for found in uses]))
+
+
 def judge_places(
-    checks: pd.DataFrame, keys: Sequence[str], context_of: Callable[[str], Context]
+    checks: pd.DataFrame,
+    keys: Sequence[str],
+    context_of: Callable[[str], Context],
+    joints: Sequence[Joint] = (),
 ) -> pd.DataFrame:
-    """A row for each value of the `keys`, with Holm's correction over all of them. The first key's
-    value gives the context."""
-    checks = checks.reindex(columns=checks.columns.union(["read_out", "column"], sort=False))
-    readings, uses = {}, {}
-    for key, found in checks.groupby(list(keys), sort=False):
-        is_reading = found["role"].isin(["reading", "baseline"])
-        readings[key] = found[is_reading]
-        if not is_reading.all():
-            uses[key] = _deciding(found[~is_reading])
-    reading_p = holm([claim_p(found.iloc[:1]) for found in readings.values()])
-    use_p = holm([claim_p(where(found, role="use")) for found in uses.values()])
-    corrected, rows = dict(zip(uses, use_p, strict=True)), []
-    for (key, reading), p in zip(readings.items(), reading_p, strict=True):
-        both_p = {"reading": p, "use": corrected.get(key, 1)}
-        row = _verdict_row(reading, uses.get(key), both_p, context_of(key[0]))
-        rows.append(dict(zip(keys, key, strict=True)) | row)
-    return pd.DataFrame(rows).astype({"head": "Int64"})
+    """A row for each value of the `keys`. The first key's value gives the context.
+
+    With `joints`, the keys are the position and the part. A joint shift decides where the single
+    sites leave use open. At several positions, it then gets a row of its own.
+    """
+    places, not_needed = _Places(checks, keys), {}
+    for joint in joints:
+        if verdict := unneeded(joint.checks):
+            not_needed |= {(position, joint.part): verdict for position in joint.positions}
+    rows = {
+        key: places.row(key, context_of(key[0]), not_needed.get(key)) for key in places.readings
+    }
+    shifted = sorted((at for at in joints if len(at.use)), key=lambda at: len(at.positions))
+    all_p = _corrected([*places.uses.values(), *(joint.use for joint in shifted)])
+    for joint, p in zip(shifted, all_p[len(places.uses) :], strict=True):
+        if _DECIDED.isdisjoint(rows[position, joint.part]["cause"] for position in joint.positions):
+            row = places.joint_row(joint, p, context_of(joint.positions[0]))
+            is_trivial_here = row["verdict"] == TRIVIAL and len(joint.positions) == 1
+            if row["verdict"] in (USED, CONFOUNDED) or is_trivial_here:
+                rows[joint_name(joint.positions), joint.part] = row
+    table = pd.DataFrame(dict(zip(keys, key, strict=True)) | row for key, row in rows.items())
+    return table.astype({"head": "Int64"})

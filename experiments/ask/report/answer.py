@@ -6,10 +6,11 @@ from functools import partial
 import pandas as pd
 
 from experiments.ask.method.site_checks import site_name
-from experiments.ask.method.verdicts import COMPUTED, FROM_EMBEDDING, FROM_READ_OUT
+from experiments.ask.method.verdicts import COMPUTED, FROM_EMBEDDING, FROM_READ_OUT, unneeded
 from experiments.ask.report.transfer import transfer_sentences
 from experiments.method.checks import Check
 from experiments.method.correlates import ANSWER
+from experiments.method.together import NOT_NEEDED, TOGETHER, sites_in_words
 from experiments.method.verdicts import (
     CONFOUNDED,
     DECODABLE,
@@ -41,13 +42,14 @@ _FINDINGS = {
     INCONCLUSIVE: "This table cannot tell whether {model} holds {variable} in {part}.",
     NOT_DECODABLE: "In {model}, {variable} cannot be read linearly from {part} at these positions.",
 }
+_MOST_HEADS_NAMED = 8
+_PLACES = {"last": "at the last token", "mean": "in the mean over tokens", "all": "over all tokens"}
 _ORIGINS = {
     FROM_EMBEDDING: "the embedding gives it, before any block has run",
     COMPUTED: "the model has computed it",
     FROM_READ_OUT: "it is the answer being read out: most of the effect goes with the answers' "
     "unembedding",
 }
-_SHARE_OF_STRONGEST_HEAD = 0.25
 
 
 def main_part(tables: Tables) -> str:
@@ -57,9 +59,11 @@ def main_part(tables: Tables) -> str:
 def _place(tables: Tables, position: str) -> str:
     if position == "last" and "mask_index" in tables["examples"]:
         return "at the mask"
-    if position in ("last", "mean"):
-        return "at the last token" if position == "last" else "in the mean over tokens"
-    token = where(tables["positions"], position=position)["token"].iloc[0].strip()
+    if position in _PLACES:
+        return _PLACES[position]
+    if (known := where(tables["positions"], position=position)).empty:
+        return f"at {position} together"
+    token = known["token"].iloc[0].strip()
     return f"at {'the changed word' if position == 'changed' else position} (“{token}”)"
 
 
@@ -128,6 +132,15 @@ def _behaviour(tables: Tables) -> str:
     )
 
 
+def _is_needed_nowhere(tables: Tables, part: str) -> bool:
+    """Positions that are not needed one by one may be needed together."""
+    swapped = where(tables["verdicts"], part=part).dropna(subset="effect")
+    if not (swapped["cause"] == NOT_NEEDED).any():
+        return False
+    groups = where(tables["together_checks"], part=part).groupby("position")
+    return all(unneeded(checks) for _, checks in groups)
+
+
 def _finding(tables: Tables, part: str) -> str:
     """The best verdict at any position, in one line."""
     examples, verdicts = tables["examples"], where(tables["verdicts"], part=part)
@@ -135,6 +148,8 @@ def _finding(tables: Tables, part: str) -> str:
     values = listed(labels, "or") if len(labels) <= 3 else f"one of {len(labels)} values"
     best = min(verdicts["verdict"], key=_BEST_FIRST.index)
     finding = _FINDINGS[best]
+    if best == DECODABLE and _is_needed_nowhere(tables, part):
+        finding = "{model} holds {variable} in {part}, but it is not needed at these positions."
     if "value_verdicts" in tables and best != USED:  # a value by itself may earn a better verdict
         finding = finding.removesuffix(".") + ", over the whole table."
     return finding.format(
@@ -154,6 +169,7 @@ def _with_note(tables: Tables, verdict: pd.Series) -> str:
 
 def _reading(tables: Tables, part: str) -> list[str]:
     verdicts = where(tables["verdicts"], part=part)
+    verdicts = verdicts[verdicts["position"].isin(tables["positions"]["position"])]
     chance, told = tables["examples"]["chance"].iloc[0], _told(verdicts, READABLE)
     if not told:
         return []
@@ -171,7 +187,8 @@ def _reading(tables: Tables, part: str) -> list[str]:
 
 
 def _effect(tables: Tables, verdict: pd.Series) -> str:
-    place, checks = _place(tables, verdict["position"]), tables["site_checks"]
+    place = _place(tables, verdict["position"])
+    checks = tables["together_checks" if verdict["cause"] == TOGETHER else "site_checks"]
     random = where(checks, position=verdict["position"], part=verdict["part"], rival="random")
     return (
         f"by {verdict['effect']:.2f} {place} in {site_name(verdict)}, where a random change gives "
@@ -190,7 +207,10 @@ def _used(tables: Tables, used: pd.DataFrame) -> list[str]:
         "reverses the choice.",
         f"{capitalised(origins)}.",
     ]
-    if ANSWER not in set(tables["site_checks"].get("column", [])):
+    if (used["cause"] == TOGETHER).all():
+        sentences.append("No single site shows that: they have to be shifted together.")
+    checks = pd.concat([tables["site_checks"], tables.get("together_checks")])
+    if ANSWER not in set(checks.get("column", [])):
         sentences.append(
             "The table never varies the label apart from the answer, so the verdict is about that "
             "split of the texts, under any name."
@@ -207,6 +227,11 @@ def _use(tables: Tables, part: str) -> list[str]:
         if late := [_place(tables, position) for position in _told(swapped, [READ_OUT])]:
             sentences.append(
                 f"It is read-out only {listed(late)}: only the last block has an effect."
+            )
+        if idle := [_place(tables, at) for at in where(verdicts, cause=NOT_NEEDED)["position"]]:
+            sentences.append(
+                f"It is not needed {listed(idle, 'or')} alone: it can be erased there from every "
+                "layer before the last."
             )
         return sentences
     best = _best_first(verdicts.sort_values("effect", ascending=False)).iloc[0]
@@ -236,22 +261,31 @@ def _by_value(tables: Tables, part: str) -> list[str]:
     return sentences
 
 
-def _strongest_heads(tables: Tables) -> str:
-    whole = where(tables["sites"], part="head", measure="whole")
-    strong = whole[whole["value"] >= _SHARE_OF_STRONGEST_HEAD * whole["value"].max()]
-    ranked = strong.sort_values("value", ascending=False)
-    heads = listed(site_name(row) for _, row in ranked.iterrows())
-    return f"swapped whole, those with at least a quarter of the strongest effect are {heads}"
+def _sets_of_heads(tables: Tables) -> list[str]:
+    """At each position where the chosen heads move the answer."""
+    if "together" not in tables:
+        return []
+    sentences = []
+    for position, rows in where(tables["together"], part="head").groupby("position", sort=False):
+        found, heads = rows.set_index("measure")["value"], rows["sites"].iloc[0]
+        use = where(tables["together_checks"], position=position, part="head", role="use")
+        if use["passed"].all() and "share" in found:
+            count = len(heads.split())
+            named = sites_in_words(heads) if count <= _MOST_HEADS_NAMED else f"{count} heads"
+            sentences.append(
+                f"{capitalised(_place(tables, position))}, shifting {named} moves the answer by "
+                f"{found['shift']:.2f}, which is {found['share']:.0%} of the effect of all the "
+                f"heads before the last block together ({found['all_heads']:.2f})."
+            )
+    return sentences
 
 
 def _other_parts(tables: Tables, main: str) -> list[str]:
-    clauses = []
-    for part, verdicts in tables["verdicts"].groupby("part", sort=False):
-        best = min(verdicts["verdict"], key=_BEST_FIRST.index)
-        if part != main:
-            clauses.append(f"in {PART_NAMES[part]} the verdict is “{best}”")
-        if part == "head" and best == USED:
-            clauses.append(_strongest_heads(tables))
+    clauses = [
+        f"in {PART_NAMES[part]} the verdict is “{min(rows['verdict'], key=_BEST_FIRST.index)}”"
+        for part, rows in tables["verdicts"].groupby("part", sort=False)
+        if part != main
+    ]
     return [f"{capitalised('; '.join(clauses))}."] if clauses else []
 
 
@@ -265,6 +299,7 @@ def answer(tables: Tables) -> list[str]:
         *_use(tables, part),
         _behaviour(tables),
         *_other_parts(tables, part),
+        *_sets_of_heads(tables),
         *_by_value(tables, part),
         *transfer_sentences(tables, partial(_place, tables)),
     ]

@@ -12,7 +12,7 @@ from experiments.ask.report import figures
 from experiments.ask.report.answer import PART_NAMES, answer, joins, main_part
 from experiments.ask.report.transfer import transfer_sections
 from experiments.console import with_interval
-from experiments.report.cells import every_check, without_empty_columns
+from experiments.report.cells import every_check, together_view, without_empty_columns
 from experiments.report.dose import dose_sections
 from experiments.report.page import Opening, Section, Tables
 from experiments.report.presentation import Presentation
@@ -72,6 +72,18 @@ _VERDICTS = (
         short_verdicts,
     ),
     View(
+        ["together"],
+        "Several sites at once",
+        "Effects of edits that act together, before the last block. Validation groups chose the "
+        "shortest span of layers that does about as much as any, or the fewest heads that carry "
+        "four fifths of what all heads do, and share is their part of that on the test groups. "
+        "The shift sets the label's subspace at each of those sites, and should beat the "
+        "opposite shift and the two controls. Erased removes the label from every layer, each "
+        "time from what the lower erasures left, and shuffled does so with shuffled labels. An "
+        "erasure that leaves the model undecided has an effect of 0.5.",
+        together_view,
+    ),
+    View(
         ["behaviour"],
         "Can the model do the task?",
         "How often it prefers the answer to the foil, and by how many logits; how often the "
@@ -91,7 +103,7 @@ _DETAILS = (
         "to do, and earns no verdict.",
         _overreaching,
     ),
-    every_check("site_checks"),
+    every_check("site_checks", "together_checks"),
     View(
         ["audit"],
         "The table",

@@ -40,7 +40,7 @@ class Scrubbing:
         self._fit = sample.rows(FIT)
         self._inputs = sample.inputs.take(range(sample.groups[self._fit].max() + 1))
         self._at_place = sample.at_place[: self._inputs.mark_starts[-1]]
-        self._is_whole = True
+        self._is_complete = True
 
     def _erasers(self, x: Matrix) -> Erasers:
         """`x` has all the positions of the place."""
@@ -56,7 +56,7 @@ class Scrubbing:
             erasers = self._erasers(x)
             whole = erasers.leace(without_markers(labels, self._sample.seed))
             eraser = whole.top(erasers.width // 2)  # more would break any model
-            self._is_whole &= eraser.rank == whole.rank
+            self._is_complete &= eraser.rank == whole.rank
             on_fit(erasers, eraser)
             return eraser
 
@@ -90,7 +90,7 @@ class Scrubbing:
             matched.append(erasers.variance_matched(eraser, _MATCHED_DRAWS, _MATCHING))
 
         erasures = self._scrub(sample.labels[self._fit], match)
-        is_whole = self._is_whole
+        is_complete = self._is_complete
         randoms = [
             [
                 erasure._replace(eraser=eraser)
@@ -118,7 +118,11 @@ class Scrubbing:
             name: unit_interval(measure.values, measure.sizes, seed=sample.seed)
             for name, measure in evidence.items()
         }
-        about = {"sites": site_list(self._sites), "whole": is_whole, "shuffles": len(shuffled)}
+        about = {
+            "sites": site_list(self._sites),
+            "complete": is_complete,
+            "shuffles": len(shuffled),
+        }
         table = together_table(sample.place, self._sites, measures)
         return Findings({SCRUBBED: table, "scrubbing_checks": checks.assign(**about)})
 

@@ -14,6 +14,7 @@ from experiments.method.model import BySite, Model
 from experiments.method.pairs import Counterfactuals, PairSets
 from experiments.method.together import (
     SHARE_FOR_A_SPAN,
+    carried_up,
     site_list,
     smallest_set,
     spans,
@@ -29,7 +30,8 @@ RANDOM_DRAWS = 5
 
 
 def _swaps(source: BySite, bases: Mapping[Site, Basis], span: Sequence[Site]) -> Intervention:
-    return tuple(Edit.swap(site, source[site], bases[site]) for site in span)
+    widened = zip(span, carried_up([bases[site] for site in span]), strict=True)
+    return tuple(Edit.swap(site, source[site], basis) for site, basis in widened)
 
 
 def _agreement(

@@ -109,7 +109,7 @@ def _by_scrubbing(checks: pd.DataFrame, unshown: Verdict) -> Verdict | None:
     if checks["passed"].all():
         return None
     harm, beyond = (where(checks, measure=name).iloc[0] for name in ("intact", "shuffled"))
-    return (judge_need(harm, beyond) if harm["whole"] else None) or unshown
+    return judge_need(harm, beyond) or unshown
 
 
 def _use(checks: pd.DataFrame | None, scrubbed: pd.DataFrame, exact_match: float) -> Verdict:

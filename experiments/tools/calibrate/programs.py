@@ -11,12 +11,13 @@ import numpy as np
 import pandas as pd
 
 from experiments.method.together import NOT_NEEDED
-from experiments.method.verdicts import NOT_TESTED, READABLE, USED
+from experiments.method.verdicts import DECODABLE, NOT_TESTED, READ_OUT, READABLE, USED
 from experiments.rasp.examples.sample import read_samples
 from experiments.rasp.examples.sequences import erasure_trials
 from experiments.rasp.method.subject import Subject
 from experiments.rasp.method.swap_verdicts import FOLLOWING, judge_study
 from experiments.rasp.method.use import check_use
+from experiments.rasp.method.verdicts import judge_variables
 from experiments.rasp.plans.compiled import STUDY_SIZES, with_compiled_model
 from experiments.rasp.plans.plan import Plan
 from experiments.rasp.plans.presets import OWN_TASK, make_settings
@@ -153,9 +154,11 @@ def _study(subject: Subject, claim: Program) -> Iterator[Trial]:
     found = subject.probe()
     found.add(subject.interchange(found.arrays))
     found.tables["erasure_checks"] = pd.concat(_tests_of_use(subject))
-    for name in subject.samples:
-        found.add(subject.scrub(name), variable=name)
     scores = subject.evaluate().tables["exact_match"]["exact_match"].mean()
+    alone = judge_variables(found.tables, scores)
+    # Erasing every layer can change only these verdicts.
+    for name in alone["variable"][alone["verdict"].isin([DECODABLE, READ_OUT])]:
+        found.add(subject.scrub(name), variable=name)
     verdicts = judge_study(found.tables, scores)
     columns = ["variable", "verdict", "cause", "interchange"]
     for case, verdict, cause, swap in verdicts[columns].to_numpy():

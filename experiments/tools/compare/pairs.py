@@ -6,10 +6,10 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from experiments.ask.method.likeness import Row, geometry_rows, probe_rows, swap_rows
 from experiments.ask.reopened import AskedRun
 from experiments.method.model import BySite
-from experiments.tables.positions import MEAN
+from experiments.tables.positions import POOLED
+from experiments.tools.compare.likeness import Row, geometry_rows, probe_rows, swap_rows
 from stats.edits import Site
 
 
@@ -45,7 +45,7 @@ def _rows_in(target: Member, fitted_in: Member, position: str, *, geometry: bool
             rows += [{"layer": site.layer} | row for row in found]
     if target.asked.source.width == fitted_in.asked.source.width:
         rows += probe_rows(own, other, matched, design)
-        if target.asked.can_swap and position != MEAN:
+        if target.asked.can_swap and position not in POOLED:
             model, choices = target.asked.source.trained(), target.asked.choices_at(position)
             rows += swap_rows(model, choices, own, other, matched, design)
     other_layers: dict[object, int] = {site.layer: to.layer for site, to in matched.items()}

@@ -10,7 +10,7 @@ from scipy.special import log_expit
 
 import subspan
 from experiments.ask.method.choices import Choices
-from experiments.ask.method.shifts import Place
+from experiments.ask.method.targets import Place
 from experiments.ask.method.transfer import transfer_probes, transfer_swaps
 from experiments.method.pairs import OTHERS, PairedExamples
 from experiments.run_folder.files import where

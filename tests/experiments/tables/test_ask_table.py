@@ -349,7 +349,7 @@ def test_adjusted_means_are_those_of_a_regression_on_the_label_and_the_rival():
     design, (rival,) = found.design, found.rivals
     x, rows = rng.normal(size=(200, 5)), design.learning_rows
     fit = LinearRegression().fit(np.c_[design.labels, rival.values][rows], x[rows])
-    np.testing.assert_allclose(np.diff(rival.adjusted_means(x, design), axis=0)[0], fit.coef_[:, 0])
+    np.testing.assert_allclose(np.diff(rival.adjusted(x, design).means, axis=0)[0], fit.coef_[:, 0])
 
 
 def test_a_table_past_the_limit_is_refused_before_any_model_is_looked_for(tmp_path):

@@ -8,9 +8,9 @@ import pytest
 from scipy.linalg import subspace_angles
 
 import subspan
-from experiments.ask.method.likeness import geometry_rows, principal_cosines
 from experiments.method.pairs import PairedExamples
 from experiments.run_folder.files import where
+from experiments.tools.compare.likeness import geometry_rows, principal_cosines
 from llm_bridge import load_model
 from stats import random_basis
 from tests.command_line import subspan as run_command

@@ -1,0 +1,183 @@
+"""The label's edits at one site and position, or at several together.
+
+A *shift* adds the mean of the source's label less that of the text's own. Unlike the source's own
+coordinates, which carry much else when the rank is high, it holds nothing but the label.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import pandas as pd
+
+from experiments.ask.method.choices import Choices, EditAt, Tokens
+from experiments.ask.method.effects import Values, effect_of, random_change
+from experiments.ask.method.site_checks import site_checks
+from experiments.method.checks import Check, Evidence
+from experiments.method.correlates import Rival
+from experiments.method.examples import TEST, Rows
+from experiments.method.fit import LabelSubspace
+from experiments.method.intervene import Key
+from experiments.method.model import BySite, Model
+from experiments.method.pairs import PairedExamples
+from experiments.method.together import carried_up
+from stats.checks import Matrix
+from stats.edits import CLEAN, Edit, Intervention, Site, change_of, edits_of
+
+CONTROLS = {"random": "a random change", "same_label": "a source of the same label"}
+
+
+@dataclass(frozen=True, eq=False)
+class Place:
+    """One position of the texts, in a model that can be edited there."""
+
+    model: Model
+    choices: Choices
+    x: BySite
+    """Of the sites that are studied, and of those that `origin_sites` adds."""
+    rivals_in: Callable[[PairedExamples], Sequence[Rival]]
+    foils_are_stated: bool = True
+    """Otherwise each is the answer of an unrelated text, and so no better than another answer."""
+    is_pooled: bool = False
+    """Whether the position is all of a text's tokens, so that `x` has their mean."""
+
+    @property
+    def last_block(self) -> int:
+        return self.model.depth - 1
+
+    @property
+    def tokens(self) -> Tokens:
+        assert self.choices.positions is not None
+        return self.choices.positions
+
+    def here_only(self, edit: Edit) -> EditAt:
+        return EditAt(edit.site, edit.read, edit.write, edit.toward, edit.shift, tokens=self.tokens)
+
+
+@dataclass(frozen=True)
+class Target:
+    """A site at a place, and the label's means there."""
+
+    place: Place
+    site: Site
+    subspace: LabelSubspace
+    is_joint: bool = False
+    """Whether others are edited with it. The stream carries a shift upward, so adding one in each
+    layer would pile them up. A joint shift sets the subspace to its clean value plus the shift."""
+
+    @property
+    def x(self) -> Matrix:
+        return self.place.x[self.site]
+
+    def _shift(self, shifts: Matrix, rows: Rows) -> Edit:
+        if self.is_joint:
+            return Edit.swap(self.site, self.x[rows] + shifts, self.subspace.basis)
+        return Edit.steer(self.site, shifts)
+
+    def _swap(self, rows: Rows, sources: Rows, *, whole: bool = False) -> Edit:
+        swap = Edit.swap(self.site, self.x[sources[rows]], None if whole else self.subspace.basis)
+        if self.place.is_pooled and not self.is_joint:  # every token moves as their mean should
+            return Edit.steer(self.site, change_of(swap, self.x[rows]))
+        return swap
+
+    def edit(self, measure: str, examples: PairedExamples, rows: Rows) -> Edit:
+        site, subspace = self.site, self.subspace
+        match measure:
+            case "whole":
+                return self._swap(rows, examples.sources, whole=True)
+            case "subspace":
+                return self._swap(rows, examples.sources)
+            case "same_label":
+                return self._swap(rows, examples.same_label_sources)
+            case "shift":
+                return self._shift(subspace.shifts(examples, rows), rows)
+            case "opposite":
+                return self._shift(-subspace.shifts(examples, rows), rows)
+            case "erased":
+                return Edit.erase(site, subspace.eraser)
+        return random_change(site, subspace.shifts(examples, rows), self.x.shape[1], rows, examples)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One target or several, which were chosen without the test rows."""
+
+    targets: Sequence[Target]
+    examples: PairedExamples
+    """They have the test rows."""
+    choices: Choices
+    """With the tokens of all the targets, and the signs that the validation rows gave."""
+    controls_elsewhere: Mapping[str, Edit] = field(default_factory=dict)
+    """Each control at its own best site."""
+
+    @property
+    def place(self) -> Place:
+        return self.targets[0].place
+
+    @property
+    def is_joint(self) -> bool:
+        return self.targets[0].is_joint
+
+    @cached_property
+    def rows(self) -> Rows:
+        return self.examples.swappable(TEST)
+
+    @cached_property
+    def _widened(self) -> list[Target]:
+        if self.targets[0].site.part != "block":  # only the stream carries anything upward
+            return list(self.targets)
+        by_place: dict[Place, list[Target]] = {}
+        for target in self.targets:
+            by_place.setdefault(target.place, []).append(target)
+        return [
+            replace(target, subspace=target.subspace._replace(basis=basis))
+            for rising in by_place.values()
+            for target, basis in zip(
+                rising, carried_up([at.subspace.basis for at in rising]), strict=True
+            )
+        ]
+
+    def edit(self, measure: str, rows: Rows | None = None) -> Intervention:
+        rows = self.rows if rows is None else rows
+        return tuple(
+            target.place.here_only(target.edit(measure, self.examples, rows))
+            for target in self._widened
+        )
+
+    def fitted_by(self, fit: Callable[[Matrix], LabelSubspace]) -> "Candidate":
+        targets = [replace(target, subspace=fit(target.x)) for target in self.targets]
+        return replace(self, targets=targets)
+
+    def baseline(self, intervention: Intervention, rows: Rows) -> Intervention:
+        """What an intervention is measured from. To set all tokens to one value also evens them
+        out, whatever the value. So that is measured from setting them to their own mean."""
+        if not (self.is_joint and self.place.is_pooled):
+            return CLEAN
+        setting = [edit for edit in edits_of(intervention) if edit.toward is not None]
+        return tuple(replace(edit, toward=self.place.x[edit.site][rows]) for edit in setting)
+
+    def drops(
+        self, edits: Mapping[Key, Intervention], rows: Rows | None = None
+    ) -> tuple[Values, dict[Key, Values]]:
+        rows = self.rows if rows is None else rows
+        conditions = {(key, "edited"): each for key, each in edits.items()}
+        for key, each in edits.items():
+            if baseline := self.baseline(each, rows):
+                conditions[key, "baseline"] = baseline
+        clean, found = self.choices.drops(self.place.model, rows, conditions)
+        return clean, {key: found[key, "edited"] - found.get((key, "baseline"), 0) for key in edits}
+
+    def effects(self, edits: Mapping[str, Intervention]) -> Evidence:
+        clean, drops = self.drops(edits)
+        return {name: effect_of(found, clean, self.examples) for name, found in drops.items()}
+
+    @cached_property
+    def evidence(self) -> Evidence:
+        """The shift beside its controls."""
+        measures = ["shift", "opposite", "whole", *CONTROLS] + ["subspace"] * self.is_joint
+        edits = {measure: self.edit(measure) for measure in measures}
+        elsewhere = {f"best_{name}": edit for name, edit in self.controls_elsewhere.items()}
+        return self.effects(edits | elsewhere)
+
+    def checks(self, role: str, checks: Sequence[Check], evidence: Evidence) -> pd.DataFrame:
+        return site_checks(role, checks, evidence, self.targets[0].site, self.examples)

@@ -1,0 +1,188 @@
+"""Edit several sites in one pass: some positions in a span of layers, or a set of heads. And erase
+the label from every layer."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from experiments.ask.method.choices import marks_among, union
+from experiments.ask.method.effects import effect_of
+from experiments.ask.method.shifts import oriented
+from experiments.ask.method.targets import Candidate, Place, Target
+from experiments.ask.method.use import candidate_checks, embedding_shift
+from experiments.method.checks import Check, Evidence
+from experiments.method.examples import FIT, VALIDATION, Codes, Examples, Rows
+from experiments.method.findings import Findings
+from experiments.method.fit import fit_subspace
+from experiments.method.pairs import PairedExamples
+from experiments.method.together import (
+    SHARE_FOR_A_SPAN,
+    scrub,
+    site_list,
+    smallest_set,
+    spans,
+    together_table,
+)
+from experiments.method.verdicts import LEAST_MARGIN
+from experiments.tables.positions import joint_name
+from stats.checks import Matrix, group_means
+from stats.edits import Edit, Intervention, Site
+from stats.erasure import Eraser
+from stats.inputs import Inputs
+
+SHARE_OF_HEADS = 0.8
+_SET_SIZES = (*range(1, 9), 10, 12, 16, 24, 32, 64, 128, 256)
+_ROWS_FOR_ERASERS, _ROWS_A_LABEL = 96, 8  # each layer's eraser costs a pass over them
+_NEED = (
+    Check("erasing every layer hurts", "erased"),
+    Check("erasing every layer hurts more than under shuffled labels", "erased", "shuffled"),
+)
+_EMBEDDING = Check("a shift of the embedding moves the answer", "embedding")
+
+SiteSet = Sequence[Site]
+
+
+class Together:
+    """The sites of one part before the last block, at one position or at several."""
+
+    def __init__(
+        self, places: Mapping[str, Place], sites: SiteSet, examples: PairedExamples
+    ) -> None:
+        self._places, self._sites, self._examples = places, sites, examples
+        self._targets = [
+            Target(place, site, fit_subspace(place.x[site], examples), is_joint=True)
+            for site in sites
+            for place in places.values()
+        ]
+        self._place, self._validation = self._targets[0].place, examples.swappable(VALIDATION)
+        tokens = union([place.tokens for place in places.values()])
+        self._choices = replace(self._place.choices, positions=tokens)
+
+    def _candidate(self, sites: SiteSet) -> Candidate:
+        targets = [target for target in self._targets if target.site in sites]
+        return Candidate(targets, self._examples, self._choices)
+
+    def _validate(self, sets: Sequence[SiteSet], *, orient: bool) -> list[float]:
+        """The mean drop under each set's shift. With `orient`, they also decide the signs."""
+        rows = self._validation
+        shifts = dict(enumerate(self._candidate(sites).edit("shift", rows) for sites in sets))
+        clean, by_set = self._candidate(self._sites).drops(shifts, rows)
+        drops = np.stack(list(by_set.values()))
+        if orient:
+            self._choices = oriented(self._choices, self._examples, clean, drops)
+            drops *= self._choices.signs_of(rows)
+        return drops.mean(axis=1).tolist()
+
+    def _tested(self, sites: SiteSet, more: Evidence) -> Findings:
+        tested = self._candidate(sites)
+        checks = candidate_checks(tested).assign(sites=site_list(sites), read_out=False)
+        return self._findings(sites, tested.evidence | more, checks)
+
+    def _findings(self, sites: SiteSet, evidence: Evidence, checks: pd.DataFrame) -> Findings:
+        measures = {name: self._examples.interval(found) for name, found in evidence.items()}
+        table = together_table(joint_name(self._places), sites, measures)
+        return Findings({"together": table, "together_checks": checks})
+
+    def swap_span(self) -> Findings:
+        """The shortest span of layers that does about as much as any."""
+        is_one_token = len(self._places) == 1 and not self._place.is_pooled
+        if not (candidates := spans(self._sites, 2 if is_one_token else 1)):
+            return Findings()
+        drops = self._validate(candidates, orient=True)
+        return self._tested(smallest_set(candidates, drops, SHARE_FOR_A_SPAN * max(drops)), {})
+
+    def _strongest_first(self) -> list[Site]:
+        """By the drop that a gradient predicts for each one's shift."""
+        rows = self._validation
+        gradients = self._choices.gradients(self._place.model, rows, self._sites)
+        rises = {
+            target.site: (
+                gradients[target.site] * target.subspace.shifts(self._examples, rows)
+            ).sum()
+            for target in self._targets
+        }
+        return sorted(rises, key=rises.__getitem__)
+
+    def swap_heads(self) -> Findings:
+        """The fewest heads that carry most of what they all do."""
+        (of_all,) = self._validate([self._sites], orient=True)
+        ranked = self._strongest_first()
+        candidates = [ranked[:size] for size in _SET_SIZES if size < len(ranked)] + [ranked]
+        drops = self._validate(candidates, orient=False)
+        chosen = smallest_set(candidates, drops, SHARE_OF_HEADS * of_all)
+        tested, every = self._candidate(chosen), self._candidate(ranked)
+        clean, found = tested.drops({"chosen": tested.edit("shift"), "all": every.edit("shift")})
+        more = {"all_heads": effect_of(found["all"], clean, self._examples)}
+        if more["all_heads"].estimate >= LEAST_MARGIN:  # a share of next to nothing means nothing
+            more["share"] = effect_of(found["chosen"], found["all"] / 2, self._examples)
+        return self._tested(chosen, more)
+
+    def _rows_for_erasers(self) -> Rows:
+        """Whole groups of the fit, so that pairs stay together."""
+        examples, rows = self._examples, self._examples.rows(FIT)
+        order = np.random.default_rng(examples.seed).permutation(examples.groups.max() + 1)
+        most = max(_ROWS_FOR_ERASERS, _ROWS_A_LABEL * len(set(examples.labels[rows])))
+        return rows[np.argsort(order[examples.groups[rows]], kind="stable")][:most]
+
+    def _scrub(self, sites: SiteSet, rows: Rows, labels: Codes) -> Intervention:
+        ids = [self._choices.prompts[row] for row in rows]
+        marks = self._choices.writing(rows, self._choices.answers).marks
+        inputs, fitted = (
+            Inputs(ids, marks, [[] for _ in ids]),
+            Examples(labels, rows, 0 * rows + FIT),
+        )
+        marked = {name: marks_among(inputs, rows, at.tokens) for name, at in self._places.items()}
+
+        def fit(position: str, x: Matrix) -> Eraser:
+            by_text = group_means(x, inputs.text_of_mark[marked[position]])
+            return fit_subspace(by_text, fitted).eraser
+
+        return tuple(
+            self._places[position].here_only(Edit.erase(site, eraser))
+            for site, position, eraser in scrub(self._place.model, inputs, marked, sites, fit)
+        )
+
+    def erase(self, sites: SiteSet) -> Findings:
+        """In the checks, a row that gains does not make up for one that loses."""
+        tested, examples, rows = (
+            self._candidate(self._sites),
+            self._examples,
+            self._rows_for_erasers(),
+        )
+        shuffled = np.random.default_rng(examples.seed).permutation(examples.labels[rows])
+        edits = {
+            "erased": self._scrub(sites, rows, examples.labels[rows]),
+            "shuffled": self._scrub(sites, rows, shuffled),
+        }
+        needs = list(_NEED)
+        if sites[0].part == "block":  # the first block reads the embedding before any erasure
+            edits["embedding"] = embedding_shift(tested)
+            needs.append(_EMBEDDING)
+        clean, drops = self._choices.drops(self._place.model, tested.rows, edits)
+        effects = {name: effect_of(found, clean, examples) for name, found in drops.items()}
+        harms = {
+            name: effect_of(drops[name].clip(0), clean, examples) for name in ("erased", "shuffled")
+        }
+        checks = tested.checks("need", needs, effects | harms).assign(
+            sites=site_list(sites), complete=len(sites) == self._place.last_block
+        )
+        return self._findings(sites, {name: effects[name] for name in harms}, checks)
+
+
+def edit_together(
+    places: Mapping[str, Place], sites: SiteSet, layers: Sequence[int], examples: PairedExamples
+) -> Findings:
+    """The tables `together` and `together_checks`. `sites` are those that are studied of one part,
+    and `layers` are those to erase. The last block is left out of both."""
+    last_block = next(iter(places.values())).last_block
+    earlier = [site for site in sites if site.layer < last_block]
+    if not earlier:
+        return Findings()
+    together, part = Together(places, earlier, examples), earlier[0].part
+    if part == "head":
+        return together.swap_heads()
+    findings = together.swap_span()
+    findings.add(together.erase([Site(layer, part) for layer in layers if layer < last_block]))
+    return findings
