@@ -3,6 +3,7 @@ do the task?"""
 
 import pandas as pd
 
+from experiments.method.together import NOT_NEEDED, TOGETHER
 from experiments.method.verdicts import (
     CONFOUNDED,
     DECODABLE,
@@ -26,6 +27,7 @@ _FINDINGS = {
     CONFOUNDED: "The model uses {}, or something that never disagrees with it.",
     READ_OUT: "The model holds {}, but erasure is shown to hurt only after the last block. There "
     "it removes the output itself, so that shows no use.",
+    NOT_NEEDED: "The model holds {}, but it is not needed where the program reads it.",
     DECODABLE: "The model holds {}, but no erasure has shown use.",
     INCONCLUSIVE: "The data cannot tell whether the model holds {}.",
     NOT_DECODABLE: "A linear probe cannot read {}.",
@@ -87,8 +89,9 @@ def _ability(scores: pd.DataFrame, *, is_compiled: bool) -> str:
 def _findings(verdicts: pd.DataFrame) -> str:
     """A sentence for each verdict that was given, with the best first."""
     sentences: list[str] = []
-    for verdict, finding in _FINDINGS.items():
-        if len(found := where(verdicts, verdict=verdict)):
+    kinds = verdicts["verdict"].mask(verdicts["cause"] == NOT_NEEDED, NOT_NEEDED)
+    for kind, finding in _FINDINGS.items():
+        if len(found := verdicts[kinds == kind]):
             noun = "variable" if found["variable"].nunique() == 1 else "variables"
             named = _names(found, verdicts)
             sentences.append(
@@ -117,6 +120,7 @@ def _erased(tables: Tables) -> list[str]:
         return []
     verdicts, deciding = tables["verdicts"], deciding_erasures(tables["erasure_checks"])
     erased = verdicts.merge(deciding[[*_run_keys(verdicts), "variable"]].drop_duplicates())
+    erased = erased[~erased["cause"].isin([TOGETHER, NOT_NEEDED])]
     for verdict in (USED, CONFOUNDED, DECODABLE):
         if len(tested := where(erased, verdict=verdict)):
             checks, fragile = _checks_of(tested, deciding), where(tested, cause="fragile")
@@ -131,6 +135,22 @@ def _erased(tables: Tables) -> list[str]:
                 + (_FRAGILE.format(_names(fragile, verdicts)) if len(fragile) else "")
             ]
     return []
+
+
+def _scrubbed(tables: Tables) -> list[str]:
+    """On the variables whose verdict the erasure of every layer decided."""
+    verdicts, sentences = tables["verdicts"], []
+    for cause, outcome in ((TOGETHER, "uses it"), (NOT_NEEDED, "does not need it there")):
+        if len(decided := where(verdicts, cause=cause)):
+            checks = _checks_of(decided, tables["scrubbing_checks"])
+            intact, shuffled = (where(checks, measure=name) for name in ("intact", "shuffled"))
+            sentences.append(
+                f"With {_names(decided, verdicts)} erased from every layer before the last, "
+                f"{spanned(intact['baseline'])} of the outputs that depend on it are right, "
+                f"against {spanned(intact['value'])} in the intact model and "
+                f"{spanned(shuffled['value'])} under shuffled labels. So the model {outcome}."
+            )
+    return sentences
 
 
 def _beside_paper(tables: Tables) -> list[str]:
@@ -164,12 +184,14 @@ def _swapped(tables: Tables) -> list[str]:
     if best is None:
         return []
     tested, checks = where(verdicts, interchange=best), tables["interchange_checks"]
-    against = where(checks[checks["rival"].isin(CONTROLS)], read_out=best == READ_OUT)
-    agreement, control = _beside_best_control(tested, against)
+    checks, how = where(checks, read_out=best == READ_OUT), ""
+    if "span_checks" in tables and len(joint := where(tested, interchange_cause=TOGETHER)):
+        tested, checks, how = joint, tables["span_checks"], " in a span of layers"
+    agreement, control = _beside_best_control(tested, checks[checks["rival"].isin(CONTROLS)])
     return [
-        f"Swapping {_names(tested, verdicts)} between two inputs gives {agreement} of the changed "
-        f"tokens that the code predicts, against {control} for the best control, and the verdict "
-        f"is “{best}”."
+        f"Swapping {_names(tested, verdicts)} between two inputs{how} gives {agreement} of the "
+        f"changed tokens that the code predicts, against {control} for the best control, and the "
+        f"verdict is “{best}”."
     ]
 
 
@@ -210,7 +232,7 @@ def answer(tables: Tables) -> list[str]:
     sentences = [judge_rivals(tables).sentence] if has_one_comparison(tables) else []
     if "verdicts" in tables:
         sentences.append(_findings(tables["verdicts"]))
-        for evidence in (_erased, _swapped, _beside_paper, _probed, _controlled):
+        for evidence in (_scrubbed, _erased, _swapped, _beside_paper, _probed, _controlled):
             sentences += evidence(tables)
     ability = _ability(tables["exact_match"], is_compiled=_is_compiled(tables))
     return [*sentences, ability, *_next_step(tables)]

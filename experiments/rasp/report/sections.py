@@ -9,7 +9,7 @@ from experiments.rasp.method.swap_verdicts import SWAP_RULE
 from experiments.rasp.method.verdicts import RULE
 from experiments.rasp.report import figures, views
 from experiments.rasp.report.answer import answer, facts
-from experiments.report.cells import every_check
+from experiments.report.cells import every_check, together_view
 from experiments.report.page import Opening, Section, Tables
 from experiments.report.presentation import Presentation
 from experiments.report.views import View, opening_with, sections_of
@@ -122,6 +122,17 @@ _EVIDENCE = (
         views.controlled_erasure,
     ),
     View(
+        ["together"],
+        "Several layers at once",
+        "An erasure removes the variable from every layer before the last, each time from what "
+        "the lower erasures left. Its score is the share that stay right of the outputs that "
+        "depend on the variable, beside the same erasure of shuffled labels and one of random "
+        "subspaces of equal variance. A swap takes the subspace of the labels' means from another "
+        "input, in a span of layers that validation pairs chose. It is scored like the "
+        "interchange below.",
+        together_view,
+    ),
+    View(
         ["erasure"],
         "Erasure by length",
         "Each variable's whole subspace (the paper's Figures 4 to 7). Compare the paper's "
@@ -195,7 +206,9 @@ _EVIDENCE = (
         views.refit,
         folded=True,
     ),
-    every_check("probe_checks", "erasure_checks", "interchange_checks"),
+    every_check(
+        "probe_checks", "erasure_checks", "scrubbing_checks", "interchange_checks", "span_checks"
+    ),
 )
 
 
