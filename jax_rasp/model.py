@@ -97,8 +97,8 @@ class FrozenModel(ABC):
     def _require_site(self, site: Site) -> None: ...
 
     @abstractmethod
-    def _activations(self, batch: Padded, edits: Placed) -> Mapping[Site, Residual]:
-        """At every site, after its edits."""
+    def _activations(self, batch: Padded, edits: Placed, top: int) -> Mapping[Site, Residual]:
+        """After their edits, at every site up to the layer `top` at least."""
 
     @abstractmethod
     def _calls(
@@ -134,7 +134,8 @@ class FrozenModel(ABC):
         projections = self._projections(edits, inputs.mark_starts[-1])
         for texts, padded in self._batches(inputs):
             batch, laid_out = self._lay_out(projections, inputs.marks_of(texts), padded)
-            every = self._activations(batch, [(edit.site, laid_out[edit]) for edit in edits])
+            placed = [(edit.site, laid_out[edit]) for edit in edits]
+            every = self._activations(batch, placed, max(site.layer for site in sites))
             wanted = to_host([every[site] for site in found])
             for activations, x in zip(found.values(), wanted, strict=True):
                 activations[inputs.marks_of(texts)] = x[padded.marked]
@@ -226,9 +227,9 @@ class FrozenDecoder(FrozenModel):
                 f"This decoder has the part block in layers −1 to {self.depth - 1}, and not {site}."
             )
 
-    def _activations(self, batch: Padded, edits: Placed) -> Mapping[Site, Residual]:
+    def _activations(self, batch: Padded, edits: Placed, top: int) -> Mapping[Site, Residual]:
         layers, own = tuple(site.layer for site, _ in edits), [edit for _, edit in edits]
-        stream = self._passes.stream(layers, self._params, batch.ids, own)
+        stream = self._passes.stream(layers, top, self._params, batch.ids, own)
         return {Site(layer): x for layer, x in enumerate(stream, EMBEDDING)}
 
     def _calls(
@@ -236,7 +237,7 @@ class FrozenDecoder(FrozenModel):
     ) -> list[Callable[[], Any]]:
         """The layers below the edits run once for all."""
         compiled = self._passes.grad if gradients else self._passes.score
-        stream = self._activations(batch, [])
+        stream = self._activations(batch, [], self.depth - 1)
         calls: list[Callable[[], Any]] = []
         for edits in interventions:
             layers, own = tuple(site.layer for site, _ in edits), [edit for _, edit in edits]

@@ -176,7 +176,7 @@ class FrozenModule(FrozenModel):
             count = 2 ** max(0, max(map(len, slots)) - 1).bit_length()
             yield [[*own, *[idle] * (count - len(own))] for own in slots]
 
-    def _activations(self, batch: Padded, edits: Placed) -> Mapping[Site, Residual]:
+    def _activations(self, batch: Padded, edits: Placed, top: int) -> Mapping[Site, Residual]:
         (slots,) = self._in_slots(batch, [edits])
         return dict(zip(self._sites, self._read(self._state, batch, slots), strict=True))
 

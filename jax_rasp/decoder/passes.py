@@ -83,11 +83,13 @@ def compile_passes(config: DecoderConfig) -> Passes:
     build, last = decoder_builder(config), config.depth - 1
 
     def stream(
-        layers: Sequence[int], params: PyTree, ids: Array, edits: Sequence[LaidOut]
+        layers: Sequence[int], top: int, params: PyTree, ids: Array, edits: Sequence[LaidOut]
     ) -> list[Residual]:
+        """Up to the layer `top`. The compiler leaves out those above it."""
         with float32_products():
             model = build(params)
-            return _edited_stream(model, EMBEDDING, model.embed(ids), layers, edits)
+            found = _edited_stream(model, EMBEDDING, model.embed(ids), layers, edits)
+        return found[: top - EMBEDDING + 1]
 
     def score(
         layers: Sequence[int], params: PyTree, x: Residual, texts: Padded, edits: Sequence[LaidOut]
@@ -113,7 +115,7 @@ def compile_passes(config: DecoderConfig) -> Passes:
         layers: Sequence[int], params: PyTree, ids: Array, edits: Sequence[LaidOut]
     ) -> tuple[Array, Array, Array]:
         with float32_products():
-            model, found = build(params), stream(layers, params, ids, edits)
+            model, found = build(params), stream(layers, last, params, ids, edits)
             attention = [block.attention(x) for block, x in zip(model.blocks, found, strict=False)]
             logits = model.logits_from(last, found[-1])
         return logits[0], jnp.concatenate(found), jnp.concatenate(attention)
@@ -168,7 +170,7 @@ def compile_passes(config: DecoderConfig) -> Passes:
         return jnp.linalg.qr(_product(within, columns))[0]
 
     return Passes(
-        jax.jit(stream, static_argnums=0),
+        jax.jit(stream, static_argnums=(0, 1)),
         jax.jit(score, static_argnums=0),
         jax.jit(grad, static_argnums=0),
         jax.jit(whole_pass, static_argnums=0),

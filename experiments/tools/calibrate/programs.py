@@ -132,6 +132,8 @@ def _plain_claim(x: Seq) -> Seq:
 
 def _plan(model: Program, seed: int) -> Plan:
     sizes = STUDY_SIZES | _SIZES | {"seed": seed}
+    if model is _redundant_model:  # it is deeper, and what it tests needs no search
+        sizes |= {"probe_tokens": 400, "interchange_steps": 5}
     settings = make_settings(OWN_TASK, "quick", {name: str(size) for name, size in sizes.items()})
     task, _ = make_task("digits", Recipe(_sample, _answer, model, DIGITS), settings[0].data.longest)
     return with_compiled_model(Plan(task, *settings))
