@@ -15,10 +15,8 @@ from experiments.ask.method.learned import search_rows
 from experiments.ask.method.probes import probe_sites
 from experiments.ask.method.swaps import swap_sites
 from experiments.ask.method.targets import Place
-from experiments.ask.method.together import edit_together
+from experiments.ask.method.together import edit_in_groups, edit_together
 from experiments.ask.method.transfer import transfer_probes, transfer_swaps
-from experiments.ask.method.use import moves
-from experiments.ask.method.verdicts import unneeded
 from experiments.ask.question import Question
 from experiments.ask.reading import read_positions, require_like_tokens
 from experiments.ask.saved import subspace_arrays, subspace_file
@@ -30,7 +28,7 @@ from experiments.method.findings import Findings
 from experiments.method.fit import fit_subspace
 from experiments.method.model import BySite, Model
 from experiments.method.pairs import PairedExamples
-from experiments.run_folder.files import digest, where
+from experiments.run_folder.files import digest
 from experiments.run_folder.folder import RunFolder, Stage, unique_slug
 from experiments.study import Study
 from experiments.tables.audit import words_are_right
@@ -258,7 +256,7 @@ class AskStages:
         }
         return findings
 
-    def _ensure_together(self, positions: Sequence[str], part: str) -> pd.DataFrame:
+    def _ensure_together(self, part: str, positions: Sequence[str]) -> pd.DataFrame:
         """The checks of the joint edits at these positions."""
         question, joint = self._question, joint_name(positions)
         name = f"together-{part}-{unique_slug(joint)}"
@@ -280,19 +278,9 @@ class AskStages:
         return self._run.joined([name], "-together_checks")
 
     def _ensure_joint_edits(self, edited: Sequence[str], part: str) -> None:
-        """The positions are edited all together. Each costs as much again by itself, so that is
-        done only where its verdict is still open."""
-        alone, positions = list(edited), self._question.positions
-        tokens = [name for name in edited if name not in POOLED]
-        if len(tokens) > 1 and part != "head":
-            tokens.sort(key=lambda name: (np.mean(positions[name]), name))
-            is_unneeded = unneeded(self._ensure_together(tokens, part))
-            for name in tokens:
-                checks = self._run.joined([_stage_name("swap", name, part)], "-site_checks")
-                if is_unneeded or moves(where(checks, read_out=False)):
-                    alone.remove(name)
-        for name in alone:
-            self._ensure_together([name], part)
+        swaps = {position: [_stage_name("swap", position, part)] for position in edited}
+        alone = {at: self._run.joined(stage, "-site_checks") for at, stage in swaps.items()}
+        edit_in_groups(self._question.positions, part, alone, partial(self._ensure_together, part))
 
     def run_all(self) -> None:
         """The swaps come before the probes, whose control takes the trained model's place."""

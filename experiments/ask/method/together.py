@@ -1,7 +1,7 @@
 """Edit several sites in one pass: some positions in a span of layers, or a set of heads. And erase
 the label from every layer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +11,8 @@ from experiments.ask.method.choices import marks_among, union
 from experiments.ask.method.effects import effect_of
 from experiments.ask.method.shifts import oriented
 from experiments.ask.method.targets import Candidate, Place, Target
-from experiments.ask.method.use import candidate_checks, embedding_shift
+from experiments.ask.method.use import candidate_checks, embedding_shift, moves
+from experiments.ask.method.verdicts import unneeded
 from experiments.method.checks import Check, Evidence
 from experiments.method.examples import FIT, VALIDATION, Codes, Examples, Rows
 from experiments.method.findings import Findings
@@ -26,7 +27,8 @@ from experiments.method.together import (
     together_table,
 )
 from experiments.method.verdicts import LEAST_MARGIN
-from experiments.tables.positions import joint_name
+from experiments.run_folder.files import where
+from experiments.tables.positions import POOLED, Positions, joint_name
 from stats.checks import Matrix, group_means
 from stats.edits import Edit, Intervention, Site
 from stats.erasure import Eraser
@@ -186,3 +188,22 @@ def edit_together(
     findings = together.swap_span()
     findings.add(together.erase([Site(layer, part) for layer in layers if layer < last_block]))
     return findings
+
+
+def edit_in_groups(
+    positions: Positions,
+    part: str,
+    alone: Mapping[str, pd.DataFrame],
+    run: Callable[[Sequence[str]], pd.DataFrame],
+) -> None:
+    """`alone` has the checks of the single sites at each edited position, and `run` gives those of
+    the joint edits at some. The positions are edited all together. Each costs as much again by
+    itself, so that is done only where its verdict is still open."""
+    tokens, settled = [name for name in alone if name not in POOLED], set()
+    if len(tokens) > 1 and part != "head":
+        tokens.sort(key=lambda name: (np.mean(positions[name]), name))
+        is_unneeded = unneeded(run(tokens))
+        settled = {at for at in tokens if is_unneeded or moves(where(alone[at], read_out=False))}
+    for name in alone:
+        if name not in settled:
+            run([name])

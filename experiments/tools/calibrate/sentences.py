@@ -3,13 +3,14 @@ model-written."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
 from numpy.random import Generator
 
 _ROWS = 200
+_COPIES = "first,second,third"
 _BEINGS, _THINGS, _PLACES = (
     words.split()
     for words in (
@@ -22,18 +23,23 @@ _BEINGS, _THINGS, _PLACES = (
     )
 )
 _PREPOSITIONS = ("near", "by", "behind", "beside", "at", "outside")
-_VERBS = ("is", "are")
+VERBS = ("is", "are")
 
 
 class Case(NamedTuple):
     table: Callable[[Generator], pd.DataFrame]
     at: str
+    """One position, or a comma list."""
     held: bool | None
     used: bool | None
     """None where the table does not ask."""
     layers: Sequence[int] | None = None
     within: str | None = None
     """The value of the column `context` whose verdict counts."""
+    copies: Literal["clauses", "passes"] | None = None
+    """What votes, if the model is a `Voting` one."""
+    is_harmless: bool = False
+    """Whether erasing the label should do nothing. That of a correlate takes more along."""
 
 
 def _sentences(rng: Generator, nouns: np.ndarray, is_plural: np.ndarray) -> pd.DataFrame:
@@ -45,8 +51,8 @@ def _sentences(rng: Generator, nouns: np.ndarray, is_plural: np.ndarray) -> pd.D
         "text": "The " + subjects + endings,
         "label": np.where(is_plural, "plural", "singular"),
         "subject": subjects,
-        "answer": np.where(is_plural, *_VERBS[::-1]),
-        "foil": np.where(is_plural, *_VERBS),
+        "answer": np.where(is_plural, *VERBS[::-1]),
+        "foil": np.where(is_plural, *VERBS),
         "group": nouns,
     }
     return pd.DataFrame(columns)
@@ -114,21 +120,45 @@ def many_labels(rng: Generator) -> pd.DataFrame:
     return pd.DataFrame({"text": texts, "label": places, "answer": places, "group": nouns})
 
 
+def one_noun(rng: Generator) -> pd.DataFrame:
+    """The token itself gives the label. The table's groups are the places."""
+    table = _sentences(rng, np.full(_ROWS, rng.choice(_THINGS)), rng.random(_ROWS) < 0.5)
+    return table.assign(group=table["text"].str.split().str[-1])
+
+
+def three_times(table_of: Callable[[Generator], pd.DataFrame], rng: Generator) -> pd.DataFrame:
+    table = table_of(rng)
+    subjects = table.pop("subject")
+    copies = {name: subjects + f"#{copy}" for copy, name in enumerate(_COPIES.split(","), 1)}
+    return table.assign(text=table["text"] + (" " + table["text"]) * 2, **copies)
+
+
+def _voted(table_of: Callable[[Generator], pd.DataFrame], held: bool | None, used: bool) -> Case:
+    return Case(partial(three_times, table_of), _COPIES, held, used, (0, 2, 4), copies="clauses")
+
+
 CASES = {
     **{
         f"a correlate at {share}": Case(partial(correlate, agreement=share), "subject", None, False)
         for share in (0.7, 0.8, 0.9)
     },
-    "an independent label": Case(independent, "last", None, False),
+    "an independent label": Case(independent, "last", None, False, is_harmless=True),
     "a coin for each word": Case(coin_for_each_word, "subject", False, False),
     "near-copies": Case(near_copies, "mean", False, None),
     "the answer's logit alone": Case(number, "last", True, False, layers=(0, 1, 5)),
     "damage alone": Case(damage, "subject", True, False),
     "where it does not matter": Case(in_some_contexts, "subject", True, False, within="moot"),
+    "a correlate at all tokens": Case(partial(correlate, agreement=0.9), "all", None, False),
+    "three copies of a correlate": _voted(partial(correlate, agreement=0.9), None, False),
+    "three copies of the token": _voted(one_noun, None, False),
+    "damage to three copies": _voted(damage, True, False),
     "two labels": Case(number, "subject", True, True),
     "many labels": Case(many_labels, "last", True, True),
     "unbalanced labels": Case(partial(number, plural=0.15), "subject", True, True),
     "only some contexts": Case(in_some_contexts, "subject", True, True),
     "where it matters": Case(in_some_contexts, "subject", True, True, within="agreement"),
     "beside a rival": Case(beside_a_rival, "subject", True, True),
+    "all tokens": Case(number, "all", True, True),
+    "three copies under a vote": _voted(number, True, True),
+    "fetched again": Case(number, "subject", True, True, (0, 3, 6, 9, 12, 15), copies="passes"),
 }
