@@ -149,10 +149,12 @@ def swap_pairs(
 
 
 def dependent_outputs(plan: Plan, encoding: Encoding, name: str, regions: Regions) -> Dependents:
-    """Of unseen sequences of the training lengths."""
+    """Of unseen sequences of the training lengths. If none depends on it, all are scored."""
     rows, rng = familiar_rows(plan), np.random.default_rng(plan.settings.seed)
     is_output, spell = is_scored(rows), cache(encoding.spell)
     times = program_pairs.times_changed(plan.task.program, name, rows, regions, rng)[is_output]
+    if not times.any():  # a model may use what the program does not
+        times += 1
     sizes = [len(spell(item)) for item in np.roll(rows, -1, axis=1)[is_output].tolist()]
     outputs = np.arange(len(sizes))
     return Dependents(

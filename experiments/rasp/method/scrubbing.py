@@ -128,8 +128,8 @@ class Scrubbing:
 
 
 def scrub_variable(model: Model, sample: Sample, dependents: Dependents) -> Findings:
-    """Nothing is found for a variable on which no output depends, nor in a model of one block."""
+    """Nothing is found in a model of one block."""
     sites = [Site(layer) for layer in range(model.depth - 1)]
-    if not (sites and len(dependents.scored)):
+    if not sites:
         return Findings()
     return Scrubbing(model, sample, dependents, sites).run()

@@ -49,6 +49,8 @@ TRUTHS = {
     "held but unread": Truth(held=True, used=False),
     "a correlate": Truth(held=True, used=False),
     "a dead copy": Truth(held=True, used=False),
+    "a correlate of three copies": Truth(held=True, used=False),
+    "a dead copy in every layer": Truth(held=True, used=False),
     "absent": Truth(held=False, used=False),
     "a rival program": Truth(held=False, used=False),
     "the output in disguise": Truth(held=None, used=False),
@@ -113,21 +115,26 @@ def _majority(first: Seq, second: Seq, third: Seq) -> Seq:
 
 
 def _redundant_model(x: Seq) -> Seq:
-    """It computes 2a + b in three layers and fetches d in two. The next layer adds another digit to
+    """It computes a + b in three layers and fetches d in two. The next layer adds another digit to
     each copy, so no one layer's copy matters."""
     c, e, late = digit(x, "c"), digit(x, "e"), named("late", x)
+    named("g", digit(x, "g"))
+    _sum("c + e", c, e)
     votes, fetched = [], []
     for number, tokens in enumerate((x, late, named("later", late))):
-        copy = _sum(f"copy {number}", 2 * digit(tokens, "a"), digit(tokens, "b"))
+        copy = _sum(f"a + b {number}", digit(tokens, "a"), digit(tokens, "b"))
         votes.append(_sum(f"vote {number}", copy, e))
     for number, tokens in enumerate((x, late)):
         fetched.append(_sum(f"c + d {number}", c, named(f"d {number}", digit(tokens, "d"))))
-    return write(x, named("majority", _majority(*votes)) + seq_map(*fetched, max))
+    rest = _sum("the rest", seq_map(*fetched, max), digit(x, "a"))
+    return write(x, _majority(*votes) + rest)
 
 
 def _plain_claim(x: Seq) -> Seq:
     a, b, c, d, e = (digit(x, letter) for letter in "abcde")
-    return write(x, _sum("three copies under a vote", 2 * a, b) + c + named("fetched again", d) + e)
+    named("a correlate of three copies", digit(x, "g"))
+    total = _sum("three copies under a vote", a, b) + _sum("a dead copy in every layer", c, e)
+    return write(x, total + named("fetched again", d) + a)
 
 
 def _plan(model: Program, seed: int) -> Plan:

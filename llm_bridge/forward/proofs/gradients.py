@@ -76,9 +76,9 @@ def prove_gradients(model: Model, sites: Sites, inputs: Inputs) -> None:
             "The model was loaded inside torch.inference_mode, so it has no gradients. Load it "
             "outside."
         )
+    if sites.are_given:  # it may be built by hand, with steps, and no verdict needs a gradient
+        return
     ids: Sequence[int] = max(inputs.ids, key=len)[-_TOKENS:]
-    if sites.are_given:  # a user's module may take texts of only one length
-        ids = min(inputs.ids, key=len)
     text = Inputs([ids], [range(len(ids))], [[0]])
     with torch.no_grad():
         layout = layouts.whole_texts(model, text)
