@@ -17,6 +17,7 @@ from llm_bridge.forward.batches import in_batches
 from llm_bridge.forward.kernels import ArrangedWeights, faster_kernels
 from llm_bridge.forward.passes import Logits
 from llm_bridge.forward.paths import Path, PathChoice, Paths, variants_per_call
+from llm_bridge.forward.proofs import agreement
 from llm_bridge.forward.proofs.batching import Batching
 from llm_bridge.forward.proofs.gradients import prove_gradients
 from llm_bridge.forward.proofs.structure import (
@@ -25,6 +26,7 @@ from llm_bridge.forward.proofs.structure import (
     require_finite,
     require_finite_logits,
 )
+from llm_bridge.forward.resuming import AroundBatch, BySite, Resuming, plainly
 from llm_bridge.forward.sites import Sites
 from llm_bridge.forward.state import frozen, input_device, rows_per_call, to_device, to_host
 from llm_bridge.loading.models import Model, require_head, text_config
@@ -35,7 +37,6 @@ from stats.inputs import Inputs, Scores, Search
 from stats.subspace import Basis
 
 Result = TypeVar("Result")
-BySite = dict[Site, Float[np.ndarray, "mark width"]]
 
 _VALUES_ON_DEVICE = 2**24  # the host waits for the device no more often than this
 
@@ -97,6 +98,7 @@ class HookedModel:
         self.recall = self._paths.recall
         """Once `read` has seen the texts that this expects, later calls run only their ends."""
         self._batching = Batching(module, self.sites, self._weights)
+        self.resuming = Resuming(self.sites.blocks, agreement.tolerance(module.dtype))
         self._has_gradients = False
         self._parts = PartsProof(module, self.sites)
         if not self.sites.are_given:  # those are proved on a study's own texts
@@ -303,7 +305,21 @@ class HookedModel:
         self._require_edits(inputs, edits_of(under))
         sites = list(dict.fromkeys(sites))
         self._parts.require(sites)
+        read = partial(self._read, sites, on_progress)
+        if edits_of(under):
+            return self.resuming.read(read, inputs, sites, under)
+        return read(inputs, CLEAN, plainly)
+
+    def _read(
+        self,
+        sites: Sequence[Site],
+        on_progress: Callable[[int], None],
+        inputs: Inputs,
+        under: Intervention,
+        around: AroundBatch,
+    ) -> BySite:
         is_safe = self.may_batch(inputs)
+        shortcut = is_safe and around is plainly  # a block's output that is kept must be whole
         widths: list[int] = []
         if not is_safe:
             self.recall.forget()
@@ -314,7 +330,7 @@ class HookedModel:
         def read(layout: layouts.Layout, edits: Intervention = CLEAN) -> Float[Tensor, "mark all"]:
             with faster_kernels(self.module, self._weights) if is_safe else nullcontext():
                 found = passes.read_marks(
-                    self.module, self.sites, layout, sites, shortcut=is_safe, under=edits
+                    self.module, self.sites, layout, sites, shortcut=shortcut, under=edits
                 )
             widths[:] = [rows.shape[1] for rows in found]
             return torch.cat(found, dim=1)
@@ -333,11 +349,12 @@ class HookedModel:
         def work(texts: list[int]) -> Tensor:
             batch, edits = inputs.take(texts), at_marks(under, inputs.marks_of(texts))
             if is_packed:
-                found = read(self._paths.packed_layout(batch, recalls=recalls), edits)
-            elif can_keep and self.recall.awaits(batch.ids):
-                found = read_and_keep(batch, layouts.whole_texts(self.module, batch))
+                layout = self._paths.packed_layout(batch, recalls=recalls)
             else:
-                found = read(layouts.whole_texts(self.module, batch), edits)
+                layout = layouts.whole_texts(self.module, batch)
+            keeps = can_keep and self.recall.awaits(batch.ids)
+            with around(texts):
+                found = read_and_keep(batch, layout) if keeps else read(layout, edits)
             on_progress(len(texts))
             return found
 

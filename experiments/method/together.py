@@ -52,9 +52,12 @@ def scrub(
     closed form".
     """
     erasures: list[Erasure] = []
+    edits: tuple[Edit, ...] = ()  # a model knows by these very objects where it can resume
     for site in sites:
-        x = model.read(inputs, [site], under=erasing(erasures, marked))[site]
-        erasures += [Erasure(site, at, fit(at, x[marks])) for at, marks in marked.items()]
+        x = model.read(inputs, [site], under=edits)[site]
+        fitted = [Erasure(site, at, fit(at, x[marks])) for at, marks in marked.items()]
+        erasures += fitted
+        edits += erasing(fitted, marked)
     return erasures
 
 

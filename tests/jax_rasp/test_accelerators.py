@@ -40,7 +40,7 @@ def test_every_product_of_an_analysis_has_the_highest_precision(params):
     texts = Padded(ids, ids == 0, ids == 0, ids, None)
     edit = LaidOut(ids == 0, np.eye(width, dtype=np.float32), x, x)
     data, start = (x, x, texts, x[..., 0]), np.eye(width, 2, dtype=np.float32)
-    assert precisions(compiled.stream, (), params, ids, []) == {"highest"}
+    assert precisions(compiled.stream, (), 0, params, ids, []) == {"highest"}
     for edited in (compiled.score, compiled.grad):
         assert precisions(edited, (-1,), params, x, texts, [edit]) == {"highest"}
     search = (-1, 0.1, 4, params, data, edit.projection, start, 1, ids, ids)

@@ -42,9 +42,12 @@ def number():
 
 def test_calibrate_finds_each_truth_and_affirms_no_impostor(folder, tmp_path, monkeypatch):
     monkeypatch.setattr("experiments.tools.calibrate.tables.MODEL", str(folder))
+    # The voting model needs a GPT-NeoX, and has its tests in test_together.py.
+    plain = {name: case for name, case in CASES.items() if not case.copies}
+    monkeypatch.setattr("experiments.tools.calibrate.tables.CASES", plain)
     printed = succeed("calibrate", "--only=ask", "--seeds=1", "--out", tmp_path).out
     trials = read_table(tmp_path / "tables/trials.csv")
-    assert set(trials["case"]) == set(CASES) and trials["tested"].all()
+    assert set(trials["case"]) == set(plain) and trials["tested"].all()
     assert not where(trials, truth="no")["positive"].any()
     assert where(trials, truth="yes")["positive"].all()
     verdicts = trials.groupby("case")["verdict"].first()

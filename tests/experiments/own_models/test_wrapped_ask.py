@@ -31,6 +31,8 @@ def expected(planted_gpt2, tmp_path_factory):
 
 
 def assert_same_effects(found, expected):
+    joint = [each.tables["together"].set_index(["part", "measure"]) for each in (found, expected)]
+    assert (joint[0]["value"] - joint[1]["value"]).abs().max(skipna=False) < 0.01
     found, expected = (each.sites.set_index(KEYS)["value"] for each in (found, expected))
     assert set(found.index) == set(expected.index) and expected["block", 0, "shift"] > 0.5
     assert (found - expected).drop("untrained", level="measure").abs().max() < 0.01

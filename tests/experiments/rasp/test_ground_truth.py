@@ -155,13 +155,15 @@ def test_swaps_tell_apart_programs_that_agree_on_every_sequence():
     assert verdict(["rival", "right"], *found.tables["rivals"].to_numpy()) == ("follows", ["right"])
 
 
-def test_one_seed_of_every_case_is_calibrated(tmp_path):
-    """Those of `ask` are in test_impostors.py."""
+def test_one_seed_of_every_case_is_calibrated(tmp_path, monkeypatch):
+    """Those of `ask` are in test_impostors.py, and the deeper model's in test_scrubbing.py."""
+    monkeypatch.delitem(programs.CLAIMS, programs._redundant_model)
     command = ["calibrate", "--only=rasp", "--only=fars", "--seeds=1", "--out", tmp_path]
     printed = succeed(*command).out
     trials = read_table(tmp_path / "tables/trials.csv")
     rasp = where(trials, study="rasp")
-    assert set(rasp["case"]) == set(programs.TRUTHS)
+    assert set(rasp["case"]) < set(programs.TRUTHS) and rasp["case"].nunique() == 9
+    assert where(rasp, truth="yes", question="not needed")["positive"].all()
     assert not where(rasp, truth="no")["positive"].any()
     assert where(rasp, truth="yes", question="used")["positive"].all()
     fars = where(trials, study="fars")
