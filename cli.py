@@ -174,7 +174,7 @@ command(
         help=f"{_MODEL_KINDS} Or the run folder of a RASP-L decoder.",
     ),
     at(
-        help="Repeatable: last, mean, changed, or a column whose cells quote a part of the text.  "
+        help="Repeatable: last, mean, all, changed, or a column whose cells quote the text.  "
         "[default: last and, for pairs, the changed word and some tokens between]"
     ),
     option("--parts", default="block", help="A comma list of block, attention, mlp and head."),

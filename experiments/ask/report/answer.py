@@ -171,6 +171,7 @@ def _reading(tables: Tables, part: str) -> list[str]:
     verdicts = where(tables["verdicts"], part=part)
     verdicts = verdicts[verdicts["position"].isin(tables["positions"]["position"])]
     chance, told = tables["examples"]["chance"].iloc[0], _told(verdicts, READABLE)
+    told += [at for at in _told(verdicts, [USED]) if at not in told]
     if not told:
         return []
     places = []
