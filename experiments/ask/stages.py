@@ -28,11 +28,12 @@ from experiments.method.findings import Findings
 from experiments.method.fit import fit_subspace
 from experiments.method.model import BySite, Model
 from experiments.method.pairs import PairedExamples
+from experiments.method.together import JOINER
 from experiments.run_folder.files import digest
 from experiments.run_folder.folder import RunFolder, Stage, unique_slug
 from experiments.study import Study
 from experiments.tables.audit import words_are_right
-from experiments.tables.positions import MEAN, POOLED, joint_name
+from experiments.tables.positions import MEAN, POOLED
 from stats.edits import Site
 from stats.inputs import Ragged
 
@@ -258,7 +259,7 @@ class AskStages:
 
     def _ensure_together(self, part: str, positions: Sequence[str]) -> pd.DataFrame:
         """The checks of the joint edits at these positions."""
-        question, joint = self._question, joint_name(positions)
+        question, joint = self._question, JOINER.join(positions)
         name = f"together-{part}-{unique_slug(joint)}"
 
         def measure() -> Findings:

@@ -17,6 +17,7 @@ from stats.inference import Interval
 from stats.inputs import Inputs
 from stats.subspace import Basis
 
+JOINER = " + "  # of the positions in the name of a joint edit
 _SPAN_ENDS = 5
 _ANOTHER_DIRECTION = 0.1  # the sine of its angle to a subspace
 SHARE_FOR_A_SPAN = 0.95

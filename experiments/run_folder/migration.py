@@ -38,6 +38,7 @@ _PROMPT_FORMAT = {"bos": "tokenizer", "chat_template": False, "suffix": "", "ins
 _GAINED: dict[tuple[str, str], dict[str, Any]] = {
     ("verdicts", "position"): {"effect": nan, "origin": ""},
     ("verdicts", "verdict"): {"cause": nan},
+    ("verdicts", "interchange"): {"interchange_cause": nan},
     ("behaviour", "accuracy"): {"failed_label": "", "top_1": nan, "probability": nan},
     ("transfer", "fitted_on"): {"chosen": True, "verdict": ""},
     ("probes", "condition"): {"positions": "output", "grid_edge": ""},

@@ -2,7 +2,7 @@
 show to have changed."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from typing import Any
 
@@ -27,10 +27,6 @@ Positions = dict[str, list[np.ndarray]]
 
 def is_built_in(name: str) -> bool:
     return re.fullmatch(rf"{LAST}|{MEAN}|{ALL}|{CHANGED}(\+\d+)?", name) is not None
-
-
-def joint_name(positions: Iterable[str]) -> str:
-    return " + ".join(positions)
 
 
 def quoted_end(text: str, cell: str) -> int:

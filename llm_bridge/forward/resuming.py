@@ -2,7 +2,7 @@
 the output of a block, and the next one starts from there."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from torch import nn
 
 from llm_bridge.forward.kernels import replaced_forward
 from stats.edits import Edit, Intervention, Site, at_marks, edits_of
+from stats.errors import is_out_of_memory
 from stats.inputs import Inputs
 
 BySite = dict[Site, Float[np.ndarray, "mark width"]]
@@ -79,9 +80,12 @@ class Resuming:
         if earlier is None:
             return read(inputs, under, partial(self._around, None, self._kept))
         plain = read(inputs.take([0]), at_marks(under, inputs.marks_of([0])), plainly)
-        with suppress(Exception):  # a block that misses what the others hand on can fail in any way
+        try:
             found = read(inputs, under, partial(self._around, earlier, self._kept))
             if self._agrees(found, plain):
                 return found
+        except Exception as error:  # a block that misses what others hand on can fail in any way
+            if is_out_of_memory(error):
+                raise
         self._kept, self.is_right = None, False
         return read(inputs, under, plainly)

@@ -6,19 +6,23 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Bool
 
 from experiments.ask.method.choices import marks_among, union
 from experiments.ask.method.effects import effect_of
 from experiments.ask.method.shifts import oriented
+from experiments.ask.method.site_checks import site_checks
 from experiments.ask.method.targets import Candidate, Place, Target
+from experiments.ask.method.transfer import nearest_means
 from experiments.ask.method.use import candidate_checks, embedding_shift, moves
 from experiments.ask.method.verdicts import unneeded
 from experiments.method.checks import Check, Evidence
-from experiments.method.examples import FIT, VALIDATION, Codes, Examples, Rows
+from experiments.method.examples import FIT, TEST, VALIDATION, Codes, Examples, Rows
 from experiments.method.findings import Findings
 from experiments.method.fit import fit_subspace
 from experiments.method.pairs import PairedExamples
 from experiments.method.together import (
+    JOINER,
     SHARE_FOR_A_SPAN,
     scrub,
     site_list,
@@ -28,7 +32,7 @@ from experiments.method.together import (
 )
 from experiments.method.verdicts import LEAST_MARGIN
 from experiments.run_folder.files import where
-from experiments.tables.positions import POOLED, Positions, joint_name
+from experiments.tables.positions import POOLED, Positions
 from stats.checks import Matrix, group_means
 from stats.edits import Edit, Intervention, Site
 from stats.erasure import Eraser
@@ -41,6 +45,7 @@ _NEED = (
     Check("erasing every layer hurts", "erased"),
     Check("erasing every layer hurts more than under shuffled labels", "erased", "shuffled"),
 )
+_HELD = Check("the label can be read before the last block", "nearest_mean")
 _EMBEDDING = Check("a shift of the embedding moves the answer", "embedding")
 
 SiteSet = Sequence[Site]
@@ -84,7 +89,7 @@ class Together:
 
     def _findings(self, sites: SiteSet, evidence: Evidence, checks: pd.DataFrame) -> Findings:
         measures = {name: self._examples.interval(found) for name, found in evidence.items()}
-        table = together_table(joint_name(self._places), sites, measures)
+        table = together_table(JOINER.join(self._places), sites, measures)
         return Findings({"together": table, "together_checks": checks})
 
     def swap_span(self) -> Findings:
@@ -122,11 +127,24 @@ class Together:
         return self._tested(chosen, more)
 
     def _rows_for_erasers(self) -> Rows:
-        """Whole groups of the fit, so that pairs stay together."""
+        """Some of each label, group by group, so that pairs stay together."""
         examples, rows = self._examples, self._examples.rows(FIT)
         order = np.random.default_rng(examples.seed).permutation(examples.groups.max() + 1)
-        most = max(_ROWS_FOR_ERASERS, _ROWS_A_LABEL * len(set(examples.labels[rows])))
-        return rows[np.argsort(order[examples.groups[rows]], kind="stable")][:most]
+        rows = rows[np.argsort(order[examples.groups[rows]], kind="stable")]
+        by_label = pd.Series(rows).groupby(examples.labels[rows])
+        return by_label.head(max(_ROWS_FOR_ERASERS // by_label.ngroups, _ROWS_A_LABEL)).to_numpy()
+
+    def _is_held(self, place: Place) -> pd.DataFrame:
+        """Whether the nearest mean tells the label, at the site that the validation rows choose."""
+        examples = self._examples
+
+        def is_right(target: Target, split: int) -> Bool[np.ndarray, " chosen"]:
+            return nearest_means(target.x, target.subspace, examples, split).correct
+
+        targets = [at for at in self._targets if at.place is place]
+        best = max(targets, key=lambda target: is_right(target, VALIDATION).mean())
+        evidence = {"nearest_mean": examples.above_chance(is_right(best, TEST))}
+        return site_checks("need", [_HELD], evidence, best.site, examples)
 
     def _scrub(self, sites: SiteSet, rows: Rows, labels: Codes) -> Intervention:
         ids = [self._choices.prompts[row] for row in rows]
@@ -167,9 +185,11 @@ class Together:
         harms = {
             name: effect_of(drops[name].clip(0), clean, examples) for name in ("erased", "shuffled")
         }
-        checks = tested.checks("need", needs, effects | harms).assign(
-            sites=site_list(sites), complete=len(sites) == self._place.last_block
-        )
+        held = [self._is_held(at).assign(column=name) for name, at in self._places.items()]
+        # All tokens leave out the first, and a shift that is spread over them may miss a need.
+        is_complete = len(sites) == self._place.last_block and not self._place.is_pooled
+        checks = pd.concat([tested.checks("need", needs, effects | harms), *held])
+        checks = checks.assign(sites=site_list(sites), complete=is_complete)
         return self._findings(sites, {name: effects[name] for name in harms}, checks)
 
 

@@ -61,7 +61,9 @@ def _centred(x: Matrix, examples: PairedExamples, values: Values) -> Matrix:
     return centred
 
 
-def _read(x: Matrix, subspace: LabelSubspace, examples: PairedExamples, split: int) -> _Reading:
+def nearest_means(
+    x: Matrix, subspace: LabelSubspace, examples: PairedExamples, split: int
+) -> _Reading:
     """Whether the nearest mean in the subspace is each row's own."""
     rows = examples.rows(split)
     labels = examples.labels[rows]
@@ -84,8 +86,10 @@ def _probe_cell(
         leads = {}
         for site, x in by_site.items():
             subspace = fit_subspace(x, fitted)
-            leads[site] = _read(x, subspace, fitted, VALIDATION).lead
-            found[name, site] = tested.above_chance(_read(x, subspace, tested, TEST).correct)
+            leads[site] = nearest_means(x, subspace, fitted, VALIDATION).lead
+            found[name, site] = tested.above_chance(
+                nearest_means(x, subspace, tested, TEST).correct
+            )
         chosen[name] = max(leads, key=leads.__getitem__)
     evidence = {name: found[name, site] for name, site in chosen.items()}
     evidence["words"] = tested.above_chance(words)

@@ -10,7 +10,7 @@ from experiments.ask.method.effects import LEAST_EFFECT
 from experiments.ask.method.site_checks import site_name
 from experiments.method.checks import FEWEST_UNITS
 from experiments.method.correlates import ANSWER, UNNAMED
-from experiments.method.together import TOGETHER, judge_need
+from experiments.method.together import JOINER, TOGETHER, judge_need
 from experiments.method.verdicts import (
     CONFOUNDED,
     DECODABLE,
@@ -29,7 +29,6 @@ from experiments.method.verdicts import (
     untested,
 )
 from experiments.run_folder.files import where
-from experiments.tables.positions import joint_name
 from stats.inference import holm
 
 FROM_EMBEDDING, COMPUTED, FROM_READ_OUT = "embedding", "computed", "read-out"
@@ -49,8 +48,8 @@ RULE = (
 
 _TOKEN_GIVES_IT = 0.99
 _FEWEST_DISAGREEING = 5  # rows, to tell that an effect is the rival's
-# A joint shift gets no second try at a rival, and adds nothing where the token explains a shift.
-_DECIDED = {"used", TOGETHER, "confounded", "correlate", "trivial", "not_held_out"}
+# A joint shift gets no second try at what has explained a single one's effect.
+_DECIDED = {"used", TOGETHER, "confounded", "correlate", "not_written", "trivial", "not_held_out"}
 
 Key = tuple[str, ...]
 
@@ -75,6 +74,13 @@ class Joint(NamedTuple):
     @property
     def use(self) -> pd.DataFrame:
         return self.checks[self.checks["role"] != "need"]
+
+    def unneeded_at(self, position: str) -> Verdict | None:
+        """To erase what is not yet there does no harm, however much the model needs it."""
+        if verdict := unneeded(self.checks):
+            is_held = where(self.checks, role="need", column=position)["passed"].all()
+            return verdict if is_held else None
+        return None
 
 
 def unneeded(checks: pd.DataFrame) -> Verdict | None:
@@ -154,7 +160,8 @@ def _unmoved(checks: pd.DataFrame, p: float, context: Context) -> Verdict | None
     use, whole = where(checks, role="use"), where(checks, role="whole")
     # A direction that was fitted to a correlate of what the model reads writes that in too.
     if use["passed"].all() and whole["high"].item() < LEAST_MARGIN:
-        return not_shown(f"{_effect(use)}, but swapping the whole vector there does nothing")
+        why = f"{_effect(use)}, but swapping the whole vector there does nothing"
+        return not_shown(why, "not_written")
     return judge(use, not_shown(f"{_effect(use)}, {_shortfall(use, context)}"), p=p)
 
 
@@ -252,7 +259,8 @@ def _verdict_row(
     if (verdict := _unread(reading, p["reading"], context)) is None:
         unswapped = context.untested or untested("untested", "this position is only read")
         verdict = unswapped if use is None else _use(use, p["use"], context)
-        if not_needed and verdict.cause in ("not_shown", "correlate"):
+        is_idle = use is not None and use["high"].iloc[0] < LEAST_MARGIN
+        if not_needed and is_idle and verdict.cause == "not_shown":
             verdict = not_needed
         remarks = _ties(reading)
         if use is not None and verdict.word in (USED, READ_OUT):
@@ -324,9 +332,9 @@ def judge_places(
     sites leave use open. At several positions, it then gets a row of its own.
     """
     places, not_needed = _Places(checks, keys), {}
-    for joint in joints:
-        if verdict := unneeded(joint.checks):
-            not_needed |= {(position, joint.part): verdict for position in joint.positions}
+    for joint in sorted(joints, key=lambda at: -len(at.positions)):  # a position's own comes last
+        for position in joint.positions:
+            not_needed[position, joint.part] = joint.unneeded_at(position)
     rows = {
         key: places.row(key, context_of(key[0]), not_needed.get(key)) for key in places.readings
     }
@@ -337,6 +345,6 @@ def judge_places(
             row = places.joint_row(joint, p, context_of(joint.positions[0]))
             is_trivial_here = row["verdict"] == TRIVIAL and len(joint.positions) == 1
             if row["verdict"] in (USED, CONFOUNDED) or is_trivial_here:
-                rows[joint_name(joint.positions), joint.part] = row
+                rows[JOINER.join(joint.positions), joint.part] = row
     table = pd.DataFrame(dict(zip(keys, key, strict=True)) | row for key, row in rows.items())
     return table.astype({"head": "Int64"})

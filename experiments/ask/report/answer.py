@@ -10,7 +10,7 @@ from experiments.ask.method.verdicts import COMPUTED, FROM_EMBEDDING, FROM_READ_
 from experiments.ask.report.transfer import transfer_sentences
 from experiments.method.checks import Check
 from experiments.method.correlates import ANSWER
-from experiments.method.together import NOT_NEEDED, TOGETHER, sites_in_words
+from experiments.method.together import JOINER, NOT_NEEDED, TOGETHER, sites_in_words
 from experiments.method.verdicts import (
     CONFOUNDED,
     DECODABLE,
@@ -62,7 +62,7 @@ def _place(tables: Tables, position: str) -> str:
     if position in _PLACES:
         return _PLACES[position]
     if (known := where(tables["positions"], position=position)).empty:
-        return f"at {position} together"
+        return f"at {listed(position.split(JOINER))} together"
     token = known["token"].iloc[0].strip()
     return f"at {'the changed word' if position == 'changed' else position} (“{token}”)"
 
@@ -137,8 +137,10 @@ def _is_needed_nowhere(tables: Tables, part: str) -> bool:
     swapped = where(tables["verdicts"], part=part).dropna(subset="effect")
     if not (swapped["cause"] == NOT_NEEDED).any():
         return False
-    groups = where(tables["together_checks"], part=part).groupby("position")
-    return all(unneeded(checks) for _, checks in groups)
+    groups = where(tables["together_checks"], part=part, role="need").groupby("position")["column"]
+    covering = [name for name, erased in groups if set(swapped["position"]) <= set(erased)]
+    checks = where(tables["together_checks"], part=part)
+    return any(unneeded(where(checks, position=name)) for name in covering)
 
 
 def _finding(tables: Tables, part: str) -> str:
@@ -209,7 +211,7 @@ def _used(tables: Tables, used: pd.DataFrame) -> list[str]:
         f"{capitalised(origins)}.",
     ]
     if (used["cause"] == TOGETHER).all():
-        sentences.append("No single site shows that: they have to be shifted together.")
+        sentences.append("No single site passes that test by itself.")
     checks = pd.concat([tables["site_checks"], tables.get("together_checks")])
     if ANSWER not in set(checks.get("column", [])):
         sentences.append(

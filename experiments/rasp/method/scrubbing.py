@@ -87,10 +87,15 @@ class Scrubbing:
         sample, matched = self._sample, []
 
         def match(erasers: Erasers, eraser: Eraser) -> None:
-            matched.append(erasers.variance_matched(eraser, _MATCHED_DRAWS, _MATCHING))
+            draws = [eraser] * _MATCHED_DRAWS  # for one that has nothing to erase
+            if eraser.rank:
+                draws = erasers.variance_matched(eraser, _MATCHED_DRAWS, _MATCHING)
+            matched.append(draws)
 
-        erasures = self._scrub(sample.labels[self._fit], match)
-        is_complete = self._is_complete
+        labels = sample.labels[self._fit]
+        erasures = self._scrub(labels, match)
+        # What tells BOS or EOS from the other values stays, and may be all that the model needs.
+        is_complete = self._is_complete and (without_markers(labels, sample.seed) == labels).all()
         randoms = [
             [
                 erasure._replace(eraser=eraser)
@@ -128,8 +133,8 @@ class Scrubbing:
 
 
 def scrub_variable(model: Model, sample: Sample, dependents: Dependents) -> Findings:
-    """Nothing is found in a model of one block."""
+    """Nothing is found for a constant, nor in a model of one block."""
     sites = [Site(layer) for layer in range(model.depth - 1)]
-    if not sites:
+    if not sites or not np.ptp(sample.labels[sample.rows(FIT)]):
         return Findings()
     return Scrubbing(model, sample, dependents, sites).run()

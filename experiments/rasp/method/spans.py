@@ -55,7 +55,7 @@ def swap_spans(
     model: Model, sets: PairSets, bases: Mapping[Site, Basis], position: str, seed: int
 ) -> Findings:
     """`bases` are the subspaces of the labels' means. Validation pairs choose the span."""
-    bases = {site: basis for site, basis in bases.items() if site.layer < model.depth - 1}
+    bases = {at: basis for at, basis in bases.items() if len(basis) and at.layer < model.depth - 1}
     if len(bases) < 2:
         return Findings()
     span, pairs = _chosen_span(model, sets["validation"], bases), sets["test"]

@@ -5,16 +5,18 @@ from collections.abc import Mapping
 import pandas as pd
 
 from experiments.method.checks import Check
-from experiments.method.together import TOGETHER, sites_in_words
+from experiments.method.together import NOT_NEEDED, TOGETHER, sites_in_words
 from experiments.method.verdicts import (
     CANNOT_DO_TASK,
     INCONCLUSIVE,
+    NOT_DECODABLE,
     NOT_TESTED,
     ONLY_OUTPUT,
     READ_OUT,
     UNABLE,
     Verdict,
     judge,
+    not_shown,
 )
 from experiments.rasp.method.verdicts import COMPETENT, judge_variables
 from experiments.run_folder.files import where
@@ -38,6 +40,7 @@ CHECKS = (
 FOLLOWS, ACTS_AS, IN_PART = "follows the program", "acts as the variable", "follows in part"
 FOLLOWING = (FOLLOWS, ACTS_AS, IN_PART)
 NOT_FOLLOWING = "does not follow"
+_AT_ODDS = not_shown("no erasure hurts, although a swap works")
 SWAP_RULE = (
     "Validation pairs choose between a learned subspace and the one fitted from the labels. A swap "
     "follows in part if, before the last block, both the chosen one and the one from the labels "
@@ -144,7 +147,10 @@ def _verdict(
 
 def _with_span(verdict: Verdict, checks: pd.DataFrame) -> Verdict:
     """A swap in a span of layers decides where none in a single layer does."""
-    if verdict.word not in (NOT_FOLLOWING, INCONCLUSIVE, READ_OUT) or not _covers_half(checks):
+    is_open = (
+        verdict.word in (NOT_FOLLOWING, INCONCLUSIVE, READ_OUT) and verdict.cause != "not_held"
+    )
+    if not (is_open and _covers_half(checks)):
         return verdict
     layers = sites_in_words(checks["sites"].iloc[0])
     return Verdict(IN_PART, TOGETHER, f"it is shown by a swap in {layers} together")
@@ -173,4 +179,13 @@ def judge_study(tables: Mapping[str, pd.DataFrame], exact_match: float) -> pd.Da
     if "interchange_pairs" not in tables and exact_match >= COMPETENT:
         return verdicts
     unswapped = {"interchange_pairs": verdicts[["variable"]].assign(note="")}
-    return verdicts.merge(interchange_verdicts(unswapped | dict(tables), exact_match))
+    tables = unswapped | dict(tables)
+    if "span_checks" in tables:  # the means of what cannot be read are noise, which may carry much
+        unread = verdicts["variable"][verdicts["verdict"].isin([NOT_DECODABLE, INCONCLUSIVE])]
+        tables["span_checks"] = tables["span_checks"][
+            ~tables["span_checks"]["variable"].isin(unread)
+        ]
+    both = verdicts.merge(interchange_verdicts(tables, exact_match))
+    is_at_odds = (both["cause"] == NOT_NEEDED) & both["interchange"].isin(FOLLOWING)
+    both.loc[is_at_odds, ["cause", "reason"]] = _AT_ODDS.cause, _AT_ODDS.reason
+    return both

@@ -102,13 +102,21 @@ def deciding_erasures(checks: pd.DataFrame) -> pd.DataFrame:
     return checks[read_out == read_out.groupby(keys).transform("min")]
 
 
+def _is_held_in(layers: str, probes: pd.DataFrame) -> bool:
+    """Whether a probe has half of its best lead in one of them. To erase what is not yet there
+    does no harm, however much the model needs it."""
+    trained = where(probes, condition="trained").set_index("layer")["accuracy"]
+    leads = trained - where(probes, condition="majority")["accuracy"].iloc[0]
+    return bool(leads[leads.index.isin(map(int, layers.split()))].max() >= leads.max() / 2)
+
+
 def _by_scrubbing(checks: pd.DataFrame, unshown: Verdict) -> Verdict | None:
     """The verdict if erasing every layer does not show use either."""
     if checks.empty:
         return unshown
-    if checks["passed"].all():
-        return None
     harm, beyond = (where(checks, measure=name).iloc[0] for name in ("intact", "shuffled"))
+    if checks["passed"].all() and beyond["value"] >= _LEAST_LEFT * harm["value"]:
+        return None
     return judge_need(harm, beyond) or unshown
 
 
@@ -162,6 +170,8 @@ def _verdict(
         return unread
     unbeaten = set(checks.loc[~checks["passed"], "rival"])
     remarks = [remark for rival, remark in TIES.items() if rival in unbeaten]
+    if len(scrubbed) and not _is_held_in(scrubbed["sites"].iloc[0], probes):
+        scrubbed = scrubbed.assign(complete=False)
     verdict = _use(erased, scrubbed, exact_match)
     return verdict._replace(reason="; ".join(filter(None, [verdict.reason, *remarks])))
 

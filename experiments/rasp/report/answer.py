@@ -146,7 +146,7 @@ def _scrubbed(tables: Tables) -> list[str]:
             intact, shuffled = (where(checks, measure=name) for name in ("intact", "shuffled"))
             sentences.append(
                 f"With {_names(decided, verdicts)} erased from every layer before the last, "
-                f"{spanned(intact['baseline'])} of the outputs that depend on it are right, "
+                f"{spanned(intact['baseline'])} of the outputs at stake are right, "
                 f"against {spanned(intact['value'])} in the intact model and "
                 f"{spanned(shuffled['value'])} under shuffled labels. So the model {outcome}."
             )
@@ -185,8 +185,11 @@ def _swapped(tables: Tables) -> list[str]:
         return []
     tested, checks = where(verdicts, interchange=best), tables["interchange_checks"]
     checks, how = where(checks, read_out=best == READ_OUT), ""
-    if "span_checks" in tables and len(joint := where(tested, interchange_cause=TOGETHER)):
-        tested, checks, how = joint, tables["span_checks"], " in a span of layers"
+    is_joint = tested["interchange_cause"] == TOGETHER
+    if is_joint.all():
+        checks, how = tables["span_checks"], " in a span of layers"
+    else:
+        tested = tested[~is_joint]
     agreement, control = _beside_best_control(tested, checks[checks["rival"].isin(CONTROLS)])
     return [
         f"Swapping {_names(tested, verdicts)} between two inputs{how} gives {agreement} of the "

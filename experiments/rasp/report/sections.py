@@ -126,8 +126,9 @@ _EVIDENCE = (
         "Several layers at once",
         "An erasure removes the variable from every layer before the last, each time from what "
         "the lower erasures left. Its score is the share that stay right of the outputs that "
-        "depend on the variable, beside the same erasure of shuffled labels and one of random "
-        "subspaces of equal variance. A swap takes the subspace of the labels' means from another "
+        "depend on the variable, or of all if none does. Beside it are the same erasure of "
+        "shuffled labels, and one of random subspaces of equal variance. "
+        "A swap takes the subspace of the labels' means from another "
         "input, in a span of layers that validation pairs chose. It is scored like the "
         "interchange below.",
         together_view,

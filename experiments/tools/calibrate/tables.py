@@ -77,7 +77,7 @@ def verdict_on(pretrained: ModelSource, case: Case, seed: int) -> pd.Series:
     judge = partial(judge_places, pd.concat(checks), ["position", "part"], lambda _: context)
     verdicts = judge()
     # The values of --across get no joint edits, and these are the verdicts that one can change.
-    if not case.within and verdicts["cause"].isin(["not_shown", "read_out", "correlate"]).any():
+    if not case.within and verdicts["cause"].isin(["not_shown", "read_out"]).any():
         verdicts = judge(_joints(question, places, uses))
     is_used = verdicts["verdict"] == USED
     return verdicts[is_used if is_used.any() else slice(None)].iloc[-1]  # a joint row comes last

@@ -11,6 +11,8 @@ from experiments.ask.reopened import AskedRun
 from experiments.console import Outcome, note
 from experiments.language_models.loading import Loading
 from experiments.method.findings import Findings
+from experiments.method.together import JOINER
+from experiments.method.verdicts import USED
 from experiments.report.presentation import opening_of
 from experiments.run_folder.files import where
 from experiments.run_folder.folder import (
@@ -26,6 +28,7 @@ from experiments.study import Study
 from experiments.tables.positions import LAST, quoted_ends
 from experiments.tools.compare import report
 from experiments.tools.compare.pairs import Member, compare_pair
+from experiments.tools.compare.report import USED_TOGETHER
 from jax_rasp.runtime.compiling import keep_compiled
 from jax_rasp.runtime.devices import choose_devices, using
 from llm_bridge.stimuli.table import column_name
@@ -101,6 +104,9 @@ def _appearance(member: Member) -> pd.DataFrame:
     verdicts = where(asked.run.table("verdicts"), part=member.part).filter(["position", "verdict"])
     columns = ["position", "part", "layer", "measure", "value", "low", "high", "model", "variable"]
     table = sites[columns].merge(verdicts, on="position")
+    for joint, verdict in verdicts.to_numpy():  # a position shares in what they earn together
+        if verdict == USED and joint not in set(asked.run.table("positions")["position"]):
+            table.loc[table["position"].isin(joint.split(JOINER)), "verdict"] = USED_TOGETHER
     table.insert(0, "run", member.name)
     depth = table["layer"].map(asked.share_of_depth)
     return table.assign(share_of_depth=depth, chance=asked.design.chance)

@@ -23,6 +23,7 @@ _MEASURES = {
     "probe": "Accuracy of the other's probe",
     "swap": "Effect of the other's subspace",
 }
+USED_TOGETHER = f"{USED} with other positions"
 _MOST_DRAWN_PAIRS = 6
 _CAPTION = (
     "Each row is a model, from its first layer on the left to its last on the right. Dark blue "
@@ -145,9 +146,9 @@ def opening(tables: Tables) -> Opening:
     appearance = tables["appearance"]
     runs = appearance["run"].unique()
     first = f"Of {len(runs)} models, the label can be read in "
-    first += _holders(appearance, [*READABLE, TRIVIAL])
+    first += _holders(appearance, [*READABLE, TRIVIAL, USED_TOGETHER])
     if "subspace" in set(appearance["measure"]):
-        first += f", and is used in {_holders(appearance, [USED])}"
+        first += f", and is used in {_holders(appearance, [USED, USED_TOGETHER])}"
     answer = [f"{first}."]
     if "comparison" in tables:
         answer += _likeness(tables["comparison"])

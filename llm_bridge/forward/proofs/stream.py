@@ -47,7 +47,7 @@ def _run(
             raise InputError(
                 f"In {module.name}, {site} {verb} {_described(value)} for {len(ids)} texts of "
                 f"{ids.shape[1]} tokens. It must be the residual stream's [batch, seq, width], "
-                "alone or first."
+                "alone or first. PyTorch's own layers need batch_first=True."
             )
         sizes.add(value.dtype.itemsize)
         return as_numpy(value).astype(np.float32).reshape(*ids.shape, -1)
@@ -103,7 +103,7 @@ def _require_whole_stream(module: Wrapped, ids: Ids, plain: _Pass) -> None:
     """Each block hands its output on to the next text's row. All that follows must move with it."""
 
     def moved(x: Stream, layer: int) -> Stream:
-        return np.roll(x, layer + 1, axis=0)
+        return np.roll(x, 1 + layer % (len(x) - 1), axis=0)
 
     blocks = {at: moved(x, at.layer) for at, x in plain.returned.items() if at.part == "block"}
     found = _run(module, ids, lambda site, _: blocks.get(site))

@@ -95,7 +95,7 @@ def test_three_copies_under_a_vote_are_used_together_and_none_is_needed_alone(vo
     assert verdicts["cause"].tolist() == ["not_needed"] * 3 + ["together"]
     assert where(voted.sites, measure="shift")["value"].max() == 0
     assert "and uses it" in voted.answer[0]
-    assert "by 1.00 at first + second + third together" in " ".join(voted.answer)
+    assert "by 1.00 at first, second and third together" in " ".join(voted.answer)
     assert "Several sites at once" in voted.report.read_text()
     columns = ["position", "part", "sites", "measure", "value", "low", "high"]
     assert list(pd.read_csv(voted.path / "tables/together.csv"))[:7] == columns
