@@ -60,7 +60,8 @@ def swap_spans(
         return Findings()
     span, pairs = _chosen_span(model, sets["validation"], bases), sets["test"]
     source, wrong = model.read(pairs.source, span), model.read(pairs.wrong_source, span)
-    draws = [random_bases(*bases[site].shape, RANDOM_DRAWS, [seed, site.layer]) for site in span]
+    width = source[span[0]].shape[1]
+    draws = [random_bases(len(bases[at]), width, RANDOM_DRAWS, [seed, at.layer]) for at in span]
     randoms = [dict(zip(span, draw, strict=True)) for draw in zip(*draws, strict=True)]
     conditions = {
         "best": [_swaps(source, bases, span)],

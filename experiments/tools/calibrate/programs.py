@@ -126,7 +126,7 @@ def _redundant_model(x: Seq) -> Seq:
         votes.append(_sum(f"vote {number}", copy, e))
     for number, tokens in enumerate((x, late)):
         fetched.append(_sum(f"c + d {number}", c, named(f"d {number}", digit(tokens, "d"))))
-    rest = _sum("the rest", seq_map(*fetched, max), digit(x, "a"))
+    rest = _sum("the rest", seq_map(fetched[0], fetched[1], max), digit(x, "a"))
     return write(x, _majority(*votes) + rest)
 
 

@@ -6,7 +6,6 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from experiments.api.wrap import wrap
 from experiments.ask.method.behaviour import measure_behaviour
 from experiments.ask.method.probes import fit_sites
 from experiments.ask.method.shifts import Shifts
@@ -26,6 +25,7 @@ from experiments.tools.calibrate.sentences import CASES, VERBS, Case
 from experiments.tools.calibrate.trial import Trial
 from experiments.tools.calibrate.voting import Copies, Voting
 from llm_bridge.loading.prompts import PLAIN
+from llm_bridge.wrapped import WrappedTorch
 
 MODEL = "EleutherAI/pythia-14m"
 
@@ -34,7 +34,7 @@ def _voting(source: ModelSource, table: pd.DataFrame, copies: Copies, seed: int)
     said = table["text"].str.split().explode()
     words = list(dict.fromkeys([*VERBS, *said, *table["foil"]]))
     net = Voting(source.trained().module, source.tokenizer, words, copies)
-    return WrappedSource(wrap(net, blocks=net.blocks), words, MODEL, seed)
+    return WrappedSource(WrappedTorch(net, {"block": net.blocks}), words, MODEL, seed)
 
 
 def _joints(
