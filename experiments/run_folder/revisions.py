@@ -3,7 +3,7 @@
 _OF_PROGRAMS = {"probe": 3, "erase": 3, "interchange": 3}
 
 REVISIONS: dict[str, dict[str, int]] = {
-    "ask": {"examples": 3, "steer": 1},
+    "ask": {"examples": 4, "steer": 1},
     "task": _OF_PROGRAMS,
     "prompted task": {"prompt": 1} | _OF_PROGRAMS,
     "model": {"analyze": 1, "plan": 4, "steer": 1},

@@ -86,13 +86,15 @@ def moves_toward_foil(tested: Candidate) -> pd.DataFrame:
 
 def survives_rival(tested: Candidate, rival: Rival) -> pd.DataFrame:
     """The shift is fitted again among rows that agree in the rival. Few rows disagree, and their
-    noise has an effect of its own, so it must also keep half of the plain shift's."""
+    noise has an effect of its own, so it must also keep half of the plain shift's. And if the shift
+    is so large that it does damage, that is left when the rival's part is gone."""
     examples = tested.examples
     comparable = rival.comparable(examples, tested.rows)
     if rival.may_be_label and comparable.mean() < 0.5:
         return pd.DataFrame()
     adjusted = tested.fitted_by(partial(rival.adjusted, examples=examples))
     edits = {"adjusted": adjusted.edit("shift"), "half": tested.edit("shift")}
+    edits["adjusted_opposite"] = adjusted.edit("opposite")
     clean, drops = tested.drops(edits)
     drops["half"] /= 2
     # Where no row can be compared, all count, with no effect.
@@ -104,6 +106,7 @@ def survives_rival(tested: Candidate, rival: Rival) -> pd.DataFrame:
     checks = [
         Check(f"move the answer apart from {rival.name}", "adjusted", smallest=LEAST_EFFECT),
         Check(f"keep half its effect apart from {rival.name}", "adjusted", "half", smallest=0),
+        Check(f"beat the opposite shift apart from {rival.name}", "adjusted", "adjusted_opposite"),
     ]
     disagreeing = max(1, rival.disagreeing(examples)) if comparable.any() else 0
     return tested.checks("rival", checks, evidence).assign(

@@ -189,11 +189,13 @@ def _rivalled(checks: pd.DataFrame) -> Verdict | None:
     failed = rivals["column"][~rivals["passed"]]
     if failed.empty:
         return None
-    adjusted = rivals[rivals["column"].isin(failed) & rivals["rival"].ne("half")]
+    adjusted = rivals[rivals["column"].isin(failed) & rivals["rival"].isna()]
     refuting = adjusted[adjusted["disagreeing"] >= _FEWEST_DISAGREEING]
     first = pd.concat([refuting[refuting["high"] < LEAST_EFFECT], adjusted]).iloc[0]
     name = "the answer" if first["column"] == ANSWER else f"the column {first['column']}"
     found = f"{_effect(checks)}, but {first['value']:z.2f} among rows that agree in {name}"
+    if where(rivals, column=first["column"])["passed"].tolist() == [True, True, False]:
+        found += ", where the opposite shift does about as much"
     doubt = f"{found}: add rows that agree in {name} and differ in the label"
     if first["disagreeing"] == 0:
         doubt = f"{_effect(checks)}, but {_inseparable(first['column'])}"

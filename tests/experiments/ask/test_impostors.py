@@ -49,7 +49,7 @@ def test_calibrate_finds_each_truth_and_affirms_no_impostor(folder, tmp_path, mo
     trials = read_table(tmp_path / "tables/trials.csv")
     assert set(trials["case"]) == set(plain) and trials["tested"].all()
     assert not where(trials, truth="no")["positive"].any()
-    assert where(trials, truth="yes")["positive"].all()
+    assert where(trials, truth="yes").query("question != 'not needed'")["positive"].all()
     verdicts = trials.groupby("case")["verdict"].first()
     assert verdicts["the answer's logit alone"] == "read-out only"
     assert verdicts["damage alone"] == verdicts["a correlate at 0.8"] == "decodable"

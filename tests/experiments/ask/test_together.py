@@ -115,7 +115,9 @@ def test_all_finds_the_vote_without_being_told_where_the_copies_are(tmp_path):
 @pytest.mark.parametrize("at", [COPIES, "all"])
 def test_a_label_that_nothing_reads_is_not_used_together(at, tmp_path):
     colours = VOTES.assign(label=np.take(["red", "blue"], ALL_NOUNS // 2 % 2))
-    assert set(ask(colours, at, tmp_path).verdicts["verdict"]) == {"decodable"}
+    result = ask(colours, at, tmp_path)
+    assert set(result.verdicts["verdict"]) == {"decodable"}
+    assert ("it is not needed at these positions" in result.answer[0]) == (at != "all")
 
 
 @pytest.mark.parametrize("at", [COPIES, "all"])
@@ -124,6 +126,13 @@ def test_a_correlate_of_the_vote_is_not_used_together(at, tmp_path):
     result = ask(table_of(nouns, np.take(["red", "blue"], nouns // 2 % 2)), at, tmp_path)
     assert where(result.tables["together"], measure="shift")["value"].max() >= 0.1
     assert USED not in set(result.verdicts["verdict"])
+
+
+def test_positions_that_were_only_erased_one_by_one_are_not_called_unneeded_together(tmp_path):
+    for position in COPIES[:2]:
+        result = ask(VOTES, position, tmp_path)
+    assert result.verdicts["cause"].tolist() == ["not_needed"] * 2
+    assert "is not shown to use it" in result.answer[0]
 
 
 def test_nothing_is_called_unneeded_unless_every_layer_was_erased(tmp_path):

@@ -80,7 +80,7 @@ def test_equivalence_needs_both_intervals_to_be_narrow(harm, beyond, is_unneeded
 @pytest.mark.parametrize("seed", range(5))
 def test_a_widened_subspace_holds_the_lower_ones_up_to_half_the_width(seed):
     rng = np.random.default_rng(seed)
-    bases = [random_basis(rank, 40, seed=rng) for rank in rng.integers(0, 5, size=4)]
+    bases = [random_basis(4, 40, seed=rng)[:rank] for rank in rng.integers(0, 5, size=4)]
     for layer, widened in enumerate(carried_up(bases)):
         below = np.vstack(bases[: layer + 1])
         np.testing.assert_allclose(widened @ widened.T, np.eye(len(below)), atol=1e-9)

@@ -68,10 +68,15 @@ def fars_tables(*, rsa=0.3, shared="supported", code="not supported", accuracy=0
     return {name: rows.assign(model="tiny") for name, rows in tables.items()}
 
 
+COUNT = {"task": "count", "variable": "end"}
+
+
 def rasp_tables(verdict="decodable and used", swap="follows the program", score=1.0, cause=""):
     tables = {
         "exact_match": table("length exact_match train_length", (8, score, 10), (20, 0.4, 10)),
-        "verdicts": table("verdict interchange cause", (verdict, swap, cause)),
+        "verdicts": table(
+            "verdict interchange cause interchange_cause", (verdict, swap, cause, "")
+        ),
         "probe_checks": table(
             "rival value baseline", ("majority", 0.95, 0.1), ("untrained", 0.95, 0.3)
         ),
@@ -83,7 +88,7 @@ def rasp_tables(verdict="decodable and used", swap="follows the program", score=
             "rival value baseline", ("random", 0.92, 0.25), ("halfway", 0.92, 0.62)
         ).assign(read_out=False),
     }
-    return {name: rows.assign(task="count", variable="end") for name, rows in tables.items()}
+    return {name: rows.assign(**COUNT) for name, rows in tables.items()}
 
 
 def test_lists_and_ranges():
@@ -279,7 +284,9 @@ def test_seeds_that_disagree_are_counted():
 def ask_tables(verdict, note="", effect=np.nan):
     tables = {
         "examples": table("text label", ("a cat", "one"), ("cats", "many")).assign(chance=0.5),
-        "verdicts": table("verdict note effect origin", (verdict, note, effect, "computed")),
+        "verdicts": table(
+            "verdict note effect origin cause", (verdict, note, effect, "computed", "")
+        ),
         "sites": table("measure value low", ("probe", 0.9, 0.8)),
         "site_checks": table(
             "measure rival value baseline", ("probe", "", 0.4, 0), ("shift", "random", effect, 0.01)
@@ -291,6 +298,15 @@ def ask_tables(verdict, note="", effect=np.nan):
     return {
         name: rows.assign(model="m", variable="number", **site) for name, rows in tables.items()
     }
+
+
+def test_a_variable_that_is_not_needed_is_told_by_the_erasure_of_every_layer():
+    tables = rasp_tables("decodable", "not tested", cause="not_needed")
+    scrubbed = table("measure value baseline", ("intact", 1.0, 0.94), ("shuffled", 0.85, 0.94))
+    finding, erasure, *_ = answer(tables | {"scrubbing_checks": scrubbed.assign(**COUNT)})
+    assert finding.endswith('"end", but it is not needed where the program reads it.')
+    assert "94% of the outputs at stake are right, against 100% in the intact model" in erasure
+    assert erasure.endswith("85% under shuffled labels. So the model does not need it there.")
 
 
 def test_ask_leads_with_the_finding_and_then_gives_its_evidence():
