@@ -35,10 +35,13 @@ class Tokens:
             {name: column[tokens] for name, column in self.labels.items()},
         )
 
-    def shuffle(self, rng: np.random.Generator) -> Column:
-        """For each token, one of another sequence at the same step. As far as their lengths allow,
-        a sequence takes all of them from one other, so that its labels still belong together."""
+    def shuffle(self, rng: np.random.Generator, within: Column | None = None) -> Column:
+        """For each token, one of another sequence at the same step, and with the same value of
+        `within`. As far as their lengths allow, a sequence takes all of them from one other, so
+        that its labels still belong together."""
         steps, places = self.keys["step"], rng.permutation(self.sequence.max() + 1)[self.sequence]
+        if within is not None:
+            steps = np.unique([steps, within], axis=1, return_inverse=True)[1].ravel()
         order = np.lexsort((places, steps))
         by_step = np.split(order, np.flatnonzero(np.diff(steps[order])) + 1)
         donors = np.empty_like(order)

@@ -1,7 +1,7 @@
 """One of a program's variables as the engine's examples, and the texts that test an erasure."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import NamedTuple
 
@@ -41,8 +41,9 @@ class Sample(Examples):
     """Where each row lies in its text, in the columns by which accuracy is broken down."""
     guesses: Mapping[str, Codes]
     """What `majority` and each lookup guess without a model."""
-    shuffled: Callable[[int], Codes]
-    """The labels of the fit, under each numbered shuffle."""
+    shuffled: Callable[..., Codes]
+    """The labels of the fit, under each numbered shuffle. Given the name of one of the `others` as
+    well, it shuffles among rows that agree in that."""
 
     def score(self, guesses: Codes, split: int = TEST) -> Float[np.ndarray, " chosen"]:
         return self.variable.score(guesses, self.labels)[self.rows(split)]
@@ -57,19 +58,42 @@ class Sample(Examples):
         )
 
     @cached_property
+    def _predicted_by(self) -> dict[str, float]:
+        """The accuracy of a lookup from each of the others."""
+        fit = self.rows(FIT)
+        return {
+            name: self.score(lookup(values[fit], self.labels[fit], values)).mean()
+            for name, values in self.others.items()
+        }
+
+    @cached_property
     def inseparable_from(self) -> list[str]:
         """The others that each all but determine this variable, so that they never disagree."""
-        fit, majority, found = self.rows(FIT), self.score(self.guesses["majority"]).mean(), []
-        for name, values in self.others.items():
-            guessed = self.score(lookup(values[fit], self.labels[fit], values)).mean()
-            if trivial_by({"majority": majority, "lookup": guessed}) == "lookup":
-                found.append(name)
-        return found
+        majority = self.score(self.guesses["majority"]).mean()
+        return [
+            name
+            for name, accuracy in self._predicted_by.items()
+            if trivial_by({"majority": majority, "lookup": accuracy}) == "lookup"
+        ]
 
-    def apart_from_correlates(self, x: Activations) -> Activations:
-        """In the fit, the variable is made independent of all that it can be told from."""
+    def shuffled_alike(self, draw: int) -> Codes:
+        """A shuffle that goes with this variable's closest correlate as much as it does. Few rows
+        tell the two apart, so what is fitted apart from that is noisy, and so must a control be."""
+        found = {at: x for at, x in self._predicted_by.items() if at not in self.inseparable_from}
+        halfway = (1 + self.score(self.guesses["majority"]).mean()) / 2
+        closest = max(found, key=found.__getitem__, default="")
+        return (
+            self.shuffled(draw, closest) if found.get(closest, 0) > halfway else self.shuffled(draw)
+        )
+
+    def apart_from_correlates(self, x: Activations, fitted: Codes | None = None) -> Activations:
+        """In the fit, the variable is made independent of all that it can be told from. `fitted`
+        stands in for its labels there."""
         separable = [at for name, at in self.others.items() if name not in self.inseparable_from]
-        return decorrelated(x, self, separable)
+        labels = self.labels.copy()
+        if fitted is not None:
+            labels[self.rows(FIT)] = fitted
+        return decorrelated(x, replace(self, labels=labels), separable)
 
     def subspaces(self, x: Activations) -> list[Basis]:
         """At each layer, that of the labels' means, apart from their correlates."""

@@ -12,7 +12,7 @@ from experiments.rasp.examples.sample import EVERYWHERE, Sample, Trials, UseTria
 from experiments.rasp.plans.plan import Plan
 from jax_rasp.tasks.check import spread
 from jax_rasp.tasks.data import fitting_rows, lengths_up_to, unseen_set
-from jax_rasp.tasks.labels import baseline_guesses, label_tokens, require_few_classes
+from jax_rasp.tasks.labels import Tokens, baseline_guesses, label_tokens, require_few_classes
 from jax_rasp.tasks.regions import OUTPUT, Mask, Regions, marks_in, place_name, regions_read
 from jax_rasp.tasks.task import EOS, Rows, lengths_of
 from jax_rasp.tasks.tracing import trace_rows
@@ -63,6 +63,12 @@ def _stacked(first: Rows, second: Rows) -> Rows:
     )
 
 
+def _others(tokens: Tokens, name: str) -> dict[str, Codes]:
+    # Quoted, since a variable may have the name of a key.
+    others = {f'"{other}"': labels for other, labels in tokens.labels.items() if other != name}
+    return others | {f"the {key.replace('_', ' ')}": values for key, values in tokens.keys.items()}
+
+
 class Sampler:
     """The sequences of a study, marked in all of its regions, so that one pass reads them."""
 
@@ -89,12 +95,10 @@ class Sampler:
         kept = np.r_[picked, np.flatnonzero(~is_known)]
         tokens = every.take(kept)
 
-        def shuffled(draw: int) -> Codes:
-            return known.labels[name][known.shuffle(np.random.default_rng([seed, draw]))[picked]]
+        def shuffled(draw: int, within: str = "") -> Codes:
+            rng = np.random.default_rng([seed, draw])
+            return known.labels[name][known.shuffle(rng, _others(known, name).get(within))[picked]]
 
-        # Quoted, since a variable may have the name of a key.
-        others = {f'"{other}"': labels for other, labels in tokens.labels.items() if other != name}
-        others |= {f"the {key.replace('_', ' ')}": values for key, values in tokens.keys.items()}
         steps = tokens.keys["step"]
         positions = {
             "side": np.where(steps < 0, "prompt", "output"),
@@ -109,7 +113,7 @@ class Sampler:
             inputs=self._inputs,
             marks=np.flatnonzero(here[self._marked])[kept],
             at_place=here[self._marked],
-            others=others,
+            others=_others(tokens, name),
             positions=pd.DataFrame(positions),
             guesses=baseline_guesses(name, known, tokens),
             shuffled=shuffled,

@@ -42,18 +42,19 @@ class Scrubbing:
         self._at_place = sample.at_place[: self._inputs.mark_starts[-1]]
         self._is_complete = True
 
-    def _erasers(self, x: Matrix) -> Erasers:
+    def _erasers(self, x: Matrix, labels: Codes) -> Erasers:
         """`x` has all the positions of the place."""
         sample = self._sample
         rows = np.zeros((len(sample.labels), x.shape[1]), x.dtype)
         rows[self._fit] = x[np.cumsum(self._at_place)[sample.marks[self._fit]] - 1]
-        return Erasers(sample.apart_from_correlates(rows)[self._fit], sample.variable, sample.seed)
+        apart = sample.apart_from_correlates(rows, labels)
+        return Erasers(apart[self._fit], sample.variable, sample.seed)
 
     def _scrub(
         self, labels: Codes, on_fit: Callable[[Erasers, Eraser], None] = lambda *_: None
     ) -> list[Erasure]:
         def fit(_: str, x: Matrix) -> Eraser:
-            erasers = self._erasers(x)
+            erasers = self._erasers(x, labels)
             whole = erasers.leace(without_markers(labels, self._sample.seed))
             eraser = whole.top(erasers.width // 2)  # more would break any model
             self._is_complete &= eraser.rank == whole.rank
@@ -110,7 +111,7 @@ class Scrubbing:
         for draw in range(most):
             if draw >= _FEWEST_SHUFFLES and min(map(np.mean, shuffled)) <= erased.mean():
                 break
-            shuffled.append(self._correct([self._scrub(sample.shuffled(draw))]))
+            shuffled.append(self._correct([self._scrub(sample.shuffled_alike(draw))]))
         evidence, checks = self._checks(
             {
                 "intact": intact,

@@ -32,6 +32,7 @@ DIGITS = 4
 _CORRELATION = 0.9
 _SIZES = {"vocab_size": DIGITS + 2, "train_length": 14, "test_length": 14, "test_samples": 128}
 _SIZES |= {"probe_tokens": 1000, "interchange_pairs": 256, "interchange_steps": 50}
+_SCRUBBED = 400  # positions, which are read again for every layer and shuffle
 
 
 class Truth(NamedTuple):
@@ -140,7 +141,7 @@ def _plain_claim(x: Seq) -> Seq:
 def _plan(model: Program, seed: int) -> Plan:
     sizes = STUDY_SIZES | _SIZES | {"seed": seed}
     if model is _redundant_model:  # it is deeper, and what it tests needs no search
-        sizes |= {"probe_tokens": 400, "interchange_steps": 5}
+        sizes["interchange_steps"] = 5
     settings = make_settings(OWN_TASK, "quick", {name: str(size) for name, size in sizes.items()})
     task, _ = make_task("digits", Recipe(_sample, _answer, model, DIGITS), settings[0].data.longest)
     return with_compiled_model(Plan(task, *settings))
@@ -165,9 +166,10 @@ def _study(subject: Subject, claim: Program) -> Iterator[Trial]:
     found.tables["erasure_checks"] = pd.concat(_tests_of_use(subject))
     scores = subject.evaluate().tables["exact_match"]["exact_match"].mean()
     alone = judge_variables(found.tables, scores)
+    fewer = replace(subject, plan=replace(plan, sizes=replace(plan.sizes, probe_tokens=_SCRUBBED)))
     # Erasing every layer can change only these verdicts.
     for name in alone["variable"][alone["verdict"].isin([DECODABLE, READ_OUT])]:
-        found.add(subject.scrub(name), variable=name)
+        found.add(fewer.scrub(name), variable=name)
     verdicts = judge_study(found.tables, scores)
     columns = ["variable", "verdict", "cause", "interchange"]
     for case, verdict, cause, swap in verdicts[columns].to_numpy():

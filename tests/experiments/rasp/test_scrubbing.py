@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from experiments.method.examples import FIT
 from experiments.method.together import carried_up, judge_need, smallest_set, spans
 from experiments.rasp.examples.counterfactuals import dependent_outputs, swap_pairs
 from experiments.rasp.examples.encoding import AsIds
@@ -29,6 +30,7 @@ AGAIN, DEAD = "fetched again", "a dead copy in every layer"
 @pytest.fixture(scope="module")
 def subject():
     plan = programs._plan(programs._redundant_model, 0)
+    plan = replace(plan, sizes=replace(plan.sizes, probe_tokens=400))
     claimed = replace(plan, task=replace(plan.task, program=programs._plain_claim))
     return Subject.decoder(claimed, Compiled(plan.layout, 0).params())
 
@@ -55,6 +57,17 @@ def test_a_swap_in_a_span_carries_over_what_is_fetched_again_and_not_a_dead_copy
     assert again["value"]["accuracy"] > 0.95 and set(again["sites"]) == {"0 1"}
     assert found[AGAIN]["span_checks"]["passed"].all()
     assert not found[DEAD]["span_checks"]["passed"].all()
+
+
+def test_a_shuffle_goes_with_a_close_correlate_as_much_as_the_variable_does(subject):
+    for name, other, low, high in (
+        ("a correlate of three copies", "three copies under a vote", 0.85, 1),
+        (AGAIN, AGAIN, 0.15, 0.35),
+    ):
+        sample = subject.samples[name]
+        rows, shuffled = sample.rows(FIT), sample.shuffled_alike(0)
+        assert low < (shuffled == subject.samples[other].labels[rows]).mean() < high
+        assert (shuffled != sample.labels[rows]).mean() > 0.05
 
 
 def test_it_is_mostly_the_stops_that_depend_on_where_a_count_ends():
