@@ -100,18 +100,28 @@ def test_no_verdict_on_use_when_the_model_cannot_do_the_task(found):
     assert verdicts(found.tables, exact_match=0.3)["a"] == "decodable"
 
 
+def by_single_layers(found, checks):
+    tables = {name: rows for name, rows in found.tables.items() if name != "scrubbing_checks"}
+    return verdicts(tables | {"erasure_checks": checks}, exact_match=1)
+
+
 def test_no_verdict_on_use_when_random_erasure_breaks_the_model_too(found):
     checks = found.tables["erasure_checks"]
     broken = checks.assign(value=checks["value"].where(checks["measure"] != "random", 0.05))
-    assert verdicts(found.tables | {"erasure_checks": broken}, exact_match=1)["a"] == "decodable"
+    assert by_single_layers(found, broken)["a"] == "decodable"
+    tables, scrubbed = found.tables | {"erasure_checks": broken}, found.tables["scrubbing_checks"]
+    assert verdicts(tables, exact_match=1)["a"] == "decodable and used"
+    tables["scrubbing_checks"] = scrubbed.assign(
+        value=scrubbed["value"].where(scrubbed["measure"] != "shuffled", 0.05)
+    )
+    assert verdicts(tables, exact_match=1)["a"] == "decodable"
 
 
 def test_use_needs_every_shuffle_beaten_and_tables_without_shuffles_do_not_show_it(found):
     checks = found.tables["erasure_checks"]
     last = where(checks, variable="a", rival=SHUFFLED_MARGIN).iloc[0]
     assert (last["draws"], last["p"]) == (19, 0.05)
-    earlier = found.tables | {"erasure_checks": checks[checks["rival"] != SHUFFLED_MARGIN]}
-    assert verdicts(earlier, exact_match=1)["a"] == "decodable"
+    assert by_single_layers(found, checks[checks["rival"] != SHUFFLED_MARGIN])["a"] == "decodable"
 
 
 def use_checks(studied, name, layers=(0, 1)):
@@ -129,7 +139,7 @@ def test_an_erasure_that_works_only_after_the_last_block_is_a_read_out(found):
     studied.samples["output"] = replace(sample, guesses={"majority": sample.guesses["majority"]})
     checks = use_checks(studied, "output").assign(variable="a")
     assert checks.groupby("read_out")["passed"].all().to_dict() == {False: False, True: True}
-    assert verdicts(found.tables | {"erasure_checks": checks}, 1)["a"] == "read-out only"
+    assert by_single_layers(found, checks)["a"] == "read-out only"
 
 
 def test_an_eraser_leaves_alone_what_only_tells_a_marker_from_the_items():

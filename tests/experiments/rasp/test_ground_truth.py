@@ -145,7 +145,7 @@ def test_a_model_may_follow_no_program_or_be_unable_to_tell_them_apart():
 
 
 def test_swaps_tell_apart_programs_that_agree_on_every_sequence():
-    plan = programs._plan(0)
+    plan = programs._plan(programs._model, 0)
     subject = Subject.decoder(plan, Compiled(plan.layout, 0).params())
     subject = replace(subject, plan=replace(plan, sizes=replace(plan.sizes, interchange_pairs=120)))
     found = compare_programs(

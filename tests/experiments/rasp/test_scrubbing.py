@@ -60,14 +60,20 @@ def test_a_swap_in_a_span_carries_over_what_is_fetched_again_and_not_a_dead_copy
 
 
 def test_a_shuffle_goes_with_a_close_correlate_as_much_as_the_variable_does(subject):
-    for name, other, low, high in (
-        ("a correlate of three copies", "three copies under a vote", 0.85, 1),
-        (AGAIN, AGAIN, 0.15, 0.35),
-    ):
+    other, agreement = '"three copies under a vote"', {}
+    for name in ("a correlate of three copies", AGAIN):
         sample = subject.samples[name]
-        rows, shuffled = sample.rows(FIT), sample.shuffled_alike(0)
-        assert low < (shuffled == subject.samples[other].labels[rows]).mean() < high
-        assert (shuffled != sample.labels[rows]).mean() > 0.05
+        rows = sample.rows(FIT)
+        own, shuffled, correlate = (
+            sample.labels[rows],
+            sample.shuffled_alike(0),
+            sample.others[other],
+        )
+        assert (shuffled == correlate[rows]).mean() == pytest.approx(
+            (own == correlate[rows]).mean(), abs=0.06
+        )
+        agreement[name] = (shuffled == own).mean()
+    assert 0.7 < agreement["a correlate of three copies"] < 0.95 and agreement[AGAIN] < 0.35
 
 
 def test_it_is_mostly_the_stops_that_depend_on_where_a_count_ends():
