@@ -181,10 +181,8 @@ class AskStages:
         return self._question.place(self._source.trained(), position, self._trained[position])
 
     def _swap(self, position: str, part: str) -> Findings:
-        question, gradients = (
-            self._question,
-            None if position in POOLED else self._gradients[position],
-        )
+        question = self._question
+        gradients = None if position in POOLED else self._gradients[position]
         place, sites = self._place(position), question.sites[part]
         return swap_sites(place, sites, gradients, question.table.design, refine=question.refine)
 
@@ -279,8 +277,10 @@ class AskStages:
         return self._run.joined([name], "-together_checks")
 
     def _ensure_joint_edits(self, edited: Sequence[str], part: str) -> None:
-        swaps = {position: [_stage_name("swap", position, part)] for position in edited}
-        alone = {at: self._run.joined(stage, "-site_checks") for at, stage in swaps.items()}
+        alone = {
+            position: self._run.joined([_stage_name("swap", position, part)], "-site_checks")
+            for position in edited
+        }
         edit_in_groups(self._question.positions, part, alone, partial(self._ensure_together, part))
 
     def run_all(self) -> None:

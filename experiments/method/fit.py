@@ -32,7 +32,7 @@ class LabelSubspace(NamedTuple):
         seen counts as the mean of the others."""
         means = np.tile(self.means.mean(axis=0), (examples.labels.max() + 1, 1))
         means[self.labels] = self.means
-        return examples.label_shifts(means, rows)
+        return means[examples.labels[examples.sources[rows]]] - means[examples.labels[rows]]
 
 
 def varying_axes(x: Matrix) -> Basis:

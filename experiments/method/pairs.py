@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Int
 
 from experiments.method.examples import FIT, NO_SPLIT, TEST, VALIDATION, Codes, Examples, Rows
 from stats.inputs import Inputs
@@ -28,11 +28,6 @@ class PairedExamples(Examples):
         """The other rows keep their numbers, but lie in no split and are no row's source."""
         sources = np.where(kept[self.sources], self.sources, NO_SOURCE)
         return replace(self, splits=np.where(kept, self.splits, NO_SPLIT), sources=sources)
-
-    def label_shifts(
-        self, means: Float[np.ndarray, "label width"], rows: Rows
-    ) -> Float[np.ndarray, "chosen width"]:
-        return means[self.labels[self.sources[rows]]] - means[self.labels[rows]]
 
     @property
     def can_swap(self) -> bool:

@@ -149,10 +149,8 @@ class Together:
     def _scrub(self, sites: SiteSet, rows: Rows, labels: Codes) -> Intervention:
         ids = [self._choices.prompts[row] for row in rows]
         marks = self._choices.writing(rows, self._choices.answers).marks
-        inputs, fitted = (
-            Inputs(ids, marks, [[] for _ in ids]),
-            Examples(labels, rows, 0 * rows + FIT),
-        )
+        inputs = Inputs(ids, marks, [[] for _ in ids])
+        fitted = Examples(labels, groups=rows, splits=np.full(len(rows), FIT))
         marked = {name: marks_among(inputs, rows, at.tokens) for name, at in self._places.items()}
 
         def fit(position: str, x: Matrix) -> Eraser:
@@ -166,11 +164,8 @@ class Together:
 
     def erase(self, sites: SiteSet) -> Findings:
         """In the checks, a row that gains does not make up for one that loses."""
-        tested, examples, rows = (
-            self._candidate(self._sites),
-            self._examples,
-            self._rows_for_erasers(),
-        )
+        tested, examples = self._candidate(self._sites), self._examples
+        rows = self._rows_for_erasers()
         shuffled = np.random.default_rng(examples.seed).permutation(examples.labels[rows])
         edits = {
             "erased": self._scrub(sites, rows, examples.labels[rows]),

@@ -82,9 +82,9 @@ class Sample(Examples):
         found = {at: x for at, x in self._predicted_by.items() if at not in self.inseparable_from}
         halfway = (1 + self.score(self.guesses["majority"]).mean()) / 2
         closest = max(found, key=found.__getitem__, default="")
-        return (
-            self.shuffled(draw, closest) if found.get(closest, 0) > halfway else self.shuffled(draw)
-        )
+        if found.get(closest, 0) > halfway:
+            return self.shuffled(draw, closest)
+        return self.shuffled(draw)
 
     def apart_from_correlates(self, x: Activations, fitted: Codes | None = None) -> Activations:
         """In the fit, the variable is made independent of all that it can be told from. `fitted`

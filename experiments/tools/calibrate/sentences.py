@@ -3,11 +3,13 @@ model-written."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from numpy.random import Generator
+
+from experiments.tools.calibrate.voting import Copies
 
 _ROWS = 200
 _COPIES = "first,second,third"
@@ -36,7 +38,7 @@ class Case(NamedTuple):
     layers: Sequence[int] | None = None
     within: str | None = None
     """The value of the column `context` whose verdict counts."""
-    copies: Literal["clauses", "passes"] | None = None
+    copies: Copies | None = None
     """What votes, if the model is a `Voting` one."""
     is_harmless: bool = False
     """Whether erasing the label should do nothing. That of a correlate takes more along."""

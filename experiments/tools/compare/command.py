@@ -104,8 +104,9 @@ def _appearance(member: Member) -> pd.DataFrame:
     verdicts = where(asked.run.table("verdicts"), part=member.part).filter(["position", "verdict"])
     columns = ["position", "part", "layer", "measure", "value", "low", "high", "model", "variable"]
     table = sites[columns].merge(verdicts, on="position")
+    single = set(asked.run.table("positions")["position"])
     for joint, verdict in verdicts.to_numpy():  # a position shares in what they earn together
-        if verdict == USED and joint not in set(asked.run.table("positions")["position"]):
+        if verdict == USED and joint not in single:
             table.loc[table["position"].isin(joint.split(JOINER)), "verdict"] = USED_TOGETHER
     table.insert(0, "run", member.name)
     depth = table["layer"].map(asked.share_of_depth)
