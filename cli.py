@@ -166,8 +166,13 @@ command(
     """Ask whether a model holds a variable of your own, and uses it.
 
     TABLE has the columns text and label. With answer, and optionally foil, pair and group, use is
-    tested too.""",
+    tested too. With --program, it needs only text and the columns that the program reads.""",
     argument("table", type=PATH),
+    option(
+        "--program",
+        type=PATH,
+        help="A Python file with program(row). Its named variables are tested in place of a label.",
+    ),
     option(
         "--model",
         default="openai-community/gpt2",
@@ -531,7 +536,9 @@ command(
     partial(_call, "tools.calibrate.command:calibrate_command"),
     "Measure how often the verdicts err, on models whose truth is known.",
     repeatable(
-        "--only", metavar="STUDY", help="Repeatable: rasp, ask, shapes or fars.  [default: all]"
+        "--only",
+        metavar="STUDY",
+        help="Repeatable: rasp, ask, shapes, program or fars.  [default: all]",
     ),
     SEED,
     option("--seeds", type=IntRange(1, 1000), default=20, help="From --seed upward."),

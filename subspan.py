@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from stats import *  # noqa: F403
     from stats.edits import Edit as Edit
     from stats.edits import Site as Site
+    from stats.naming import named as named
 
 _HOMES = {
     "ask": "experiments.api.ask",
@@ -30,6 +31,7 @@ _HOMES = {
     "probe_sweep": "jax_rasp.probe",
     "Edit": "stats.edits",
     "Site": "stats.edits",
+    "named": "stats.naming",
 }
 
 

@@ -8,9 +8,9 @@ from stats.errors import InputError
 from stats.geometry.correlation import rsa
 from stats.geometry.distances import label_rdm, rdm
 from stats.geometry.entropy import agnostic_neurons, format_entropy
+from stats.geometry.probes import cross_form_probe
 from stats.geometry.similarity import cca, cka
 from stats.inference import bootstrap_ci, fdr
-from stats.probes import cross_form_probe
 from stats.subspace import centroid_pca, pca, random_basis
 
 __all__ = [

@@ -1,14 +1,23 @@
 """`ask`, for the shell and for Python: every check first, and then the study."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from experiments.api.result import Result, result_of
 from experiments.ask.derived import ensure_report
 from experiments.ask.footprint import bytes_needed
-from experiments.ask.question import Question, make_question, read_study_table
+from experiments.ask.program import derived as program_tables
+from experiments.ask.program import report as program_report
+from experiments.ask.program.hypothesis import Hypothesis
+from experiments.ask.program.running import ProgramSource, load_programs
+from experiments.ask.program.stages import ProgramStages, ProgramStudy
+from experiments.ask.question import Question, StudyTable, make_question, read_study_table
 from experiments.ask.report.sections import short_verdicts
 from experiments.ask.stages import AskStages
 from experiments.console import Outcome, note
@@ -19,8 +28,9 @@ from experiments.language_models.options import StudyOptions
 from experiments.language_models.source import Source
 from experiments.own_models.opening import open_source, require_plain_loading
 from experiments.own_models.wrapped import WrappedSource
-from experiments.run_folder.folder import RUNS, open_run, slug
+from experiments.run_folder.folder import RUNS, RunFolder, open_run, slug
 from experiments.run_folder.manifest import MANIFEST
+from experiments.tables.columns import read_columns
 from experiments.tables.kinds import Kind
 from experiments.tables.tokens import LengthGuard
 from jax_rasp.runtime.compiling import keep_compiled
@@ -51,10 +61,14 @@ def _source(model: Any, tokenizer: Any, name: str | None, how: StudyOptions) -> 
     return ModelSource(loaded, how.loading, how.seed, encoders=True)
 
 
-def _announce(question: Question) -> None:
-    note(f"Audit of {len(question.prompts)} texts")
-    for finding, detail in question.table.audit.itertuples(index=False):
+def _audit(title: str, audit: pd.DataFrame) -> None:
+    note(title)
+    for finding, detail in audit.itertuples(index=False):
         note(f"  {finding}: {detail}")
+
+
+def _announce(question: Question) -> None:
+    _audit(f"Audit of {len(question.prompts)} texts", question.table.audit)
     if question.choices is None:
         note("The table has no column answer, so use is not tested.")
     elif not question.table.design.can_swap:
@@ -67,11 +81,103 @@ def _remarks(question: Question, asked: PromptFormat) -> Iterator[str]:
         yield "Each text starts with BOS, since a position would be the first token of only some."
 
 
+def _announce_steps(hypothesis: Hypothesis) -> None:
+    for step in hypothesis.steps:
+        _audit(f"Audit of {step.name} in {step.labels['program']}", step.table.audit)
+        if step.obstacle:
+            note(f"  no swap can show that it is a step: {step.obstacle}")
+    for (program, name), why in hypothesis.unstudied.items():
+        note(f"{name} in {program} cannot be studied: {why}.")
+
+
+@dataclass(frozen=True)
+class _Request:
+    table: TableSource
+    source: Source
+    how: StudyOptions
+    positions: Sequence[str]
+    parts: Sequence[str]
+    out: str | PathLike[str] | None
+
+    def _question(self, studied: StudyTable) -> Question:
+        how, smoke = self.how, self.how.preset == "smoke"
+        return make_question(
+            studied, self.source, how.form, self.parts, how.layers, smoke=smoke, joining=how.joining
+        )
+
+    def _folder(self, question: Question, *names: str) -> Path:
+        """Refused if the study would not fit in memory."""
+        path, model = path_of(self.table), Path(self.source.name).resolve().name
+        folder = Path(
+            self.out or RUNS / slug("-".join([path.stem if path else "table", *names, model]))
+        )
+        # A study that is reused may load no weights. If it does, their room is checked then.
+        needed = bytes_needed(question, self.source, with_weights=not (folder / MANIFEST).exists())
+        mend = "Give fewer --layers or --at, or try --dtype bfloat16 or a smaller model."
+        require_memory(needed, f"The study of {len(question.prompts)} texts", mend)
+        return folder
+
+    @contextmanager
+    def _running(self, folder: Path, kind: str, question: Question) -> Iterator[RunFolder]:
+        path = path_of(self.table)
+        keep_compiled()
+        # The probes are small, and the model may need all of a GPU.
+        with open_run(folder, kind) as run, using(choose_devices("cpu")):
+            run.describe(
+                {"input": path.name if path else "a table in memory", "preset": self.how.preset}
+            )
+            run.describe({"changes to the input": "\n".join(_remarks(question, self.how.form))})
+            yield run
+
+    def about_label(self, kind: Kind, match: str | None, across: str | None) -> Result:
+        how, guard = self.how, LengthGuard(self.source)
+        question = self._question(
+            read_study_table(
+                self.table,
+                how.columns,
+                self.positions,
+                match,
+                how.seed,
+                how.encoding,
+                across,
+                how.keep,
+                guard,
+                kind,
+            )
+        )
+        self.source.prove(question.fed())
+        folder = self._folder(question)
+        _announce(question)
+        with self._running(folder, "ask", question) as run:
+            AskStages(run, question, self.source).run_all()
+            ensure_report(run)
+            return result_of(run)
+
+    def about_program(self, given: ProgramSource) -> Result:
+        how, guard, programs = self.how, LengthGuard(self.source), load_programs(given)
+        columns = read_columns(
+            self.table, how.columns, self.positions, how.encoding, how.keep, guard
+        )
+        hypothesis = Hypothesis(columns, programs, self.positions, how.seed)
+        question = self._question(hypothesis.answered)
+        study = ProgramStudy(hypothesis, question, self.source)
+        self.source.prove(study.fed())
+        folder = self._folder(
+            question, Path(given).stem if isinstance(given, str | PathLike) else programs[0].name
+        )
+        _announce_steps(hypothesis)
+        with self._running(folder, "program", question) as run:
+            ProgramStages(run, study, self.source).run_all()
+            program_tables.ensure_report(run)
+            return result_of(run)
+
+
 def ask(
     table: TableSource,
     model: Any = DEFAULT_MODEL,
     tokenizer: Any = None,
     *,
+    program: ProgramSource | None = None,
     kind: str | None = None,
     period: float | None = None,
     order: str | Sequence[object] | None = None,
@@ -87,7 +193,8 @@ def ask(
 
     `table` is a path, a DataFrame or a list of dictionaries. `model` is a hub name, a folder, or a
     loaded or wrapped model. That comes with its `tokenizer`, is called `name`, and is left as it
-    came. The same call again reuses what is finished.
+    came. The same call again reuses what is finished. With `program`, a function of a row or a file
+    that defines one, the variables that it names take the label's place.
 
     The other arguments are the options of `subspan ask`, in docs/reference.md. `options` are
     preset, seed, layers, columns, encoding, keep, join, bos, chat_template, suffix, revision,
@@ -97,36 +204,23 @@ def ask(
     chosen_parts, positions = comma_list(parts) or ["block"], comma_list(at)
     for part in chosen_parts:
         require_choice("part", part, PARTS)
-    source = _source(model, tokenizer, name, how)
-    guard, smoke = LengthGuard(source), how.preset == "smoke"
-    studied = read_study_table(
-        table, how.columns, positions, match, how.seed, how.encoding, across, how.keep, guard, asked
+    request = _Request(
+        table, _source(model, tokenizer, name, how), how, positions, chosen_parts, out
     )
-    question = make_question(
-        studied, source, how.form, chosen_parts, how.layers, smoke=smoke, joining=how.joining
-    )
-    source.prove(question.fed())
-    path = path_of(table)
-    usual = RUNS / slug(f"{path.stem if path else 'table'}-{Path(source.name).resolve().name}")
-    folder = Path(out or usual)
-    # A study that is reused may load no weights. If it does, their room is checked then.
-    needed = bytes_needed(question, source, with_weights=not (folder / MANIFEST).exists())
-    mend = "Give fewer --layers or --at, or try --dtype bfloat16 or a smaller model."
-    require_memory(needed, f"The study of {len(question.prompts)} texts", mend)
-    _announce(question)
-    keep_compiled()
-    # The probes are small, and the model may need all of a GPU.
-    with open_run(folder, "ask") as run, using(choose_devices("cpu")):
-        run.describe({"input": path.name if path else "a table in memory", "preset": how.preset})
-        run.describe({"changes to the input": "\n".join(_remarks(question, how.form))})
-        AskStages(run, question, source).run_all()
-        ensure_report(run)
-        return result_of(run)
+    if program is None:
+        return request.about_label(asked, match, across)
+    if match or across or asked.name:
+        raise InputError(
+            "--program draws its own pairs, and takes each variable's kind from named. Leave out "
+            "--match, --across, --kind, --period and --order."
+        )
+    return request.about_program(program)
 
 
 def ask_command(**options: Any) -> Outcome:
     result = ask(**options)
-    shown = {"Verdicts": short_verdicts(result.verdicts)}
+    shorten = program_report.short_verdicts if options.get("program") else short_verdicts
+    shown = {"Verdicts": shorten(result.verdicts)}
     if "value_verdicts" in result.tables:
         shown["Verdicts by value"] = short_verdicts(result.tables["value_verdicts"])
     return Outcome(shown, {"report": result.report}, answer=result.answer)

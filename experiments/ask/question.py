@@ -162,6 +162,16 @@ def read_study_table(
 ) -> StudyTable:
     used = [*positions, *filter(None, [match, across])]
     texts = read_texts(source, columns, used, encoding, keep, on_text, kind)
+    return study_table(texts, positions, match, seed, across)
+
+
+def study_table(
+    texts: LabelledTexts,
+    positions: Sequence[str],
+    match: str | None,
+    seed: int,
+    across: str | None = None,
+) -> StudyTable:
     if match and "pair" in texts.table:
         raise InputError("--match draws sources, and this table's pairs already name them.")
     positions = positions or [WORD] * texts.is_by_word

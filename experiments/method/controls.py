@@ -11,6 +11,8 @@ from stats.erasure import Eraser, edited, eraser_of
 from stats.subspace import Basis, random_basis, variance_matched_bases
 from stats.variables import Variable
 
+RANDOM_DRAWS = 5  # of the random subspaces beside a swap
+
 
 def random_bases(rank: int, width: int, count: int, seed: Sequence[int]) -> list[Basis]:
     rng = np.random.default_rng(seed)

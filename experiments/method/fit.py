@@ -28,12 +28,15 @@ class LabelSubspace(NamedTuple):
         """It gives every label the same mean."""
         return Eraser.along(self.basis, self.means.mean(axis=0))
 
-    def shifts(self, examples: PairedExamples, rows: Rows) -> Float[np.ndarray, "chosen width"]:
-        """From the mean of each row's label to that of its source's. A label that the fit has not
-        seen counts as the mean of the others."""
+    def shifts(
+        self, examples: PairedExamples, rows: Rows, sources: Rows | None = None
+    ) -> Float[np.ndarray, "chosen width"]:
+        """From the mean of each row's label to that of its source's, by default the examples' own.
+        A label that the fit has not seen counts as the mean of the others."""
         means = np.tile(self.means.mean(axis=0), (examples.labels.max() + 1, 1))
         means[self.labels] = self.means
-        return means[examples.labels[examples.sources[rows]]] - means[examples.labels[rows]]
+        sources = examples.sources[rows] if sources is None else sources
+        return means[examples.labels[sources]] - means[examples.labels[rows]]
 
 
 def varying_axes(x: Matrix) -> Basis:

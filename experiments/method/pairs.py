@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 
 from experiments.method.examples import FIT, NO_SPLIT, TEST, VALIDATION, Codes, Examples, Rows
 from stats.inputs import Inputs
@@ -39,12 +39,28 @@ class PairedExamples(Examples):
         return all(len(self.swappable(split)) for split in (FIT, VALIDATION, TEST))
 
 
-@dataclass(frozen=True)
-class Counterfactuals:
-    """Pairs that a program draws: what the model should write on a base, given a source.
+@dataclass(frozen=True, kw_only=True)
+class Outcomes:
+    """Of pairs that a program draws. An *outcome* is one thing that the model should write on a
+    base, given a source. It may take several tokens."""
 
-    An *outcome* is one thing that it should write, which may take several tokens.
-    """
+    changed: Bool[np.ndarray, " outcome"]
+    """Those that the swap should change."""
+    kept: Bool[np.ndarray, " outcome"]
+    """Those that it should leave as they were. An outcome that is neither is not scored."""
+    units: Int[np.ndarray, " outcome"]
+
+    @property
+    def weights(self) -> Float[np.ndarray, " outcome"]:
+        """Those that should change and those that should not weigh the same in all, so that a
+        search gains nothing by breaking the model."""
+        changed, kept = (marked / max(marked.sum(), 1) for marked in (self.changed, self.kept))
+        return changed + kept
+
+
+@dataclass(frozen=True, kw_only=True)
+class Counterfactuals(Outcomes):
+    """With their own texts."""
 
     base: Inputs
     """Its marks are swapped, and its answers are the counterfactual ones."""
@@ -53,11 +69,6 @@ class Counterfactuals:
     wrong_source: Inputs
     """So has this. Swapping from it shows what damage alone scores."""
     outcomes: Int[np.ndarray, " answer"]
-    changed: Bool[np.ndarray, " outcome"]
-    """Those that the swap should change."""
-    kept: Bool[np.ndarray, " outcome"]
-    """Those that it should leave as they were. An outcome that is neither is not scored."""
-    units: Int[np.ndarray, " outcome"]
 
 
 PairSets = Mapping[str, Counterfactuals]

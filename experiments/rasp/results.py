@@ -6,9 +6,9 @@ from pathlib import Path
 
 from experiments.console import note
 from experiments.method.findings import Findings
+from experiments.method.interchange.verdicts import COMPETENT
 from experiments.rasp.method.subject import Subject
 from experiments.rasp.method.swap_verdicts import judge_study
-from experiments.rasp.method.verdicts import COMPETENT
 from experiments.rasp.plans.plan import Plan
 from experiments.rasp.plans.steps import PROBE_ARRAYS
 from experiments.rasp.report.sections import PRESENTATION

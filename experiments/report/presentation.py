@@ -32,8 +32,9 @@ def _title(tables: Tables) -> str:
         if column in table and "claim" not in table
         for name in table[column].unique()
     ]
-    # A user's variable, in the tables of `ask` and of `compare`.
-    asked = [tables[name]["variable"] for name in ("examples", "appearance") if name in tables]
+    # A user's variables, in the tables of `ask` and of `compare`.
+    names = ("interchange_pairs",) if "programs" in tables else ("examples", "appearance")
+    asked = [tables[name]["variable"] for name in names if name in tables]
     variable = f"“{listed(asked[0])}” in " if asked else ""
     return f"subspan: {variable}{', '.join(dict.fromkeys(subjects or list(tables)[:1]))}"
 

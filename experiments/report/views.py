@@ -46,6 +46,11 @@ def only(tables: Tables, column: str, value: str) -> Tables:
     return {name: rows for name, rows in shares.items() if len(rows)}
 
 
+def by_model(tables: Tables) -> dict[str, Tables]:
+    """A sweep gathers several runs of `ask`, which it tells apart by `model`."""
+    return {model: only(tables, "model", model) for model in tables["examples"]["model"].unique()}
+
+
 def sections_of(
     views: Iterable[View], tables: Tables, suffix: str = "", *, cite: bool = False
 ) -> Iterator[Section]:

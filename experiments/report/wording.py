@@ -21,6 +21,10 @@ def listed(names: Iterable[object], last: str = "and") -> str:
     return f"{', '.join(words[:-1])} {last} {words[-1]}"
 
 
+def quoted(names: Iterable[object]) -> str:
+    return listed(f'"{name}"' for name in names)
+
+
 def spanned(values: Iterable[float], form: str = "{:.0%}") -> str:
     """The least and the most, as in "20% to 35%", or one number where they read the same."""
     numbers = list(values)

@@ -5,7 +5,7 @@ import hashlib
 import io
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -64,6 +64,7 @@ _TEXT_COLUMNS = (
     "column",
     "failed_label",
     "origin",
+    "apart_from",
 )
 USER_COLUMN = "table."  # starts the name of a column that is kept from a user's table
 _FORMULA_STARTS = tuple("=+-@\t\r'")
@@ -101,8 +102,10 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
-def is_label_column(name: str) -> bool:
-    return name in _TEXT_COLUMNS or str(name).startswith(USER_COLUMN)
+def label_columns(columns: Collection[str]) -> list[str]:
+    """Beside `unchanged`, `source` is a share of answers."""
+    known = set(_TEXT_COLUMNS) - ({"source"} if "unchanged" in columns else set())
+    return [name for name in columns if name in known or str(name).startswith(USER_COLUMN)]
 
 
 def is_number(cell: str) -> bool:
@@ -123,9 +126,9 @@ def _unguarded(cell: object) -> object:
 
 def write_table(path: Path, table: pd.DataFrame) -> None:
     """UTF-8 CSV. A text that a spreadsheet would run as a formula gets a leading apostrophe."""
-    guarded = table.copy()
+    guarded, labels = table.copy(), label_columns(table.columns)
     for name, values in table.items():
-        is_label = is_label_column(name)
+        is_label = name in labels
         if is_label:
             values = values.astype(object).where(values.notna(), "").astype(str)
         if not pd.api.types.is_numeric_dtype(values):
@@ -146,7 +149,7 @@ def read_table(path: Path, text: str | None = None) -> pd.DataFrame:
     """
     content = path.read_bytes() if text is None else text.encode()
     try:
-        labels = list(filter(is_label_column, pd.read_csv(io.BytesIO(content), nrows=0)))
+        labels = label_columns(pd.read_csv(io.BytesIO(content), nrows=0).columns)
         table = pd.read_csv(
             io.BytesIO(content),
             dtype=dict.fromkeys(labels, str),

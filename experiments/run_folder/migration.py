@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 
 from experiments.run_folder.edited_table import Columns, columns_of, read_edited_table
-from experiments.run_folder.files import digest, is_label_column, is_number, read_table
+from experiments.run_folder.files import digest, is_number, label_columns, read_table
 from stats.errors import InputError
 
 # Format 1 left these out of a stage's settings while they had these values.
@@ -74,10 +74,10 @@ def _guess_columns(path: Path) -> Columns:
         table = read_edited_table(path, {}, 1)
     except (InputError, OSError):
         return {}
-    columns = columns_of(table)
+    columns, labels = columns_of(table), label_columns(table.columns)
     for name, values in table.select_dtypes(exclude=["number", "bool"]).items():
         cells = values.dropna().astype(str).str.replace("[,%]", "", regex=True)
-        is_mixed = is_label_column(name) or cells.eq("all").any()  # `all` marks a mean over layers
+        is_mixed = name in labels or cells.eq("all").any()  # `all` marks a mean over layers
         if not is_mixed and 3 * sum(map(is_number, cells)) > len(cells):
             columns[name] = "number?"
     return columns
@@ -110,7 +110,7 @@ def from_format_1(manifest: dict[str, Any], folder: Path) -> None:
 def with_todays_columns(name: str, table: pd.DataFrame, *, is_edited: bool) -> pd.DataFrame:
     """Add the columns that a table gained after it was written."""
     # Edited labels may sort in another order than those that the arrays were numbered by.
-    if name == "examples" and "label_code" not in table and not is_edited:
+    if name == "examples" and "label" in table and "label_code" not in table and not is_edited:
         return table.assign(label_code=pd.factorize(table["label"], sort=True)[0])
     if name == "interchange" and "best" not in table:  # only a learned subspace was a candidate
         table = table.assign(best=table["chosen"] & table["condition"].eq("learned"))

@@ -43,7 +43,8 @@ def _only_counts(variable: Ordered) -> bool:
     return bool(steps.mean() <= _MOST_UNEVEN * steps.min())
 
 
-def _fixes(keys: Sequence[Codes], values: Codes) -> bool:
+def fixes(keys: Sequence[Codes], values: Codes) -> bool:
+    """Whether rows that agree in the keys agree in the values."""
     return bool(pd.Series(values).groupby(list(keys)).nunique().max() == 1)
 
 
@@ -58,8 +59,8 @@ def _answer(table: pd.DataFrame, design: PairedExamples, answers: Codes, foils: 
     labels, rows = codes_of(table["label"]), _with_sources(design)
     # A foil that the table states may depend on the row's own answer too, as was does on were.
     own = [answers[rows]] if "foil" in table or "pair" in table else []
-    leaves_open = not _fixes([*own, labels[design.sources[rows]]], foils[rows])
-    lumps = leaves_open and not _fixes([labels[rows]], answers[rows])
+    leaves_open = not fixes([*own, labels[design.sources[rows]]], foils[rows])
+    lumps = leaves_open and not fixes([labels[rows]], answers[rows])
     choices = pd.MultiIndex.from_arrays([labels[rows], answers[rows], foils[rows]])
     both_ways = choices.isin(choices.swaplevel(1, 2)).mean() > 0.25
     # With many values, hardly two rows would share both their answer and their foil.
@@ -84,7 +85,7 @@ def _of_answers(
 ) -> Iterator[Rival]:
     answers, foils = answer_codes(table["answer"], pd.Series(foil_texts))
     answer = _answer(table, design, answers, foils)
-    if design.ordered and _fixes([answers], design.labels):
+    if design.ordered and fixes([answers], design.labels):
         answer = _of_own_answers(table, design, answer)
     yield answer
     # A correlate shows in the answers that it changes. If none changes, only pairs rule one out.

@@ -37,7 +37,7 @@ OPTIONAL = ("answer", "foil", "pair", "group")
 OF_LAYOUTS = (MESSAGES, WORD, WORD_END)
 MAX_ROWS = 20_000
 
-_ROWS_TO_LOOK_AT = 20
+ROWS_TO_LOOK_AT = 20
 _LABELS = ("label", "pair", "group")
 
 
@@ -97,7 +97,7 @@ class LabelledTexts:
         return [at for at in self.other_columns if quotes_texts(self.table[at], self.table["text"])]
 
 
-def _row(record: Record, row: RowName, headers: Mapping[str, str], used: Sequence[str]) -> dict:
+def cells_in(record: Record, row: RowName, headers: Mapping[str, str], used: Sequence[str]) -> dict:
     """The cells under their headers. One that cannot be read matters only if its column is used."""
     limits = {header: MAX_TEXT for header, cell in record.items() if isinstance(cell, str)}
     limits |= dict.fromkeys([*used, *headers.values()], MAX_TEXT)
@@ -136,7 +136,7 @@ def _require_contrasts(texts: LabelledTexts) -> None:
             )
 
 
-def _named(cells: pd.DataFrame, headers: Mapping[str, str]) -> pd.DataFrame:
+def named_columns(cells: pd.DataFrame, headers: Mapping[str, str]) -> pd.DataFrame:
     """The known columns that are filled, under their names, and then the others."""
     known = {
         name: header for name, header in headers.items() if header in cells and name not in SETS
@@ -167,7 +167,7 @@ def read_texts(
     labels: set[str] = set()
 
     def cells_of(record: Record, row: RowName) -> dict[str, str]:
-        cells = _row(sets.take(record, row), row, headers, used)
+        cells = cells_in(sets.take(record, row), row, headers, used)
         if kind.takes_for_a_class(cells[headers["label"]]):
             labels.add(label_gist(cells[headers["label"]], kept))
         if len(labels) > MOST_LABELS:
@@ -182,7 +182,7 @@ def read_texts(
         opened = Table(
             source, expected_headers(given), alternatives=LAYOUT_NAMES, encoding=encoding
         )
-        first, sets = opened.first_records(_ROWS_TO_LOOK_AT), AnswerSets(given, opened.names)
+        first, sets = opened.first_records(ROWS_TO_LOOK_AT), AnswerSets(given, opened.names)
         layouts = Layouts(headers, given, first, opened.names, kept)
         cells = opened.read(
             headers,
@@ -194,7 +194,7 @@ def read_texts(
             examples_in=layouts.examples,
         )
         sets.put(cells, headers, kept)
-        table = layouts.finish(_named(cells, headers))
+        table = layouts.finish(named_columns(cells, headers))
         opened.remarks += sets.notes + layouts.notes
         _require_labels(table["label"])
         texts = LabelledTexts(table, headers, opened.remarks, kind.decided_by(table["label"]))

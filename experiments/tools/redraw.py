@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from experiments.ask.program import report as program
 from experiments.ask.report import sections as table
 from experiments.console import Outcome
 from experiments.fars.report import sections as fars
@@ -17,6 +18,8 @@ from experiments.tools.compare import report as comparison
 
 
 def _study(tables: Tables) -> Presentation:
+    if "program_graph" in tables:
+        return program.PRESENTATION
     if "examples" in tables:
         return table.PRESENTATION
     if "appearance" in tables:

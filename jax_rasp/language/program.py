@@ -1,7 +1,6 @@
 """Run a RASP-L program: a plain function from a sequence to the next token at each position."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Generic, TypeVar
@@ -13,11 +12,12 @@ from jaxtyping import Int
 
 from jax_rasp.exact.compiled import Flag, Unchecked, exactly, with_check
 from jax_rasp.exact.eager import guarded, refusing_overflow
-from jax_rasp.language.kinds import Kind, kind_of
+from jax_rasp.language.kinds import kind_of
 from jax_rasp.sequences import Seq, SeqLike, as_sequence, as_sequences, is_traced, namespace
 from jax_rasp.symbols import overloadable
+from stats import naming
 from stats.errors import InputError
-from stats.variables import CATEGORIES
+from stats.variables import CATEGORIES, ORDERED
 
 Program = Callable[[Seq], SeqLike]
 
@@ -30,9 +30,6 @@ Values = TypeVar("Values")
 Replaced = Mapping[str, tuple[Seq, Seq]]
 """For some intermediates: where to replace them, and by what."""
 
-_Recording = tuple[dict[str, Seq], dict[str, Kind], Replaced]
-_recording: ContextVar[_Recording | None] = ContextVar("named", default=None)
-
 
 @dataclass(frozen=True)
 class Trace(Generic[Values]):
@@ -40,7 +37,7 @@ class Trace(Generic[Values]):
 
     output: Values
     intermediates: dict[str, Values]
-    kinds: dict[str, Kind] = field(default_factory=dict)
+    kinds: dict[str, naming.Declared] = field(default_factory=dict)
     """Of the intermediates that are numbers or circles."""
 
 
@@ -62,17 +59,13 @@ def named(name: str, value: SeqLike, *, kind: str = CATEGORIES, period: int | No
     """Mark `value` as an intermediate, for `trace` to report, and return it. A study takes it for
     a `category`, a `number`, or a `circle` with a `period`."""
     value, declared = as_sequence(value), kind_of(name, kind, period)
-    if running := _recording.get():
-        recorded, kinds, replaced = running
-        if name in replaced:
-            marked, other, value = as_sequences(*replaced[name], value)
-            value = namespace(value).where(marked, other, value)
-        if name in recorded:
-            raise InputError(f"The program names two intermediates {name!r}. Rename one.")
-        recorded[name] = value
-        if kind != CATEGORIES:
-            kinds[name] = declared
+    value = naming.named(name, value, kind=declared.name, period=declared.period)
     return guarded(as_sequence(value))  # a copy, so that the program cannot change the record
+
+
+def _replace(marked: Seq, other: Seq, own: Seq) -> Seq:
+    marked, other, own = as_sequences(marked, other, own)
+    return namespace(own).where(marked, other, own)
 
 
 def _one_per_position(what: str, value: SeqLike, tokens: Seq) -> Seq:
@@ -92,18 +85,16 @@ def _one_per_position(what: str, value: SeqLike, tokens: Seq) -> Seq:
 def trace_replacing(program: Program, tokens: Seq, replaced: Replaced) -> Trace[Seq]:
     """As `trace` on one sequence, but the program carries on from other values of some
     intermediates."""
-    recorded: dict[str, Seq] = {}
-    kinds: dict[str, Kind] = {}
-    previous = _recording.set((recorded, kinds, replaced))
-    try:
-        with refusing_overflow():
-            output = program(guarded(as_sequence(tokens)))  # a copy, which it may change
-    finally:
-        _recording.reset(previous)
+    replacements = {name: partial(_replace, *both) for name, both in replaced.items()}
+    with naming.recording(replacements) as run, refusing_overflow():
+        output = program(guarded(as_sequence(tokens)))  # a copy, which it may change
     output = _one_per_position("The program's output", output, tokens)
-    for name, value in recorded.items():
-        recorded[name] = _one_per_position(f"The intermediate {name!r}", value, tokens)
-    return Trace(output, recorded, kinds)
+    intermediates = {
+        name: _one_per_position(f"The intermediate {name!r}", value, tokens)
+        for name, value in run.values.items()
+    }
+    ordered = {name: kind for name, kind in run.kinds.items() if kind.name in ORDERED}
+    return Trace(output, intermediates, ordered)
 
 
 def require_same_names(traces: Sequence[Trace]) -> None:

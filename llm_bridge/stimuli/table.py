@@ -117,7 +117,8 @@ def _rows_in_memory(source: Any) -> Rows:
 
 def _rows_in_file(file: TableFile, required: Sequence[str], others: Sequence[str]) -> Rows:
     # Two names are enough, so that the message can name the columns that are missing.
-    rows = file.rows(lambda cells: len({*required, *others} & set(_names(cells))) >= 2)
+    enough = min(2, len(required))
+    rows = file.rows(lambda cells: len({*required, *others} & set(_names(cells))) >= enough)
     if rows is not None:
         return rows
     problem = f"no header row names the columns {', '.join(required)}."

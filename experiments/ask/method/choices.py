@@ -140,6 +140,10 @@ class Choices:
         )
         return _Texts(inputs, np.array(owners), sign)
 
+    def answering(self, rows: Rows) -> tuple[Inputs, Int[np.ndarray, " text"]]:
+        """The texts that write the chosen rows' answers, and the place of each one's row."""
+        return self._writing(rows, np.arange(len(rows)), self.answers, 1)[:2]
+
     def _contrasting(self, rows: Rows, places: Rows) -> _Texts:
         stems = [stem for row in rows[places] for stem in endings_of(self.answers[row])]
         sets = [
@@ -154,7 +158,8 @@ class Choices:
         places = np.arange(len(rows))
         if self.positions is None:
             return [places]
-        stems = [max(len(endings_of(at[row])) for at in (self.answers, self.foils)) for row in rows]
+        sides = self.answers, self.foils
+        stems = [max(1, *(len(endings_of(at[row])) for at in sides)) for row in rows]
         further = np.cumsum(np.multiply(stems, [np.size(self.positions[row]) for row in rows]) - 1)
         return np.split(places, np.flatnonzero(np.diff(further // _MARKS_A_CALL)) + 1)
 

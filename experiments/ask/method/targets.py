@@ -75,27 +75,30 @@ class Target:
         return Edit.steer(self.site, shifts)
 
     def _swap(self, rows: Rows, sources: Rows, *, whole: bool = False) -> Edit:
-        swap = Edit.swap(self.site, self.x[sources[rows]], None if whole else self.subspace.basis)
+        swap = Edit.swap(self.site, self.x[sources], None if whole else self.subspace.basis)
         if self.place.is_pooled and not self.is_joint:  # every token moves as their mean should
             return Edit.steer(self.site, change_of(swap, self.x[rows]))
         return swap
 
-    def edit(self, measure: str, examples: PairedExamples, rows: Rows) -> Edit:
+    def edit(
+        self, measure: str, examples: PairedExamples, rows: Rows, sources: Rows | None = None
+    ) -> Edit:
+        """`sources` has one for each of the rows, in place of the examples' own."""
         site, subspace = self.site, self.subspace
+        sources = examples.sources[rows] if sources is None else sources
         match measure:
             case "whole":
-                return self._swap(rows, examples.sources, whole=True)
+                return self._swap(rows, sources, whole=True)
             case "subspace":
-                return self._swap(rows, examples.sources)
+                return self._swap(rows, sources)
             case "same_label":
-                return self._swap(rows, examples.same_label_sources)
-            case "shift":
-                return self._shift(subspace.shifts(examples, rows), rows)
-            case "opposite":
-                return self._shift(-subspace.shifts(examples, rows), rows)
+                return self._swap(rows, examples.same_label_sources[rows])
             case "erased":
                 return Edit.erase(site, subspace.eraser)
-        return random_change(site, subspace.shifts(examples, rows), self.x.shape[1], rows, examples)
+        shifts = subspace.shifts(examples, rows, sources)
+        if measure == "random":
+            return random_change(site, shifts, self.x.shape[1], rows, examples)
+        return self._shift({"shift": shifts, "opposite": -shifts}[measure], rows)
 
 
 @dataclass(frozen=True)
@@ -137,10 +140,12 @@ class Candidate:
             )
         ]
 
-    def edit(self, measure: str, rows: Rows | None = None) -> Intervention:
+    def edit(
+        self, measure: str, rows: Rows | None = None, sources: Rows | None = None
+    ) -> Intervention:
         rows = self.rows if rows is None else rows
         return tuple(
-            target.place.here_only(target.edit(measure, self.examples, rows))
+            target.place.here_only(target.edit(measure, self.examples, rows, sources))
             for target in self._widened
         )
 

@@ -50,6 +50,10 @@ _EMBEDDING = Check("a shift of the embedding moves the answer", "embedding")
 SiteSet = Sequence[Site]
 
 
+def leading_sets(ranked: SiteSet) -> list[SiteSet]:
+    return [*(ranked[:size] for size in _SET_SIZES if size < len(ranked)), ranked]
+
+
 class Together:
     """The sites of one part before the last block, at one position or at several."""
 
@@ -115,7 +119,7 @@ class Together:
         """The fewest heads that carry most of what they all do."""
         (of_all,) = self._validate([self._sites], orient=True)
         ranked = self._strongest_first()
-        candidates = [ranked[:size] for size in _SET_SIZES if size < len(ranked)] + [ranked]
+        candidates = leading_sets(ranked)
         drops = self._validate(candidates, orient=False)
         chosen = smallest_set(candidates, drops, SHARE_OF_HEADS * of_all)
         tested, every = self._candidate(chosen), self._candidate(ranked)

@@ -18,7 +18,7 @@ from experiments.report.cells import every_check, together_view, without_empty_c
 from experiments.report.dose import dose_sections
 from experiments.report.page import NamedFigure, Opening, Section, Tables
 from experiments.report.presentation import Presentation
-from experiments.report.views import View, only, sections_of
+from experiments.report.views import View, by_model, sections_of
 from experiments.report.wording import excerpt, layer_list
 from experiments.run_folder.files import where
 from experiments.run_folder.folder import unique_slug
@@ -121,11 +121,6 @@ _DETAILS = (
 )
 
 
-def _runs(tables: Tables) -> dict[str, Tables]:
-    """A sweep gathers several runs, which it tells apart by `model`."""
-    return {model: only(tables, "model", model) for model in tables["examples"]["model"].unique()}
-
-
 def _map(tables: Tables, part: str, suffix: str) -> NamedFigure:
     name = "map" if part == main_part(tables) else f"map_{part}"
     return name + suffix, partial(figures.site_map, tables, part)
@@ -140,7 +135,7 @@ def _opening_picture(tables: Tables) -> str | None:
 
 
 def opening(tables: Tables) -> Opening:
-    runs = _runs(tables)
+    runs = by_model(tables)
     model, first = next(iter(runs.items()))
     sentences = answer(first)
     if "verdicts" not in first:
@@ -220,7 +215,7 @@ def _evidence(tables: Tables, suffix: str) -> Iterator[Section]:
 
 
 def sections(tables: Tables) -> Iterator[Section]:
-    runs = _runs(tables)
+    runs = by_model(tables)
     for model, run in runs.items():
         suffix = f": {model}" if len(runs) > 1 else ""
         if "verdicts" in run:

@@ -19,8 +19,8 @@ from experiments.method.checks import Measure, unit_interval
 from stats.errors import InputError
 from stats.geometry.correlation import LabelModel, Rho, label_ceiling, unit_ranks
 from stats.geometry.distances import cosine_distances
+from stats.geometry.probes import Ridges
 from stats.inference import p_value, shuffles
-from stats.probes import Ridges
 
 BlockSums = Float[np.ndarray, "block block"]
 

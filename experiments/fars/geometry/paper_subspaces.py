@@ -18,7 +18,7 @@ from experiments.workers import each
 from stats.checks import Matrix, encode_classes
 from stats.errors import InputError
 from stats.geometry.correlation import LabelModel, Rho, unit_ranks
-from stats.probes import cross_form_accuracies
+from stats.geometry.probes import cross_form_accuracies
 
 
 def fars_coordinates(x: Matrix, concept: RowCodes, k: int) -> Matrix:

@@ -14,12 +14,12 @@ from experiments.console import Outcome, note
 from experiments.language_models.language_model import ModelSource
 from experiments.language_models.loading import Layers, Loading, choose_layers
 from experiments.method.findings import Findings
+from experiments.method.interchange.verdicts import COMPETENT
 from experiments.rasp.commands.check import check_plan
 from experiments.rasp.commands.options import Options
 from experiments.rasp.examples.as_text import AsText, render, worked_examples
 from experiments.rasp.method.budget import Budget
 from experiments.rasp.method.subject import Subject
-from experiments.rasp.method.verdicts import COMPETENT
 from experiments.rasp.plans.plan import Plan, make_plan
 from experiments.rasp.plans.presets import PRETRAINED_SETTINGS, pretrained_sizes
 from experiments.rasp.report.sections import PRESENTATION

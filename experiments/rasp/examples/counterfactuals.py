@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from experiments.console import note
+from experiments.method.interchange.verdicts import NO_CHANGE, TOO_FEW_CHANGES
 from experiments.method.pairs import Counterfactuals, PairSets
 from experiments.method.verdicts import ONLY_OUTPUT
 from experiments.rasp.examples.encoding import Encoding, with_outputs
@@ -64,9 +65,9 @@ def _draw(
 
 def _obstacle(drawn: Drawn) -> str:
     if not drawn:
-        return "no pair can change the output"
+        return NO_CHANGE
     enough = {"fit", "validation", "test"} <= set(drawn) and len(set(drawn["test"].base)) > 1
-    return "" if enough else "too few pairs change the output"
+    return "" if enough else TOO_FEW_CHANGES
 
 
 def _cut(

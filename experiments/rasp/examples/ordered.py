@@ -8,11 +8,11 @@ from jaxtyping import Bool
 
 from experiments.method.examples import FIT, LONGER, NO_SPLIT, Codes, Rows
 from experiments.rasp.examples.sample import Sample
-from jax_rasp.language.kinds import Kind
 from jax_rasp.language.program import BOS, EOS, NULL
 from jax_rasp.tasks.labels import Tokens, baseline_guesses, baseline_means
 from stats.errors import InputError
 from stats.lookup import lookup
+from stats.naming import Declared
 from stats.variables import ORDERED, levels
 
 
@@ -27,7 +27,9 @@ def _markers(name: str, tokens: Tokens) -> list[int]:
     return [] if np.isin((NULL - 1, NULL + 1), values).all() else [NULL]
 
 
-def as_numbers(name: str, kind: Kind, tokens: Tokens) -> tuple[Tokens, Bool[np.ndarray, " token"]]:
+def as_numbers(
+    name: str, kind: Declared, tokens: Tokens
+) -> tuple[Tokens, Bool[np.ndarray, " token"]]:
     """The tokens, with a circle's values taken round to its period, and which hold no marker."""
     values = tokens.labels[name]
     is_number = ~np.isin(values, _markers(name, tokens))
@@ -35,7 +37,7 @@ def as_numbers(name: str, kind: Kind, tokens: Tokens) -> tuple[Tokens, Bool[np.n
     return replace(tokens, labels=tokens.labels | {name: numbers}), is_number
 
 
-def require_enough_values(name: str, kind: Kind, numbers: Codes) -> None:
+def require_enough_values(name: str, kind: Declared, numbers: Codes) -> None:
     count, fewest = len(np.unique(numbers)), ORDERED[kind.name].FEWEST_VALUES
     if count < fewest:
         raise InputError(
@@ -48,7 +50,7 @@ def require_enough_values(name: str, kind: Kind, numbers: Codes) -> None:
 def with_kind(
     sample: Sample,
     name: str,
-    kind: Kind,
+    kind: Declared,
     every: Tokens,
     splits: Codes,
     kept: Rows,

@@ -1,48 +1,27 @@
 """Which of several programs a model follows, from its scores where they disagree."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import pandas as pd
 
+from experiments.method.interchange.rivals import ALIKE, FOLLOWS, NONE, WORKS, Ruling, beats_all
+from experiments.method.interchange.verdicts import COMPETENT
 from experiments.method.verdicts import NOT_TESTED
-from experiments.rasp.method.verdicts import COMPETENT
-from experiments.report.wording import listed, spanned
+from experiments.report.wording import quoted, spanned
 from experiments.run_folder.files import where
 
-CORRUPTED, SWAP = "a wrong token in", "a swap of"
+CORRUPTED = "a wrong token in"
 COLUMNS = ["program", "rival", "test", "of", "layer", "sequences", "agreement", "low", "high"]
 FEWEST_SEQUENCES = 10
-FOLLOWS, NONE, ALIKE = "follows", "follows none", "cannot be told apart"
 
 _FITS = 0.9
-_SWAP_WORKS = 0.5
 RULE = (
     "Each row scores the model only on tokens for which the program and its rival predict "
     f"differently. A program is ruled out if the model agrees with it on under {_FITS:.0%} of "
     "those tokens after either kind of wrong token. If several programs are left, swaps decide: "
-    f"one must have a swap whose interval lies above {_SWAP_WORKS:.0%} against each of the "
+    f"one must have a swap whose interval lies above {WORKS:.0%} against each of the "
     "others, while all their swaps against it lie below that. Intervals are 95%, over sequences."
 )
-
-
-class Ruling(NamedTuple):
-    verdict: str
-    programs: list[str]
-    """Those that are not ruled out."""
-    sentence: str
-
-
-def _beats(swaps: pd.DataFrame, program: str, rival: str) -> bool:
-    ours, theirs = (
-        where(swaps, program=first, rival=second)
-        for first, second in ((program, rival), (rival, program))
-    )
-    return (ours["low"] > _SWAP_WORKS).any() and (theirs["high"] < _SWAP_WORKS).all()
-
-
-def _quoted(names: list[str]) -> str:
-    return listed(f'"{name}"' for name in names)
 
 
 def has_one_comparison(tables: Mapping[str, pd.DataFrame]) -> bool:
@@ -68,24 +47,24 @@ def judge_rivals(tables: Mapping[str, pd.DataFrame]) -> Ruling:
     if len(left) == 1 and left[0] in worst:
         others = worst.drop(left)
         sentence = (
-            f"The model follows {_quoted(left)} and not {_quoted(list(others.index))}. In each "
+            f"The model follows {quoted(left)} and not {quoted(list(others.index))}. In each "
             f"program's worst test, the model writes {worst[left[0]]:.0%} {where_they_differ} as "
             f"the first does, and {spanned(others)} as a rival does."
         )
         return Ruling(FOLLOWS, left, sentence)
     swaps = rows.dropna(subset="layer")
     for name in left:
-        rivals = [other for other in left if other != name]
-        if rivals and all(_beats(swaps, name, rival) for rival in rivals):
+        if beats_all(swaps, name, left):
+            rivals = [other for other in left if other != name]
             best = where(swaps, program=name)["agreement"].max()
             sentence = (
-                f'The model follows "{name}" and not {_quoted(rivals)}. Wrong tokens do not tell '
+                f'The model follows "{name}" and not {quoted(rivals)}. Wrong tokens do not tell '
                 f"them apart, but a swap of one of its variables gives {best:.0%} of the tokens "
                 "that only it predicts, and no swap of a rival's does so."
             )
             return Ruling(FOLLOWS, [name], sentence)
     sentence = (
         "The programs cannot be told apart on this model: no wrong token rules out "
-        f"{_quoted(left)}, and no swap decides."
+        f"{quoted(left)}, and no swap decides."
     )
     return Ruling(ALIKE, left, sentence)

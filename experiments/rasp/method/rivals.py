@@ -9,12 +9,12 @@ import pandas as pd
 from jaxtyping import Bool, Int
 
 from experiments.console import note, progress
-from experiments.method.checks import by_unit, unit_interval
 from experiments.method.findings import Findings
+from experiments.method.interchange.rivals import SWAP, agreement
 from experiments.method.intervene import all_correct, unedited
 from experiments.rasp.examples.counterfactuals import encode_pairs
 from experiments.rasp.examples.sample import read_samples
-from experiments.rasp.method.rival_verdicts import COLUMNS, CORRUPTED, FEWEST_SEQUENCES, SWAP
+from experiments.rasp.method.rival_verdicts import COLUMNS, CORRUPTED, FEWEST_SEQUENCES
 from experiments.rasp.method.subject import Subject
 from jax_rasp.language.program import Program
 from jax_rasp.tasks.corruptions import corrupt
@@ -32,11 +32,7 @@ Programs = Mapping[str, Program]
 def _agreement(
     correct: Bool[np.ndarray, " outcome"], units: Int[np.ndarray, " outcome"], seed: int
 ) -> Row:
-    """The share of tokens, with an interval from resampling sequences."""
-    measure = by_unit(correct.astype(float), units)
-    interval = unit_interval(measure.values, measure.sizes, seed=seed)
-    found = {"agreement": interval.estimate, "low": interval.low, "high": interval.high}
-    return {"sequences": len(measure.values)} | found
+    return {"sequences": len(set(units))} | agreement(correct, units, seed)
 
 
 class _Comparison:

@@ -5,9 +5,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from jaxtyping import Bool
 
-from experiments.method.checks import by_unit, check_table, unit_interval
-from experiments.method.controls import random_bases
+from experiments.method.checks import by_unit, unit_interval
+from experiments.method.controls import RANDOM_DRAWS, random_bases
 from experiments.method.findings import Findings
+from experiments.method.interchange.tables import halfway
+from experiments.method.interchange.verdicts import run_checks
 from experiments.method.intervene import Conditions, Key, all_correct, intervene
 from experiments.method.model import BySite, Model
 from experiments.method.pairs import Counterfactuals, PairSets
@@ -19,13 +21,9 @@ from experiments.method.together import (
     spans,
     together_table,
 )
-from experiments.rasp.method.swap_tables import halfway
-from experiments.rasp.method.swap_verdicts import CHECKS
 from experiments.rasp.plans.steps import SPANS
 from stats.edits import Edit, Intervention, Site
 from stats.subspace import Basis
-
-RANDOM_DRAWS = 5
 
 
 def _swaps(source: BySite, bases: Mapping[Site, Basis], span: Sequence[Site]) -> Intervention:
@@ -79,7 +77,7 @@ def swap_spans(
     intervals = {
         name: unit_interval(at.values, at.sizes, seed=seed) for name, at in measures.items()
     }
-    checks = check_table(CHECKS, evidence | {"halfway": halfway(*controls.values())}, seed)
+    checks = run_checks(evidence | {"halfway": halfway(*controls.values())}, seed)
     return Findings(
         {
             SPANS: together_table(position, span, intervals),

@@ -2,55 +2,76 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import product
 
 import numpy as np
-from jaxtyping import Float
 
 from experiments.console import progress
-from experiments.method.controls import random_bases
+from experiments.method.checks import Evidence
+from experiments.method.controls import RANDOM_DRAWS, random_bases
+from experiments.method.examples import FIT
 from experiments.method.findings import Findings
-from experiments.method.fit import varying_axes
+from experiments.method.interchange.search import learn_subspaces
+from experiments.method.interchange.tables import Agreement, Swap, SwapTable, halfway
+from experiments.method.interchange.verdicts import WRONG_SOURCE
 from experiments.method.intervene import all_correct, intervene
 from experiments.method.model import Model, Models
 from experiments.method.pairs import Counterfactuals, PairSets
+from experiments.method.probe import probe
 from experiments.rasp.examples.sample import Sample, read_samples
 from experiments.rasp.method.budget import Budget
 from experiments.rasp.method.probes import basis_key, read_key
-from experiments.rasp.method.spans import RANDOM_DRAWS, swap_spans
-from experiments.rasp.method.swap_tables import Agreement, Searched, Swap, swap_tables
-from experiments.rasp.method.swap_verdicts import WRONG_SOURCE
+from experiments.rasp.method.spans import swap_spans
+from jax_rasp.probe import Activations
 from stats.edits import Edit, Intervention, Site
-from stats.inputs import Search
 from stats.subspace import Basis
-
-_HIGHEST_RANK = 128
-_RATE = 0.3  # Adam's step, as a share of the size of the basis's entries
-
-
-def _answer_weights(pairs: Counterfactuals) -> Float[np.ndarray, " answer"]:
-    """Outcomes that should change and those that should not weigh the same in all, so that
-    nothing is gained by breaking the model."""
-    changed, kept = (marked / max(marked.sum(), 1) for marked in (pairs.changed, pairs.kept))
-    return len(pairs.base) * (changed + kept)[pairs.outcomes]
 
 
 def _search(
     model: Model, site: Site, pairs: Counterfactuals, steps: int, budget: Budget, seed: int
 ) -> list[Basis]:
-    """It keeps to where the activations vary. Elsewhere it could write into a direction that the
-    model reads but never uses itself."""
-    source = model.read(pairs.source, [site])[site]
-    width, rng = source.shape[1], np.random.default_rng([seed, site.layer])
-    span = varying_axes(source)
-    if not len(span):  # no swap can do anything
-        span = np.eye(width)
-    ranks = budget.ranks(max(1, min(width // 2, _HIGHEST_RANK, len(span))))
-    batches = rng.integers(len(pairs.base), size=(steps, budget.pairs_a_step))
-    start = rng.normal(size=(width, max(ranks))) / width**0.5
-    weights, rate = _answer_weights(pairs), _RATE / width**0.5
-    search = Search(site, source, weights, start, batches, rate, within=span.T @ span)
-    return model.search(pairs.base, search, ranks)
+    return learn_subspaces(
+        model,
+        site,
+        pairs.base,
+        model.read(pairs.source, [site])[site],
+        pairs.weights[pairs.outcomes],
+        ranks_up_to=budget.ranks,
+        steps=steps,
+        pairs_a_step=budget.pairs_a_step,
+        seed=seed,
+    )
+
+
+@dataclass
+class _Searched:
+    """One variable, and what its swaps have given so far."""
+
+    sets: PairSets
+    sample: Sample
+    x: Activations
+    layers: Sequence[int]
+    bases: dict[Swap, Basis] = field(default_factory=dict)
+    """Of the swaps that a verdict may rest on."""
+    agreement: Agreement = field(default_factory=dict)
+
+    def _readable(self, chosen: Mapping[str, Swap]) -> Evidence:
+        """A probe that sees only the swapped subspace, and the mark that it has to pass."""
+        sample, column = self.sample, self.layers.index(chosen["best"].layer)
+        if len(np.unique(sample.labels[sample.rows(FIT)])) < 2:
+            return {}
+        inside = self.x[:, column : column + 1] @ self.bases[chosen["best"]].T
+        (scores,) = probe(inside, sample).scores
+        majority = sample.accuracy(sample.baseline("majority"))
+        return {"readable": sample.accuracy(scores), "halfway_readable": halfway(majority)}
+
+    def findings(self, name: str, last_block: int, seed: int) -> Findings:
+        swaps = SwapTable(self.agreement, self.sets, last_block)
+        checks = swaps.checks(self._readable, seed).assign(variable=name)
+        swaps.rows.insert(0, "variable", name)
+        tables = {"interchange": swaps.rows, "interchange_checks": checks}
+        return Findings({at: table.drop(columns="sites") for at, table in tables.items()})
 
 
 def _each_rank(site: Site, condition: str, bases: Sequence[Basis]) -> dict[Swap, list[Basis]]:
@@ -58,11 +79,11 @@ def _each_rank(site: Site, condition: str, bases: Sequence[Basis]) -> dict[Swap,
 
 
 def _controls(
-    site: Site, learned: list[Basis], means: list[Basis], probe: Basis, seed: int
+    site: Site, learned: list[Basis], means: list[Basis], read: Basis, seed: int
 ) -> dict[Swap, Sequence[Basis | None]]:
     ranks, width = [len(basis) for basis in learned], learned[0].shape[1]
     controls: dict[Swap, Sequence[Basis | None]] = {Swap(site.layer, width, "whole"): [None]}
-    controls |= _each_rank(site, "probe", [probe[:rank] for rank in ranks])
+    controls |= _each_rank(site, "probe", [read[:rank] for rank in ranks])
     for rank in sorted({len(basis) for basis in [*learned, *means]} - {0}):
         draws = random_bases(rank, width, RANDOM_DRAWS, [seed, site.layer, rank])
         controls[Swap(site.layer, rank, "random")] = draws
@@ -111,7 +132,7 @@ def swap_variables(
     findings, last_block = Findings(), models.trained().depth - 1
     activations = read_samples(models.trained(), [samples[name] for name in pairs], layers)
     searched = {
-        name: Searched(name, sets, samples[name], activations[samples[name].place], layers)
+        name: _Searched(sets, samples[name], activations[samples[name].place], layers)
         for name, sets in pairs.items()
     }
     from_labels = {name: at.sample.subspaces(at.x) for name, at in searched.items()}
@@ -142,6 +163,6 @@ def swap_variables(
                 searched[name].agreement |= _score(load(), site, sets, candidates, controls)
                 advance(status=name)
     for name, each in searched.items():
-        findings.add(swap_tables(each, last_block, seed))
+        findings.add(each.findings(name, last_block, seed))
         findings.add(joint[name], variable=name)
     return findings

@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from experiments.method.checks import Check
+from experiments.method.interchange.verdicts import COMPETENT
 from experiments.method.together import TOGETHER, judge_need, sites_in_words
 from experiments.method.verdicts import (
     CONFOUNDED,
@@ -28,7 +29,6 @@ from experiments.rasp.scores import with_scores
 from experiments.run_folder.files import where
 from stats.lookup import LOOKUPS, trivial_by
 
-COMPETENT = 0.5
 SHUFFLES = 19
 _LEAST_LEFT = 0.1
 REORDERED = "reordered"  # a control that only an ordered variable has

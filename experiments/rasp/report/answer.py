@@ -3,6 +3,7 @@ do the task?"""
 
 import pandas as pd
 
+from experiments.method.interchange.verdicts import COMPETENT, CONTROLS, FOLLOWING, NOT_FOLLOWING
 from experiments.method.together import NOT_NEEDED, TOGETHER
 from experiments.method.verdicts import (
     CONFOUNDED,
@@ -15,8 +16,7 @@ from experiments.method.verdicts import (
     USED,
 )
 from experiments.rasp.method.rival_verdicts import has_one_comparison, judge_rivals
-from experiments.rasp.method.swap_verdicts import CONTROLS, FOLLOWING, NOT_FOLLOWING
-from experiments.rasp.method.verdicts import COMPETENT, deciding_erasures
+from experiments.rasp.method.verdicts import deciding_erasures
 from experiments.rasp.report import views
 from experiments.rasp.scores import with_scores
 from experiments.report.page import Tables

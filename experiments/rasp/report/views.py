@@ -10,10 +10,9 @@ import numpy as np
 import pandas as pd
 
 from experiments.console import with_interval
+from experiments.method.interchange.verdicts import COMPETENT, WRONG_SOURCE
 from experiments.method.verdicts import RISING
-from experiments.rasp.method.swap_verdicts import WRONG_SOURCE
 from experiments.rasp.method.verdicts import (
-    COMPETENT,
     REORDERED,
     SHUFFLED_MARGIN,
     deciding_erasures,

@@ -2,27 +2,21 @@
 
 import ast
 import re
-import sys
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from importlib.util import decode_source
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from experiments.rasp.tasks.guard import guarding
-from experiments.rasp.tasks.helpers import Helpers
 from experiments.rasp.tasks.token_names import TokenNames
 from experiments.run_folder.files import digest
+from experiments.user_code.guard import guarding
+from experiments.user_code.python_file import CALL_SECONDS, run_file
 from jax_rasp.language.program import BOS, EOS, NULL, Program
 from jax_rasp.tasks.custom import MAX_ITEMS, MAX_SIZE, Recipe
 from stats.errors import InputError
 
-MAX_BYTES = 2**20
-CALL_SECONDS = 10
-LOAD_SECONDS = 60  # importing a large library from a network disk is slow
 _FUNCTIONS = {"sample": "rng, size", "answer": "inputs"}
 
 
@@ -52,15 +46,6 @@ def _guarded(path: Path, name: str, function: Callable[..., Any]) -> Callable[..
     return call
 
 
-def _run(path: Path, tree: ast.Module, helpers: Helpers) -> dict[str, Any]:
-    module = ModuleType("subspan_task_file")
-    vars(module).update(__file__=str(path), __builtins__=helpers.builtins)
-    sys.modules[module.__name__] = module  # dataclasses look their module up
-    with helpers.loading():
-        exec(compile(tree, str(path), "exec"), vars(module))
-    return vars(module)
-
-
 def _count_items(tokens: Any) -> int:
     if not isinstance(tokens, Mapping) or not tokens:
         raise InputError('TOKENS must map names to ids, such as {"digit": range(10), "plus": 10}.')
@@ -79,25 +64,6 @@ def _count_items(tokens: Any) -> int:
                 )
             owners[int(token)] = name
     return max(owners) + 1
-
-
-def _programs(path: Path, names: dict[str, Any]) -> dict[str, Any]:
-    """`program` comes first, if there is one."""
-    offered, own = names.get("PROGRAMS"), names.get("program")
-    is_listing = isinstance(offered, Mapping) and all(
-        isinstance(name, str) and name and callable(program) for name, program in offered.items()
-    )
-    if callable(own) and not is_listing:
-        return {path.stem: own}
-    if not (offered and is_listing):
-        raise InputError(
-            f"{path} must define the function program(x), or PROGRAMS as a dictionary from names "
-            "to such functions."
-        )
-    if not callable(own):
-        return dict(offered)
-    name = next((name for name in offered if offered[name] is own), path.stem)
-    return {name: own} | {other: offered[other] for other in offered if other != name}
 
 
 def _recipe(path: Path, names: dict[str, Any], program: Program) -> Recipe:
@@ -121,16 +87,8 @@ def _recipe(path: Path, names: dict[str, Any], program: Program) -> Recipe:
 def read_task_file(path: Path) -> TaskFile:
     """Runs the file, as Python would. Its hashes cover the helpers that it imports, but neither
     comments nor layout."""
-    if not path.is_file():
-        raise InputError(f"The task file {path} does not exist.")
-    if path.stat().st_size > MAX_BYTES:
-        raise InputError(f"{path} is larger than 1 MB, the limit for a task file.")
-    with guarding(path, "on loading", LOAD_SECONDS):
-        content = path.read_bytes()
-        tree = ast.parse(content, str(path))
-        helpers = Helpers(path.resolve().parent)
-        names = _run(path, tree, helpers)
-    functions = _programs(path, names)
+    file = run_file(path, "task file")
+    tree, helpers, names, functions = file.tree, file.helpers, file.names, file.programs("x")
     programs = {name: _guarded(path, "program", program) for name, program in functions.items()}
     recipe = _recipe(path, names, next(iter(programs.values())))
     settings = names.get("SETTINGS", {})
@@ -147,8 +105,7 @@ def read_task_file(path: Path) -> TaskFile:
     own = [_without_kinds(ast.unparse(node)) for node in rest]
     data_hash = digest(own, samples, *map(_without_kinds, helpers.sources(rest)))
     token_names = TokenNames.of_single_ids(names.get("TOKENS", {}))
-    text = decode_source(content)
-    sources = {name: _program_source(text, tree, each) for name, each in functions.items()}
+    sources = {name: file.source_of(each) for name, each in functions.items()}
     return TaskFile(recipe, overrides, source_hash, data_hash, token_names, programs, sources)
 
 
@@ -161,13 +118,6 @@ def _without_kinds(source: str) -> str:
         if isinstance(node, ast.Call) and ast.unparse(node.func).split(".")[-1] == "named":
             node.keywords = [each for each in node.keywords if each.arg not in ("kind", "period")]
     return ast.unparse(tree)
-
-
-def _program_source(text: str, tree: ast.Module, program: object) -> str:
-    """The function's own lines, or the whole file if that gets it in another way."""
-    functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
-    node = functions.get(getattr(program, "__name__", ""), functions.get("program"))
-    return (ast.get_source_segment(text, node) if node else None) or text
 
 
 def _is_program_or_import(node: ast.stmt, programs: Collection[str]) -> bool:

@@ -16,11 +16,11 @@ from stats.errors import InputError
 LAYOUT_NAMES = (MESSAGES, SOURCE, SOURCE_LABEL)
 
 
-def expected_headers(given: Mapping[str, str]) -> list[str]:
+def expected_headers(given: Mapping[str, str], *, labelled: bool = True) -> list[str]:
     """Those that a file's header is looked for by."""
     if "text" in given and MESSAGES in given:
         raise InputError("--column names both text and messages. A table has one of them.")
-    label = [] if SOURCE in given else [given.get("label", "label")]
+    label = [] if SOURCE in given or not labelled else [given.get("label", "label")]
     text = given.get("text", given.get(MESSAGES, "text"))
     return list(dict.fromkeys([text, *label, *given.values()]))
 
@@ -53,18 +53,19 @@ class Layouts(Layout):
         found = free | dict(given)
         if MESSAGES in given or (MESSAGES in free and "text" not in {*names, *given}):
             headers["text"] = found[MESSAGES]
+        label = headers.get("label", "")  # a program's table has none, and no layout but chats
         texts, labels, sources = (
-            [row.get(at, "") for row in rows] for at in (headers["text"], headers["label"], SOURCE)
+            [row.get(at, "") for row in rows] for at in (headers["text"], label, SOURCE)
         )
         self.required = [headers["text"], *given.values()]
         self._each: list[Layout] = []
-        has_label = headers["label"] in names
-        looks_paired = SOURCE in free and _most(map(look_paired, texts, sources))
+        has_label = label in names
+        looks_paired = label and SOURCE in free and _most(map(look_paired, texts, sources))
         if SOURCE in given or (looks_paired and not has_label):
             source, source_label = found[SOURCE], found.get(SOURCE_LABEL)
             self._each.append(MinimalPairs(headers, source, source_label, has_label=has_label))
-        else:
-            self.required.insert(1, headers["label"])
+        elif label:
+            self.required.insert(1, label)
             if looks_paired:
                 self.notes.append(
                     "source is an ordinary column, since there is a label. --column source=source "
@@ -72,7 +73,7 @@ class Layouts(Layout):
                 )
         if headers["text"] == found.get(MESSAGES) or _most(map(is_chat, texts)):
             self._each.append(Chats(headers, keep))
-        elif not self._each and _most(map(has_words, texts, labels)):
+        elif label and not self._each and _most(map(has_words, texts, labels)):
             self._each.append(Words(headers))
         self.required = list(dict.fromkeys(self.required))
         self.unit = self._each[-1].unit if self._each else self.unit

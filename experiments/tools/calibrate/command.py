@@ -17,7 +17,13 @@ from jax_rasp.runtime.compiling import keep_compiled
 from jax_rasp.runtime.devices import choose_devices, using
 from stats.errors import require_choice
 
-_MODULES = {"rasp": "programs", "ask": "tables", "shapes": "shapes", "fars": "concepts"}
+_MODULES = {
+    "rasp": "programs",
+    "ask": "tables",
+    "shapes": "shapes",
+    "program": "hypotheses",
+    "fars": "concepts",
+}
 _TRUTH = {True: "yes", False: "no", None: "open"}
 
 

@@ -10,12 +10,13 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from experiments.method.interchange.verdicts import FOLLOWING
 from experiments.method.together import NOT_NEEDED
 from experiments.method.verdicts import DECODABLE, NOT_TESTED, READ_OUT, READABLE, USED
 from experiments.rasp.examples.sample import read_samples
 from experiments.rasp.examples.sequences import erasure_trials
 from experiments.rasp.method.subject import Subject
-from experiments.rasp.method.swap_verdicts import FOLLOWING, judge_study
+from experiments.rasp.method.swap_verdicts import judge_study
 from experiments.rasp.method.use import check_use
 from experiments.rasp.method.verdicts import judge_variables
 from experiments.rasp.plans.compiled import STUDY_SIZES, with_compiled_model

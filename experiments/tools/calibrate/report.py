@@ -16,7 +16,13 @@ from experiments.report.presentation import Presentation
 from experiments.report.wording import counted, layer_list, listed
 from experiments.run_folder.files import where
 
-STUDIES = {"rasp": "RASP-L", "ask": "ask", "shapes": "ask on numbers and circles", "fars": "FARS"}
+STUDIES = {
+    "rasp": "RASP-L",
+    "ask": "ask",
+    "shapes": "ask on numbers and circles",
+    "program": "ask with a program",
+    "fars": "FARS",
+}
 MOST_FALSE, LEAST_FOUND = 0.05, 0.8
 
 

@@ -14,7 +14,7 @@ from experiments.tools.calibrate.voting import Copies
 
 _ROWS = 200
 _COPIES = "first,second,third"
-BEINGS, _THINGS, _PLACES = (
+BEINGS, THINGS, PLACES = (
     words.split()
     for words in (
         """girl boy dog cat player doctor teacher student farmer bird horse writer driver worker
@@ -49,7 +49,7 @@ class Case(NamedTuple):
 def _sentences(rng: Generator, nouns: np.ndarray, is_plural: np.ndarray) -> pd.DataFrame:
     """Such as "The keys near the wall", with the verb that agrees. A group is a noun."""
     subjects = pd.Series(nouns) + np.where(is_plural, "s", "")
-    places = rng.choice(_PLACES, len(nouns))
+    places = rng.choice(PLACES, len(nouns))
     endings = " " + pd.Series(rng.choice(_PREPOSITIONS, len(nouns))) + " the " + places
     columns = {
         "text": "The " + subjects + endings,
@@ -63,14 +63,14 @@ def _sentences(rng: Generator, nouns: np.ndarray, is_plural: np.ndarray) -> pd.D
 
 
 def number(rng: Generator, plural: float = 0.5) -> pd.DataFrame:
-    return _sentences(rng, rng.choice(BEINGS + _THINGS, _ROWS), rng.random(_ROWS) < plural)
+    return _sentences(rng, rng.choice(BEINGS + THINGS, _ROWS), rng.random(_ROWS) < plural)
 
 
 def correlate(rng: Generator, agreement: float) -> pd.DataFrame:
     """The label is animacy, which agrees with the number in this share of the rows."""
     is_plural = rng.random(_ROWS) < 0.5
     is_being = is_plural == (rng.random(_ROWS) < agreement)
-    nouns = np.where(is_being, rng.choice(BEINGS, _ROWS), rng.choice(_THINGS, _ROWS))
+    nouns = np.where(is_being, rng.choice(BEINGS, _ROWS), rng.choice(THINGS, _ROWS))
     return _sentences(rng, nouns, is_plural).assign(label=np.where(is_being, "being", "thing"))
 
 
@@ -88,7 +88,7 @@ def independent(rng: Generator) -> pd.DataFrame:
 def coin_for_each_word(rng: Generator) -> pd.DataFrame:
     """Each of 30 subjects has a coin of its own. The table's groups are the places."""
     words = rng.integers(30, size=_ROWS)
-    nouns, is_plural, coins = rng.permutation(BEINGS + _THINGS), *(rng.random((2, 30)) < 0.5)
+    nouns, is_plural, coins = rng.permutation(BEINGS + THINGS), *(rng.random((2, 30)) < 0.5)
     table = _sentences(rng, nouns[words], is_plural[words])
     labels = np.where(coins[words], "heads", "tails")
     return table.assign(label=labels, group=table["text"].str.split().str[-1])
@@ -118,7 +118,7 @@ def in_some_contexts(rng: Generator) -> pd.DataFrame:
 
 def many_labels(rng: Generator) -> pd.DataFrame:
     """The label is one of 12 places, which the model has to repeat."""
-    places, nouns = rng.choice(rng.permutation(_PLACES)[:12], _ROWS), rng.choice(BEINGS, _ROWS)
+    places, nouns = rng.choice(rng.permutation(PLACES)[:12], _ROWS), rng.choice(BEINGS, _ROWS)
     walks = zip(nouns, rng.choice(_PREPOSITIONS, _ROWS), places, strict=True)
     texts = [f"The {who} sat {at} the {place}. The {who} sat {at} the" for who, at, place in walks]
     return pd.DataFrame({"text": texts, "label": places, "answer": places, "group": nouns})
@@ -126,14 +126,14 @@ def many_labels(rng: Generator) -> pd.DataFrame:
 
 def one_noun(rng: Generator) -> pd.DataFrame:
     """The token itself gives the label. The table's groups are the places."""
-    table = _sentences(rng, np.full(_ROWS, rng.choice(_THINGS)), rng.random(_ROWS) < 0.5)
+    table = _sentences(rng, np.full(_ROWS, rng.choice(THINGS)), rng.random(_ROWS) < 0.5)
     return table.assign(group=table["text"].str.split().str[-1])
 
 
 def tagged(rng: Generator, *, coin: bool) -> pd.DataFrame:
     """Lists of nouns, some of them rare. Each has its number as its label, or else a coin of its
     own, which one row in ten gets wrong."""
-    forms = np.array([noun + ending for noun in BEINGS + _THINGS for ending in ("", "s")])
+    forms = np.array([noun + ending for noun in BEINGS + THINGS for ending in ("", "s")])
     chances = rng.permutation(1 / np.arange(1, len(forms) + 1))
     words = rng.choice(len(forms), (_ROWS // 4, 4), p=chances / chances.sum())
     coins = (rng.random(len(forms)) < 0.5)[words] ^ (rng.random(words.shape) < 0.1)

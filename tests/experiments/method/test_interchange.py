@@ -8,13 +8,14 @@ import pytest
 
 from experiments.language_models.language_model import Loaded, ModelSource
 from experiments.language_models.loading import Loading
+from experiments.method.interchange.verdicts import FOLLOWING
 from experiments.method.intervene import all_correct
 from experiments.rasp.examples.as_text import AsText, render
 from experiments.rasp.examples.counterfactuals import encode_pairs, swap_pairs
 from experiments.rasp.examples.encoding import AsIds
 from experiments.rasp.examples.sequences import draw_sequences, regions_studied
 from experiments.rasp.method.budget import Budget
-from experiments.rasp.method.swap_verdicts import FOLLOWING, interchange_verdicts
+from experiments.rasp.method.swap_verdicts import interchange_verdicts
 from experiments.rasp.plans.plan import make_plan
 from experiments.rasp.report import views
 from experiments.run_folder.files import where
@@ -143,7 +144,7 @@ def test_a_copy_that_no_weight_reads_earns_nothing(monkeypatch):
 
     monkeypatch.setattr(model, "sample", zeros_first)
     guarded = swapped(model, program)
-    monkeypatch.setattr("experiments.rasp.method.swaps.varying_axes", lambda x: np.eye(48))
+    monkeypatch.setattr("experiments.method.interchange.search.varying_axes", lambda x: np.eye(48))
     unguarded = swapped(model, program)
     scores = [
         where(each.tables["interchange"], condition="learned")["accuracy"].max()

@@ -11,10 +11,10 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
+from experiments.method.interchange.tables import Swap
 from experiments.method.pairs import Counterfactuals
 from experiments.method.together import erasing, scrub
 from experiments.rasp.method import swaps
-from experiments.rasp.method.swap_tables import Swap
 from experiments.rasp.method.use import score_erasures
 from jax_rasp.decoder.train import initial_snapshot
 from jax_rasp.model import FrozenDecoder
@@ -196,7 +196,15 @@ def erase(model, bases):
 
 def swap(model, bases):
     flags = np.ones(4, bool)
-    pairs = Counterfactuals(INPUTS, INPUTS, INPUTS, np.arange(4), flags, ~flags, np.arange(4))
+    pairs = Counterfactuals(
+        base=INPUTS,
+        source=INPUTS,
+        wrong_source=INPUTS,
+        outcomes=np.arange(4),
+        changed=flags,
+        kept=~flags,
+        units=np.arange(4),
+    )
     swaps._score(model, Site(0), {"test": pairs}, {Swap(0, 2, "learned"): bases}, {})
 
 

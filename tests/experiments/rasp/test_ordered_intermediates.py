@@ -17,13 +17,13 @@ from experiments.rasp.plans.plan import make_plan
 from experiments.rasp.report import figures, views
 from experiments.rasp.report.answer import answer
 from experiments.run_folder.files import read_table, where
-from jax_rasp.language.kinds import Kind
 from jax_rasp.rasp import BOS, EOS, NULL, named, trace
 from jax_rasp.tasks.labels import Tokens
 from stats import random_basis
 from stats.edits import CLEAN, EMBEDDING, edits_of
 from stats.errors import InputError
 from stats.inputs import Scores
+from stats.naming import Declared
 from tests.command_line import subspan, succeed
 
 TASK = """
@@ -174,7 +174,7 @@ def test_a_kind_changes_the_probes_and_not_the_training():
 )
 def test_markers_are_told_from_the_values_of_a_signed_number(values, markers):
     tokens = Tokens(np.arange(6) // 3, {"step": np.arange(6) % 3}, {"it": np.array(values)})
-    found, is_number = as_numbers("it", Kind("circle", 12), tokens)
+    found, is_number = as_numbers("it", Declared("circle", 12), tokens)
     assert is_number.tolist() == [value not in markers for value in values]
     assert found.labels["it"].tolist() == [value % 12 for value in values]
 
@@ -227,4 +227,4 @@ def test_bad_arguments(arguments, message):
 
 def test_a_compiled_trace_has_the_kinds():
     found = trace(lambda x: named("hour", named("it", x), kind="circle", period=12), [[1], [2]])
-    assert found.kinds == {"hour": Kind("circle", 12)}
+    assert found.kinds == {"hour": Declared("circle", 12)}

@@ -12,8 +12,9 @@ import pytest
 
 from experiments.rasp.plans.plan import make_plan
 from experiments.rasp.plans.presets import FIELDS
-from experiments.rasp.tasks import guard, task_file
+from experiments.rasp.tasks import task_file
 from experiments.run_folder.folder import open_run
+from experiments.user_code import guard, python_file
 from jax_rasp.rasp import EOS, generate
 from jax_rasp.tasks import data
 from jax_rasp.tasks.task import prompt
@@ -185,7 +186,8 @@ WAIT = "while not __import__('sys').stopped"
     ],
 )
 def test_code_that_never_returns_is_named(old, endless, place, stopped, monkeypatch):
-    monkeypatch.setattr(task_file, "LOAD_SECONDS" if "loading" in place else "CALL_SECONDS", 0.25)
+    limit = (python_file, "LOAD_SECONDS") if "loading" in place else (task_file, "CALL_SECONDS")
+    monkeypatch.setattr(*limit, 0.25)
     succeed("rasp-run", write(old, endless + old))
     assert f"{place}: it did not finish within the limit" in stopped[0]
 

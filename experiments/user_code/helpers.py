@@ -1,6 +1,6 @@
-"""The modules that a task file imports from beside itself.
+"""The modules that a user's file imports from beside itself.
 
-Python keeps one module of each name, so two task files would share their `helpers`. Here each
+Python keeps one module of each name, so two such files would share their `helpers`. Here each
 reading of a file gets a package of its own, and its `import` statements look there first.
 """
 
@@ -67,7 +67,7 @@ def _imports(nodes: Iterable[ast.AST]) -> Iterator[tuple[int, list[str]]]:
 
 
 class Helpers:
-    """The helper modules of one reading of a task file in `folder`."""
+    """The helper modules of one reading of a user's file in `folder`."""
 
     def __init__(self, folder: Path) -> None:
         invalidate_caches()  # a helper may be newer than Python's listing of the folder
@@ -76,13 +76,13 @@ class Helpers:
         self._homes: dict[str, Path | None] = {}
         self._loaded_by_name: list[Path] = []
         self.builtins = vars(builtins) | {"__import__": self._import}
-        """For the task file's `__builtins__`."""
+        """For the file's `__builtins__`."""
         self._package = ModuleType(f"{_PACKAGE}{next(_numbers)}")
         vars(self._package).update(__path__=self._folders, __builtins__=self.builtins)
 
     @contextmanager
     def loading(self) -> Iterator[None]:
-        """Run the task file inside. The folders that it adds to `sys.path` become its own."""
+        """Run the file inside. The folders that it adds to `sys.path` become its own."""
         self._path_before, known = list(sys.path), set(sys.modules)
         sys.path.insert(0, self._folders[0])  # for `importlib`, which `__import__` does not see
         try:

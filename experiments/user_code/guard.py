@@ -1,4 +1,4 @@
-"""Run the code of a task file, and end in one line that says where if it fails or never returns.
+"""Run a user's code, and end in one line that says where if it fails or never returns.
 
 Python cannot stop a thread, and training samples in one that no signal reaches. So a call past its
 limit ends the process. A run folder survives that, as it does any kill.
@@ -30,7 +30,7 @@ class _Call:
     seconds: float = 0
 
     def place(self, frames: traceback.StackSummary) -> str:
-        """The task file, the last of its lines that was running, and what it was doing."""
+        """The file, the last of its lines that was running, and what it was doing."""
         lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(self.path)]
         return f"{self.path}{lines[-1] if lines else ''}, {self.doing}"
 
@@ -65,7 +65,7 @@ def _start_watching() -> None:
 
 @contextmanager
 def guarding(path: Path, doing: str, seconds: float) -> Iterator[None]:
-    """The code of the task file at `path` runs inside, for at most `seconds`."""
+    """The code of the file at `path` runs inside, for at most `seconds`."""
     _start_watching()
     call = _calls[threading.get_ident()] = _Call(path, doing, seconds)
     try:

@@ -1,0 +1,185 @@
+"""From a table and some programs to each variable's splits and pairs. No model is needed."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations
+
+import numpy as np
+import pandas as pd
+
+from experiments.ask.program.graph import Edge, direct_edges, downstream, rows_to_add
+from experiments.ask.program.pairs import Pairing, RowPairs
+from experiments.ask.program.running import Program, Traced, shown
+from experiments.ask.question import StudyTable, study_table
+from experiments.method.correlates import Rival, decorrelated
+from experiments.method.examples import FIT, SPLIT_NAMES, VALIDATION, Codes
+from experiments.method.fit import LabelSubspace, fit_subspace
+from experiments.run_folder.files import USER_COLUMN
+from experiments.tables.columns import Columns
+from experiments.tables.kinds import Kind
+from experiments.tables.positions import quoted_ends
+from experiments.tables.rivals import fixes
+from experiments.tables.rows import LabelledTexts
+from experiments.tables.splits.links import codes_of
+from stats.checks import Matrix
+from stats.errors import InputError
+
+_OF_PROGRAM = "{} in {}"  # another variable, among the columns
+
+
+@dataclass(frozen=True)
+class Step:
+    """A variable of one program."""
+
+    traced: Traced
+    name: str
+    table: StudyTable
+    """With its values as the labels."""
+    rivals: Sequence[Rival]
+    """Its subspace is fitted apart from them."""
+    obstacle: str
+    sets: Mapping[str, RowPairs]
+    """It has none if it cannot be swapped."""
+    disputed: Mapping[str, RowPairs]
+    """By rival program."""
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """The columns that name it in a table."""
+        return {"program": self.traced.program.name, "variable": self.name}
+
+    def fit(self, x: Matrix, *, is_final: bool = True) -> LabelSubspace:
+        """Once the validation rows have made their choice, they join the fit."""
+        design = self.table.design
+        x = decorrelated(x, design, (at.values for at in self.rivals))
+        if is_final:
+            design = replace(
+                design, splits=np.where(design.splits == VALIDATION, FIT, design.splits)
+            )
+        return fit_subspace(x, design)
+
+
+def _kind(traced: Traced, name: str) -> Kind:
+    named = traced.runs[0].named
+    kind, period, order = named.kinds[name]
+    try:
+        return Kind.of_options(kind or None, period, order)
+    except InputError as error:  # the options have the same names here
+        raise InputError(f"{named.places[name]}: {str(error).replace('--', '')}") from error
+
+
+def _is_rival(rival: Rival, labels: Codes, answers: Codes) -> bool:
+    """One that is finer or coarser than the variable cannot be held still while that varies. To
+    hold still what the answer fixes would mix the variable with the answer's other causes."""
+    is_nested = fixes([rival.values], labels) or fixes([labels], rival.values)
+    return not (is_nested or fixes([answers], rival.values))
+
+
+class Hypothesis:
+    def __init__(
+        self, columns: Columns, programs: Sequence[Program], positions: Sequence[str], seed: int
+    ) -> None:
+        self.texts, self._positions, self._seed = columns.texts, positions, seed
+        quoted_ends(self.texts, positions)  # a mistake in them is no variable's
+        self.programs = {at.name: Traced(at, columns.rows) for at in programs}
+        self.edges = {name: direct_edges(traced) for name, traced in self.programs.items()}
+        self.steps: list[Step] = []
+        self.unstudied: dict[tuple[str, str], str] = {}
+        """Why the table cannot be split by a program's variable."""
+        for program, traced in self.programs.items():
+            for name in traced.labels:
+                later, kind = downstream(self.edges[program], name), _kind(traced, name)
+                try:
+                    table = study_table(
+                        self._labelled(traced, name, kind, later), positions, None, seed
+                    )
+                except InputError as error:
+                    self.unstudied[program, name] = str(error).replace("--", "").rstrip(".")
+                else:
+                    self.steps.append(self._step(traced, name, table, later))
+        if not self.steps:
+            (program, name), why = next(iter(self.unstudied.items()))
+            place = self.programs[program].runs[0].named.places[name]
+            raise InputError(
+                f"{place}: no variable can be studied. With {name!r} as the label: {why}."
+            )
+
+    def _labelled(self, traced: Traced, name: str, kind: Kind, later: set[str]) -> LabelledTexts:
+        """The other variables join the columns, but for those that are computed from this one."""
+        others = {
+            USER_COLUMN + _OF_PROGRAM.format(other, program): values
+            for program, each in self.programs.items()
+            for other, values in each.labels.items()
+            if each is not traced or other not in later
+        }
+        table = self.texts.table.assign(label=traced.labels[name], **others)
+        if table["label"].nunique() == 1:
+            raise InputError(f"it is {table['label'].iloc[0]!r:.60} in every row")
+        headers = {"label": name, **self.texts.headers}
+        return LabelledTexts(table, headers, kind=kind.decided_by(table["label"]))
+
+    def _step(self, traced: Traced, name: str, table: StudyTable, later: set[str]) -> Step:
+        answers, design = codes_of(pd.Series(map(shown, traced.answers))), table.design
+        rivals = [at for at in table.rivals if _is_rival(at, design.labels, answers)]
+        pairing = Pairing(traced, name, design, [at for at in traced.labels if at not in later])
+        sets, others = (
+            pairing.sets(answers),
+            {k: v for k, v in self.programs.items() if v is not traced},
+        )
+        disputed = {} if pairing.obstacle else pairing.disputed(others)
+        return Step(traced, name, table, rivals, pairing.obstacle, sets, disputed)
+
+    @property
+    def answered(self) -> StudyTable:
+        """For tokenising the texts, each of which an answer follows."""
+        answers = list(map(shown, self.steps[0].traced.answers))
+        texts = replace(self.texts, table=self.texts.table.assign(answer=answers))
+        return replace(self.steps[0].table, texts=texts)
+
+    def _summary(self) -> Iterator[dict[str, object]]:
+        steps = {tuple(step.labels.values()): step for step in self.steps}
+        for program, traced in self.programs.items():
+            for name, values in traced.labels.items():
+                row = {"program": program, "variable": name, "values": len(set(values))}
+                if (step := steps.get((program, name))) is None:
+                    yield row | {"note": self.unstudied[program, name]}
+                    continue
+                counts = {part: pairs.changed.sum() for part, pairs in step.sets.items()}
+                apart = ", ".join(rival.name for rival in step.rivals)
+                yield row | {"note": step.obstacle, "apart_from": apart} | counts
+
+    def _values(self, step: Step) -> pd.DataFrame:
+        design, table = step.table.design, step.table.texts.table
+        columns = {"row": table.index, "label": table["label"], "unit_of_resampling": design.groups}
+        splits = [SPLIT_NAMES[split] for split in design.splits]
+        return pd.DataFrame(step.labels | columns | {"split": splits, "chance": design.chance})
+
+    def _pairs(self, step: Step) -> Iterator[pd.DataFrame]:
+        rows = self.texts.table.index
+        against = {f"against {rival}": pairs for rival, pairs in step.disputed.items()}
+        for part, pairs in {**step.sets, **against}.items():
+            columns = {"set": part, "row": rows[pairs.base], "source_row": rows[pairs.source]}
+            expected = {"changed": pairs.changed, "answer": list(map(shown, pairs.expected))}
+            yield pd.DataFrame(step.labels | columns | expected)
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        """All that is known before the model runs."""
+        programs, steps = self.programs, self.steps
+        edges = [(program, *edge) for program, own in self.edges.items() for edge in own]
+        advice = [
+            (*both, rows_to_add(*map(programs.__getitem__, both)))
+            for both in combinations(programs, 2)
+        ]
+        pairs = [table for step in steps for table in self._pairs(step)]
+        return {
+            "examples": self.answered.texts.table.assign(row=self.texts.table.index),
+            "programs": pd.DataFrame(
+                {"program": name, "text": at.program.source} for name, at in programs.items()
+            ),
+            "program_graph": pd.DataFrame(edges, columns=["program", *Edge._fields]),
+            "program_values": pd.concat(map(self._values, steps)),
+            "program_pairs": pd.concat(pairs) if pairs else pd.DataFrame(),
+            "interchange_pairs": pd.DataFrame(self._summary()),
+            "rows_to_add": pd.DataFrame(advice, columns=["program", "rival", "note"]),
+            "audit": pd.concat(step.table.audit.assign(**step.labels) for step in steps),
+        }

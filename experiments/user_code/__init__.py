@@ -1,0 +1,1 @@
+"""Run a user's Python file: a task, or a program for `ask`."""
