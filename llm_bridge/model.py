@@ -219,6 +219,8 @@ class HookedModel:
             found = torch.stack([_log_probabilities(logits, batch), logits.argmax(2).float()], 2)
             if not len(batch.options):
                 return found
+            if batch.foils is not None:
+                return torch.cat([found, logits[..., -len(batch.options) :]], dim=2)
             options = logits[..., _on_device(np.array(batch.options), logits)]
             return torch.cat([found, options - logits.logsumexp(dim=2, keepdim=True)], dim=2)
 

@@ -58,7 +58,8 @@ class Inputs:
     """For each text, all the tokens that count as its last answer, and with foils, all that count
     as its last foil. The probabilities of a set add. `padded_sets` makes them."""
     options: Sequence[int] = ()
-    """Tokens whose log-probabilities are also wanted at each answer. There are then no foils."""
+    """Tokens whose log-probabilities are also wanted at each answer. With foils, which spare the
+    rest of the vocabulary, their logits stand in for those, and there are no sets."""
 
     def __post_init__(self) -> None:
         if not len(self.ids) == len(self.marks) == len(self.answers) > 0:
@@ -123,6 +124,12 @@ class Inputs:
             found[self.answer_starts[1:] - 1] = self.sets[:, : len(sides)]
         return found
 
+    @property
+    def contrasts(self) -> Int[np.ndarray, "answer wanted"]:
+        """With foils, the only tokens whose logits matter: the `members`, and then the options."""
+        members = self.members.clip(0).reshape(len(self.members), -1)
+        return np.hstack([members, np.tile(np.array(self.options, int), (len(members), 1))])
+
     def scores(
         self,
         values: Float[np.ndarray, "intervention answer"],
@@ -133,7 +140,7 @@ class Inputs:
         if self.foils is None:
             correct = (likeliest[..., None] == self.members[:, 0]).any(axis=2)
             return Scores(correct, values, likeliest.astype(int), of_options)
-        return Scores(values > 0, values, np.where(values > 0, *self.members[..., 0].T))
+        return Scores(values > 0, values, np.where(values > 0, *self.members[..., 0].T), of_options)
 
     def marks_of(self, texts: TextNumbers) -> Int[np.ndarray, " chosen_mark"]:
         """Where some texts lie along the `mark` axis."""

@@ -62,7 +62,7 @@ def _edited_stream(
 
 def scores(logits: Float[Array, "batch seq vocab"], texts: Padded) -> tuple[Array, ...]:
     """Each expected token's log-probability, less its foil's; the likeliest token, if there are no
-    foils; and the log-probabilities of any options."""
+    foils; and the log-probabilities of any options, or with foils their logits."""
 
     def of(tokens: Any, side: int) -> Float[Array, "batch seq"]:
         if texts.members is None:
@@ -71,13 +71,11 @@ def scores(logits: Float[Array, "batch seq vocab"], texts: Padded) -> tuple[Arra
         own = jnp.take_along_axis(logits, members, axis=-1)
         return jax.nn.logsumexp(jnp.where(members == NO_TOKEN, -jnp.inf, own), axis=-1)
 
-    options = logits[..., :0]
+    options = logits[..., :0] if texts.options is None else logits[..., texts.options]
     if texts.foils is not None:
         return of(texts.expected, 0) - of(texts.foils, 1), jnp.asarray(texts.expected), options
     total = jax.nn.logsumexp(logits, axis=-1)
-    if texts.options is not None:
-        options = logits[..., texts.options] - total[..., None]
-    return of(texts.expected, 0) - total, logits.argmax(axis=-1), options
+    return of(texts.expected, 0) - total, logits.argmax(axis=-1), options - total[..., None]
 
 
 class Passes(NamedTuple):

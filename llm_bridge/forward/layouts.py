@@ -44,7 +44,7 @@ class Layout:
     arguments: dict[str, Any]
     marks: Slots
     answering: Slots
-    contrasts: Int[np.ndarray, "answer answers_and_foils"] | None
+    contrasts: Int[np.ndarray, "answer wanted"] | None
     """The only tokens whose logits are wanted, if there are foils."""
     tail_copies: TailCopies | None = None
 
@@ -97,9 +97,7 @@ def _layout(
         return np.stack(np.broadcast_arrays(np.atleast_2d(rows), columns))
 
     answering = [inputs.answering(text) for text in range(len(inputs))]
-    contrasts = None
-    if inputs.foils is not None:
-        contrasts = inputs.members.clip(0).reshape(len(inputs.members), -1)
+    contrasts = None if inputs.foils is None else inputs.contrasts
     marks = slots(inputs.text_of_mark, inputs.marks)
     answers = slots(inputs.text_of_answer, answering)
     return Layout(arguments, marks, answers, contrasts, tail_copies)

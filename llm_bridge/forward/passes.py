@@ -24,7 +24,7 @@ from llm_bridge.loading.models import Model
 from stats.edits import CLEAN, Intervention, Site
 
 Logits = Float[Tensor, "intervention answer vocab"]
-"""With foils, the last axis has only the `members` of the answer, and then those of its foil."""
+"""With foils, the last axis has only the inputs' `contrasts`."""
 Rows = Float[Tensor, "token width"]
 Index = Int[Tensor, "row_and_column token"]
 

@@ -74,7 +74,7 @@ def _contrast_error(
     path: Path, text: Inputs, patch: Intervention, truth: Float[Tensor, "answer vocab"]
 ) -> float:
     """With foils a path may skip the rest of the vocabulary. The error is a share of the range."""
-    words = torch.tensor(text.members.clip(0), device=truth.device).flatten(1)
+    words = torch.tensor(text.contrasts, device=truth.device)
     error = path(text, [patch])[0].diff() - truth.take_along_dim(words, dim=1).diff()
     return (error.abs().max() / (truth.max() - truth.median())).item()
 

@@ -194,14 +194,17 @@ class Choices:
         parts = [self._writing(rows, at, self.foils, 1) for at in self._chunks(rows)]
         return self._summed(rows, parts)
 
-    def of_options(self, rows: Rows, options: Ragged) -> Metric:
-        """The log-probability of each option after each chosen row. A stem takes one pass."""
+    def of_options(self, rows: Rows, options: Ragged, *, as_logits: bool = False) -> Metric:
+        """The log-probability of each option after each chosen row. A stem takes one pass.
+        `as_logits` is for single tokens that are only compared, and spares the vocabulary."""
         parts = []
         for stem, lasts in endings_by_stem(options).items():
             columns = [at for at, option in enumerate(options) if tuple(option[:-1]) == stem]
             for places in self._chunks(rows):
                 fed = self.fed(rows[places], [stem] * len(places))
                 inputs = replace(fed, answers=[[*stem, lasts[0]]] * len(places), options=lasts)
+                if as_logits:
+                    inputs = replace(inputs, foils=inputs.answers)
                 parts.append((_Texts(inputs, places, 1), columns))
 
         def measure(

@@ -54,8 +54,9 @@ def _likeliest(
     members = [member for option in spelling for member in option]
     owners = np.repeat(np.arange(len(spelling)), list(map(len, spelling)))
     starts = np.searchsorted(owners, np.arange(len(spelling)))
-    scores = choices.of_options(rows, [member[:1] for member in members])(model, each)
     is_bound = np.tile([len(member) > 1 for member in members], (len(rows), 1))
+    firsts = [member[:1] for member in members]
+    scores = choices.of_options(rows, firsts, as_logits=not is_bound.any())(model, each)
     while True:
         chosen = np.logaddexp.reduceat(scores, starts, axis=2).argmax(axis=2)
         is_open = is_bound & (chosen[..., None] == owners).any(axis=0)

@@ -151,7 +151,8 @@ def _on_variable(tables: Tables, verdict: pd.Series) -> str:
             "the expected answer is always the source's own, so add rows that ask another question "
             "about the same variable"
         )
-    sentence += f": {reason}." if reason and verdict["interchange_cause"] != "imperfect" else "."
+    is_plain = verdict["interchange_cause"] in ("follows", "imperfect")  # the shares say the rest
+    sentence += "." if is_plain else f": {reason}."
     if pd.isna(verdict["accuracy"]):
         return sentence
     key = verdict[KEYS].to_dict()
