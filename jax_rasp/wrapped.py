@@ -8,6 +8,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from flax import nnx
 from jax.experimental import checkify
 from jaxtyping import Array, Float, PyTree
@@ -17,7 +18,7 @@ from jax_rasp.decoder.passes import LaidOut, Padded, apply_edit, scores
 from jax_rasp.decoder.precision import float32_products
 from jax_rasp.model import FrozenModel, Placed
 from stats.checks import as_numpy
-from stats.edits import EMBEDDING, Intervention, Site
+from stats.edits import EMBEDDING, Edit, Intervention, Site
 from stats.errors import InputError
 from stats.inputs import Inputs, Scores, Search
 from stats.subspace import Basis
@@ -199,4 +200,29 @@ class FrozenModule(FrozenModel):
         return found
 
     def search(self, inputs: Inputs, search: Search, ranks: Sequence[int]) -> list[Basis]:
-        raise NotImplementedError("Only the RASP-L study searches, and it takes no user's module.")
+        """A subspace of each rank. A text's answers all have the weight of its first."""
+        differences = search.source - self.read(inputs, [search.site])[search.site]
+        weights = search.weights[inputs.answer_starts[inputs.text_of_mark], None]
+        optimizer = optax.adam(optax.cosine_decay_schedule(search.rate, len(search.batches)))
+
+        def basis_of(columns: Array) -> Array:
+            return jnp.linalg.qr(search.within @ columns)[0].T
+
+        def change(marks: np.ndarray, columns: Array) -> Array:
+            basis = basis_of(columns)
+            return differences[marks] @ basis.T @ basis
+
+        def learn(columns: Any) -> Basis:
+            state = optimizer.init(columns)
+            for step in search.batches:
+                marks = inputs.marks_of(step)
+                shift, pull_back = jax.vjp(partial(change, marks), columns)
+                edit = Edit.steer(search.site, np.asarray(shift))
+                ((slopes,),) = self.grad(inputs.take(step), [edit])
+                (gradient,) = pull_back(jnp.float32(-weights[marks] * slopes / len(step)))
+                updates, state = optimizer.update(gradient, state)
+                columns += updates
+            return np.asarray(basis_of(columns), np.float64)
+
+        with float32_products():
+            return [learn(jnp.float32(search.start[:, :rank])) for rank in ranks]

@@ -3,35 +3,33 @@
 from subspan import named
 
 CITIES = {
-    "France": """Lyon Marseille Bordeaux Toulouse Nantes Lille Strasbourg Grenoble Montpellier
-        Rennes Dijon Cannes""",
-    "Germany": """Munich Hamburg Frankfurt Cologne Stuttgart Dresden Leipzig Bremen Dortmund
-        Nuremberg Hanover Heidelberg""",
-    "Italy": """Milan Naples Turin Florence Venice Genoa Bologna Palermo Verona Pisa Parma
-        Siena""",
-    "Japan": """Osaka Kyoto Nagoya Yokohama Sapporo Hiroshima Kobe Fukuoka Sendai Nagasaki
-        Kawasaki Niigata""",
     "China": """Shanghai Guangzhou Shenzhen Chengdu Nanjing Wuhan Tianjin Hangzhou Chongqing
-        Harbin Qingdao Suzhou""",
-    "Russia": """Novosibirsk Yekaterinburg Kazan Sochi Vladivostok Volgograd Omsk Rostov
-        Irkutsk Murmansk Smolensk Krasnodar""",
+        Harbin""",
+    "France": """Lyon Marseille Bordeaux Toulouse Nantes Lille Strasbourg Grenoble Montpellier
+        Cannes""",
+    "Germany": """Munich Hamburg Frankfurt Cologne Stuttgart Dresden Leipzig Bremen Dortmund
+        Nuremberg""",
+    "Italy": """Milan Naples Turin Florence Venice Genoa Bologna Palermo Verona Pisa""",
+    "Japan": """Osaka Kyoto Nagoya Yokohama Sapporo Hiroshima Kobe Fukuoka Sendai Nagasaki""",
+    "Spain": """Barcelona Seville Valencia Bilbao Malaga Granada Zaragoza Alicante Pamplona
+        Salamanca""",
 }
 COUNTRY = {city: country for country, cities in CITIES.items() for city in cities.split()}
 CAPITAL = {
+    "China": "Beijing",
     "France": "Paris",
     "Germany": "Berlin",
     "Italy": "Rome",
     "Japan": "Tokyo",
-    "China": "Beijing",
-    "Russia": "Moscow",
+    "Spain": "Madrid",
 }
 LANGUAGE = {
+    "China": "Chinese",
     "France": "French",
     "Germany": "German",
     "Italy": "Italian",
     "Japan": "Japanese",
-    "China": "Chinese",
-    "Russia": "Russian",
+    "Spain": "Spanish",
 }
 
 

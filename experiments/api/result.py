@@ -54,14 +54,22 @@ class Result:
         return self._table("sites")
 
     def subspace(
-        self, *, at: str = "last", layer: int, part: str = "block", head: int | None = None
+        self,
+        *,
+        at: str = "last",
+        layer: int,
+        part: str = "block",
+        head: int | None = None,
+        variable: str | None = None,
     ) -> FoundSubspace:
-        """The label's subspace at one position and site, or of an `llm-` run, the concepts'."""
+        """The label's subspace at one position and site, or of an `llm-` run, the concepts'.
+        `variable` picks one of a program's."""
         run, site = read_run(self.path), Site(layer, part, head)
         with run.naming_edits():
             if run.kind == "model":
                 return concept_subspace(run, column_name(at), site)
-            return load_subspace(read_run(self.path, "ask"), column_name(at), site)
+            run = run if run.kind == "program" else read_run(self.path, "ask")
+            return load_subspace(run, column_name(at), site, variable)
 
     def decoder(self, step: int | None = None) -> "TrainedDecoder":
         """Of a RASP-L task: the trained model, or the one at a kept `step`. This imports JAX."""

@@ -7,10 +7,11 @@ from jaxtyping import Float
 
 from experiments.language_models.steering import FoundSubspace
 from experiments.method.fit import LabelSubspace
+from experiments.run_folder.files import where
 from experiments.run_folder.folder import RunFolder, unique_slug
 from experiments.tables.kinds import Kind, Labels
 from stats.edits import Site
-from stats.errors import InputError
+from stats.errors import InputError, require_choice
 from stats.variables import CATEGORIES, Ordered
 
 
@@ -74,18 +75,37 @@ def saved_labels(run: RunFolder) -> Labels:
     )
 
 
-def load_subspace(run: RunFolder, position: str, site: Site) -> FoundSubspace:
+def _of_variable(run: RunFolder, variable: str | None) -> tuple[str, Labels, Kind]:
+    """Of a program's: the start of its arrays' keys, its values and its kind. Where rivals share
+    a name, it is the first program's."""
+    steps = run.finished["examples"]["settings"]["variables"]
+    names = [step["variable"] for step in steps]
+    variable = names[0] if variable is None and len(set(names)) == 1 else variable
+    require_choice("variable", variable, dict.fromkeys(names))
+    step = steps[number := names.index(variable)]
+    values = where(run.table("program_values"), program=step["program"], variable=variable)
+    kind = Kind(**step["kind"])
+    return f"{number}/", kind.labels(values.set_index("row")["label"]), kind
+
+
+def load_subspace(
+    run: RunFolder, position: str, site: Site, variable: str | None = None
+) -> FoundSubspace:
+    """`variable` is for the run of a program."""
+    if run.kind == "program":
+        start, labels, kind = _of_variable(run, variable)
+    else:
+        start, labels, kind = "", saved_labels(run), saved_kind(run)
     file = subspace_file(position, site.part)
     is_there = any(file in stage["outputs"] for stage in run.finished.values())
     arrays = run.arrays(file) if is_there else {}
-    if _key(site, "basis") not in arrays:
+    if (basis := arrays.get(start + _key(site, "basis"))) is None:
         raise InputError(
             f"{run.path} has no subspace for {site} at the position {position!r}. "
             "Its table sites lists those that were studied."
         )
-    _, names, variable, _ = saved_labels(run)
-    labels = [names[code] for code in arrays["labels"]]
-    means = dict(zip(labels, arrays[_key(site, "means")], strict=True))
-    if isinstance(variable, Ordered):
-        return OrderedSubspace(site, arrays[_key(site, "basis")], means, variable, saved_kind(run))
-    return FoundSubspace(site, arrays[_key(site, "basis")], means)
+    names = [labels.names[code] for code in arrays[f"{start}labels"]]
+    means = dict(zip(names, arrays[start + _key(site, "means")], strict=True))
+    if isinstance(labels.variable, Ordered):
+        return OrderedSubspace(site, basis, means, labels.variable, kind)
+    return FoundSubspace(site, basis, means)

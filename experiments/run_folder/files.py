@@ -65,6 +65,7 @@ _TEXT_COLUMNS = (
     "failed_label",
     "origin",
     "apart_from",
+    "same_as",
 )
 USER_COLUMN = "table."  # starts the name of a column that is kept from a user's table
 _FORMULA_STARTS = tuple("=+-@\t\r'")
@@ -103,8 +104,11 @@ def digest(*parts: object) -> str:
 
 
 def label_columns(columns: Collection[str]) -> list[str]:
-    """Beside `unchanged`, `source` is a share of answers."""
-    known = set(_TEXT_COLUMNS) - ({"source"} if "unchanged" in columns else set())
+    known = set(_TEXT_COLUMNS)
+    if "unchanged" in columns:
+        known.remove("source")  # it is a share of answers there
+    if "measure" not in columns:
+        known.add("rival")  # it is a program's name, and not the measure of a check
     return [name for name in columns if name in known or str(name).startswith(USER_COLUMN)]
 
 

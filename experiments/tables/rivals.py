@@ -48,6 +48,11 @@ def fixes(keys: Sequence[Codes], values: Codes) -> bool:
     return bool(pd.Series(values).groupby(list(keys)).nunique().max() == 1)
 
 
+def are_one(first: Codes, second: Codes) -> bool:
+    """Whether they split the rows alike."""
+    return fixes([first], second) and fixes([second], first)
+
+
 def _with_sources(design: PairedExamples) -> Rows:
     return design.all_rows[design.sources[design.all_rows] != NO_SOURCE]
 

@@ -4,16 +4,27 @@ from itertools import permutations
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Bool
 
 from experiments.ask.program.hypothesis import Hypothesis
 from experiments.ask.program.options import Options
 from experiments.ask.program.running import shown
 from experiments.ask.program.verdicts import ROWS
 from experiments.method.checks import FEWEST_UNITS
+from experiments.method.examples import Codes, Examples
 from experiments.method.findings import Findings
 from experiments.method.interchange.rivals import agreement
+from experiments.method.interchange.verdicts import COMPETENT
 from experiments.method.intervene import unedited
 from experiments.method.model import Model
+
+
+def _is_able(agrees: Bool[np.ndarray, " row"], answers: Codes, design: Examples) -> bool:
+    """Every answer weighs the same, or a model that always gives the commonest could pass."""
+    counts = np.bincount(answers)
+    weights = len(answers) / len(counts) / counts[answers]
+    lead = design.mean_over((agrees - COMPETENT) * weights, design.all_rows)
+    return round(design.interval(lead).low, 9) > 0
 
 
 def measure_agreement(model: Model, hypothesis: Hypothesis, options: Options) -> Findings:
@@ -23,7 +34,12 @@ def measure_agreement(model: Model, hypothesis: Hypothesis, options: Options) ->
     chosen = unedited(model, options.chosen(options.choices, rows))
     agrees = {name: options.among(at.answers)[rows, chosen] for name, at in programs.items()}
     behaviour = [
-        {"program": name, **agreement(found, design.groups, design.seed), "n": len(rows)}
+        {
+            "program": name,
+            **agreement(found, design.groups, design.seed),
+            "n": len(rows),
+            "can_do_task": _is_able(found, programs[name].answer_codes, design),
+        }
         for name, found in agrees.items()
     ]
     disputes = []

@@ -18,7 +18,6 @@ from experiments.report.plotting import (
     BLUE,
     GREEN,
     GREY,
-    ORANGE,
     PURPLE,
     SHARE,
     SKY,
@@ -78,7 +77,7 @@ def _box(node: _Node, verdicts: pd.DataFrame) -> tuple[str, str]:
         return name, GREY
     rows = best_first(where(verdicts, variable=node.name))[:_MOST_PLACES]
     best = rows["interchange"].iloc[0]
-    colour = BLUE if best in FOLLOWING else VERMILION if best == NOT_FOLLOWING else ORANGE
+    colour = BLUE if best in FOLLOWING else VERMILION if best == NOT_FOLLOWING else PURPLE
     return "\n".join([f"“{name}”", *(_mark(row) for _, row in rows.iterrows())]), colour
 
 
@@ -108,7 +107,8 @@ def _draw(axes: Axes, graph: pd.DataFrame, verdicts: pd.DataFrame) -> tuple[int,
             boxes[node] = axes.text(x, y, text, ha="center", va="center", bbox=frame)
     for ends in edges:
         source, target = (boxes[node] for node in ends)
-        bend = 0.35 * (target.get_position()[0] - source.get_position()[0] > 1)  # around a layer
+        reach = target.get_position()[0] - source.get_position()[0]
+        bend = 0.65 / reach if reach > 1 else 0  # around the layers between
         arrow: dict[str, object] = {
             "arrowstyle": "-|>",
             "color": GREY,

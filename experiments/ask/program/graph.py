@@ -12,7 +12,7 @@ import pandas as pd
 from experiments.ask.program.running import Traced, shown
 from experiments.ask.program.verdicts import ANSWER, COLUMN, VARIABLE
 from experiments.tables.columns import Row
-from experiments.tables.rivals import fixes
+from experiments.tables.rivals import are_one
 from experiments.tables.splits.links import codes_of
 from stats.errors import InputError
 
@@ -63,6 +63,12 @@ def downstream(edges: list[Edge], name: str) -> set[str]:
     return found
 
 
+def columns_behind(edges: list[Edge], name: str) -> set[str]:
+    """Those that a variable is computed from, directly or through others."""
+    reads = (at for at in edges if (at.source_kind, at.target_kind) == (COLUMN, VARIABLE))
+    return {edge.source for edge in reads if name in downstream(edges, edge.target)}
+
+
 def _telling_row(ours: Traced, theirs: Traced) -> str | None:
     for (base, other), header in product(ours.samples(_SAMPLES), ours.rows[0]):
         row = ours.rows[base].with_cell_of(ours.rows[other], header)
@@ -82,6 +88,6 @@ def rows_to_add(ours: Traced, theirs: Traced) -> str:
         return advice
     for own, other in product(ours.labels, theirs.labels):
         first, second = (codes_of(pd.Series(at)) for at in (ours.labels[own], theirs.labels[other]))
-        if own not in theirs.labels and fixes([first], second) and fixes([second], first):
+        if own not in theirs.labels and are_one(first, second):
             return f"add rows that agree in one of {own} and {other} and differ in the other"
     return "add rows with another question, whose answer depends on a variable that only one has"

@@ -7,20 +7,26 @@ from itertools import combinations
 import numpy as np
 import pandas as pd
 
-from experiments.ask.program.graph import Edge, direct_edges, downstream, rows_to_add
+from experiments.ask.program.graph import (
+    Edge,
+    columns_behind,
+    direct_edges,
+    downstream,
+    rows_to_add,
+)
 from experiments.ask.program.pairs import Pairing, RowPairs
 from experiments.ask.program.running import Program, Traced, shown
 from experiments.ask.question import StudyTable, study_table
 from experiments.method.correlates import Rival, decorrelated
 from experiments.method.examples import FIT, SPLIT_NAMES, VALIDATION, Codes
 from experiments.method.fit import LabelSubspace, fit_subspace
+from experiments.report.wording import listed
 from experiments.run_folder.files import USER_COLUMN
 from experiments.tables.columns import Columns
 from experiments.tables.kinds import Kind
 from experiments.tables.positions import quoted_ends
-from experiments.tables.rivals import fixes
+from experiments.tables.rivals import are_one, fixes
 from experiments.tables.rows import LabelledTexts
-from experiments.tables.splits.links import codes_of
 from stats.checks import Matrix
 from stats.errors import InputError
 
@@ -118,16 +124,45 @@ class Hypothesis:
         headers = {"label": name, **self.texts.headers}
         return LabelledTexts(table, headers, kind=kind.decided_by(table["label"]))
 
+    def _competitors(self, traced: Traced, name: str, table: StudyTable) -> dict[str, Traced]:
+        """The other programs with a variable that has a column in common with this one, or predicts
+        it. A program that only leaves a variable out does not deny it."""
+        columns = columns_behind(self.edges[traced.program.name], name)
+        predictors = {rival.name for rival in table.rivals}
+        return {
+            program: each
+            for program, each in self.programs.items()
+            for other in each.labels
+            if each is not traced
+            if columns & columns_behind(self.edges[program], other)
+            or _OF_PROGRAM.format(other, program) in predictors
+        }
+
     def _step(self, traced: Traced, name: str, table: StudyTable, later: set[str]) -> Step:
-        answers, design = codes_of(pd.Series(map(shown, traced.answers))), table.design
+        answers, design = traced.answer_codes, table.design
         rivals = [at for at in table.rivals if _is_rival(at, design.labels, answers)]
         pairing = Pairing(traced, name, design, [at for at in traced.labels if at not in later])
-        sets, others = (
-            pairing.sets(answers),
-            {k: v for k, v in self.programs.items() if v is not traced},
-        )
-        disputed = {} if pairing.obstacle else pairing.disputed(others)
+        sets, competitors = pairing.sets(), self._competitors(traced, name, table)
+        disputed = {} if pairing.obstacle else pairing.disputed(competitors)
         return Step(traced, name, table, rivals, pairing.obstacle, sets, disputed)
+
+    def _twins(self, step: Step) -> Iterator[str]:
+        """The columns that split the rows as the variable does, though it does not read them."""
+        read = columns_behind(self.edges[step.labels["program"]], step.name)
+        for rival in step.table.rivals:
+            is_column = rival.name in step.traced.rows[0] and rival.name not in read
+            if is_column and are_one(rival.values, step.table.design.labels):
+                yield rival.name
+
+    def _advice(self, program: str, rival: str) -> str:
+        both = program, rival
+        for step in self.steps:
+            names = {step.labels["program"], *self._competitors(step.traced, step.name, step.table)}
+            if step.labels["program"] in both and names >= {*both}:
+                return rows_to_add(self.programs[program], self.programs[rival])
+        if self.programs[program].answers != self.programs[rival].answers:
+            return "add rows on which they give different answers"
+        return "their variables have nothing in common, so both may be right"
 
     @property
     def answered(self) -> StudyTable:
@@ -146,7 +181,15 @@ class Hypothesis:
                     continue
                 counts = {part: pairs.changed.sum() for part, pairs in step.sets.items()}
                 apart = ", ".join(rival.name for rival in step.rivals)
-                yield row | {"note": step.obstacle, "apart_from": apart} | counts
+                yield (
+                    row
+                    | {
+                        "note": step.obstacle,
+                        "apart_from": apart,
+                        "same_as": listed(self._twins(step)),
+                    }
+                    | counts
+                )
 
     def _values(self, step: Step) -> pd.DataFrame:
         design, table = step.table.design, step.table.texts.table
@@ -159,6 +202,7 @@ class Hypothesis:
         against = {f"against {rival}": pairs for rival, pairs in step.disputed.items()}
         for part, pairs in {**step.sets, **against}.items():
             columns = {"set": part, "row": rows[pairs.base], "source_row": rows[pairs.source]}
+            columns["wrong_source_row"] = rows[pairs.wrong_source]
             expected = {"changed": pairs.changed, "answer": list(map(shown, pairs.expected))}
             yield pd.DataFrame(step.labels | columns | expected)
 
@@ -166,10 +210,7 @@ class Hypothesis:
         """All that is known before the model runs."""
         programs, steps = self.programs, self.steps
         edges = [(program, *edge) for program, own in self.edges.items() for edge in own]
-        advice = [
-            (*both, rows_to_add(*map(programs.__getitem__, both)))
-            for both in combinations(programs, 2)
-        ]
+        advice = [(*both, self._advice(*both)) for both in combinations(programs, 2)]
         pairs = [table for step in steps for table in self._pairs(step)]
         return {
             "examples": self.answered.texts.table.assign(row=self.texts.table.index),

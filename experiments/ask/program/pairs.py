@@ -1,26 +1,27 @@
 """Which row lends a variable's value to which, and what the program then expects."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Bool
 
 from experiments.ask.program.running import AnswerSet, Traced
 from experiments.method.checks import FEWEST_UNITS
-from experiments.method.examples import FIT, SPLIT_NAMES, TEST, VALIDATION, Codes, Examples, Rows
-from experiments.method.interchange.verdicts import NO_CHANGE, TOO_FEW_CHANGES
+from experiments.method.examples import FIT, SPLIT_NAMES, TEST, VALIDATION, Examples, Rows
+from experiments.method.interchange.verdicts import EXCEPTIONS, NO_CHANGE, TOO_FEW_CHANGES
 from experiments.method.pairs import Outcomes
 from experiments.method.verdicts import ONLY_OUTPUT
+from experiments.tables.rivals import are_one
 from experiments.tables.splits.lookups import lookup_accuracy
-
-EXCEPTIONS = "exceptions"
 
 _MOST_BASES, _SOURCES_A_BASE = 512, 32
 _PAIRS = {FIT: 256, VALIDATION: 48, TEST: 96}  # that should change, or else one for each base
 _SPECIAL_PAIRS = 64
+_TIED = 0.75  # of the rows with an answer
 _UNUSUAL = 0.6  # of an answer's share among the rows of the value that gives it most often
 
 
@@ -32,6 +33,8 @@ class RowPairs(Outcomes):
     source: Rows
     wrong_source: Rows
     expected: Sequence[AnswerSet]
+    is_tied: Bool[np.ndarray, " outcome"]
+    """Whether in the table, the base's answer all but gives its value away."""
 
     @property
     def changing(self) -> "RowPairs":
@@ -55,13 +58,16 @@ class Pairing:
         """`others` are the variables that are not computed from this one."""
         self._traced, self._name, self._design, self._others = traced, name, design, others
         self._values, self._classes = traced.labels[name], design.as_classes.labels
+        self._answers = traced.answer_codes
+        shares = pd.crosstab(self._answers, self._classes, normalize="index")
+        self._is_tied = (shares.max(axis=1) > _TIED).to_numpy()[self._answers]
         self._rng = np.random.default_rng(design.seed)
-        self._offers = {split: self._offer(design.rows(split)) for split in _PAIRS}
+        self._offers = {split: self._offer(design.rows(split), design.all_rows) for split in _PAIRS}
 
-    def _offer(self, bases: Rows) -> list[_Offer]:
-        offers, rng, design = [], self._rng, self._design
+    def _offer(self, bases: Rows, among: Rows) -> list[_Offer]:
+        offers, rng, splits = [], self._rng, self._design.splits
         for base in rng.permutation(bases)[:_MOST_BASES].tolist():
-            sources = rng.permutation(design.rows(design.splits[base]))[:_SOURCES_A_BASE]
+            sources = rng.permutation(among[splits[among] == splits[base]])[:_SOURCES_A_BASE]
             for source in sources[sources != base].tolist():
                 offers.append(_Offer(base, source, self._traced.swapped(self._name, base, source)))
         return offers
@@ -77,12 +83,14 @@ class Pairing:
 
     def _is_enough(self, news: Callable[[_Offer], AnswerSet]) -> bool:
         bases = {split: [at.base for at in own if news(at)] for split, own in self._offers.items()}
-        return all(bases.values()) and len(set(self._design.groups[bases[TEST]])) > 1
+        return all(bases.values()) and len(set(self._design.groups[bases[TEST]])) >= FEWEST_UNITS
 
     @cached_property
     def obstacle(self) -> str:
-        """Where the expected answer is always the source's, copying the output would pass."""
-        if self._is_enough(self._beyond_source):
+        """Where the expected answer is always the source's, copying the output would pass. So it
+        would where the variable is the answer under another name."""
+        is_answer = are_one(self._answers, self._design.labels)
+        if not is_answer and self._is_enough(self._beyond_source):
             return ""
         if self._is_enough(self._changed):
             return ONLY_OUTPUT
@@ -141,31 +149,39 @@ class Pairing:
             source=np.array([at.source for at in chosen], int),
             wrong_source=np.array([self._wrong_source(at, of_base[at.base]) for at in chosen], int),
             expected=[self._news(at) or at.answer for at in chosen],
+            is_tied=self._is_tied[base],
             changed=changed,
             kept=~changed,
             units=self._design.groups[base],
         )
 
-    def _exceptions(self, answers: Codes) -> Rows:
+    def _exceptions(self) -> Rows:
         """The rows whose answer usually goes with another value. A correlate of what the model
         uses works on all the other rows."""
+        answers = self._answers
         if lookup_accuracy(answers, self._design) is None:
             return np.array([], int)
         shares = pd.crosstab(self._classes, answers, normalize="index")
         is_unusual = (shares < _UNUSUAL * shares.max()).to_numpy()
         is_exception = is_unusual[shares.index.get_indexer(self._classes), answers]
-        return np.flatnonzero(is_exception & (self._design.splits != FIT))
+        return np.flatnonzero(is_exception)
 
-    def sets(self, answers: Codes) -> dict[str, RowPairs]:
-        """For each split, and for any exceptions. `answers` number the rows' own."""
+    def sets(self) -> dict[str, RowPairs]:
+        """For each split, and for any exceptions."""
         if self.obstacle not in ("", ONLY_OUTPUT):
             return {}
         sets = {}
         for split, offers in self._offers.items():
             count = max(_PAIRS[split], len({at.base for at in offers}))
             sets[SPLIT_NAMES[split]] = self._pairs(offers, count, self._staying(offers))
-        exceptions = self._pairs(self._offer(self._exceptions(answers)), _SPECIAL_PAIRS)
-        return sets | ({EXCEPTIONS: exceptions} if len(exceptions.base) else {})
+        unusual = self._exceptions()
+        usual = np.setdiff1d(self._design.all_rows, unusual)
+        for name, sides in zip(EXCEPTIONS, [(unusual, usual), (usual, unusual)], strict=True):
+            if len((pairs := self._pairs(self._offer(*sides), _SPECIAL_PAIRS)).base):
+                # The few exceptions are what is sampled, on either side.
+                rows = np.where(np.isin(pairs.base, unusual), pairs.base, pairs.source)
+                sets[name] = replace(pairs, units=self._design.groups[rows])
+        return sets
 
     def disputed(self, rivals: Mapping[str, Traced]) -> dict[str, RowPairs]:
         """For each rival, the test pairs whose expected answer it does not give, whichever of its

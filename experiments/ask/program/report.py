@@ -9,7 +9,7 @@ from experiments.ask.program import figures
 from experiments.ask.program.figures import best_first, site_of
 from experiments.ask.program.verdicts import KEYS, judge_programs
 from experiments.console import with_interval
-from experiments.method.interchange.verdicts import COMPETENT, CONTROLS, FOLLOWING
+from experiments.method.interchange.verdicts import CONTROLS, FOLLOWING
 from experiments.method.verdicts import ONLY_OUTPUT
 from experiments.report.cells import every_check, without_empty_columns
 from experiments.report.page import NamedFigure, Opening, Section, Tables
@@ -21,7 +21,7 @@ from experiments.run_folder.files import where
 _GRAPH = (
     "The program, from the table's columns to its answer. Each variable is marked with its verdict "
     "at each position, and with the share of swaps there that gave the expected answer. It is blue "
-    "if the model follows it somewhere, red if not, and orange if that is open."
+    "if the model follows it somewhere, orange if not, and purple if that is open."
 )
 _RULE = (
     "The column verdict says whether a probe reads the variable, and interchange whether the model "
@@ -29,9 +29,10 @@ _RULE = (
     "shift by the values' means, a swap of their subspace, and a swap of a learned subspace. The "
     "model follows in part if, before the last block, the chosen swap and the best one fitted from "
     "the values both cover half the way from the best control to full agreement, and keep most of "
-    "the answers that should stay. The latter must also work on rows whose value is unusual for "
-    "their answer. The subspace acts as the variable if both shares reach 90% and the variable can "
-    "be read from it. The model follows the program if it also gives 90% of its answers unedited."
+    "the answers that should stay. The variable must be readable from the subspace, and swaps must "
+    "also work for rows whose value is unusual for their answer. The subspace acts as the variable "
+    "if accuracy and kept reach 90%. The model follows the program if it also gives 90% of the "
+    "program's answers unedited, and follows each of its other variables somewhere."
 )
 _METHOD = (
     "Each variable's groups are dealt into three splits, which fit the subspaces, choose among "
@@ -40,8 +41,7 @@ _METHOD = (
     "Sources are chosen so that it differs from the text's own answer and from the source's, since "
     "otherwise copying the output would pass. The model's answer is the likeliest of those that "
     "the program can give. A subspace is fitted apart from any other variable or column that "
-    "predicts the variable. Where the table never tells two such things apart, the verdict is about "
-    "that split of the texts, under any name."
+    "predicts the variable."
 )
 
 
@@ -71,7 +71,17 @@ def _chosen(swaps: pd.DataFrame) -> pd.DataFrame:
 
 
 def _with_agreement(rows: pd.DataFrame) -> pd.DataFrame:
-    shown = ["program", "rival", "test", "variable", "position", "groups", "agreement", "n"]
+    shown = [
+        "program",
+        "rival",
+        "test",
+        "variable",
+        "position",
+        "groups",
+        "agreement",
+        "n",
+        "can_do_task",
+    ]
     return without_empty_columns(
         rows.assign(agreement=with_interval(rows, "agreement")).filter(shown)
     )
@@ -83,8 +93,8 @@ _EVIDENCE = (
         ["rivals"],
         "Rival programs",
         "Each row scores the model only where the program and its rival expect different answers: "
-        "on the table's own rows, or after a swap that no variable of the rival explains. A program "
-        "wins if its interval lies above one half, and its rival's below.",
+        "on the table's own rows, or after a swap that no variable of the rival explains. A "
+        "program wins if its interval lies above one half, and its rival's below.",
         _with_agreement,
     ),
     View(
@@ -112,15 +122,16 @@ _EVIDENCE = (
     View(
         ["behaviour"],
         "Can the model do the task?",
-        "How often its likeliest answer, among those that a program can give, is the program's.",
+        "How often its likeliest answer, among those that a program can give, is the program's. It "
+        "must be right more than half of the time when every answer weighs the same.",
         _with_agreement,
     ),
     every_check("interchange_checks", "site_checks"),
     View(
         ["interchange_pairs"],
         "The pairs",
-        "For each variable, the number of pairs that should change the answer in each set, and what "
-        "its subspace is fitted apart from.",
+        "For each variable, the number of pairs that should change the answer in each set, and "
+        "what its subspace is fitted apart from.",
         lambda pairs: without_empty_columns(pairs.drop(columns="model").convert_dtypes()),
         folded=True,
     ),
@@ -166,23 +177,32 @@ def _on_variable(tables: Tables, verdict: pd.Series) -> str:
     )
     return (
         f"{sentence} A swap in {site_of(verdict)} gives the expected answer in "
-        f"{best['accuracy']:.0%} of {best['n']} pairs and the source's own in {best['source']:.0%}, "
-        f"where the best control gives the expected one in {control:.0%}.{kept}"
+        f"{best['accuracy']:.0%} of {best['n']} pairs and the source's own in "
+        f"{best['source']:.0%}, where the best control gives the expected one in {control:.0%}.{kept}"
     )
 
 
 def _on_program(tables: Tables, model: str, behaviour: pd.Series) -> Iterator[str]:
     program, agreement = behaviour["program"], behaviour["agreement"]
     task = (
-        f'gives the answer of "{program}" for {agreement:.0%} of {counted(behaviour["n"], "text")}, '
+        f'gives the answer of "{program}" for {agreement:.0%} of '
+        f"{counted(behaviour['n'], 'text')}, "
         f"when it chooses among {counted(behaviour['options'], 'answer')}."
     )
-    if agreement < COMPETENT:
-        yield f"{model} cannot do the task, so nothing is swapped. It {task}"
+    if not behaviour["can_do_task"]:
+        yield f"{model} cannot do the task of this program, so nothing is swapped. It {task}"
         return
     best = best_first(where(tables["verdicts"], program=program)).drop_duplicates("variable")
     yield _headline(model, program, best.sort_index())
     yield from (_on_variable(tables, row) for _, row in best.sort_index().iterrows())
+    pairs = where(tables["interchange_pairs"], program=program).merge(
+        best[KEYS[1:2]][best["interchange"].isin(FOLLOWING)]
+    )
+    for variable, twins in pairs[["variable", "same_as"]][pairs["same_as"] != ""].to_numpy():
+        yield (
+            f"The table never varies {variable} apart from the column {twins}, so the verdict is "
+            "about that split of the texts, under any name."
+        )
     yield f"Unedited, it {task}"
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+import pandas as pd
 
 from experiments.report.wording import listed
 from experiments.tables.columns import Row
@@ -108,6 +109,7 @@ class Traced:
         self.program, self.rows = program, rows
         self.runs = [program.run(row) for row in rows]
         self.answers = [run.answer for run in self.runs]
+        self.answer_codes = pd.factorize(pd.Series(self.answers))[0]
         self._require_variables()
         self.labels = {
             name: [str(run.named.values[name]) for run in self.runs]

@@ -15,6 +15,7 @@ from experiments.ask.program.behaviour import measure_agreement
 from experiments.ask.program.derived import JOINED
 from experiments.ask.program.hypothesis import Hypothesis, Step
 from experiments.ask.program.options import Options
+from experiments.ask.program.running import shown
 from experiments.ask.program.swaps import Swaps
 from experiments.ask.question import Question
 from experiments.ask.reading import read_positions, require_like_tokens
@@ -24,7 +25,6 @@ from experiments.console import note, progress
 from experiments.language_models.joining import Answered, ensure_joining
 from experiments.language_models.source import Fed, Source
 from experiments.method.findings import Findings
-from experiments.method.interchange.verdicts import COMPETENT
 from experiments.method.model import BySite, Model
 from experiments.run_folder.files import digest
 from experiments.run_folder.folder import RunFolder, Stage, unique_slug
@@ -95,9 +95,9 @@ class ProgramStudy:
 
     def measure(self, behaviour: pd.DataFrame, position: str, part: str) -> Findings:
         """The swaps and the probes of every variable."""
-        accuracies = behaviour.set_index("program")["agreement"]
+        is_able = behaviour.set_index("program")["can_do_task"]
         steps, sites = self.hypothesis.steps, self.question.sites[part]
-        able = [at for at in steps if at.sets and accuracies[at.labels["program"]] >= COMPETENT]
+        able = [at for at in steps if at.sets and is_able[at.labels["program"]]]
         findings = self._swap(able, position, part) if able and position != MEAN else Findings()
         both = [self._read(trained=trained)[position] for trained in (True, False)]
         trained, untrained = ({site: x[site] for site in sites} for x in both)
@@ -139,7 +139,7 @@ class ProgramStages:
         """A program counts by what it does. Its text has a stage apart, so that a new comment in
         it costs no work."""
         study, source, tables = self._study, self._source, self._study.hypothesis.tables()
-        programs = tables.pop("programs")
+        programs, traces = tables.pop("programs"), study.hypothesis.programs.values()
         listing = self._stage(
             name="programs",
             title="listing of the programs",
@@ -154,6 +154,7 @@ class ProgramStages:
             inputs={
                 "model": source.version,
                 "table": digest([table.to_dict("list") for table in tables.values()]),
+                "programs": digest([(at.labels, list(map(shown, at.answers))) for at in traces]),
                 "tokens": digest(study.question.prompts, study.options.identity),
             },
             tables=list(tables),
@@ -168,7 +169,7 @@ class ProgramStages:
             tables=["behaviour", "model_answers", "parts/behaviour-rivals"],
         )
         self._ensure(stage, lambda: _share(stage.name, self._study.behaviour()))
-        if self._run.table("behaviour")["agreement"].max() < COMPETENT:
+        if not self._run.table("behaviour")["can_do_task"].any():
             note(f"{self._source.name} cannot do the task, so nothing is swapped.")
 
     def _ensure_steps(self, position: str, part: str) -> None:

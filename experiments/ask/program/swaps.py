@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
+from operator import attrgetter
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from experiments.ask.method.choices import Choices
 from experiments.ask.method.probes import fit_sites
@@ -15,7 +16,7 @@ from experiments.ask.method.targets import Candidate, Place, Target
 from experiments.ask.method.together import leading_sets
 from experiments.ask.program.hypothesis import Step
 from experiments.ask.program.options import Options
-from experiments.ask.program.pairs import EXCEPTIONS, RowPairs
+from experiments.ask.program.pairs import RowPairs
 from experiments.method.checks import FEWEST_UNITS, Evidence, Measure
 from experiments.method.controls import RANDOM_DRAWS, random_bases
 from experiments.method.findings import Findings
@@ -27,17 +28,17 @@ from experiments.method.interchange.tables import (
     Agreement,
     Swap,
     SwapTable,
-    halfway,
     share_of,
 )
-from experiments.method.interchange.verdicts import WRONG_SOURCE
+from experiments.method.interchange.verdicts import EXCEPTIONS, WRONG_SOURCE
 from experiments.method.intervene import Key, intervene
 from experiments.method.together import SHARE_FOR_A_SPAN, site_list, smallest_set, spans
-from stats.edits import Intervention, Site
+from stats.edits import CLEAN, Intervention, Site
 
 SHARES = ("unchanged", "source", "other")
 _EXPECTED = len(SHARES)  # the number of that outcome
 _PAIRS_A_STEP = 16
+_OF_THE_USUAL = 0.75
 _STRONG = 0.9  # on validation pairs. Below it, a span of layers is tried too.
 
 Subspaces = Mapping[Site, LabelSubspace]
@@ -190,11 +191,10 @@ class Swaps:
     def _controls(self, place: Place, best: Swap) -> dict[Swap, list[Intervention]]:
         subspaces, pairs = self._candidates[best], self._sets["test"]
         randoms = [self._edit(place, subspaces, "random", pairs)]
-        if best.condition != "shift":
+        if best.condition != "shift" and all(len(at.basis) for at in subspaces.values()):
+            seed = self._design.seed
             draws = [
-                random_bases(
-                    len(at.basis), at.basis.shape[1], RANDOM_DRAWS, [self._design.seed, site.layer]
-                )
+                random_bases(len(at.basis), at.basis.shape[1], RANDOM_DRAWS, [seed, site.layer])
                 for site, at in subspaces.items()
             ]
             randoms = [
@@ -225,26 +225,46 @@ class Swaps:
         edit = self._edit(place, self._candidates[swap], swap.condition, pairs)
         return self._outcomes(place, pairs, {swap: [edit]})[swap] == _EXPECTED
 
-    def _note_share(self, name: str, mark: str, found: Measure) -> None:
-        self._evidence |= {name: found, mark: halfway(replace(found, values=0 * found.values))}
+    def _note_share(self, name: str, found: Measure, wanted: float = 0.5) -> None:
+        assert found.sizes is not None
+        mark = replace(found, values=wanted * found.sizes / found.sizes.mean())
+        self._evidence |= {name: found, f"wanted_{name}": mark}
+
+    def _note_kept(self, name: str, swap: Swap, is_known: Bool[np.ndarray, " pair"]) -> None:
+        """Answers that go with the variable are the ones at risk, and the many others could hide
+        them. So the worse of the two kinds counts."""
+        test, correct = self._sets["test"], self._agreement[swap]["test"]
+        kept = test.kept & is_known
+        for offered in ([kept & test.is_tied, kept & ~test.is_tied], [kept]):
+            if enough := [at for at in offered if len(set(test.units[at])) >= FEWEST_UNITS]:
+                shares = [share_of(correct, test, marked) for marked in enough]
+                return self._note_share(name, min(shares, key=attrgetter("estimate")))
+
+    def _note_exceptions(self, place: Place, from_labels: Swap) -> None:
+        """A shift knows its source only by the label, so only a swap of the subspace can fail on
+        an unusual source. That is often the weaker edit, and is held against its usual share."""
+        swap, test = from_labels._replace(condition="means"), self._sets["test"]
+        usual = self._agreement[swap]["test"][:, test.changed].mean()
+        trials = [(from_labels, 0.5), (swap, _OF_THE_USUAL * usual)]
+        for name, (tested, wanted) in zip(EXCEPTIONS, trials, strict=True):
+            if pairs := self._sets.get(name):
+                found = share_of(self._works(place, tested, pairs), pairs, pairs.changed)
+                self._note_share(name, found, wanted)
 
     def _examine(self, place: Place, best: Swap, from_labels: Swap) -> None:
         """The evidence beyond the controls. A learned subspace can be found by illusion, so the one
         from the labels meets the exceptions and the rival programs."""
-        test, subspaces = self._sets["test"], self._candidates[best]
-        if len(set(test.units[test.kept])) >= FEWEST_UNITS:
-            for name, swap in (("kept", best), ("means_kept", from_labels)):
-                self._note_share(
-                    name, "half_kept", share_of(self._agreement[swap]["test"], test, test.kept)
-                )
-        if pairs := self._sets.get(EXCEPTIONS):
-            found = share_of(self._works(place, from_labels, pairs), pairs, pairs.changed)
-            self._note_share(EXCEPTIONS, "half_exceptions", found)
+        # An answer that was wrong before the swap is not its fault.
+        (unedited,) = self._outcomes(place, self._sets["test"], {None: [CLEAN]})[None]
+        self._note_kept("kept", best, unedited == _EXPECTED)
+        self._note_kept("means_kept", from_labels, unedited == _EXPECTED)
+        self._note_exceptions(place, from_labels)
         for rival, pairs in self._step.disputed.items():
             row = {"rival": rival, "test": SWAP, "groups": len(set(pairs.units))}
             (works,) = self._works(place, from_labels, pairs)
             self._rivals.append(row | agreement(works, pairs.units, self._design.seed))
         if best.rank:
+            subspaces = self._candidates[best]
             inside = np.hstack([place.x[site] @ at.basis.T for site, at in subspaces.items()])
             (lead,) = fit_sites({Site(best.layer): inside}, self._design).accuracies.values()
             mark = Measure(np.full(len(lead.values), (1 - self._design.chance) / 2))

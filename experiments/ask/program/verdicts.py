@@ -18,22 +18,25 @@ from experiments.method.interchange.rivals import (
     beats_all,
 )
 from experiments.method.interchange.verdicts import (
+    ACTS_AS,
     AGREES,
-    COMPETENT,
     FOLLOWING,
     NOT_FOLLOWING,
+    NOT_HELD,
     judge_swaps,
 )
+from experiments.method.interchange.verdicts import FOLLOWS as FOLLOWS_PROGRAM
 from experiments.method.verdicts import (
     DECODABLE,
     INCONCLUSIVE,
     NOT_TESTED,
+    ONLY_OUTPUT,
     READABLE,
     TRIVIAL,
     USED,
     Verdict,
 )
-from experiments.report.wording import quoted, spanned
+from experiments.report.wording import listed, quoted, spanned
 from experiments.run_folder.files import where
 
 Tables = Mapping[str, pd.DataFrame]
@@ -55,29 +58,51 @@ def _rows_of(tables: Tables, name: str, key: Mapping[str, str]) -> pd.DataFrame:
     return where(tables[name], **key) if len(tables.get(name, ())) else pd.DataFrame()
 
 
-def _beside_the_probe(swapped: Verdict, probed: Mapping[str, Any]) -> Verdict:
-    """A swap of a token, or of what no probe reads, may carry anything."""
-    if swapped.word not in FOLLOWING or probed["verdict"] in READABLE:
+def _if_it_is_read(swapped: Verdict, probed: Mapping[str, Any], checks: pd.DataFrame) -> Verdict:
+    """A swap of a token, or of what no probe reads, may carry anything. And a shift works for any
+    mixture of a true variable and noise."""
+    if swapped.word not in FOLLOWING:
         return swapped
-    word = TRIVIAL if probed["verdict"] == TRIVIAL else INCONCLUSIVE
-    why = probed["reason"] or "no probe reads the variable"
-    return Verdict(word, probed["cause"], f"a swap works, but {why}")
+    if probed["verdict"] not in READABLE:
+        word = TRIVIAL if probed["verdict"] == TRIVIAL else INCONCLUSIVE
+        why = probed["reason"] or "no probe reads the variable"
+        return Verdict(word, probed["cause"], f"a swap works, but {why}")
+    if len(unread := where(checks, measure="readable").query("margin <= 0")):
+        why = "a swap works, but the variable is poorly read from its subspace"
+        return NOT_HELD if unread["high"].item() < 0 else Verdict(INCONCLUSIVE, "unread", why)
+    return swapped
 
 
 def _row(tables: Tables, key: Mapping[str, str], probed: Mapping[str, Any]) -> dict[str, Any]:
     pairs = where(tables["interchange_pairs"], program=key["program"], variable=key["variable"])
-    agreement = where(tables["behaviour"], program=key["program"])["agreement"].item()
+    behaviour = where(tables["behaviour"], program=key["program"]).iloc[0]
     checks, swaps = (_rows_of(tables, name, key) for name in ("interchange_checks", "interchange"))
-    obstacle = pairs["note"].item()
-    if swaps.empty and not obstacle and agreement >= COMPETENT:
+    obstacle, is_able = pairs["note"].item(), behaviour["can_do_task"]
+    if swaps.empty and not obstacle and is_able:
         obstacle = "this position is only read"
-    swapped = judge_swaps(obstacle, agreement, checks, swaps, partial(_doubt, agreement))
-    word, cause, reason = _beside_the_probe(swapped, probed)
+    doubt = partial(_doubt, behaviour["agreement"])
+    swapped = judge_swaps(obstacle, checks, swaps, doubt, is_able=is_able)
+    word, cause, reason = _if_it_is_read(swapped, probed, checks)
     row = {**key, "layer": probed["layer"], "verdict": probed["verdict"], "note": probed["note"]}
     if word in FOLLOWING:
         row["verdict"] = USED
     row |= {"interchange": word, "interchange_reason": reason, "interchange_cause": cause}
     return row | (where(swaps, best=True)[_OF_BEST].iloc[0].to_dict() if len(swaps) else {})
+
+
+def _with_the_others(row: dict[str, Any], verdicts: pd.DataFrame) -> dict[str, Any]:
+    """The model does not follow a whole program if one of its swapped variables follows nowhere."""
+    own = where(verdicts, program=row["program"])
+    tested = own["variable"][~own["interchange"].isin([NOT_TESTED, ONLY_OUTPUT])]
+    failing = tested[~tested.isin(own["variable"][own["interchange"].isin(FOLLOWING)])]
+    if row["interchange"] != FOLLOWS_PROGRAM or failing.empty:
+        return row
+    why = f"{listed(failing)} is not shown to follow anywhere"
+    return row | {
+        "interchange": ACTS_AS,
+        "interchange_reason": why,
+        "interchange_cause": "not_the_program",
+    }
 
 
 def judge_steps(tables: Tables, details: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
@@ -96,7 +121,8 @@ def judge_steps(tables: Tables, details: Sequence[Mapping[str, Any]]) -> pd.Data
         _row(tables, dict(zip(KEYS, key, strict=True)), probed.get(key, unprobed))
         for key in ((*variable, *place) for variable, place in product(variables, places))
     ]
-    verdicts = pd.DataFrame(rows)
+    alone = pd.DataFrame(rows)
+    verdicts = pd.DataFrame([_with_the_others(row, alone) for row in rows])
     verdicts = verdicts.reindex(columns=verdicts.columns.union(_OF_BEST, sort=False))
     return verdicts.astype({"layer": "Int64"})
 
@@ -113,14 +139,15 @@ def _by_swaps(tables: Tables, swaps: pd.DataFrame, left: list[str]) -> Ruling | 
             sentence = (
                 f'The swaps favour "{name}" over {quoted(at for at in left if at != name)}: one of '
                 f"{best['variable']} at {best['position']} gives {best['agreement']:.0%} of the "
-                "answers that only this program expects, and no swap of a rival's is shown to."
+                "answers that only this program expects. At these positions, no swap of a rival's "
+                "is shown to do so."
             )
             return Ruling(FOLLOWS, [name], sentence)
     return None
 
 
 def _undecided(tables: Tables, tests: pd.DataFrame, left: list[str]) -> Ruling:
-    advice = tables["rows_to_add"].astype({"rival": str})
+    advice = tables["rows_to_add"]
     for program, rival, note in advice[["program", "rival", "note"]].itertuples(index=False):
         both = [program, rival]
         if {*both} <= {*left} and not (
@@ -138,12 +165,12 @@ def judge_programs(tables: Tables) -> Ruling:
     """The rows on which programs give different answers come first. Swaps decide among the rest."""
     behaviour = tables["behaviour"]
     names = behaviour["program"].tolist()
-    able = behaviour["program"][behaviour["agreement"] >= COMPETENT].tolist()
+    able = behaviour["program"][behaviour["can_do_task"]].tolist()
     if not able:
         return Ruling(NOT_TESTED, names, "The model cannot do the task, so it follows no program.")
     columns = [*KEYS, "rival", "test", "agreement", "low", "high"]
     tests = tables.get("rivals", pd.DataFrame()).reindex(columns=columns)
-    tests = tests.astype(dict.fromkeys([*KEYS, "rival"], str))
+    tests = tests.astype(dict.fromkeys(KEYS, str))  # the rows themselves have no position
     rows = where(tests, test=ROWS)
     left = [name for name in able if not any(beats(rows, other, name) for other in able)] or able
     if (

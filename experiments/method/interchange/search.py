@@ -13,6 +13,7 @@ from stats.subspace import Basis
 
 _HIGHEST_RANK = 128
 _RATE = 0.3  # Adam's step, as a share of the size of the basis's entries
+_RATE_FROM_A_START = 0.1  # larger steps would lose it
 
 
 def learn_subspaces(
@@ -37,8 +38,10 @@ def learn_subspaces(
         span = np.eye(width)
     ranks = ranks_up_to(max(1, min(width // 2, _HIGHEST_RANK, len(span))))
     batches = rng.integers(len(base), size=(steps, pairs_a_step))
-    columns = rng.normal(size=(width, max(ranks))) / width**0.5 if start is None else start.T
-    rate, within = _RATE / width**0.5, span.T @ span
-    return model.search(
-        base, Search(site, source, len(base) * weights, columns, batches, rate, within), ranks
+    columns, rate = rng.normal(size=(width, max(ranks))) / width**0.5, _RATE
+    if start is not None:
+        columns, rate = start.T, _RATE_FROM_A_START
+    search = Search(
+        site, source, len(base) * weights, columns, batches, rate / width**0.5, span.T @ span
     )
+    return model.search(base, search, ranks)

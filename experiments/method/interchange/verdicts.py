@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator
 
+import numpy as np
 import pandas as pd
 
-from experiments.method.checks import Check, Evidence, check_table
+from experiments.method.checks import FEWEST_UNITS, Check, Evidence, check_table
 from experiments.method.verdicts import (
     CANNOT_DO_TASK,
     CONFOUNDED,
@@ -36,9 +37,10 @@ CONTROLS = ("random", "untrained", "wrong_source")
 _HALFWAY = Check("covers half the way from the best control", "best", "halfway", 0)
 _FROM_LABELS = Check("so does the subspace fitted from the labels", "means", "halfway", 0)
 _READABLE = Check("the variable can be read from the subspace", "readable", "halfway_readable", 0)
-_KEEPS = Check("keeps most answers that should stay", "kept", "half_kept", 0)
-_LABELS_KEEP = Check("so does the one fitted from the labels", "means_kept", "half_kept", 0)
-_EXCEPTIONS = Check("works on most of the exceptions", "exceptions", "half_exceptions", 0)
+_KEEPS = Check("keeps most answers that should stay", "kept", "wanted_kept", 0)
+_LABELS_KEEP = Check("so does the one fitted from the labels", "means_kept", "wanted_means_kept", 0)
+EXCEPTIONS = {"exceptions": "into", "exceptional_sources": "from"}
+"""The measures of swaps into and from the rows whose value is unusual for their answer."""
 _CHECKS = (
     Check("beats random subspaces", "best", "random"),
     Check("beats the search on an untrained model", "best", "untrained"),
@@ -48,12 +50,12 @@ _CHECKS = (
     _READABLE,
     _KEEPS,
     _LABELS_KEEP,
-    _EXCEPTIONS,
+    *(Check(f"works {way} exceptions", at, f"wanted_{at}", 0) for at, way in EXCEPTIONS.items()),
 )
 _ONLY_LEARNED = Verdict(
     INCONCLUSIVE, "only_learned", "only a learned subspace works, and one can be found by illusion"
 )
-_ON_EXCEPTIONS = "on the rows whose value is unusual for their answer"
+NOT_HELD = Verdict(NOT_FOLLOWING, "not_held", "the subspace that works does not hold the variable")
 
 Doubt = Callable[[pd.Series], str | None]
 """From the chosen swap's scores to why the model may still not follow the whole program."""
@@ -61,9 +63,11 @@ Doubt = Callable[[pd.Series], str | None]
 
 def run_checks(evidence: Evidence, seed: int) -> pd.DataFrame:
     """Those that a study has the evidence for. Exceptions are few by their nature, and a correlate
-    fails on nearly all of them, so there the estimate decides."""
+    fails on nearly all of them, so there the estimate is enough to pass."""
     checks = check_table(_CHECKS, evidence, seed)
-    is_estimate = checks["measure"] == _EXCEPTIONS.measure
+    is_estimate = checks["measure"].isin(EXCEPTIONS)
+    are_few = checks["measure"].map(lambda name: len(evidence[name].values) < FEWEST_UNITS)
+    checks.loc[is_estimate & are_few, ["low", "high"]] = np.nan
     return checks.assign(passed=checks["passed"] | (is_estimate & (checks["margin"] > 0)))
 
 
@@ -90,18 +94,20 @@ def _objections(checks: pd.DataFrame) -> Iterator[Verdict | None]:
     ) or judge(
         _rows(checks, _FROM_LABELS),
         _ONLY_LEARNED,
-        Verdict(NOT_FOLLOWING, "not_held", "the subspace that works does not hold the variable"),
+        NOT_HELD,
         refuting=_rows(checks, _READABLE),
     )
-    if len(exceptions := _rows(checks, _EXCEPTIONS)):
-        found = f"it works in {exceptions['value'].item():.0%} of swaps {_ON_EXCEPTIONS}"
-        yield judge(
-            exceptions,
-            Verdict(CONFOUNDED, "confounded", f"{found}: add such rows"),
-            Verdict(NOT_FOLLOWING, "correlate", f"{found}, as a mere correlate would"),
-        )
+    for measure, way in EXCEPTIONS.items():
+        if len(exceptions := where(checks, measure=measure)):
+            share = exceptions["value"].item()
+            found = f"{share:.0%} of swaps work {way} rows whose value is unusual for their answer"
+            yield judge(
+                exceptions,
+                Verdict(CONFOUNDED, "confounded", f"{found}: add such rows"),
+                Verdict(NOT_FOLLOWING, "correlate", f"{found}, as with a mere correlate"),
+            )
     if len(kept := _rows(checks, _KEEPS)):
-        found = f"it keeps {kept['value'].item():.0%} of the answers that should stay"
+        found = f"it keeps {kept['value'].item():.0%} of one kind of answer that should stay"
         yield judge(
             kept,
             Verdict(INCONCLUSIVE, "too_few", f"{found}, and more pairs would tell if that is most"),
@@ -134,15 +140,14 @@ def _probe_swap_works(swaps: pd.DataFrame) -> bool:
 
 
 def judge_swaps(
-    obstacle: str, accuracy: float, checks: pd.DataFrame, swaps: pd.DataFrame, doubt: Doubt
+    obstacle: str, checks: pd.DataFrame, swaps: pd.DataFrame, doubt: Doubt, *, is_able: bool
 ) -> Verdict:
-    """`obstacle` is what stood in the way of drawing pairs, if anything. `accuracy` is the unedited
-    model's."""
+    """`obstacle` is what stood in the way of drawing pairs, if anything."""
     if obstacle == ONLY_OUTPUT:
         return Verdict(ONLY_OUTPUT, "only_output", "a swap says nothing of the steps before it")
     if obstacle:
         return Verdict(NOT_TESTED, "no_pairs", obstacle)
-    if accuracy < COMPETENT:
+    if not is_able:
         return Verdict(NOT_TESTED, UNABLE.cause, CANNOT_DO_TASK)
     earlier, last = where(checks, read_out=False), where(checks, read_out=True)
     if earlier.empty:

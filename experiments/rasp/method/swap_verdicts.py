@@ -69,7 +69,7 @@ def interchange_verdicts(tables: Mapping[str, pd.DataFrame], exact_match: float)
     notes, rows = pairs["note"].astype(object).fillna(""), []
     for name, note in zip(pairs["variable"], notes, strict=True):
         found = where(checks, variable=name), where(swaps, variable=name)
-        verdict = judge_swaps(note, exact_match, *found, doubt)
+        verdict = judge_swaps(note, *found, doubt, is_able=exact_match >= COMPETENT)
         word, cause, reason = _with_span(verdict, where(spans, variable=name))
         rows.append((name, word, reason, cause))
     columns = ["variable", "interchange", "interchange_reason", "interchange_cause"]

@@ -25,6 +25,7 @@ from experiments.tools.calibrate.sentences import BEINGS, PLACES, THINGS
 from experiments.tools.calibrate.tables import MODEL
 from experiments.tools.calibrate.trial import Trial
 from llm_bridge.loading.prompts import PLAIN
+from llm_bridge.model import HookedModel
 from stats.naming import named
 
 Cells = Mapping[str, str]
@@ -89,6 +90,17 @@ def by_animacy_and_exceptions(row: Cells) -> str:
     return _VERBS[row["tense"]][named("animacy", int(row["animate"])) ^ is_exception]
 
 
+def by_animacy_overridden(row: Cells) -> str:
+    """So are these, and no swap changes an exception's."""
+    animacy = named("animacy", int(row["animate"]))
+    return _VERBS[row["tense"]][animacy if row["animate"] == row["plural"] else int(row["plural"])]
+
+
+def by_a_conjunction(row: Cells) -> str:
+    plural, animate = int(row["plural"]), int(row["animate"])
+    return _VERBS[row["tense"]][named("beings", plural & animate) | (plural & (1 - animate))]
+
+
 class Case(NamedTuple):
     program: Function
     follows: bool
@@ -106,12 +118,25 @@ CASES = {
     "a correlate at 0.9": Case(by_animacy, False, _AT_90),
     "a correlate at 0.7, with exceptions": Case(by_animacy_and_exceptions, False, _AT_70),
     "a correlate at 0.9, with exceptions": Case(by_animacy_and_exceptions, False, _AT_90),
+    "a correlate at 0.9, overridden": Case(by_animacy_overridden, False, _AT_90),
+    "a false conjunction": Case(by_a_conjunction, False),
     "the token itself": Case(by_number, False, partial(sentences, one_noun=True)),
     "a true intermediate": Case(by_number, True),
     "beside a correlate": Case(by_number, True, _AT_80),
     "a rival with the same answers": Case(by_number, True, _AT_80, by_animacy_and_exceptions),
     "a rival with other answers": Case(by_number, True, _AT_80, by_animacy),
 }
+
+
+class _BothModels(ModelSource):
+    """They are tiny, so neither has to make room for the other."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__(MODEL, Loading(device="cpu"), seed)
+        self._control = ModelSource(MODEL, Loading(device="cpu"), seed)
+
+    def untrained(self) -> HookedModel:
+        return self._control.untrained()
 
 
 def tables_of(
@@ -127,7 +152,7 @@ def tables_of(
 
 
 def trials(seed: int, cases: Mapping[str, Case] | None = None) -> Iterator[Trial]:
-    source = ModelSource(MODEL, Loading(device="cpu"), seed)
+    source = _BothModels(seed)
     for name, case in (cases or CASES).items():
         programs = {"own": case.program} | ({"rival": case.rival} if case.rival else {})
         if seed % 2:  # the first must not win by its place
