@@ -24,6 +24,7 @@ from tests.manual import DOCS, PAGES, ROOT, SCALE, TUTORIAL, blocks, commands
 from tests.tiny_models import save_adapter, save_tiny, tiny_encoder, tiny_tokenizer
 
 _COMMIT = "0" * 40
+PROGRAMS = DOCS / "programs.md"
 OWN_MODEL, OWN_SCRIPT = DOCS / "own-model.md", ("python", "docs/examples/own_model.py")
 _DEMO = re.findall(r"^\t\$\(BIN\)/(subspan .*)$", (ROOT / "Makefile").read_text(), re.M)
 # These lead up to this very test.
@@ -157,6 +158,10 @@ def test_the_script_trains_a_model_that_uses_its_variable(tmp_path, without_figu
     assert result.answer[0] in OWN_MODEL.read_text("utf-8")
 
 
+def test_the_program_that_is_shown_is_the_examples():
+    assert blocks(PROGRAMS, "py")[0] in (DOCS / "examples" / "hop.py").read_text("utf-8")
+
+
 def test_the_notebook_runs(in_workspace):
     cells = json.loads((DOCS / "examples" / "ask.ipynb").read_text(encoding="utf-8"))["cells"]
     program = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
@@ -177,7 +182,7 @@ def test_no_command_or_example_escapes_these_tests():
         for kind in re.findall(r"^```(\w+)", page.read_text("utf-8"), re.M)
     }
     others = {fence for fence in fences if fence[1] not in ("sh", "python", "text")}
-    assert others == {(TUTORIAL, "py"), (OWN_MODEL, "py"), (SCALE, "toml")}
+    assert others == {(TUTORIAL, "py"), (OWN_MODEL, "py"), (PROGRAMS, "py"), (SCALE, "toml")}
 
 
 def test_every_link_to_a_file_leads_somewhere():

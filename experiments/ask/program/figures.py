@@ -16,11 +16,9 @@ from experiments.method.verdicts import NOT_TESTED
 from experiments.report.page import Tables
 from experiments.report.plotting import (
     BLUE,
-    GREEN,
     GREY,
     PURPLE,
     SHARE,
-    SKY,
     VERMILION,
     curves,
     facets,
@@ -36,9 +34,6 @@ _SWAPS = {
     "means": line("variable's subspace", BLUE, "."),
     "shift": line("shift by the values' means", VERMILION, "o"),
     "learned": line("learned subspace", PURPLE, "D", ""),
-    "untrained": line("untrained model", GREY, "x", ""),
-    "random": line("random change", GREEN, "+", ""),
-    "wrong_source": line("wrong source", SKY, "v", ""),
 }
 _PROBES = {
     "probe": line("probe", BLUE, "o"),
@@ -143,8 +138,7 @@ def _by_layer(rows: pd.DataFrame) -> tuple[Figure, list[tuple[Axes, pd.DataFrame
 
 
 def swaps_by_layer(swaps: pd.DataFrame) -> Figure:
-    conditions = swaps["condition"].str.replace(r".*_wrong", "wrong", regex=True)
-    figure, panels = _by_layer(swaps.assign(condition=conditions))
+    figure, panels = _by_layer(swaps)
     for axes, rows in panels:
         curves(axes, rows, "layer", "condition", _SWAPS, "accuracy")
     figure.axes[0].set(ylabel="Share of expected answers", ylim=SHARE)

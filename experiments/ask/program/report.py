@@ -109,7 +109,7 @@ _EVIDENCE = (
         ["single_layers"],
         "Swaps by layer",
         "Where the variable's subspace matches the whole vector, it carries all that the site "
-        "passes on. The learned subspace and the controls are run only at the chosen layer.",
+        "passes on. The subspace is learned only in the layer that did best on validation pairs.",
         figure=figures.swaps_by_layer,
     ),
     View(
@@ -151,7 +151,7 @@ def _headline(model: str, program: str, best: pd.DataFrame) -> str:
         return f'{model} is not shown to follow any variable of "{program}".'
     rest = best["variable"].drop(followed.index)
     but = f", but that is not shown for {listed(rest, 'or')}" if len(rest) else ""
-    return f'{model} responds to a swap of {listed(followed)} as "{program}" does{but}.'
+    return f'{model} responds to most swaps of {listed(followed)} as "{program}" does{but}.'
 
 
 def _on_variable(tables: Tables, verdict: pd.Series) -> str:
@@ -178,7 +178,8 @@ def _on_variable(tables: Tables, verdict: pd.Series) -> str:
     return (
         f"{sentence} A swap in {site_of(verdict)} gives the expected answer in "
         f"{best['accuracy']:.0%} of {best['n']} pairs and the source's own in "
-        f"{best['source']:.0%}, where the best control gives the expected one in {control:.0%}.{kept}"
+        f"{best['source']:.0%}, where the best control gives the expected one in "
+        f"{control:.0%}.{kept}"
     )
 
 

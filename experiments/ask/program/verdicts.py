@@ -44,7 +44,8 @@ Tables = Mapping[str, pd.DataFrame]
 KEYS = ["program", "variable", "position", "part"]
 COLUMN, VARIABLE, ANSWER = "column", "variable", "answer"  # the kinds of node in a graph
 ROWS = "the rows themselves"
-_READ = Verdict(DECODABLE, "decodable")
+_READ = Verdict(DECODABLE, "not_shown")
+_UNPROBED = {"layer": None, "verdict": NOT_TESTED, "note": "", "cause": "untested"}
 _OF_BEST = ["layer", "sites", "condition", "accuracy", "kept"]
 
 
@@ -83,9 +84,9 @@ def _row(tables: Tables, key: Mapping[str, str], probed: Mapping[str, Any]) -> d
     doubt = partial(_doubt, behaviour["agreement"])
     swapped = judge_swaps(obstacle, checks, swaps, doubt, is_able=is_able)
     word, cause, reason = _if_it_is_read(swapped, probed, checks)
-    row = {**key, "layer": probed["layer"], "verdict": probed["verdict"], "note": probed["note"]}
+    row = {**key, **{name: probed[name] for name in _UNPROBED}}
     if word in FOLLOWING:
-        row["verdict"] = USED
+        row |= {"verdict": USED, "cause": "used"}
     row |= {"interchange": word, "interchange_reason": reason, "interchange_cause": cause}
     return row | (where(swaps, best=True)[_OF_BEST].iloc[0].to_dict() if len(swaps) else {})
 
@@ -116,9 +117,8 @@ def judge_steps(tables: Tables, details: Sequence[Mapping[str, Any]]) -> pd.Data
     probed = probes.set_index(KEYS).to_dict("index")
     variables = tables["interchange_pairs"][KEYS[:2]].itertuples(index=False)
     places = probes[KEYS[2:]].drop_duplicates().itertuples(index=False)
-    unprobed = {"layer": None, "verdict": NOT_TESTED, "note": ""}
     rows = [
-        _row(tables, dict(zip(KEYS, key, strict=True)), probed.get(key, unprobed))
+        _row(tables, dict(zip(KEYS, key, strict=True)), probed.get(key, _UNPROBED))
         for key in ((*variable, *place) for variable, place in product(variables, places))
     ]
     alone = pd.DataFrame(rows)

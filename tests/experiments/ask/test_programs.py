@@ -175,7 +175,7 @@ def test_the_report_opens_with_the_graph_and_opens_without_a_framework(attribute
     }
     assert attributes.figure.name == "program.png"
     assert attributes.figure.is_file()
-    assert "swap of country and gender" in attributes.answer[0]
+    assert "swaps of country and gender" in attributes.answer[0]
     code = f"import subspan, sys; print(subspan.load({str(attributes.path)!r}).answer)"
     code += "; assert not {'jax', 'torch'} & set(sys.modules)"
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True)
