@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,11 @@ from experiments.api.result import Result, result_of
 from experiments.ask.derived import ensure_report
 from experiments.ask.footprint import bytes_needed
 from experiments.ask.program import derived as program_tables
-from experiments.ask.program import report as program_report
 from experiments.ask.program.hypothesis import Hypothesis
+from experiments.ask.program.report import sections as program_report
 from experiments.ask.program.running import ProgramSource, load_programs
-from experiments.ask.program.stages import ProgramStages, ProgramStudy
+from experiments.ask.program.stages import ProgramStages
+from experiments.ask.program.study import ProgramStudy
 from experiments.ask.question import Question, StudyTable, make_question, read_study_table
 from experiments.ask.report.sections import short_verdicts
 from experiments.ask.stages import AskStages
@@ -162,9 +163,8 @@ class _Request:
         question = self._question(hypothesis.answered)
         study = ProgramStudy(hypothesis, question, self.source)
         self.source.prove(study.fed())
-        folder = self._folder(
-            question, Path(given).stem if isinstance(given, str | PathLike) else programs[0].name
-        )
+        name = Path(given).stem if isinstance(given, str | PathLike) else programs[0].name
+        folder = self._folder(replace(question, choices=study.options.choices), name)
         _announce_steps(hypothesis)
         with self._running(folder, "program", question) as run:
             ProgramStages(run, study, self.source).run_all()

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from experiments.ask.program import report as program
+from experiments.ask.program.report import sections as program
 from experiments.ask.report import sections as table
 from experiments.console import Outcome
 from experiments.fars.report import sections as fars

@@ -8,8 +8,8 @@ from jaxtyping import Bool
 
 from experiments.ask.program.hypothesis import Hypothesis
 from experiments.ask.program.options import Options
+from experiments.ask.program.rivals import ROWS
 from experiments.ask.program.running import shown
-from experiments.ask.program.verdicts import ROWS
 from experiments.method.checks import FEWEST_UNITS
 from experiments.method.examples import Codes, Examples
 from experiments.method.findings import Findings

@@ -3,7 +3,7 @@
 from functools import partial
 from pathlib import Path
 
-from experiments.ask.program.report import PRESENTATION
+from experiments.ask.program.report.sections import PRESENTATION
 from experiments.ask.program.verdicts import judge_steps
 from experiments.method.findings import Findings
 from experiments.run_folder.folder import RunFolder

@@ -1,31 +1,22 @@
 """From a table and some programs to each variable's splits and pairs. No model is needed."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import combinations
 
 import numpy as np
-import pandas as pd
 
-from experiments.ask.program.graph import (
-    Edge,
-    columns_behind,
-    direct_edges,
-    downstream,
-    rows_to_add,
-)
+from experiments.ask.program.graph import columns_behind, direct_edges, downstream
 from experiments.ask.program.pairs import Pairing, RowPairs
 from experiments.ask.program.running import Program, Traced, shown
 from experiments.ask.question import StudyTable, study_table
 from experiments.method.correlates import Rival, decorrelated
-from experiments.method.examples import FIT, SPLIT_NAMES, VALIDATION, Codes
+from experiments.method.examples import FIT, VALIDATION, Codes
 from experiments.method.fit import LabelSubspace, fit_subspace
-from experiments.report.wording import listed
 from experiments.run_folder.files import USER_COLUMN
 from experiments.tables.columns import Columns
 from experiments.tables.kinds import Kind
 from experiments.tables.positions import quoted_ends
-from experiments.tables.rivals import are_one, fixes
+from experiments.tables.rivals import fixes
 from experiments.tables.rows import LabelledTexts
 from stats.checks import Matrix
 from stats.errors import InputError
@@ -46,8 +37,9 @@ class Step:
     obstacle: str
     sets: Mapping[str, RowPairs]
     """It has none if it cannot be swapped."""
+    competitors: Sequence[str]
     disputed: Mapping[str, RowPairs]
-    """By rival program."""
+    """By competitor, where there are enough."""
 
     @property
     def labels(self) -> dict[str, str]:
@@ -59,9 +51,8 @@ class Step:
         design = self.table.design
         x = decorrelated(x, design, (at.values for at in self.rivals))
         if is_final:
-            design = replace(
-                design, splits=np.where(design.splits == VALIDATION, FIT, design.splits)
-            )
+            splits = np.where(design.splits == VALIDATION, FIT, design.splits)
+            design = replace(design, splits=splits)
         return fit_subspace(x, design)
 
 
@@ -85,7 +76,7 @@ class Hypothesis:
     def __init__(
         self, columns: Columns, programs: Sequence[Program], positions: Sequence[str], seed: int
     ) -> None:
-        self.texts, self._positions, self._seed = columns.texts, positions, seed
+        self.texts = columns.texts
         quoted_ends(self.texts, positions)  # a mistake in them is no variable's
         self.programs = {at.name: Traced(at, columns.rows) for at in programs}
         self.edges = {name: direct_edges(traced) for name, traced in self.programs.items()}
@@ -96,9 +87,8 @@ class Hypothesis:
             for name in traced.labels:
                 later, kind = downstream(self.edges[program], name), _kind(traced, name)
                 try:
-                    table = study_table(
-                        self._labelled(traced, name, kind, later), positions, None, seed
-                    )
+                    texts = self._labelled(traced, name, kind, later)
+                    table = study_table(texts, positions, None, seed)
                 except InputError as error:
                     self.unstudied[program, name] = str(error).replace("--", "").rstrip(".")
                 else:
@@ -144,25 +134,7 @@ class Hypothesis:
         pairing = Pairing(traced, name, design, [at for at in traced.labels if at not in later])
         sets, competitors = pairing.sets(), self._competitors(traced, name, table)
         disputed = {} if pairing.obstacle else pairing.disputed(competitors)
-        return Step(traced, name, table, rivals, pairing.obstacle, sets, disputed)
-
-    def _twins(self, step: Step) -> Iterator[str]:
-        """The columns that split the rows as the variable does, though it does not read them."""
-        read = columns_behind(self.edges[step.labels["program"]], step.name)
-        for rival in step.table.rivals:
-            is_column = rival.name in step.traced.rows[0] and rival.name not in read
-            if is_column and are_one(rival.values, step.table.design.labels):
-                yield rival.name
-
-    def _advice(self, program: str, rival: str) -> str:
-        both = program, rival
-        for step in self.steps:
-            names = {step.labels["program"], *self._competitors(step.traced, step.name, step.table)}
-            if step.labels["program"] in both and names >= {*both}:
-                return rows_to_add(self.programs[program], self.programs[rival])
-        if self.programs[program].answers != self.programs[rival].answers:
-            return "add rows on which they give different answers"
-        return "their variables have nothing in common, so both may be right"
+        return Step(traced, name, table, rivals, pairing.obstacle, sets, [*competitors], disputed)
 
     @property
     def answered(self) -> StudyTable:
@@ -170,57 +142,3 @@ class Hypothesis:
         answers = list(map(shown, self.steps[0].traced.answers))
         texts = replace(self.texts, table=self.texts.table.assign(answer=answers))
         return replace(self.steps[0].table, texts=texts)
-
-    def _summary(self) -> Iterator[dict[str, object]]:
-        steps = {tuple(step.labels.values()): step for step in self.steps}
-        for program, traced in self.programs.items():
-            for name, values in traced.labels.items():
-                row = {"program": program, "variable": name, "values": len(set(values))}
-                if (step := steps.get((program, name))) is None:
-                    yield row | {"note": self.unstudied[program, name]}
-                    continue
-                counts = {part: pairs.changed.sum() for part, pairs in step.sets.items()}
-                apart = ", ".join(rival.name for rival in step.rivals)
-                yield (
-                    row
-                    | {
-                        "note": step.obstacle,
-                        "apart_from": apart,
-                        "same_as": listed(self._twins(step)),
-                    }
-                    | counts
-                )
-
-    def _values(self, step: Step) -> pd.DataFrame:
-        design, table = step.table.design, step.table.texts.table
-        columns = {"row": table.index, "label": table["label"], "unit_of_resampling": design.groups}
-        splits = [SPLIT_NAMES[split] for split in design.splits]
-        return pd.DataFrame(step.labels | columns | {"split": splits, "chance": design.chance})
-
-    def _pairs(self, step: Step) -> Iterator[pd.DataFrame]:
-        rows = self.texts.table.index
-        against = {f"against {rival}": pairs for rival, pairs in step.disputed.items()}
-        for part, pairs in {**step.sets, **against}.items():
-            columns = {"set": part, "row": rows[pairs.base], "source_row": rows[pairs.source]}
-            columns["wrong_source_row"] = rows[pairs.wrong_source]
-            expected = {"changed": pairs.changed, "answer": list(map(shown, pairs.expected))}
-            yield pd.DataFrame(step.labels | columns | expected)
-
-    def tables(self) -> dict[str, pd.DataFrame]:
-        """All that is known before the model runs."""
-        programs, steps = self.programs, self.steps
-        edges = [(program, *edge) for program, own in self.edges.items() for edge in own]
-        advice = [(*both, self._advice(*both)) for both in combinations(programs, 2)]
-        pairs = [table for step in steps for table in self._pairs(step)]
-        return {
-            "examples": self.answered.texts.table.assign(row=self.texts.table.index),
-            "programs": pd.DataFrame(
-                {"program": name, "text": at.program.source} for name, at in programs.items()
-            ),
-            "program_graph": pd.DataFrame(edges, columns=["program", *Edge._fields]),
-            "program_values": pd.concat(map(self._values, steps)),
-            "program_pairs": pd.concat(pairs) if pairs else pd.DataFrame(),
-            "interchange_pairs": pd.DataFrame(self._summary()),
-            "rows_to_add": pd.DataFrame(advice, columns=["program", "rival", "note"]),
-            "audit": pd.concat(step.table.audit.assign(**step.labels) for step in steps),
-        }

@@ -129,7 +129,8 @@ class Pairing:
     def _wrong_source(self, offer: _Offer, among: Sequence[_Offer]) -> int:
         """One for which the program expects something else, with a third value if any has one."""
         wrong = [at for at in among if at.answer.isdisjoint(self._news(offer))]
-        return next(iter([*filter(self._differs, wrong), *wrong]), (None, offer.base))[1]
+        wrong = list(filter(self._differs, wrong)) or wrong
+        return wrong[0].source if wrong else offer.base
 
     def _pairs(
         self, offers: Sequence[_Offer], count: int, staying: Sequence[_Offer] = ()
@@ -140,10 +141,8 @@ class Pairing:
         of_base: dict[int, list[_Offer]] = {}
         for offer in offers:
             of_base.setdefault(offer.base, []).append(offer)
-        base, changed = (
-            np.array([at.base for at in chosen], int),
-            np.arange(len(chosen)) < len(changing),
-        )
+        base = np.array([at.base for at in chosen], int)
+        changed = np.arange(len(chosen)) < len(changing)
         return RowPairs(
             base=base,
             source=np.array([at.source for at in chosen], int),

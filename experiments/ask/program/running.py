@@ -129,10 +129,10 @@ class Traced:
                         f"{place}: {name!r} is not named alike in row {first_row} and in row "
                         f"{row.name}. Name each variable in every row, before any branch."
                     )
-                if not _is_plain(value := named.values[name]):
+                if not (_is_plain(value := named.values[name]) and str(value).strip()):
                     raise InputError(
-                        f"{place}, in row {row.name}: {name!r} is {value!r:.80}. Name a string, a "
-                        "number or a tuple of them."
+                        f"{place}, in row {row.name}: {name!r} is {value!r:.80}. Name a number, a "
+                        "string that is not empty, or a tuple of them."
                     )
         if not first.values:
             raise InputError(

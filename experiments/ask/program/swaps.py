@@ -23,13 +23,7 @@ from experiments.method.findings import Findings
 from experiments.method.fit import LabelSubspace
 from experiments.method.interchange.rivals import SWAP, agreement
 from experiments.method.interchange.search import learn_subspaces
-from experiments.method.interchange.tables import (
-    FROM_LABELS,
-    Agreement,
-    Swap,
-    SwapTable,
-    share_of,
-)
+from experiments.method.interchange.tables import FROM_LABELS, Agreement, Swap, SwapTable, share_of
 from experiments.method.interchange.verdicts import EXCEPTIONS, WRONG_SOURCE
 from experiments.method.intervene import Key, intervene
 from experiments.method.together import SHARE_FOR_A_SPAN, site_list, smallest_set, spans
@@ -38,7 +32,7 @@ from stats.edits import CLEAN, Intervention, Site
 SHARES = ("unchanged", "source", "other")
 _EXPECTED = len(SHARES)  # the number of that outcome
 _PAIRS_A_STEP = 16
-_OF_THE_USUAL = 0.75
+_OF_THE_USUAL = 0.75  # a true variable keeps about all of it, and a correlate under half
 _STRONG = 0.9  # on validation pairs. Below it, a span of layers is tried too.
 
 Subspaces = Mapping[Site, LabelSubspace]
@@ -48,9 +42,8 @@ Subspaces = Mapping[Site, LabelSubspace]
 def _swap(subspaces: Subspaces, condition: str) -> Swap:
     sites, rank = list(subspaces), sum(len(at.basis) for at in subspaces.values())
     is_one_layer = len(sites) == 1 and sites[0].head is None
-    return Swap(
-        max(at.layer for at in sites), rank, condition, "" if is_one_layer else site_list(sites)
-    )
+    listed = "" if is_one_layer else site_list(sites)
+    return Swap(max(at.layer for at in sites), rank, condition, listed)
 
 
 def _with_bases(subspaces: Subspaces, bases: Sequence[np.ndarray]) -> Subspaces:
@@ -103,9 +96,8 @@ class Swaps:
         for swap, outcomes in self._outcomes(place, pairs, edits).items():
             self._agreement[swap][part] = outcomes == _EXPECTED
             if part == "test":
-                self._shares[swap] = (outcomes[:, pairs.changed, None] == range(_EXPECTED)).mean(
-                    (0, 1)
-                )
+                is_kind = outcomes[:, pairs.changed, None] == np.arange(len(SHARES))
+                self._shares[swap] = is_kind.mean(axis=(0, 1))
 
     def _offer(self, place: Place, offered: Sequence[Subspaces], conditions: Sequence[str]) -> None:
         """Add candidates, with their scores on the validation pairs."""
@@ -182,10 +174,8 @@ class Swaps:
             return
         best, pairs = self._table().chosen[False]["best"], self._sets["validation"]
         self._offer(place, [self._learn(place, self._candidates[best])], ["learned"])
-        if (
-            self._agreement[best]["validation"][:, pairs.changed].mean() < _STRONG
-            and len(earlier) > 1
-        ):
+        is_weak = self._agreement[best]["validation"][:, pairs.changed].mean() < _STRONG
+        if is_weak and len(earlier) > 1:
             self._offer_a_set(place, fitted, spans(list(earlier), 2))
 
     def _controls(self, place: Place, best: Swap) -> dict[Swap, list[Intervention]]:

@@ -9,10 +9,12 @@ import numpy as np
 import pandas as pd
 from numpy.random import Generator
 
+from experiments.ask.program.examples import example_tables
 from experiments.ask.program.hypothesis import Hypothesis
+from experiments.ask.program.rivals import judge_programs
 from experiments.ask.program.running import Function, load_programs
-from experiments.ask.program.stages import ProgramStudy
-from experiments.ask.program.verdicts import judge_programs, judge_steps
+from experiments.ask.program.study import ProgramStudy
+from experiments.ask.program.verdicts import judge_steps
 from experiments.ask.question import make_question
 from experiments.language_models.language_model import ModelSource
 from experiments.language_models.loading import Loading
@@ -145,7 +147,7 @@ def tables_of(
     """Those that `ask` would write."""
     hypothesis = Hypothesis(read_columns(table, None), load_programs(programs), [_AT], seed)
     question = make_question(hypothesis.answered, source, PLAIN, ["block"], None, smoke=False)
-    study, found = ProgramStudy(hypothesis, question, source), Findings(hypothesis.tables())
+    study, found = ProgramStudy(hypothesis, question, source), Findings(example_tables(hypothesis))
     found.add(study.behaviour())
     found.add(study.measure(found.tables["behaviour"], _AT, "block"), position=_AT, part="block")
     return found.tables | {"verdicts": judge_steps(found.tables, study.details)}

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 import subspan
+from experiments.ask.program.examples import example_tables
 from experiments.ask.program.hypothesis import Hypothesis
 from experiments.ask.program.running import load_programs
 from experiments.run_folder.files import where
@@ -466,6 +467,7 @@ MISTAKES = {
     'return row["city"]': r"line 3: the program names no variable, in row 2",
     'named("q", row["question"]); return row["city"]': r"line 4: no swap of 'q' .* row \d+ keeps",
     'named("q", row["question"])': r"line 3, in row 2: the program returns None",
+    'return named("q", row["city"][8:]) + "a"': r"line 4, in row 2: 'q' is ''. Name",
     'return named("q", [row["city"]])[0]': r"line 4, in row 2: 'q' is \[",
     'return named(row["question"], row["city"])': r"line 4: 'capital' is not named alike.* row 3",
     'return named("q", row["question"], kind="circle")': r"line 4: A circle needs period",
@@ -503,7 +505,7 @@ def test_a_swap_without_an_answer_is_left_out():
         return None if country == "3" != row["country"] else answer(row, country)
 
     hypothesis = Hypothesis(read_columns(table_of(), None), load_programs(program), ["noun"], 0)
-    changed = where(hypothesis.tables()["program_pairs"], changed=True)["answer"]
+    changed = where(example_tables(hypothesis)["program_pairs"], changed=True)["answer"]
     assert set(changed.str[-1]) == set("012")
 
 

@@ -14,16 +14,7 @@ from experiments.ask.program.verdicts import ANSWER, COLUMN, KEYS, VARIABLE
 from experiments.method.interchange.verdicts import FOLLOWING, NOT_FOLLOWING
 from experiments.method.verdicts import NOT_TESTED
 from experiments.report.page import Tables
-from experiments.report.plotting import (
-    BLUE,
-    GREY,
-    PURPLE,
-    SHARE,
-    VERMILION,
-    curves,
-    facets,
-    line,
-)
+from experiments.report.plotting import BLUE, GREY, PURPLE, SHARE, VERMILION, curves, facets, line
 from experiments.run_folder.files import where
 
 _LETTERS = 26

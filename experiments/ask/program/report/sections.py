@@ -5,9 +5,10 @@ from functools import partial
 
 import pandas as pd
 
-from experiments.ask.program import figures
-from experiments.ask.program.figures import best_first, site_of
-from experiments.ask.program.verdicts import KEYS, judge_programs
+from experiments.ask.program.report import figures
+from experiments.ask.program.report.figures import best_first, site_of
+from experiments.ask.program.rivals import judge_programs
+from experiments.ask.program.verdicts import KEYS
 from experiments.console import with_interval
 from experiments.method.interchange.verdicts import CONTROLS, FOLLOWING
 from experiments.method.verdicts import ONLY_OUTPUT
