@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import combinations
 
+import numpy as np
 import pandas as pd
 
 from experiments.ask.program.graph import Edge, columns_behind, rows_to_add
@@ -22,6 +23,15 @@ def _twins(step: Step, edges: list[Edge]) -> Iterator[str]:
             yield rival.name
 
 
+def _kept_under(step: Step) -> str | None:
+    """The sources of the test pairs whose answers should stay."""
+    if (pairs := step.sets.get("test")) is None or not pairs.kept.any():
+        return None
+    values = np.array(step.traced.labels[step.name])
+    differ = values[pairs.base[pairs.kept]] != values[pairs.source[pairs.kept]]
+    return "another value" if differ.any() else "the same value"
+
+
 def _summary(hypothesis: Hypothesis) -> Iterator[dict[str, object]]:
     steps = {tuple(step.labels.values()): step for step in hypothesis.steps}
     for program, traced in hypothesis.programs.items():
@@ -34,6 +44,7 @@ def _summary(hypothesis: Hypothesis) -> Iterator[dict[str, object]]:
                 "note": step.obstacle,
                 "apart_from": ", ".join(rival.name for rival in step.rivals),
                 "same_as": listed(_twins(step, hypothesis.edges[program])),
+                "kept_under": _kept_under(step),
                 **{part: pairs.changed.sum() for part, pairs in step.sets.items()},
             }
 

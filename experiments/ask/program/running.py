@@ -91,6 +91,8 @@ def load_programs(given: ProgramSource) -> list[Program]:
     """From a file, a function, or a dictionary of rivals."""
     if isinstance(given, str | PathLike):
         file = run_file(Path(given), "program file")
+        if not is_listing(file.names.get("PROGRAMS", {})):
+            raise InputError(f"PROGRAMS in {given} must be a dictionary from names to functions.")
         return [
             Program(name, function, file.path, file.source_of(function), CALL_SECONDS)
             for name, function in file.programs("row").items()

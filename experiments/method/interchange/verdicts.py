@@ -107,7 +107,7 @@ def _objections(checks: pd.DataFrame) -> Iterator[Verdict | None]:
                 Verdict(NOT_FOLLOWING, "correlate", f"{found}, as with a mere correlate"),
             )
     if len(kept := _rows(checks, _KEEPS)):
-        found = f"it keeps {kept['value'].item():.0%} of one kind of answer that should stay"
+        found = f"it keeps {kept['value'].item():.0%} of the answers that are most at risk"
         yield judge(
             kept,
             Verdict(INCONCLUSIVE, "too_few", f"{found}, and more pairs would tell if that is most"),

@@ -20,8 +20,8 @@ from experiments.report.wording import counted, excerpt, layer_list, listed, quo
 from experiments.run_folder.files import where
 
 _GRAPH = (
-    "The program, from the table's columns to its answer. Each variable is marked with its verdict "
-    "at each position, and with the share of swaps there that gave the expected answer. It is blue "
+    "The program, from the table's columns to its answer. Each variable is marked with its three "
+    "best verdicts, and with the share of swaps that gave the expected answer. It is blue "
     "if the model follows it somewhere, orange if not, and purple if that is open."
 )
 _RULE = (
@@ -41,8 +41,8 @@ _METHOD = (
     "another text, its source. Running the program with that value gives the expected answer. "
     "Sources are chosen so that it differs from the text's own answer and from the source's, since "
     "otherwise copying the output would pass. The model's answer is the likeliest of those that "
-    "the program can give. A subspace is fitted apart from any other variable or column that "
-    "predicts the variable."
+    "the program can give. Other variables and columns that predict a variable are allowed "
+    "for when its subspace is fitted, wherever the table can tell them from it."
 )
 
 
@@ -95,7 +95,7 @@ _EVIDENCE = (
         "Rival programs",
         "Each row scores the model only where the program and its rival expect different answers: "
         "on the table's own rows, or after a swap that no variable of the rival explains. A "
-        "program wins if its interval lies above one half, and its rival's below.",
+        "program wins if its interval lies above one half, and no test of its rival's reaches that.",
         _with_agreement,
     ),
     View(
@@ -171,11 +171,12 @@ def _on_variable(tables: Tables, verdict: pd.Series) -> str:
     best = where(tables["interchange"], **key, best=True).iloc[0]
     checks = where(tables["interchange_checks"], **key, read_out=best["read_out"])
     control = checks["baseline"][checks["rival"].isin(CONTROLS)].max()
-    kept = (
-        ""
-        if pd.isna(best["kept"])
-        else f" It keeps {best['kept']:.0%} of the answers that should stay."
-    )
+    pairs, kept = where(tables["interchange_pairs"], **verdict[KEYS[:2]]).iloc[0], ""
+    if pd.notna(best["kept"]):
+        kept = (
+            f" Of the answers that should stay under a source with {pairs['kept_under']}, "
+            f"{best['kept']:.0%} are right."
+        )
     return (
         f"{sentence} A swap in {site_of(verdict)} gives the expected answer in "
         f"{best['accuracy']:.0%} of {best['n']} pairs and the source's own in "
