@@ -441,7 +441,7 @@ def test_a_flax_module_gives_what_its_twin_in_pytorch_does(tokenizer, tmp_path, 
         for name, each in {"torch": model, "flax": wrapped(Flax(model))}.items()
     ]
     first, second = (at.tables["interchange"].set_index("condition")["accuracy"] for at in found)
-    shared = ["whole", "means", "shift", "learned"]
+    shared = ["whole", "means", "shift"]
     assert first[shared].tolist() == pytest.approx(second[shared].tolist())
 
 

@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from experiments.language_models.steering import FoundSubspace
+from llm_bridge.model import HookedModel
 from stats import random_basis
 from stats.edits import CLEAN, EMBEDDING, Edit, Site, edits_of
 from stats.erasure import Eraser
-from stats.inputs import Inputs
+from stats.inputs import Inputs, Search
 from stats.wrapped import Shape
 from tests.own_modules import Flax, Nano, wrapped
 from tests.tiny_models import tiny_model
@@ -137,3 +138,13 @@ def test_a_subspace_steers_and_erases_in_every_call_and_then_lets_go(kind, gpt2)
             np.testing.assert_allclose(last(net), last(gpt2), atol=1e-4)
             assert np.abs(last(net) - plain).max() > 0.01
         assert (last(net) == plain).all()
+
+
+def test_a_search_finds_what_it_finds_in_the_hugging_face_model(model, gpt2):
+    rng = np.random.default_rng(2)
+    source, start = rng.normal(size=(MARKS, WIDTH)), rng.normal(size=(WIDTH, 2)) / WIDTH**0.5
+    weights, batches = np.array([1.0, 1, 3, 2]), rng.integers(3, size=(5, 2))
+    search = Search(Site(0), source, weights, start, batches, 0.05, np.eye(WIDTH))
+    (found,), (expected,) = (at.search(INPUTS, search, [2]) for at in (model, HookedModel(gpt2)))
+    np.testing.assert_allclose(found.T @ found, expected.T @ expected, atol=2e-3)
+    assert np.abs(found.T @ found - start @ np.linalg.pinv(start)).max() > 0.05

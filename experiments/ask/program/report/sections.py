@@ -95,7 +95,8 @@ _EVIDENCE = (
         "Rival programs",
         "Each row scores the model only where the program and its rival expect different answers: "
         "on the table's own rows, or after a swap that no variable of the rival explains. A "
-        "program wins if its interval lies above one half, and no test of its rival's reaches that.",
+        "program wins if its interval lies above one half, and no test of its rival's reaches "
+        "that.",
         _with_agreement,
     ),
     View(
