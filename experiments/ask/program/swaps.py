@@ -8,7 +8,7 @@ from operator import attrgetter
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Int
+from jaxtyping import Int
 
 from experiments.ask.method.choices import Choices
 from experiments.ask.method.probes import fit_sites
@@ -30,7 +30,7 @@ from experiments.method.together import SHARE_FOR_A_SPAN, site_list, smallest_se
 from stats.edits import CLEAN, Intervention, Site
 
 SHARES = ("unchanged", "source", "other")
-_EXPECTED = len(SHARES)  # the number of that outcome
+_UNCHANGED, _SOURCE, _OTHER, _EXPECTED = range(len(SHARES) + 1)
 _PAIRS_A_STEP = 16
 _OF_THE_USUAL = 0.75  # a true variable keeps about all of it, and a correlate under half
 _STRONG = 0.9  # on validation pairs. Below it, a span of layers is tried too.
@@ -64,6 +64,8 @@ class Swaps:
         self._evidence: Evidence = {}
         self._rivals: list[dict[str, object]] = []
         self._last_block = 0
+        self._is_known = np.zeros(0, bool)
+        """Whether the unedited model is right on each test pair's base."""
 
     def _edit(
         self,
@@ -87,7 +89,9 @@ class Swaps:
         """Whether the model gives the base's own answer, the source's, another or the expected."""
         answers, among = self._step.traced.answers, self._options.among
         own, lent = (among([answers[row] for row in rows]) for rows in (pairs.base, pairs.source))
-        kinds = np.select([among(pairs.expected), own, lent], [_EXPECTED, 0, 1], 2)
+        kinds = np.select(
+            [among(pairs.expected), own, lent], [_EXPECTED, _UNCHANGED, _SOURCE], _OTHER
+        )
         chosen = intervene(place.model, self._options.chosen(place.choices, pairs.base), edits)
         return {key: kinds[np.arange(len(kinds)), found] for key, found in chosen.items()}
 
@@ -220,11 +224,11 @@ class Swaps:
         mark = replace(found, values=wanted * found.sizes / found.sizes.mean())
         self._evidence |= {name: found, f"wanted_{name}": mark}
 
-    def _note_kept(self, name: str, swap: Swap, is_known: Bool[np.ndarray, " pair"]) -> None:
+    def _note_kept(self, name: str, swap: Swap) -> None:
         """Answers that go with the variable are the ones at risk, and the many others could hide
         them. So the worse of the two kinds counts."""
         test, correct = self._sets["test"], self._agreement[swap]["test"]
-        kept = test.kept & is_known
+        kept = test.kept & self._is_known  # an answer that was wrong before is not its fault
         for offered in ([kept & test.is_tied, kept & ~test.is_tied], [kept]):
             if enough := [at for at in offered if len(set(test.units[at])) >= FEWEST_UNITS]:
                 shares = [share_of(correct, test, marked) for marked in enough]
@@ -244,10 +248,8 @@ class Swaps:
     def _examine(self, place: Place, best: Swap, from_labels: Swap) -> None:
         """The evidence beyond the controls. A learned subspace can be found by illusion, so the one
         from the labels meets the exceptions and the rival programs."""
-        # An answer that was wrong before the swap is not its fault.
-        (unedited,) = self._outcomes(place, self._sets["test"], {None: [CLEAN]})[None]
-        self._note_kept("kept", best, unedited == _EXPECTED)
-        self._note_kept("means_kept", from_labels, unedited == _EXPECTED)
+        self._note_kept("kept", best)
+        self._note_kept("means_kept", from_labels)
         self._note_exceptions(place, from_labels)
         for rival, pairs in self._step.disputed.items():
             row = {"rival": rival, "test": SWAP, "groups": len(set(pairs.units))}
@@ -261,7 +263,9 @@ class Swaps:
             self._evidence |= {"readable": lead, "halfway_readable": mark}
 
     def on_trained(self, place: Place, sites: Sequence[Site]) -> None:
-        self._last_block = place.last_block
+        self._last_block, test = place.last_block, self._sets["test"]
+        (unedited,) = self._outcomes(place, test, {None: [CLEAN]})[None]
+        self._is_known = unedited == np.where(test.changed, _UNCHANGED, _EXPECTED)
         self._choose(place, sites)
         self._test(place)
         if chosen := self._table().chosen.get(False):
@@ -285,6 +289,7 @@ class Swaps:
         shares = [self._shares[Swap(*row)] for row in table.rows[list(Swap._fields)].to_numpy()]
         swaps = table.rows.join(pd.DataFrame(shares, columns=SHARES))
         checks = table.checks(lambda _: self._evidence, self._design.seed)
+        checks["unedited"] = self._is_known[self._sets["test"].changed].mean()
         tables = {"interchange": swaps, "interchange_checks": checks}
         unused = ["longer_accuracy", "single_accuracy", "single_kept"]
         tables = {name: at.drop(columns=unused, errors="ignore") for name, at in tables.items()}

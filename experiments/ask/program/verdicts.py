@@ -11,6 +11,7 @@ from experiments.ask.method.verdicts import Context, judge_places
 from experiments.method.interchange.verdicts import (
     ACTS_AS,
     AGREES,
+    COMPETENT,
     FOLLOWING,
     FOLLOWS,
     NOT_HELD,
@@ -70,6 +71,8 @@ def _row(tables: Tables, key: Mapping[str, str], probed: Mapping[str, Any]) -> d
     obstacle, is_able = pairs["note"].item(), behaviour["can_do_task"]
     if swaps.empty and not obstacle and is_able:
         obstacle = "this position is only read"
+    if len(checks):  # it may fail just the questions that depend on this variable
+        is_able = checks["unedited"].iloc[0] > COMPETENT
     doubt = partial(_doubt, behaviour["agreement"])
     swapped = judge_swaps(obstacle, checks, swaps, doubt, is_able=is_able)
     word, cause, reason = _if_it_is_read(swapped, probed, checks)

@@ -135,7 +135,9 @@ def _of_concepts(run: RunFolder, options: SteerOptions) -> Subject:
 
 def find_subject(run: RunFolder, options: SteerOptions) -> Subject:
     if run.kind not in ("ask", "model"):
-        raise InputError(f"{run.path} is no run of ask, nor of an llm- command on one model.")
+        raise InputError(
+            f"{run.path} is no run of ask on a label, nor of an llm- command on one model."
+        )
     subject = _of_ask(run, options) if run.kind == "ask" else _of_concepts(run, options)
     subject.distances(options.toward)  # which refuses what is no label
     if options.layer is not None and options.layer not in subject.subspaces:

@@ -285,6 +285,15 @@ def test_a_model_that_always_gives_the_commonest_answer_is_not_swapped(asked):
     assert "cannot do the task" in result.answer[0]
 
 
+def test_a_variable_is_not_denied_where_the_model_fails_its_question(asked):
+    def program(row):
+        return answer(row, named("country", row["country"]), 1 - named("other", int(row["gender"])))
+
+    verdicts = asked(program, layers=[1]).verdicts.set_index("variable")
+    assert verdicts["interchange"].tolist() == ["follows in part", "not tested"]
+    assert verdicts["interchange_cause"]["other"] == "unable"
+
+
 @pytest.mark.parametrize("rival", [false_step, correlate, correlate_with_exceptions])
 def test_the_right_one_of_two_rivals_is_named(rival, asked):
     result = asked({"01": rival, "1": by_country}, layers=[1, 3])

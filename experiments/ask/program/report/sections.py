@@ -234,7 +234,10 @@ def opening(tables: Tables) -> Opening:
         "its answer": excerpt(sample["answer"]),
         "layers": layer_list(first["sites"]["layer"]),
     }
-    return Opening(_answer(first, model), facts, _graph(first, ""), _GRAPH)
+    gathered = [f"That is the first of the {len(runs)} runs that are gathered here."] * (
+        len(runs) > 1
+    )
+    return Opening([*_answer(first, model), *gathered], facts, _graph(first, ""), _GRAPH)
 
 
 def sections(tables: Tables) -> Iterator[Section]:
