@@ -9,14 +9,14 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
-from experiments.tools.calibrate.sentences import _PLACES, _PREPOSITIONS, _THINGS, BEINGS
+from experiments.tools.calibrate.sentences import _PREPOSITIONS, BEINGS, PLACES, THINGS
 
 MOVER, NUMBER, ANIMACY = 3, -1, -2
-NOUNS = BEINGS + _THINGS
+NOUNS = BEINGS + THINGS
 _OTHERS = (
     "? The the is are am I will can could sat there faced fell and now And so Then Well , . it"
 )
-WORDS = [*_OTHERS.split(), *_PREPOSITIONS, *_PLACES, *NOUNS, *(f"{noun}s" for noun in NOUNS)]
+WORDS = [*_OTHERS.split(), *_PREPOSITIONS, *PLACES, *NOUNS, *(f"{noun}s" for noun in NOUNS)]
 
 
 @torch.no_grad()
@@ -39,7 +39,7 @@ def lexicon_model():
     attention.c_proj.weight += torch.eye(width)
     head[[at["is"], at["are"]], NUMBER] = torch.tensor([-1.0, 1.0])
     head[at["am"], at["I"]] = 1
-    for place in _PLACES:
+    for place in PLACES:
         head[at[place], at[place]] = 0.5
     core = Tokenizer(models.WordLevel(at, "?"))
     core.pre_tokenizer = pre_tokenizers.Whitespace()
