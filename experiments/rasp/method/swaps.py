@@ -68,7 +68,8 @@ class _Searched:
 
     def findings(self, name: str, last_block: int, seed: int) -> Findings:
         swaps = SwapTable(self.agreement, self.sets, last_block)
-        checks = swaps.checks(self._readable, seed).assign(variable=name)
+        checks = swaps.checks(self._readable, seed)
+        checks.insert(checks.columns.get_loc("layer"), "variable", name)
         swaps.rows.insert(0, "variable", name)
         tables = {"interchange": swaps.rows, "interchange_checks": checks}
         return Findings({at: table.drop(columns="sites") for at, table in tables.items()})
