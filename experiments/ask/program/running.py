@@ -185,15 +185,11 @@ class Traced:
         """The answer for one row, if a variable has the value that it has in another."""
         key = name, base, self.labels[name][source]
         if key not in self._swapped:
-            self._swapped[key] = self.with_values([name], base, source)
+            value = self.runs[source].named.values[name]
+            swap = f" with {name} = {value!r:.60} from row {self.rows[source].name}"
+            run = self.program.run(self.rows[base], {name: lambda _: value}, swap)
+            self._swapped[key] = run.answer
         return self._swapped[key]
-
-    def with_values(self, names: Sequence[str], base: int, source: int) -> AnswerSet:
-        values = {name: self.runs[source].named.values[name] for name in names}
-        swap = "".join(f" with {name} = {value!r:.60}" for name, value in values.items())
-        replacements = {name: lambda _, value=value: value for name, value in values.items()}
-        swap += f" from row {self.rows[source].name}"
-        return self.program.run(self.rows[base], replacements, swap).answer
 
     @property
     def possible_answers(self) -> set[AnswerSet]:

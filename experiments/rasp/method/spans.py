@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from jaxtyping import Bool
 
-from experiments.method.checks import by_unit, unit_interval
+from experiments.method.checks import unit_interval
 from experiments.method.controls import RANDOM_DRAWS, random_bases
 from experiments.method.findings import Findings
-from experiments.method.interchange.tables import halfway
+from experiments.method.interchange.tables import halfway, share_of
 from experiments.method.interchange.verdicts import run_checks
 from experiments.method.intervene import Conditions, Key, all_correct, intervene
 from experiments.method.model import BySite, Model
@@ -65,15 +65,12 @@ def swap_spans(
         "random": [_swaps(source, draw, span) for draw in randoms],
         "wrong_source": [_swaps(wrong, bases, span)],
     }
-    found = {name: at.mean(axis=0) for name, at in _agreement(model, pairs, conditions).items()}
-    evidence = {
-        name: by_unit(correct[pairs.changed], pairs.units[pairs.changed])
-        for name, correct in found.items()
-    }
+    found = _agreement(model, pairs, conditions)
+    evidence = {name: share_of(correct, pairs, pairs.changed) for name, correct in found.items()}
     controls = {name: evidence[name] for name in ("random", "wrong_source")}
     measures = {"accuracy": evidence["best"]} | controls
     if pairs.kept.any():
-        measures["kept"] = by_unit(found["best"][pairs.kept], pairs.units[pairs.kept])
+        measures["kept"] = share_of(found["best"], pairs, pairs.kept)
     intervals = {
         name: unit_interval(at.values, at.sizes, seed=seed) for name, at in measures.items()
     }
