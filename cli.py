@@ -174,6 +174,16 @@ command(
         help="A Python file with program(row). Its named variables are tested in place of a label.",
     ),
     option(
+        "--direction",
+        type=PATH,
+        help="Judge this in place of the label's own subspace: another run folder, an SAELens "
+        "folder, or a .npy, .safetensors or .gguf file.",
+    ),
+    option(
+        "--features",
+        help="Of an SAELens folder: a comma list, such as 12,80.  [default: the best few]",
+    ),
+    option(
         "--model",
         default="openai-community/gpt2",
         help=f"{_MODEL_KINDS} Or the run folder of a RASP-L decoder.",
@@ -189,7 +199,7 @@ command(
         help="Repeatable: last, mean, all, changed, or a column whose cells quote the text.  "
         "[default: last and, for pairs, the changed word and some tokens between]"
     ),
-    option("--parts", default="block", help="A comma list of block, attention, mlp and head."),
+    option("--parts", help="A comma list of block, attention, mlp and head.  [default: block]"),
     option("--layers", help="A comma list, or all.  [default: up to 16, evenly spaced]"),
     *table(
         "text, label, answer, foil, pair, group, answers, foils, messages, source or source_label"
@@ -234,6 +244,11 @@ command(
     option("--max-new-tokens", type=IntRange(1, 4096), default=20),
     option("--temperature", type=float, default=0.0, help="0 is greedy decoding."),
     option("--model", help="The model to steer.  [default: the one that the run studied]"),
+    option(
+        "--export",
+        type=PATH,
+        help="Also write the vector of strength 1: a .gguf control vector, or a .safetensors file.",
+    ),
     SEED,
     DEVICE,
     DTYPE,
@@ -538,7 +553,7 @@ command(
     repeatable(
         "--only",
         metavar="STUDY",
-        help="Repeatable: rasp, ask, shapes, program or fars.  [default: all]",
+        help="Repeatable: rasp, ask, shapes, directions, program or fars.  [default: all]",
     ),
     SEED,
     option("--seeds", type=IntRange(1, 1000), default=20, help="From --seed upward."),

@@ -21,6 +21,8 @@ from experiments.ask.program.study import ProgramStudy
 from experiments.ask.question import Question, StudyTable, make_question, read_study_table
 from experiments.ask.report.sections import short_verdicts
 from experiments.ask.stages import AskStages
+from experiments.ask.supplied.directions import Direction
+from experiments.ask.supplied.opening import FeatureList, open_direction
 from experiments.console import Outcome, note
 from experiments.language_models.language_model import Loaded, ModelSource
 from experiments.language_models.loading import DEFAULT_MODEL, with_revision
@@ -76,7 +78,8 @@ def _announce(question: Question) -> None:
         note("Too few rows have a source, so use is not tested.")
 
 
-def _remarks(question: Question, asked: PromptFormat) -> Iterator[str]:
+def _remarks(question: Question, asked: PromptFormat, direction: Direction | None) -> Iterator[str]:
+    yield from direction.remarks if direction else ()
     yield from (remark[0].upper() + remark[1:] for remark in question.table.texts.notes)
     if question.form.bos != asked.bos:
         yield "Each text starts with BOS, since a position would be the first token of only some."
@@ -99,11 +102,15 @@ class _Request:
     positions: Sequence[str]
     parts: Sequence[str]
     out: str | PathLike[str] | None
+    direction: Direction | None
 
     def _question(self, studied: StudyTable) -> Question:
         how, smoke = self.how, self.how.preset == "smoke"
+        layers = how.layers
+        if self.direction:
+            layers = self.direction.chosen_layers(layers, self.source.depth)
         return make_question(
-            studied, self.source, how.form, self.parts, how.layers, smoke=smoke, joining=how.joining
+            studied, self.source, how.form, self.parts, layers, smoke=smoke, joining=how.joining
         )
 
     def _folder(self, question: Question, *names: str) -> Path:
@@ -127,7 +134,8 @@ class _Request:
             run.describe(
                 {"input": path.name if path else "a table in memory", "preset": self.how.preset}
             )
-            run.describe({"changes to the input": "\n".join(_remarks(question, self.how.form))})
+            remarks = _remarks(question, self.how.form, self.direction)
+            run.describe({"changes to the input": "\n".join(remarks)})
             yield run
 
     def about_label(self, kind: Kind, match: str | None, across: str | None) -> Result:
@@ -147,10 +155,15 @@ class _Request:
             )
         )
         self.source.prove(question.fed())
-        folder = self._folder(question)
+        if direction := self.direction:
+            direction.require_width(self.source.width)
+            direction.fit_to(question.table)
+        folder = self._folder(question, *([direction.stem] if direction else []))
         _announce(question)
+        for remark in direction.remarks if direction else ():
+            note(remark)
         with self._running(folder, "ask", question) as run:
-            AskStages(run, question, self.source).run_all()
+            AskStages(run, question, self.source, direction).run_all()
             ensure_report(run)
             return result_of(run)
 
@@ -178,11 +191,13 @@ def ask(
     tokenizer: Any = None,
     *,
     program: ProgramSource | None = None,
+    direction: Any = None,
+    features: FeatureList | None = None,
     kind: str | None = None,
     period: float | None = None,
     order: str | Sequence[object] | None = None,
     at: str | Sequence[str] | None = None,
-    parts: str | Sequence[str] = "block",
+    parts: str | Sequence[str] | None = None,
     match: str | None = None,
     across: str | None = None,
     out: str | PathLike[str] | None = None,
@@ -194,19 +209,33 @@ def ask(
     `table` is a path, a DataFrame or a list of dictionaries. `model` is a hub name, a folder, or a
     loaded or wrapped model. That comes with its `tokenizer`, is called `name`, and is left as it
     came. The same call again reuses what is finished. With `program`, a function of a row or a file
-    that defines one, the variables that it names take the label's place.
+    that defines one, the variables that it names take the label's place. With `direction`, the
+    verdict is about that: a file, a folder, an array, a dictionary of them by layer, or a subspace.
 
     The other arguments are the options of `subspan ask`, in docs/reference.md. `options` are
     preset, seed, layers, columns, encoding, keep, join, bos, chat_template, suffix, revision,
     device, dtype and device_map.
     """
     how, asked = StudyOptions(**options), Kind.of_options(kind, period, order)
-    chosen_parts, positions = comma_list(parts) or ["block"], comma_list(at)
+    chosen_parts, positions = comma_list(parts), comma_list(at)
     for part in chosen_parts:
         require_choice("part", part, PARTS)
-    request = _Request(
-        table, _source(model, tokenizer, name, how), how, positions, chosen_parts, out
-    )
+    supplied = None
+    if direction is not None or features is not None:
+        if program is not None or across:
+            raise InputError(
+                "--direction is tested on one label. Leave out --program and --across."
+            )
+        if (
+            out
+            and isinstance(direction, str | PathLike)
+            and Path(out).resolve() == Path(direction).resolve()
+        ):
+            raise InputError(f"{out} holds the direction. Choose another --out.")
+        supplied = open_direction(direction, features, positions, chosen_parts, how.layers)
+        chosen_parts, positions = comma_list(supplied.part), [*supplied.positions] or positions
+    source = _source(model, tokenizer, name, how)
+    request = _Request(table, source, how, positions, chosen_parts or ["block"], out, supplied)
     if program is None:
         return request.about_label(asked, match, across)
     if match or across or asked.name:
@@ -221,6 +250,10 @@ def ask_command(**options: Any) -> Outcome:
     result = ask(**options)
     shorten = program_report.short_verdicts if options.get("program") else short_verdicts
     shown = {"Verdicts": shorten(result.verdicts)}
+    if "own_verdicts" in result.tables:
+        shown["Verdicts on the label's own subspace"] = short_verdicts(
+            result.tables["own_verdicts"]
+        )
     if "value_verdicts" in result.tables:
         shown["Verdicts by value"] = short_verdicts(result.tables["value_verdicts"])
     return Outcome(shown, {"report": result.report}, answer=result.answer)

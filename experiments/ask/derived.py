@@ -11,6 +11,8 @@ from experiments.ask.method.site_checks import site_name
 from experiments.ask.method.transfer import judge_transfer
 from experiments.ask.method.verdicts import Context, Joint, judge_places
 from experiments.ask.report.sections import PRESENTATION
+from experiments.ask.saved import has_direction
+from experiments.ask.supplied.verdicts import judge_supplied
 from experiments.method.findings import Findings
 from experiments.method.verdicts import UNABLE, USED, untested
 from experiments.run_folder.files import where
@@ -80,15 +82,33 @@ def _finished_places(run: RunFolder, key: str) -> list[str]:
     )
 
 
-def _joints(run: RunFolder, checks: pd.DataFrame) -> dict[str, Joint]:
+def _joints(run: RunFolder, checks: pd.DataFrame, kind: str = "together") -> dict[str, Joint]:
     """By stage. They count once the `checks` have all their positions."""
     joints, known = {}, set(zip(checks["position"], checks["part"], strict=True))
     for name, stage in run.finished.items():
-        if name.startswith("together-") and stage["outputs"]:
+        if name.startswith(f"{kind}-") and stage["outputs"]:
             positions, part = stage["settings"]["positions"], stage["settings"]["part"]
             if all((position, part) in known for position in positions):
                 joints[name] = Joint(positions, part, _joined(run, [name], "together_checks"))
     return joints
+
+
+def _of_direction(
+    run: RunFolder, stages: Sequence[str], own: pd.DataFrame, context: Context
+) -> dict[str, pd.DataFrame]:
+    """The verdicts are then about the supplied direction."""
+    checks, about = (_joined(run, stages, name) for name in ("supplied_checks", "supplied"))
+    joints = _joints(run, checks, "supplied_together")
+    verdicts = judge_supplied(checks, about, own, context, [*joints.values()])
+    verdicts.insert(0, "variable", own["variable"].iloc[0])
+    return {
+        "verdicts": verdicts,
+        "own_verdicts": own,
+        "supplied": about.assign(direction=run.finished["plan"]["settings"]["direction"]),
+        "supplied_checks": checks,
+        "supplied_together": _joined(run, list(joints), "together"),
+        "supplied_together_checks": _joined(run, list(joints), "together_checks"),
+    }
 
 
 def derive_tables(run: RunFolder) -> Findings:
@@ -111,6 +131,8 @@ def derive_tables(run: RunFolder) -> Findings:
     tables = {"sites": sites, "site_checks": checks, "verdicts": verdicts}
     tables |= {name: _joined(run, list(joints), name) for name in ("together", "together_checks")}
     tables |= {name: _joined(run, names, name) for name in ("shape", "ranks", "dose_curve")}
+    if has_direction(run):
+        tables |= _of_direction(run, names, verdicts, context)
     findings = Findings(tables | {"positions": positions.drop_duplicates("position")})
     crossed = _finished_places(run, "at")
     for column in dict.fromkeys(stages[name]["settings"]["across"] for name in crossed):

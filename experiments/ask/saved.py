@@ -38,8 +38,27 @@ class OrderedSubspace(FoundSubspace):
         return shares @ means - means.mean(axis=0)
 
 
-def subspace_file(position: str, part: str) -> str:
-    return f"arrays/subspaces-{part}-{unique_slug(position)}.safetensors"
+def subspace_file(position: str, part: str, *, supplied: bool = False) -> str:
+    whose = "supplied" if supplied else "subspaces"
+    return f"arrays/{whose}-{part}-{unique_slug(position)}.safetensors"
+
+
+def has_direction(run: RunFolder) -> bool:
+    """Whether the run is about a supplied direction."""
+    return "direction" in run.finished.get("plan", {}).get("settings", {})
+
+
+def _arrays(run: RunFolder, position: str, part: str) -> dict[str, np.ndarray]:
+    file = subspace_file(position, part, supplied=has_direction(run))
+    is_there = any(file in stage["outputs"] for stage in run.finished.values())
+    return run.arrays(file) if is_there else {}
+
+
+def saved_layers(run: RunFolder, position: str, part: str) -> list[int]:
+    """Those with a subspace. A frozen direction has its own at each position."""
+    layers = run.finished["plan"]["settings"]["layers"]
+    keys = _arrays(run, position, part)
+    return [layer for layer in layers if _key(Site(layer, part), "basis") in keys]
 
 
 def _key(site: Site, field: str) -> str:
@@ -91,14 +110,12 @@ def _of_variable(run: RunFolder, variable: str | None) -> tuple[str, Labels, Kin
 def load_subspace(
     run: RunFolder, position: str, site: Site, variable: str | None = None
 ) -> FoundSubspace:
-    """`variable` is for the run of a program."""
+    """The supplied one, if the run is about one. `variable` is for the run of a program."""
     if run.kind == "program":
         start, labels, kind = _of_variable(run, variable)
     else:
         start, labels, kind = "", saved_labels(run), saved_kind(run)
-    file = subspace_file(position, site.part)
-    is_there = any(file in stage["outputs"] for stage in run.finished.values())
-    arrays = run.arrays(file) if is_there else {}
+    arrays = _arrays(run, position, site.part)
     if (basis := arrays.get(start + _key(site, "basis"))) is None:
         raise InputError(
             f"{run.path} has no subspace for {site} at the position {position!r}. "
@@ -106,6 +123,7 @@ def load_subspace(
         )
     names = [labels.names[code] for code in arrays[f"{start}labels"]]
     means = dict(zip(names, arrays[start + _key(site, "means")], strict=True))
+    model_type = run.finished["examples"]["details"].get("model_type", FoundSubspace.model_type)
     if isinstance(labels.variable, Ordered):
-        return OrderedSubspace(site, basis, means, labels.variable, kind)
-    return FoundSubspace(site, basis, means)
+        return OrderedSubspace(site, basis, means, labels.variable, kind, model_type=model_type)
+    return FoundSubspace(site, basis, means, model_type=model_type)

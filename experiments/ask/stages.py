@@ -21,6 +21,8 @@ from experiments.ask.new_words import word_checks
 from experiments.ask.question import Question
 from experiments.ask.reading import read_positions, require_like_tokens
 from experiments.ask.saved import subspace_arrays, subspace_file
+from experiments.ask.supplied.directions import Direction
+from experiments.ask.supplied.study import SuppliedStudy
 from experiments.console import note
 from experiments.language_models.answers import spelled
 from experiments.language_models.joining import ensure_joining
@@ -43,7 +45,11 @@ from stats.inputs import Ragged
 Measuring = Callable[[str, str], Findings]
 """Of a position and a part."""
 
-_SHAPE_TABLES = {"probe": ["shape"], "swap": ["ranks", "dose_curve"]}
+_TABLES = {
+    "probe": ["sites", "site_checks", "shape"],
+    "swap": ["sites", "site_checks", "ranks", "dose_curve"],
+    "supplied": ["sites", "supplied_checks", "supplied"],
+}
 
 
 def token_digest(prompts: Ragged, choices: Choices | None) -> str:
@@ -59,8 +65,10 @@ def _stage_name(kind: str, position: str, part: str) -> str:
 
 
 class AskStages:
-    def __init__(self, run: RunFolder, question: Question, source: Source) -> None:
-        self._run, self._question, self._source = run, question, source
+    def __init__(
+        self, run: RunFolder, question: Question, source: Source, direction: Direction | None = None
+    ) -> None:
+        self._run, self._question, self._source, self._direction = run, question, source, direction
         self._study = Study(run, {"model": source.name, "variable": question.table.texts.variable})
         self._sites = [site for of_part in question.sites.values() for site in of_part]
         self._stage = partial(Stage, seed=question.table.design.seed, device=str(source.device))
@@ -133,7 +141,7 @@ class AskStages:
             },
             tables=list(tables),
         )
-        where = self._source.whereabouts
+        where = self._source.whereabouts | {"model_type": self._source.model_type}
         self._study.ensure(stage, lambda: Findings(tables, details=question.table.leaks | where))
 
     def _record_format(self) -> None:
@@ -232,20 +240,18 @@ class AskStages:
         """A stage for each position and part, which writes its share of the tables."""
         parts = [part for part in self._question.sites if not (across and part == "head")]
         for position, part in product(positions, parts):
-            name, title = (
-                _stage_name(kind, position, part),
-                f"{kind}s at {position} ({part})",
-            )
+            what = "tests of the direction" if kind == "supplied" else f"{kind}s"
+            name, title = _stage_name(kind, position, part), f"{what} at {position} ({part})"
             settings = labels = {"position": position, "part": part}
             if across:
                 name = f"across-{kind}-{unique_slug(across)}-{part}-{unique_slug(position)}"
                 settings = {"across": across, "at": position, "part": part}
                 title, labels = f"{title} across {across}", {"across": across} | labels
             inputs = {"position": position_digest(self._question.positions[position])}
-            if kind == "swap":  # a column that --at names can be the label's own wording
+            if kind != "probe":  # a column that --at names can be the label's own wording
                 inputs["rivals"] = digest([at.may_be_label for at in self._question.table.rivals])
-            tables = ["transfer" if across else "sites", "site_checks"]
-            tables += [] if across else _SHAPE_TABLES[kind]
+            tables = ["transfer", "site_checks"] if across else _TABLES[kind]
+            arrays = subspace_file(position, part, supplied=kind == "supplied")
             stage = self._stage(
                 name=name,
                 title=title,
@@ -253,7 +259,7 @@ class AskStages:
                 inputs=inputs,
                 needs=["plan"],
                 tables=[f"parts/{name}-{table}" for table in tables],
-                arrays=subspace_file(position, part) if kind == "probe" and not across else None,
+                arrays=None if across or kind == "swap" else arrays,
             )
             self._study.ensure(stage, partial(self._share, name, measure, position, part), **labels)
 
@@ -267,33 +273,58 @@ class AskStages:
         }
         return findings
 
-    def _ensure_together(self, part: str, positions: Sequence[str]) -> pd.DataFrame:
-        """The checks of the joint edits at these positions."""
-        question, joint = self._question, JOINER.join(positions)
-        name = f"together-{part}-{unique_slug(joint)}"
+    def _together(self, positions: Sequence[str], part: str) -> Findings:
+        question, places = self._question, {name: self._place(name) for name in positions}
+        sites, design = question.sites[part], question.table.design
+        return edit_together(places, sites, question.erased_layers, design)
+
+    def _ensure_together(self, kind: str, part: str, positions: Sequence[str]) -> pd.DataFrame:
+        """The checks of the joint edits at these positions. `kind` is that of the single sites."""
+        question, joint, is_own = self._question, JOINER.join(positions), kind == "swap"
+        name = _stage_name("together" if is_own else "supplied_together", joint, part)
 
         def measure() -> Findings:
-            places = {position: self._place(position) for position in positions}
-            sites, design = question.sites[part], question.table.design
-            tables = edit_together(places, sites, question.erased_layers, design).tables
+            found = (
+                self._together(positions, part) if is_own else self._supplied.together(positions)
+            )
+            tables = found.tables
             return Findings({f"parts/{name}-{at}": table for at, table in tables.items()})
 
         stage = self._stage(
             name=name,
-            title=f"joint edits at {joint} ({part})",
+            title=f"joint edits{'' if is_own else ' of the direction'} at {joint} ({part})",
             settings={"positions": list(positions), "part": part, "erased": question.erased_layers},
-            needs=[_stage_name("swap", position, part) for position in positions],
+            needs=[_stage_name(kind, position, part) for position in positions],
             tables=[f"parts/{name}-together", f"parts/{name}-together_checks"],
         )
         self._study.ensure(stage, measure, position=joint, part=part)
         return self._run.joined([name], "-together_checks")
 
-    def _ensure_joint_edits(self, edited: Sequence[str], part: str) -> None:
-        alone = {
-            position: self._run.joined([_stage_name("swap", position, part)], "-site_checks")
-            for position in edited
-        }
-        edit_in_groups(self._question.positions, part, alone, partial(self._ensure_together, part))
+    def _ensure_joint_edits(self, kind: str, edited: Sequence[str]) -> None:
+        for part in self._question.sites:
+            alone = {
+                at: self._run.joined([_stage_name(kind, at, part)], "_checks") for at in edited
+            }
+            run = partial(self._ensure_together, kind, part)
+            edit_in_groups(self._question.positions, part, alone, run)
+
+    @cached_property
+    def _supplied(self) -> SuppliedStudy:
+        assert self._direction
+        return SuppliedStudy(self._direction, self._question, self._source, self._trained)
+
+    def _ensure_plan(self) -> None:
+        """All that is measured hangs on this stage, so that one table never mixes different layers
+        or directions."""
+        settings = {"layers": self._question.layers, "refine": self._question.refine}
+        title, inputs = "choice of layers", {}
+        if direction := self._direction:
+            title, inputs = "choice of layers and direction", {"direction": direction.digest}
+            settings |= {"direction": direction.name, "part": direction.part}
+        stage = self._stage(
+            name="plan", title=title, settings=settings, inputs=inputs, needs=["examples"]
+        )
+        self._study.ensure(stage)
 
     def run_all(self) -> None:
         """The swaps come before the probes, whose control takes the trained model's place."""
@@ -309,17 +340,19 @@ class AskStages:
         if question.choices and question.table.design.can_swap and not is_able:
             scope = "only values that it can do are swapped" if across else "nothing is swapped"
             note(f"{self._source.name} cannot do the task, so {scope}.")
-        # All of them hang on this stage, so that one table never mixes different layers.
-        settings = {"layers": question.layers, "refine": question.refine}
-        plan = self._stage(
-            name="plan", title="choice of layers", settings=settings, needs=["examples"]
-        )
-        self._study.ensure(plan)
+        self._ensure_plan()
         edited = [position for position in question.positions if position != MEAN]
         if is_able:
             self._ensure_each("swap", edited, self._swap)
-            for part in question.sites:
-                self._ensure_joint_edits(edited, part)
+            self._ensure_joint_edits("swap", edited)
+        if self._direction:
+            swapped = edited if is_able else []
+            self._ensure_each(
+                "supplied",
+                list(question.positions),
+                lambda position, _: self._supplied.alone(position, swap=position in swapped),
+            )
+            self._ensure_joint_edits("supplied", swapped)
         if across and (able := self._behaviour(self._values, across.column)):
             self._ensure_each("swap", edited, partial(self._swap_across, able), across.column)
         self._ensure_each("probe", list(question.positions), self._probe)

@@ -100,6 +100,10 @@ class Source(ABC):
         return models.is_encoder(self.config)
 
     @property
+    def model_type(self) -> str:
+        return self.config.model_type or self.name
+
+    @property
     def text_config(self) -> Any:
         return self.config.get_text_config(decoder=True)
 

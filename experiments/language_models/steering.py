@@ -1,12 +1,15 @@
-"""A subspace that a study found, ready to steer a model along or to erase from it."""
+"""A subspace that a study found, ready to steer a model along, to erase from it, or to export."""
 
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
+from experiments.directions.writing import write_subspace, write_vector
 from stats.checks import real_number
 from stats.edits import Edit, Site
 from stats.errors import InputError, require_choice
@@ -31,6 +34,8 @@ class FoundSubspace:
     sorted order to that of the second."""
     means: dict[str, Float[np.ndarray, " width"]]
     """Each label's mean activation, over the rows of the fit."""
+    model_type: str = field(default="unknown", kw_only=True)
+    """Such as gpt2. A control vector names it."""
 
     def _gap(self, toward: str) -> Float[np.ndarray, " width"]:
         require_choice("label", toward, self.means)
@@ -55,3 +60,12 @@ class FoundSubspace:
         """Inside, the subspace holds the mean of the labels' means at every position."""
         centre = np.mean(list(self.means.values()), axis=0)
         return _editing(model, Edit.swap(self.site, centre, self.basis))
+
+    def save(self, path: str | PathLike[str], toward: str | float | None = None) -> None:
+        """Write the vector that `steer` adds at strength 1, as a .gguf control vector or in a
+        .safetensors file. Without `toward`, the second takes the basis and the means."""
+        if toward is None:
+            write_subspace(Path(path), self.site, self.basis, self.means)
+        else:
+            vector = self.direction(toward)
+            write_vector(Path(path), self.site, vector, str(toward), self.model_type)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
+from scipy.spatial.distance import cdist
 
 from experiments.method.examples import FIT, Examples, Rows
 from experiments.method.pairs import PairedExamples
@@ -28,6 +29,16 @@ class LabelSubspace(NamedTuple):
         """It gives every label the same mean."""
         return Eraser.along(self.basis, self.means.mean(axis=0))
 
+    def distances(self, x: Matrix) -> Float[np.ndarray, "row label"]:
+        """Of each row from each label's mean, within the subspace."""
+        return cdist(x @ self.basis.T, self.means @ self.basis.T)
+
+    def confined_to(self, basis: Basis) -> "LabelSubspace":
+        """In another subspace: the means keep only the differences that lie in it."""
+        centre = self.means.mean(axis=0)
+        means = centre + (self.means - centre) @ basis.T @ basis
+        return LabelSubspace(_oriented(basis, means), means, self.labels)
+
     def shifts(
         self, examples: PairedExamples, rows: Rows, sources: Rows | None = None
     ) -> Float[np.ndarray, "chosen width"]:
@@ -37,6 +48,10 @@ class LabelSubspace(NamedTuple):
         means[self.labels] = self.means
         sources = examples.sources[rows] if sources is None else sources
         return means[examples.labels[sources]] - means[examples.labels[rows]]
+
+
+def _oriented(basis: Basis, means: Float[np.ndarray, "label width"]) -> Basis:
+    return basis * np.where(basis @ (means[-1] - means[0]) < 0, -1, 1)[:, None]
 
 
 def varying_axes(x: Matrix) -> Basis:
@@ -74,5 +89,4 @@ def fit_subspace(
     if np.ptp(means, axis=0).max() <= 1e-6 * np.abs(means).max():
         return LabelSubspace(means[:0], means, labels)
     basis = varying_axes(means[fitted[codes]]) if by_count else pca(means).basis
-    signs = np.where(basis @ (means[-1] - means[0]) < 0, -1, 1)
-    return LabelSubspace(basis * signs[:, None], means, labels)
+    return LabelSubspace(_oriented(basis, means), means, labels)

@@ -66,6 +66,8 @@ _TEXT_COLUMNS = (
     "origin",
     "apart_from",
     "same_as",
+    "direction",
+    "features",
 )
 USER_COLUMN = "table."  # starts the name of a column that is kept from a user's table
 _FORMULA_STARTS = tuple("=+-@\t\r'")

@@ -60,15 +60,20 @@ class Shifts:
 
     def __init__(self, place: Place, sites: Sequence[Site], examples: PairedExamples) -> None:
         self.place, self.sites, self.examples = place, sites, examples
-        self.subspaces = {site: fit_subspace(place.x[site], examples) for site in sites}
+        self.subspaces = {site: place.subspace(site, examples) for site in sites}
         rows = examples.swappable(VALIDATION)
         wanted = product(("shift", *CONTROLS), sites)
         edits = {(measure, site): self.edit(measure, site, rows) for measure, site in wanted}
+        for site in place.supplied:
+            own = fit_subspace(place.x[site], examples)
+            edits["own", site] = self.edit("shift", site, rows, own)
         clean, drops = place.choices.drops(place.model, rows, edits)
         shifted = np.stack([drops["shift", site] for site in sites])
         self.choices = oriented(place.choices, examples, clean, shifted)
         signs = self.choices.signs_of(rows)
         self._drops = {key: (signs * found).mean() for key, found in drops.items()}
+        for site in place.supplied:  # what it does beyond the label's own shift shows no use
+            self._drops["shift", site] = min(self._drops["shift", site], self._drops["own", site])
 
     def edit(
         self, measure: str, site: Site, rows: Rows, subspace: LabelSubspace | None = None
@@ -81,6 +86,9 @@ class Shifts:
         """Of the sites before the last block, or else of those in it."""
         sites = [site for site in self.sites if (site.layer == self.place.last_block) == read_out]
         return max(sites, key=lambda site: self._drops[measure, site], default=None)
+
+    def worst(self, measure: str) -> Site:
+        return min(self.sites, key=lambda site: self._drops[measure, site])
 
     def candidate(self, site: Site, subspace: LabelSubspace) -> Candidate:
         rows, read_out = self.examples.swappable(TEST), site.layer == self.place.last_block

@@ -13,6 +13,7 @@ from stats.edits import Site
 from stats.inference import sign_flip_bound
 
 BY_WORD = "words"  # the role of the checks that only a table of tagged words has
+SIDE = "side"  # and of those that only a supplied direction has, beside a rival
 
 
 def site_columns(site: Site) -> dict[str, object]:

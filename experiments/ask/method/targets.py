@@ -7,6 +7,7 @@ coordinates, which carry much else when the rank is high, it holds nothing but t
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -16,15 +17,31 @@ from experiments.ask.method.site_checks import site_checks
 from experiments.method.checks import Check, Evidence
 from experiments.method.correlates import Rival
 from experiments.method.examples import TEST, Rows
-from experiments.method.fit import LabelSubspace
+from experiments.method.fit import LabelSubspace, fit_subspace
 from experiments.method.intervene import Key
 from experiments.method.model import BySite, Model
 from experiments.method.pairs import PairedExamples
 from experiments.method.together import carried_up
 from stats.checks import Matrix
 from stats.edits import CLEAN, Edit, Intervention, Site, change_of, edits_of
+from stats.subspace import Basis
 
 CONTROLS = {"random": "a random change", "same_label": "a source of the same label"}
+
+
+class Supplied(NamedTuple):
+    """Someone else's subspace at a site, which takes the place of the label's own."""
+
+    basis: Basis
+    controls: Callable[[], Sequence[Basis]]
+    """Random subspaces of its rank. If the labels chose it, they chose those too."""
+    frozen: LabelSubspace | None = None
+    """With the means of the table that it was fitted on, if those are kept."""
+    features: Sequence[int] = ()
+    """Those of an autoencoder that span it."""
+
+    def subspace(self, x: Matrix, examples: PairedExamples) -> LabelSubspace:
+        return self.frozen or fit_subspace(x, examples).confined_to(self.basis)
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +57,12 @@ class Place:
     """Otherwise each is the answer of an unrelated text, and so no better than another answer."""
     is_pooled: bool = False
     """Whether the position is all of a text's tokens, so that `x` has their mean."""
+    supplied: Mapping[Site, Supplied] = field(default_factory=dict)
+
+    def subspace(self, site: Site, examples: PairedExamples) -> LabelSubspace:
+        """The one that is tested."""
+        fit = self.supplied[site].subspace if site in self.supplied else fit_subspace
+        return fit(self.x[site], examples)
 
     @property
     def last_block(self) -> int:
@@ -68,6 +91,13 @@ class Target:
     @property
     def x(self) -> Matrix:
         return self.place.x[self.site]
+
+    def fitted_by(self, fit: Callable[[Matrix], LabelSubspace]) -> "Target":
+        """Other means, which stay within a supplied subspace."""
+        subspace = fit(self.x)
+        if supplied := self.place.supplied.get(self.site):
+            subspace = subspace.confined_to(supplied.basis)
+        return replace(self, subspace=subspace)
 
     def _shift(self, shifts: Matrix, rows: Rows) -> Edit:
         if self.is_joint:
@@ -150,8 +180,12 @@ class Candidate:
         )
 
     def fitted_by(self, fit: Callable[[Matrix], LabelSubspace]) -> "Candidate":
-        targets = [replace(target, subspace=fit(target.x)) for target in self.targets]
-        return replace(self, targets=targets)
+        return replace(self, targets=[target.fitted_by(fit) for target in self.targets])
+
+    def within(self, subspaces: Sequence[LabelSubspace]) -> "Candidate":
+        """With another subspace for each target."""
+        pairs = zip(self.targets, subspaces, strict=True)
+        return replace(self, targets=[replace(target, subspace=other) for target, other in pairs])
 
     def baseline(self, intervention: Intervention, rows: Rows) -> Intervention:
         """What an intervention is measured from. To set all tokens to one value also evens them

@@ -62,7 +62,7 @@ class Together:
     ) -> None:
         self._places, self._sites, self._examples = places, sites, examples
         self._targets = [
-            Target(place, site, fit_subspace(place.x[site], examples), is_joint=True)
+            Target(place, site, place.subspace(site, examples), is_joint=True)
             for site in sites
             for place in places.values()
         ]
@@ -202,7 +202,8 @@ def edit_together(
     if part == "head":
         return together.swap_heads()
     findings = together.swap_span()
-    findings.add(together.erase([Site(layer, part) for layer in layers if layer < last_block]))
+    if erased := [Site(layer, part) for layer in layers if layer < last_block]:
+        findings.add(together.erase(erased))
     return findings
 
 

@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
-from scipy.spatial.distance import cdist
 
 from experiments.ask.method.effects import LEAST_EFFECT, effect_columns, effect_of
 from experiments.ask.method.probes import BASELINES, Reading, fit_sites, reading_checks
@@ -36,7 +35,7 @@ RowMask = Bool[np.ndarray, " row"]
 Scores = Float[np.ndarray, " chosen"]
 Row = dict[str, object]
 
-_BACKWARD = Check("move the answer the other way", "backward", smallest=LEAST_EFFECT)
+BACKWARD = Check("move the answer the other way", "backward", smallest=LEAST_EFFECT)
 
 
 class _Reading(NamedTuple):
@@ -67,7 +66,7 @@ def nearest_means(
     """Take each row for the label whose mean is nearest in the subspace."""
     rows = examples.rows(split)
     labels = examples.labels[rows]
-    distances = cdist(x[rows] @ subspace.basis.T, subspace.means @ subspace.basis.T)
+    distances = subspace.distances(x[rows])
     is_own = subspace.labels == labels[:, None]
     own, other = (distances * is_own).sum(axis=1), np.where(is_own, np.inf, distances).min(axis=1)
     leads = (other - own) / (other + own).clip(1e-30)
@@ -76,16 +75,23 @@ def nearest_means(
     return _Reading(scores, leads[is_own.any(axis=1)].mean())
 
 
+def read_by_means(
+    by_site: BySite, subspaces: Mapping[Site, LabelSubspace], examples: PairedExamples
+) -> Reading:
+    leads, accuracies = {}, {}
+    for site, subspace in subspaces.items():
+        x = by_site[site]
+        leads[site] = nearest_means(x, subspace, examples, VALIDATION).lead
+        accuracies[site] = examples.above_chance(nearest_means(x, subspace, examples, TEST).scores)
+    return Reading(accuracies, max(leads, key=leads.__getitem__), True, None)
+
+
 def _transferred(by_site: BySite, examples: PairedExamples) -> Reading:
     """The means of an ordered variable have seen every value, so it gets its usual probe."""
     if examples.ordered:
         return fit_sites(by_site, examples)
-    leads, accuracies = {}, {}
-    for site, x in by_site.items():
-        subspace = fit_subspace(x, examples)
-        leads[site] = nearest_means(x, subspace, examples, VALIDATION).lead
-        accuracies[site] = examples.above_chance(nearest_means(x, subspace, examples, TEST).scores)
-    return Reading(accuracies, max(leads, key=leads.__getitem__), True, None)
+    subspaces = {site: fit_subspace(x, examples) for site, x in by_site.items()}
+    return read_by_means(by_site, subspaces, examples)
 
 
 def _probe_cell(
@@ -149,7 +155,7 @@ def _swap_cell(fitted: Shifts, tested: Shifts) -> Iterator[Row]:
     )
     use = where(direction_checks(candidate), role="use")
     evidence = {"backward": effect_of(-drops["shift", chosen], clean, examples)}
-    backward = candidate.checks("use", [_BACKWARD], evidence)
+    backward = candidate.checks("use", [BACKWARD], evidence)
     works = use["passed"].all() and chosen.layer != tested.place.last_block
     outcome = {
         "shift": {"passed": works, "p": claim_p(use), "p_reversed": claim_p(backward)},

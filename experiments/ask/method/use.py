@@ -9,20 +9,28 @@ import pandas as pd
 from experiments.ask.method.choices import Choices
 from experiments.ask.method.effects import LEAST_EFFECT, effect_of
 from experiments.ask.method.shifts import Shifts, shares_answer
+from experiments.ask.method.site_checks import SIDE
 from experiments.ask.method.targets import CONTROLS, Candidate, Place
 from experiments.language_models.answers import Member, members_of
 from experiments.method.checks import Check
-from experiments.method.correlates import Rival
+from experiments.method.correlates import FEWEST_DISAGREEING, Rival
 from experiments.method.examples import Rows
-from experiments.method.fit import fit_subspace
+from experiments.method.fit import LabelSubspace, fit_subspace
 from experiments.method.intervene import intervene
 from experiments.method.pairs import PairedExamples
 from stats.checks import Matrix, one_hot
 from stats.edits import EMBEDDING, Edit, Intervention, Site, at_marks
+from stats.lookup import lookup
 
 _BYSTANDERS_TRIED = 20
 _SHUFFLES = 3
 _SHAPE = Check("beat a shuffled order of the values", "shift", "shuffled_order")
+_DEVIATIONS = 3  # of the random subspaces' effects
+_OF_SUPPLIED = (
+    Check("beat random subspaces of its rank", "shift", "random_subspace"),
+    Check("act where the label's own shift does", "own", smallest=LEAST_EFFECT),
+    Check("stay within twice the effect of the label's own shift", "own", "half", smallest=0),
+)
 
 
 def beats_controls(tested: Candidate) -> pd.DataFrame:
@@ -111,6 +119,25 @@ def beats_shuffled_order(tested: Candidate) -> pd.DataFrame:
     return tested.checks("use", [_SHAPE], evidence)
 
 
+def earns_its_effect(tested: Candidate) -> pd.DataFrame:
+    """For a supplied subspace. Any wide enough one holds some of the label's shift. And one that
+    lies between the label and what later layers read writes into that, although the model itself
+    does not. It then does more than the label's own shift."""
+    examples = tested.examples
+    own = [fit_subspace(target.x, examples) for target in tested.targets]
+    controls = [target.place.supplied[target.site].controls() for target in tested.targets]
+    draws = [
+        list(map(LabelSubspace.confined_to, own, bases)) for bases in zip(*controls, strict=True)
+    ]
+    clean, drops = tested.drops(dict(enumerate(tested.within(at).edit("shift") for at in draws)))
+    random = np.stack(list(drops.values()))
+    bar = random.mean(axis=0) + _DEVIATIONS * random.mean(axis=1).std(ddof=1)
+    evidence = tested.evidence | tested.effects({"own": tested.within(own).edit("shift")})
+    evidence["random_subspace"] = effect_of(bar, clean, examples)
+    evidence["half"] = replace(evidence["shift"], values=evidence["shift"].values / 2)
+    return tested.checks("use", _OF_SUPPLIED, evidence)
+
+
 def survives_rival(tested: Candidate, rival: Rival) -> pd.DataFrame:
     """The shift is fitted again among rows that agree in the rival. Few rows disagree, and their
     noise has an effect of its own, so it must also keep half of the plain shift's. And if the shift
@@ -120,7 +147,8 @@ def survives_rival(tested: Candidate, rival: Rival) -> pd.DataFrame:
     if rival.may_be_label and comparable.mean() < 0.5:
         return pd.DataFrame()
     adjusted = tested.fitted_by(partial(rival.adjusted, examples=examples))
-    edits = {"adjusted": adjusted.edit("shift"), "half": tested.edit("shift")}
+    plain = tested.fitted_by(partial(fit_subspace, examples=examples))  # frozen means are not
+    edits = {"adjusted": adjusted.edit("shift"), "half": plain.edit("shift")}
     edits["adjusted_opposite"] = adjusted.edit("opposite")
     clean, drops = tested.drops(edits)
     drops["half"] /= 2
@@ -141,13 +169,37 @@ def survives_rival(tested: Candidate, rival: Rival) -> pd.DataFrame:
     )
 
 
+def sides_with_label(tested: Candidate, rival: Rival) -> pd.DataFrame:
+    """For a supplied subspace. One that was fitted to a correlate holds some of the label too, and
+    that part works. But where the two disagree, it follows the correlate."""
+    examples = tested.examples.as_classes
+    rows = examples.all_rows
+    guesses = lookup(rival.values[rows], examples.labels[rows], rival.values[rows])
+    differs = guesses != examples.labels[rows]
+    rows, guesses = rows[differs], guesses[differs]
+    if len(rows) < FEWEST_DISAGREEING:
+        return pd.DataFrame()
+    sides = []
+    for target in tested.fitted_by(partial(fit_subspace, examples=examples)).targets:
+        distances = np.full((len(rows), examples.labels.max() + 1), np.inf)
+        distances[:, target.subspace.labels] = target.subspace.distances(target.x[rows])
+        own, rivals = (distances[range(len(rows)), at] for at in (examples.labels[rows], guesses))
+        sides.append(np.where(own < rivals, 1, -1))
+    evidence = {"side": examples.mean_over(np.mean(sides, axis=0), rows)}
+    checks = tested.checks(
+        SIDE, [Check(f"side against {rival.name}", "side", smallest=0)], evidence
+    )
+    # The rows are few, so the majority decides.
+    return checks.assign(passed=checks["value"] > 0, column=rival.name, disagreeing=len(rows))
+
+
 def origin_sites(sites: list[Site]) -> list[Site]:
     """Those that `origin_checks` needs beside the studied ones."""
     return [Site(EMBEDDING), *(Site(at.layer, "attention") for at in sites if at.head is not None)]
 
 
 def _label_shifts(tested: Candidate, place: Place, site: Site) -> Matrix:
-    return fit_subspace(place.x[site], tested.examples).shifts(tested.examples, tested.rows)
+    return place.subspace(site, tested.examples).shifts(tested.examples, tested.rows)
 
 
 def embedding_shift(tested: Candidate) -> Intervention:
@@ -169,14 +221,19 @@ def _writers(tested: Candidate) -> list[tuple[Place, Site]]:
     return list(dict.fromkeys(found))
 
 
+def unembedding_of(place: Place, rows: Rows) -> Matrix:
+    """For each row, a unit vector. The margin's gradient after the last block is the unembedding,
+    with the final norm's gains."""
+    last = Site(place.last_block)
+    at_answer = replace(place.choices, positions=place.choices.answer_positions)
+    gradients = at_answer.gradients(place.model, rows, [last])[last]
+    return gradients / np.linalg.norm(gradients, axis=1, keepdims=True).clip(1e-30)
+
+
 def origin_checks(tested: Candidate) -> pd.DataFrame:
     """How much of the effect is there before the first block, and how much of it goes with the
     unembedding."""
-    model, choices, last = tested.place.model, tested.place.choices, Site(tested.place.last_block)
-    # The margin's gradient after the last block is the unembedding, with the final norm's gains.
-    at_answer = replace(choices, positions=choices.answer_positions)
-    unembedding = at_answer.gradients(model, tested.rows, [last])[last]
-    unit = unembedding / np.linalg.norm(unembedding, axis=1, keepdims=True).clip(1e-30)
+    unit = unembedding_of(tested.place, tested.rows)
     written, without = [], []
     for place, site in _writers(tested):
         shifts = _label_shifts(tested, place, site)
@@ -200,6 +257,8 @@ def direction_checks(tested: Candidate) -> pd.DataFrame:
     checks = beats_controls(tested)
     if tested.examples.ordered and moves(checks):
         checks = pd.concat([checks, beats_shuffled_order(tested)])
+    if tested.place.supplied and moves(checks):
+        checks = pd.concat([checks, earns_its_effect(tested)])
     return pd.concat([checks, moves_toward_foil(tested)]) if moves(checks) else checks
 
 
@@ -212,7 +271,10 @@ def candidate_checks(tested: Candidate) -> pd.DataFrame:
     checks = direction_checks(tested)
     if not moves(checks):
         return checks
-    adjusted = [survives_rival(tested, at) for at in tested.place.rivals_in(tested.examples)]
+    rules = [survives_rival, sides_with_label] if tested.place.supplied else [survives_rival]
+    adjusted = [
+        rule(tested, at) for at in tested.place.rivals_in(tested.examples) for rule in rules
+    ]
     return pd.concat([checks, *adjusted, origin_checks(tested)])
 
 

@@ -8,9 +8,9 @@ import pandas as pd
 
 from experiments.ask.method.effects import LEAST_EFFECT
 from experiments.ask.method.shape.verdict import judge_values
-from experiments.ask.method.site_checks import BY_WORD, site_name
+from experiments.ask.method.site_checks import BY_WORD, SIDE, site_name
 from experiments.method.checks import FEWEST_UNITS
-from experiments.method.correlates import ANSWER, UNNAMED, WORDS
+from experiments.method.correlates import ANSWER, FEWEST_DISAGREEING, UNNAMED, WORDS
 from experiments.method.together import JOINER, TOGETHER, judge_need
 from experiments.method.verdicts import (
     CONFOUNDED,
@@ -49,7 +49,6 @@ RULE = (
 )
 
 _TOKEN_GIVES_IT = 0.99
-_FEWEST_DISAGREEING = 5  # rows, to tell that an effect is the rival's
 # A joint shift gets no second try at what has explained a single one's effect.
 _DECIDED = {"used", TOGETHER, "confounded", "correlate", "not_written", "trivial", "not_held_out"}
 
@@ -202,6 +201,23 @@ def _inseparable(column: str) -> str:
     )
 
 
+def _rival_name(column: str) -> str:
+    return "the answer" if column == ANSWER else f"the column {column}"
+
+
+def _follows_rival(checks: pd.DataFrame) -> Verdict | None:
+    if (failed := where(checks, role=SIDE, passed=False)).empty:
+        return None
+    first = failed.iloc[0]
+    return Verdict(
+        CONFOUNDED,
+        "confounded",
+        f"{_effect(checks)}, but the direction follows {_rival_name(first['column'])} in "
+        f"{(1 - first['value']) / 2:.0%} of the {first['disagreeing']:.0f} rows where that "
+        "disagrees with the label",
+    )
+
+
 def _rivalled(checks: pd.DataFrame) -> Verdict | None:
     """The verdict if the effect may be that of a rival."""
     rivals = where(checks, role="rival")
@@ -209,9 +225,9 @@ def _rivalled(checks: pd.DataFrame) -> Verdict | None:
     if failed.empty:
         return None
     adjusted = rivals[rivals["column"].isin(failed) & rivals["rival"].isna()]
-    refuting = adjusted[adjusted["disagreeing"] >= _FEWEST_DISAGREEING]
+    refuting = adjusted[adjusted["disagreeing"] >= FEWEST_DISAGREEING]
     first = pd.concat([refuting[refuting["high"] < LEAST_EFFECT], adjusted]).iloc[0]
-    name = "the answer" if first["column"] == ANSWER else f"the column {first['column']}"
+    name = _rival_name(first["column"])
     found = f"{_effect(checks)}, but {first['value']:z.2f} among rows that agree in {name}"
     if where(rivals, column=first["column"])["passed"].tolist() == [True, True, False]:
         found += ", where the opposite shift does about as much"
@@ -240,7 +256,7 @@ def _deciding(checks: pd.DataFrame) -> pd.DataFrame:
 
 
 def _use(checks: pd.DataFrame, p: float, context: Context) -> Verdict:
-    if verdict := _unmoved(checks, p, context) or _rivalled(checks):
+    if verdict := _unmoved(checks, p, context) or _rivalled(checks) or _follows_rival(checks):
         return verdict
     if checks["read_out"].any():
         return Verdict(

@@ -22,6 +22,7 @@ from experiments.method.verdicts import (
     OTHER_SHAPE,
     READ_OUT,
     READABLE,
+    REVERSED,
     TRIVIAL,
     USED,
 )
@@ -37,9 +38,10 @@ PART_NAMES = {
     "mlp": "the MLP outputs",
     "head": "single heads",
 }
-_BEST_FIRST = (*READABLE, TRIVIAL, INCONCLUSIVE, NOT_DECODABLE)
+_BEST_FIRST = (USED, REVERSED, *READABLE[1:], TRIVIAL, INCONCLUSIVE, NOT_DECODABLE)
 _FINDINGS = {
     USED: "{model} holds {variable} in {part}, and uses it.",
+    REVERSED: "In {model}, {variable} lies the other way round in {part}.",
     CONFOUNDED: "{model} holds {variable} in {part}, and uses it or something that goes with it.",
     READ_OUT: "{model} holds {variable} in {part}, but a shift works only in the last block.",
     DECODABLE: "{model} holds {variable} in {part}, but is not shown to use it.",
@@ -61,7 +63,7 @@ def main_part(tables: Tables) -> str:
     return next(part for part in PARTS if part in set(tables["verdicts"]["part"]))
 
 
-def _place(tables: Tables, position: str) -> str:
+def place_name(tables: Tables, position: str) -> str:
     if position == "last" and "mask_index" in tables["examples"]:
         return "at the mask"
     if position in _PLACES:
@@ -104,7 +106,7 @@ def joins(examples: pd.DataFrame) -> str:
     return ways[found[0]] if len(found) == 1 else "with a space in some rows"
 
 
-def _behaviour(tables: Tables) -> str:
+def on_the_task(tables: Tables) -> str:
     examples = tables["examples"]
     model = examples["model"].iloc[0]
     if "behaviour" not in tables and "answer" in examples:
@@ -159,29 +161,29 @@ def _values(tables: Tables) -> str:
     return f"a {kind} from {first} to {last}"
 
 
-def _finding(tables: Tables, part: str) -> str:
-    """The best verdict at any position, in one line."""
+def finding(tables: Tables, part: str, within: str | None = None) -> str:
+    """The best verdict at any position, in one line. `within` names what is less than the part."""
     examples, verdicts = tables["examples"], where(tables["verdicts"], part=part)
     name = examples["variable"].iloc[0]
     best = min(verdicts["verdict"], key=_BEST_FIRST.index)
-    finding = _FINDINGS[best]
+    sentence = _FINDINGS[best]
     if best == DECODABLE and _is_needed_nowhere(tables, part):
-        finding = "{model} holds {variable} in {part}, but it is not needed at these positions."
+        sentence = "{model} holds {variable} in {part}, but it is not needed at these positions."
     if best == INCONCLUSIVE and (verdicts["cause"] == OTHER_SHAPE).any():
-        finding = "{model} holds some order of {variable} in {part}, but that shape is not shown."
+        sentence = "{model} holds some order of {variable} in {part}, but that shape is not shown."
     if best == NOT_DECODABLE and (kind := kind_of(tables)):
-        finding = finding.replace("linearly", f"as a {kind}")
+        sentence = sentence.replace("linearly", f"as a {kind}")
     if "value_verdicts" in tables and best != USED:  # a value by itself may earn a better verdict
-        finding = finding.removesuffix(".") + ", over the whole table."
-    return finding.format(
+        sentence = sentence.removesuffix(".") + ", over the whole table."
+    return sentence.format(
         model=examples["model"].iloc[0],
         variable=f"the {name if name == 'label' else f'variable {name}'} ({_values(tables)})",
-        part=PART_NAMES[part],
+        part=within or PART_NAMES[part],
     )
 
 
-def _with_note(tables: Tables, verdict: pd.Series) -> str:
-    place = _place(tables, verdict["position"])
+def with_note(tables: Tables, verdict: pd.Series) -> str:
+    place = place_name(tables, verdict["position"])
     whole = ", over the whole table," if "value_verdicts" in tables else ""
     note = verdict["note"]
     why = f" {capitalised(note)}." if pd.notna(note) and note else ""
@@ -211,7 +213,7 @@ def _reading(tables: Tables, part: str) -> list[str]:
     places = []
     for position in told:
         rows = where(tables["sites"], position=position, part=part, measure="probe")
-        places.append(f"{_place(tables, position)} in {_readable(rows, chance)}")
+        places.append(f"{place_name(tables, position)} in {_readable(rows, chance)}")
     # Each of a probe's checks has its lead over chance as its value.
     tested = where(tables["site_checks"], part=part, measure="probe")
     best = chance + tested["value"][tested["position"].isin(told)].max()
@@ -228,7 +230,7 @@ def _reading(tables: Tables, part: str) -> list[str]:
 
 
 def _effect(tables: Tables, verdict: pd.Series) -> str:
-    place = _place(tables, verdict["position"])
+    place = place_name(tables, verdict["position"])
     checks = tables["together_checks" if verdict["cause"] == TOGETHER else "site_checks"]
     random = where(checks, position=verdict["position"], part=verdict["part"], rival="random")
     return (
@@ -240,7 +242,7 @@ def _effect(tables: Tables, verdict: pd.Series) -> str:
 def _used(tables: Tables, used: pd.DataFrame) -> list[str]:
     effects = ", and ".join(_effect(tables, verdict) for _, verdict in used.iterrows())
     origins = "; ".join(
-        f"{listed([_place(tables, at) for at in rows['position']])} {_ORIGINS[origin]}"
+        f"{listed([place_name(tables, at) for at in rows['position']])} {_ORIGINS[origin]}"
         for origin, rows in used.groupby("origin", sort=False)
     )
     sentences = [
@@ -265,11 +267,11 @@ def _use(tables: Tables, part: str) -> list[str]:
     swapped = verdicts.dropna(subset="effect")
     if told := _told(swapped, [USED]):
         sentences = _used(tables, swapped[swapped["position"].isin(told)])
-        if late := [_place(tables, position) for position in _told(swapped, [READ_OUT])]:
+        if late := [place_name(tables, position) for position in _told(swapped, [READ_OUT])]:
             sentences.append(
                 f"It is read-out only {listed(late)}: only the last block has an effect."
             )
-        if idle := [_place(tables, at) for at in where(verdicts, cause=NOT_NEEDED)["position"]]:
+        if idle := [place_name(tables, at) for at in where(verdicts, cause=NOT_NEEDED)["position"]]:
             sentences.append(
                 f"It is not needed {listed(idle, 'or')} alone: it can be erased there from every "
                 "layer before the last."
@@ -278,7 +280,7 @@ def _use(tables: Tables, part: str) -> list[str]:
     best = best_first(verdicts.sort_values("effect", ascending=False)).iloc[0]
     is_able = "behaviour" in tables and tables["behaviour"]["can_do_task"].all()
     is_explained = best["verdict"] in READABLE and not is_able  # by the sentence on the task
-    return [] if is_explained or best["verdict"] == NOT_DECODABLE else [_with_note(tables, best)]
+    return [] if is_explained or best["verdict"] == NOT_DECODABLE else [with_note(tables, best)]
 
 
 def best_first(verdicts: pd.DataFrame) -> pd.DataFrame:
@@ -314,7 +316,7 @@ def _sets_of_heads(tables: Tables) -> list[str]:
             count = len(heads.split())
             named = sites_in_words(heads) if count <= _MOST_HEADS_NAMED else f"{count} heads"
             sentences.append(
-                f"{capitalised(_place(tables, position))}, shifting {named} moves the answer by "
+                f"{capitalised(place_name(tables, position))}, shifting {named} moves the answer by "
                 f"{found['shift']:.2f}, which is {found['share']:.0%} of the effect of all the "
                 f"heads before the last block together ({found['all_heads']:.2f})."
             )
@@ -335,12 +337,12 @@ def answer(tables: Tables) -> list[str]:
         return ["This study is not finished. Run its command again to carry on."]
     part = main_part(tables)
     return [
-        _finding(tables, part),
+        finding(tables, part),
         *_reading(tables, part),
         *_use(tables, part),
-        _behaviour(tables),
+        on_the_task(tables),
         *_other_parts(tables, part),
         *_sets_of_heads(tables),
         *_by_value(tables, part),
-        *transfer_sentences(tables, partial(_place, tables)),
+        *transfer_sentences(tables, partial(place_name, tables)),
     ]

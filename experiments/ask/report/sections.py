@@ -8,10 +8,11 @@ import pandas as pd
 from experiments.ask.method.learned import overreaching
 from experiments.ask.method.site_checks import site_name
 from experiments.ask.method.verdicts import RULE
-from experiments.ask.report import figures
+from experiments.ask.report import figures, supplied
 from experiments.ask.report.answer import PART_NAMES, answer, best_first, joins, main_part
 from experiments.ask.report.shape import kind_of, named_picture, shape_sections
 from experiments.ask.report.transfer import transfer_sections
+from experiments.ask.supplied.verdicts import RULE as RULE_FOR_DIRECTIONS
 from experiments.console import with_interval
 from experiments.method.together import JOINER
 from experiments.report.cells import every_check, together_view, without_empty_columns
@@ -71,8 +72,15 @@ def _overreaching(sites: pd.DataFrame) -> pd.DataFrame:
     return table.rename(columns={"value": "learned", "value_whole": "whole vector"})
 
 
+_OF_DIRECTION = (
+    View(["verdicts"], "Verdicts on the direction", RULE_FOR_DIRECTIONS, short_verdicts),
+    View(["supplied_together"], "The direction at several sites at once", "", together_view),
+    every_check("supplied_checks", "supplied_together_checks")._replace(
+        title="Every check of the direction"
+    ),
+)
+_OF_LABEL = View(["verdicts"], "Verdicts", RULE, short_verdicts)
 _VERDICTS = (
-    View(["verdicts"], "Verdicts", RULE, short_verdicts),
     View(
         ["value_verdicts"],
         "Verdicts by value",
@@ -134,10 +142,14 @@ def _opening_picture(tables: Tables) -> str | None:
     return verdicts["position"].iloc[0].split(JOINER)[0]
 
 
+def _answer(tables: Tables) -> list[str]:
+    return supplied.answer(tables) if supplied.is_supplied(tables) else answer(tables)
+
+
 def opening(tables: Tables) -> Opening:
     runs = by_model(tables)
     model, first = next(iter(runs.items()))
-    sentences = answer(first)
+    sentences = _answer(first)
     if "verdicts" not in first:
         return Opening(sentences)
     sample = first["examples"].iloc[0]
@@ -154,6 +166,9 @@ def opening(tables: Tables) -> Opening:
         sentences.append(
             f"That is {model}, the first of the {len(runs)} runs that are gathered here."
         )
+    if supplied.is_supplied(first):
+        figure = supplied.leading_figure(first)
+        return Opening(sentences, supplied.facts(first) | facts, figure, supplied.CAPTION)
     if position := _opening_picture(first):
         return Opening(sentences, facts, *named_picture(first, position, main_part(first)))
     return Opening(sentences, facts, _map(first, main_part(first), ""), _MAP)
@@ -196,16 +211,23 @@ def _part_sections(tables: Tables, part: str, suffix: str) -> Iterator[Section]:
 
 
 def _evidence(tables: Tables, suffix: str) -> Iterator[Section]:
-    main, shown = main_part(tables), None if suffix else _opening_picture(tables)
+    main, verdicts, is_supplied = main_part(tables), _OF_LABEL, supplied.is_supplied(tables)
+    shown = None if suffix or is_supplied else _opening_picture(tables)
     if suffix:
-        figure = _map(tables, main, suffix)
-        yield Section(f"The answer{suffix}", " ".join(answer(tables)), figure=figure)
-    yield from sections_of(_VERDICTS, tables, suffix)
+        figure = None if is_supplied else _map(tables, main, suffix)
+        yield Section(f"The answer{suffix}", " ".join(_answer(tables)), figure=figure)
+    if is_supplied:
+        yield from sections_of(_OF_DIRECTION[:1], tables, suffix)
+        yield from supplied.supplied_sections(tables, suffix)
+        yield from sections_of(_OF_DIRECTION[1:], tables, suffix)
+        verdicts = verdicts._replace(title="Verdicts on the label's own subspace")
+    tables = supplied.of_label(tables)
+    yield from sections_of([verdicts, *_VERDICTS], tables, suffix)
     yield from transfer_sections(tables, suffix)
     yield from dose_sections(tables)
     parts = tables["verdicts"]["part"].unique()
     for part in parts[parts != "head"]:
-        if part != main or shown:
+        if part != main or shown or is_supplied:
             figure = _map(tables, part, suffix)
             yield Section(f"The map of {PART_NAMES[part]}{suffix}", _MAP, figure=figure)
         if part == main or kind_of(tables):

@@ -21,6 +21,7 @@ _MODULES = {
     "rasp": "programs",
     "ask": "tables",
     "shapes": "shapes",
+    "directions": "directions",
     "program": "hypotheses",
     "fars": "concepts",
 }

@@ -20,6 +20,7 @@ STUDIES = {
     "rasp": "RASP-L",
     "ask": "ask",
     "shapes": "ask on numbers and circles",
+    "directions": "ask on a supplied direction",
     "program": "ask with a program",
     "fars": "FARS",
 }

@@ -1,6 +1,6 @@
 """`ask` on a small real model. Simulated ones are too clean to show where a verdict errs."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -19,6 +19,7 @@ from experiments.ask.reading import read_positions
 from experiments.language_models.language_model import ModelSource
 from experiments.language_models.loading import Loading
 from experiments.language_models.source import Source
+from experiments.method.findings import Findings
 from experiments.method.together import NOT_NEEDED
 from experiments.method.verdicts import READABLE, UNABLE, USED
 from experiments.own_models.wrapped import WrappedSource
@@ -39,54 +40,83 @@ def _voting(source: ModelSource, table: pd.DataFrame, copies: Copies, seed: int)
     return WrappedSource(WrappedTorch(net, {"block": net.blocks}), words, MODEL, seed)
 
 
-def _joints(
-    question: Question, places: Mapping[str, Place], uses: Mapping[str, pd.DataFrame]
+def joint_edits(
+    question: Question, uses: Mapping[str, pd.DataFrame], edit: Callable[[Sequence[str]], Findings]
 ) -> list[Joint]:
-    joints, sites, design = [], question.sites["block"], question.table.design
+    """`uses` has the checks of the single sites at each position."""
+    joints = []
 
     def run(positions: Sequence[str]) -> pd.DataFrame:
-        here = {position: places[position] for position in positions}
-        found = edit_together(here, sites, question.erased_layers, design)
-        joints.append(Joint(positions, "block", found.tables["together_checks"]))
-        return joints[-1].checks
+        checks = edit(positions).tables.get("together_checks", pd.DataFrame())
+        joints.extend([Joint(positions, "block", checks)] if len(checks) else [])
+        return checks
 
     edit_in_groups(question.positions, "block", uses, run)
     return joints
 
 
-def verdict_on(pretrained: ModelSource, case: Case, seed: int) -> pd.Series:
-    """The best row that `ask` gives, from only that part of its work which the verdict rests on."""
-    table, across = case.table(np.random.default_rng(seed)), "context" if case.within else None
-    source = _voting(pretrained, table, case.copies, seed) if case.copies else pretrained
-    studied = read_study_table(
-        table, None, case.at.split(","), None, seed, across=across, kind=case.kind
-    )
-    question = make_question(studied, source, PLAIN, ["block"], case.layers, smoke=False)
-    source.prove(question.fed())
-    design, sites, model = studied.design, question.sites["block"], source.trained()
-    if studied.across and case.within:
-        design = design.within(studied.across.values[case.within])
-    read = read_positions(model, question.prompts, question.positions, question.sites_to_read)
-    checks, places, uses = [], {}, {}
-    if question.choices and design.can_swap:
-        names = studied.texts.labels.names
-        if measure_behaviour(model, question.choices, {"": design}, names)["can_do_task"].item():
-            places = {at: question.place(model, at, x) for at, x in read.items()}
-            uses = {at: use_checks(Shifts(place, sites, design)) for at, place in places.items()}
-    for at, x in read.items():
-        probes = fit_sites({site: x[site] for site in sites}, design)
-        found = pd.concat([probes.checks(question.tokens_at(at), design), uses.get(at)])
-        if studied.texts.is_by_word:
-            found = pd.concat([found, word_checks(found, x, studied.texts.table[WORD], design)])
-        checks.append(found.assign(position=at, part="block"))
-    context = Context(UNABLE, **studied.leaks)
-    judge = partial(judge_places, pd.concat(checks), ["position", "part"], lambda _: context)
-    verdicts = judge()
-    # The values of --across get no joint edits, and these are the verdicts that one can change.
-    if not case.within and verdicts["cause"].isin(["not_shown", "read_out"]).any():
-        verdicts = judge(_joints(question, places, uses))
+def may_change_jointly(verdicts: pd.DataFrame) -> bool:
+    return bool(verdicts["cause"].isin(["not_shown", "read_out"]).any())
+
+
+def best_row(verdicts: pd.DataFrame) -> pd.Series:
     is_used = verdicts["verdict"] == USED
     return verdicts[is_used if is_used.any() else slice(None)].iloc[-1]  # a joint row comes last
+
+
+class Asked:
+    """What `ask` gives on a case, from only that part of its work which the verdicts rest on."""
+
+    def __init__(self, pretrained: ModelSource, case: Case, seed: int) -> None:
+        table, across = case.table(np.random.default_rng(seed)), "context" if case.within else None
+        self.source = _voting(pretrained, table, case.copies, seed) if case.copies else pretrained
+        studied = read_study_table(
+            table, None, case.at.split(","), None, seed, across=across, kind=case.kind
+        )
+        question = make_question(studied, self.source, PLAIN, ["block"], case.layers, smoke=False)
+        self.source.prove(question.fed())
+        self.question, self.design, model = question, studied.design, self.source.trained()
+        if studied.across and case.within:
+            self.design = self.design.within(studied.across.values[case.within])
+        self.x = read_positions(model, question.prompts, question.positions, question.sites_to_read)
+        self.places = self._places()
+        self.context = Context(UNABLE, **studied.leaks)
+        self.verdicts = self._judge(jointly=not case.within)  # as the values of --across are not
+
+    def _places(self) -> dict[str, Place]:
+        """Those that can be swapped."""
+        question, model = self.question, self.source.trained()
+        if not (question.choices and self.design.can_swap):
+            return {}
+        names = question.table.texts.labels.names
+        found = measure_behaviour(model, question.choices, {"": self.design}, names)
+        able = self.x if found["can_do_task"].item() else {}
+        return {at: question.place(model, at, x) for at, x in able.items()}
+
+    def _together(self, positions: Sequence[str]) -> Findings:
+        here, question = {at: self.places[at] for at in positions}, self.question
+        return edit_together(here, question.sites["block"], question.erased_layers, self.design)
+
+    def _judge(self, *, jointly: bool) -> pd.DataFrame:
+        question, design, checks = self.question, self.design, []
+        sites, texts = question.sites["block"], question.table.texts
+        uses = {at: use_checks(Shifts(place, sites, design)) for at, place in self.places.items()}
+        for at, x in self.x.items():
+            probes = fit_sites({site: x[site] for site in sites}, design)
+            found = pd.concat([probes.checks(question.tokens_at(at), design), uses.get(at)])
+            if texts.is_by_word:
+                found = pd.concat([found, word_checks(found, x, texts.table[WORD], design)])
+            checks.append(found.assign(position=at, part="block"))
+        keys = ["position", "part"]
+        judge = partial(judge_places, pd.concat(checks), keys, lambda _: self.context)
+        verdicts = judge()
+        if jointly and may_change_jointly(verdicts):
+            return judge(joint_edits(question, uses, self._together))
+        return verdicts
+
+
+def verdict_on(pretrained: ModelSource, case: Case, seed: int) -> pd.Series:
+    return best_row(Asked(pretrained, case, seed).verdicts)
 
 
 def trials(seed: int, cases: Mapping[str, Case] | None = None) -> Iterator[Trial]:

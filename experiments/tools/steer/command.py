@@ -1,6 +1,7 @@
 """`steer`: choose a layer, generate at each strength, and add both tables to the run's report."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -140,6 +141,8 @@ def steer_command(folder: Path, options: SteerOptions) -> Outcome:
             "temperature": options.temperature,
             "dtype": subject.source.dtype,
         }
+        if options.lowest_layer and options.layer is None:
+            settings["lowest_layer"] = options.lowest_layer
         stage = Stage(
             name="steer",
             title=f"steering toward {options.toward}",
@@ -164,4 +167,8 @@ def steer_command(folder: Path, options: SteerOptions) -> Outcome:
         "Dose": dose_page.short_dose(dose),
     }
     paths = {"generations": folder / "tables/generations.csv", "report": run.report}
+    if options.export:
+        subspace = subject.subspaces[int(dose["layer"].iloc[0])]
+        replace(subspace, model_type=subject.source.model_type).save(options.export, options.toward)
+        paths["exported"] = options.export
     return Outcome(tables, paths, answer=with_warning(run, dose_page.answer(dose)), printed=printed)

@@ -3,10 +3,13 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
+from experiments.directions.writing import is_gguf, require_exportable
 from experiments.language_models.loading import Loading
 from experiments.language_models.steering import MOST_STRENGTH
 from stats.checks import real_number
+from stats.edits import Site
 from stats.errors import InputError
 
 STRENGTHS = (-4.0, -2.0, -1.0, 1.0, 2.0, 4.0)
@@ -26,6 +29,7 @@ class SteerOptions:
     device: str
     dtype: str
     device_map: str | None
+    export: Path | None = None
 
     def __post_init__(self) -> None:
         for strength in self.strengths:
@@ -35,6 +39,13 @@ class SteerOptions:
             raise InputError("A --prompt is empty. Give the model a text to continue.")
         if any(re.search("[\0\ud800-\udfff]", prompt) for prompt in self.prompts):
             raise InputError("A --prompt holds a null, or bytes that are not UTF-8. Remove them.")
+        if self.export:
+            require_exportable(self.export, None if self.layer is None else Site(self.layer))
+
+    @property
+    def lowest_layer(self) -> int:
+        """A control vector cannot act at layer 0."""
+        return int(bool(self.export and is_gguf(self.export)))
 
     @property
     def doses(self) -> list[float]:

@@ -2,14 +2,15 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from jaxtyping import Float
 
 from experiments.ask.method.choices import Choices
 from experiments.ask.reopened import AskedRun
-from experiments.ask.saved import OrderedSubspace, load_subspace, saved_labels
+from experiments.ask.saved import OrderedSubspace, load_subspace, saved_labels, saved_layers
+from experiments.directions.writing import require_exportable
 from experiments.fars.design import PARTS
 from experiments.fars.stages import array_stages
 from experiments.fars.stages.constant_layers import constant_layers
@@ -69,7 +70,7 @@ def _of_ask(run: RunFolder, options: SteerOptions) -> Subject:
     require_choice("position", position, stages)
     require_decoder(asked.source.config, asked.source.name)
     asked.require_unchanged([position], "block")
-    table = asked.texts.table
+    table, layers = asked.texts.table, saved_layers(run, position, "block")
     return Subject(
         source=asked.source,
         form=asked.form,
@@ -80,7 +81,7 @@ def _of_ask(run: RunFolder, options: SteerOptions) -> Subject:
         labels=saved_labels(run).names,
         choices=asked.choices if asked.can_swap else None,
         position=position,
-        subspaces={layer: load_subspace(run, position, Site(layer)) for layer in asked.layers},
+        subspaces={layer: load_subspace(run, position, Site(layer)) for layer in layers},
         stage=stages[position],
     )
 
@@ -151,4 +152,7 @@ def find_subject(run: RunFolder, options: SteerOptions) -> Subject:
             f"The subspaces of {run.path} have the width {width} and reach layer "
             f"{max(subject.subspaces)}, so they do not fit {subject.source.name}."
         )
-    return subject
+    if options.export:
+        require_exportable(options.export, Site(max(subject.subspaces)))
+    layers = [layer for layer in subject.subspaces if layer >= options.lowest_layer]
+    return replace(subject, subspaces={layer: subject.subspaces[layer] for layer in layers})

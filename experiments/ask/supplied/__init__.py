@@ -1,0 +1,1 @@
+"""`ask --direction`: someone else's subspace is judged in place of the label's own."""

@@ -1,0 +1,116 @@
+"""The verdict on a supplied direction: that of any subspace, and then what is particular to it."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+
+from experiments.ask.method.site_checks import site_name
+from experiments.ask.method.verdicts import FROM_READ_OUT, Context, Joint, judge_places
+from experiments.method.checks import ALPHA
+from experiments.method.together import JOINER
+from experiments.method.verdicts import (
+    CONFOUNDED,
+    INCONCLUSIVE,
+    NOT_DECODABLE,
+    READABLE,
+    REVERSED,
+    TRIVIAL,
+    Verdict,
+    claim_p,
+    not_shown,
+)
+from experiments.run_folder.files import where
+from stats.inference import holm
+
+CENTRED, FROZEN = "centred", "frozen"  # the roles of the checks that only frozen means have
+IS_UNEMBEDDING = 0.25  # of its squared length, beyond a random direction's
+RULE = (
+    "The supplied direction takes the place of the label's subspace, and must pass the same tests. "
+    "Its shift must also beat random subspaces of its rank, and the label's own shift must have "
+    "half its effect at that site. Where the label and a confound disagree, it must side with the "
+    "label. It earns no more than the label's own subspace does at these layers. Reversed: a "
+    "frozen direction reads the labels, or moves the answer, the wrong way round."
+)
+
+_NOT_READ = (NOT_DECODABLE, INCONCLUSIVE)
+_BEST_FIRST = (*READABLE, TRIVIAL, *_NOT_READ)
+
+
+def _held_to_own(row: pd.Series, own: pd.DataFrame) -> Verdict | None:
+    """We do not know what a direction was fitted on, and the test texts may have been among that.
+    The label's own subspace has not seen them."""
+    positions = {row["position"], *row["position"].split(JOINER)}
+    here = own[own["position"].isin(positions)]
+    best = here.loc[here["verdict"].map(_BEST_FIRST.index).idxmin()]
+    word, why = best["verdict"], f" ({best['reason']})" if best["reason"] else ""
+    if row["verdict"] not in READABLE or _BEST_FIRST.index(word) <= READABLE.index(row["verdict"]):
+        return None
+    if word in _NOT_READ:
+        return Verdict(
+            INCONCLUSIVE,
+            "only_supplied",
+            "the label can be read along it, but not by a probe of the whole vector, as when a "
+            "direction was fitted on these very texts: test it on others, or add rows",
+        )
+    if word in (CONFOUNDED, TRIVIAL):
+        return Verdict(word, best["cause"], best["reason"])
+    return not_shown(f"the label's own subspace is only “{word}” there{why}", "only_supplied")
+
+
+def _reversals(checks: pd.DataFrame) -> pd.DataFrame:
+    """The checks that show one, with Holm's correction over all that could."""
+    frozen = checks["position"].isin(where(checks, role=CENTRED)["position"])
+    possible = checks[frozen & checks["measure"].isin(["error", "backward"])]
+    p = [claim_p(possible.iloc[[at]]) for at in range(len(possible))]
+    return possible[holm(p) <= ALPHA] if p else possible
+
+
+def _of_frozen(row: pd.Series, checks: pd.DataFrame, reversals: pd.DataFrame) -> Verdict | None:
+    if len(shown := where(reversals, position=row["position"])):
+        reasons = ["it takes each label for another"] * ("error" in set(shown["measure"]))
+        for _, backward in where(shown, measure="backward").iterrows():
+            reasons.append(
+                f"a shift moves the answer the other way, by {backward['value']:.2f} at "
+                f"{site_name(backward)}"
+            )
+        return Verdict(REVERSED, "reversed", ", and ".join(reasons))
+    centred = where(checks, position=row["position"], role=CENTRED, measure="probe")
+    if row["verdict"] in _NOT_READ and centred["passed"].any():
+        return Verdict(
+            INCONCLUSIVE,
+            "threshold",
+            "the labels lie apart along it, but not on the two sides of its frozen threshold: to "
+            "fit a new one, export the direction and give that file",
+        )
+    return None
+
+
+def _as_read_out(row: pd.Series, about: pd.DataFrame) -> dict[str, str]:
+    """It is named whatever the verdict, since it is the likeliest way to fool oneself."""
+    layers = [int(layer) for layer in row["sites"].split()] or [row["layer"]]
+    here = about[about["position"].isin([row["position"], *row["position"].split(JOINER)])]
+    share = here.reindex(columns=["unembedding"])["unembedding"][here["layer"].isin(layers)].mean()
+    if not share >= IS_UNEMBEDDING:
+        return {}
+    remark = f"it is the read-out: {share:.0%} of it lies along the answers' unembedding"
+    return {"origin": FROM_READ_OUT, "note": "; ".join(filter(None, [remark, row["note"]]))}
+
+
+def judge_supplied(
+    checks: pd.DataFrame,
+    about: pd.DataFrame,
+    own: pd.DataFrame,
+    context: Context,
+    joints: Sequence[Joint],
+) -> pd.DataFrame:
+    """From the tables `supplied_checks` and `supplied`, and the verdicts on the label itself."""
+    usual = checks[~checks["role"].isin([CENTRED, FROZEN])]
+    verdicts = judge_places(usual, ["position", "part"], lambda _: context, joints)
+    reversals, rows = _reversals(checks), []
+    for _, row in verdicts.iterrows():
+        verdict = _of_frozen(row, checks, reversals) or _held_to_own(row, own)
+        if verdict:
+            row[["verdict", "cause", "reason", "note"]] = *verdict, verdict.reason
+            row["origin"] = ""
+        rows.append(row.to_dict() | _as_read_out(row, about))
+    return pd.DataFrame(rows).astype({"head": "Int64"})

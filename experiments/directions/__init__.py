@@ -1,0 +1,1 @@
+"""Directions in other tools' files: reading them, and writing ours."""
