@@ -1,5 +1,6 @@
 """Small random language models, and a tokenizer that needs no download."""
 
+import pytest
 import torch
 from tokenizers import AddedToken
 from tokenizers.processors import TemplateProcessing
@@ -11,6 +12,8 @@ from transformers import (
 )
 
 from experiments.tools.bench.subjects import triform_tokenizer as tiny_tokenizer
+from llm_bridge import load_model
+from stats.errors import InputError
 
 VOCAB = 600
 _SHAPE = {"vocab_size": VOCAB, "hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4}
@@ -117,3 +120,10 @@ def save_adapter(folder, base):
     tuned = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base), config).eval()
     tuned.save_pretrained(folder)
     return tuned
+
+
+def downloaded(name):
+    try:
+        return load_model(name, device="cpu")
+    except InputError as error:
+        pytest.skip(str(error))

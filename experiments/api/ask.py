@@ -78,8 +78,7 @@ def _announce(question: Question) -> None:
         note("Too few rows have a source, so use is not tested.")
 
 
-def _remarks(question: Question, asked: PromptFormat, direction: Direction | None) -> Iterator[str]:
-    yield from direction.remarks if direction else ()
+def _remarks(question: Question, asked: PromptFormat) -> Iterator[str]:
     yield from (remark[0].upper() + remark[1:] for remark in question.table.texts.notes)
     if question.form.bos != asked.bos:
         yield "Each text starts with BOS, since a position would be the first token of only some."
@@ -126,7 +125,9 @@ class _Request:
         return folder
 
     @contextmanager
-    def _running(self, folder: Path, kind: str, question: Question) -> Iterator[RunFolder]:
+    def _running(
+        self, folder: Path, kind: str, question: Question, more: Sequence[str] = ()
+    ) -> Iterator[RunFolder]:
         path = path_of(self.table)
         keep_compiled()
         # The probes are small, and the model may need all of a GPU.
@@ -134,7 +135,7 @@ class _Request:
             run.describe(
                 {"input": path.name if path else "a table in memory", "preset": self.how.preset}
             )
-            remarks = _remarks(question, self.how.form, self.direction)
+            remarks = [*_remarks(question, self.how.form), *more]
             run.describe({"changes to the input": "\n".join(remarks)})
             yield run
 
@@ -155,14 +156,13 @@ class _Request:
             )
         )
         self.source.prove(question.fed())
-        if direction := self.direction:
-            direction.require_width(self.source.width)
-            direction.fit_to(question.table)
+        direction = self.direction
+        remarks = direction.check(question.table, self.source) if direction else []
         folder = self._folder(question, *([direction.stem] if direction else []))
         _announce(question)
-        for remark in direction.remarks if direction else ():
+        for remark in remarks:
             note(remark)
-        with self._running(folder, "ask", question) as run:
+        with self._running(folder, "ask", question, remarks) as run:
             AskStages(run, question, self.source, direction).run_all()
             ensure_report(run)
             return result_of(run)

@@ -301,10 +301,9 @@ class AskStages:
         return self._run.joined([name], "-together_checks")
 
     def _ensure_joint_edits(self, kind: str, edited: Sequence[str]) -> None:
+        checks = "-site_checks" if kind == "swap" else "-supplied_checks"
         for part in self._question.sites:
-            alone = {
-                at: self._run.joined([_stage_name(kind, at, part)], "_checks") for at in edited
-            }
+            alone = {at: self._run.joined([_stage_name(kind, at, part)], checks) for at in edited}
             run = partial(self._ensure_together, kind, part)
             edit_in_groups(self._question.positions, part, alone, run)
 

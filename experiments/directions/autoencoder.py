@@ -37,7 +37,7 @@ class Autoencoder:
             # Before SAELens recorded this, it left TransformerLens to centre by default.
             loading = config.get("model_from_pretrained_kwargs") or {}
             self._is_centred = loading.get("center_writing_weights", "hook_point" in config)
-        self.site = site
+        self.site, self.model = site, str(config.get("model_name") or "")
         with using_file(folder / WEIGHTS), safe_open(folder / WEIGHTS, "pt") as file:
             self.features, self.width = file.get_slice("W_dec").get_shape()
 

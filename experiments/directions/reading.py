@@ -36,9 +36,7 @@ def _read_npy(path: Path) -> Vectors:
 
 def _read_safetensors(path: Path) -> Vectors:
     with safe_open(path, "pt") as file:  # NumPy has no bfloat16
-        # A saved subspace has its labels' means beside its basis.
-        names = [key for key in file.offset_keys() if key != "labels" and "/means" not in key]
-        keys, part = layers_of(names)
+        keys, part = layers_of(file.offset_keys())
         for key in keys.values():
             require_rows(tuple(file.get_slice(key).get_shape()), key)
         rows = {layer: as_rows(as_numpy(file.get_tensor(key)), key) for layer, key in keys.items()}

@@ -15,7 +15,9 @@ from stats.subspace import Basis
 
 MOST_ROWS = 256
 _ANOTHER_DIRECTION = 1e-5  # float32 rounding leaves rows that repeat each other this far apart
-_LAYER = re.compile(r"(?:(?:.*[._])?(?:direction|layers?|blocks?|h)[._])?(\d{1,6})(?:/basis)?")
+_LAYER = re.compile(
+    r"(?:(?:model\.|transformer\.|gpt_neox\.)*(?:direction|layers?|blocks?|h)[._]?)?(\d{1,6})(?:/basis)?"
+)
 _HOOK = re.compile(r"blocks\.(\d{1,6})\.hook_(resid_pre|resid_post|attn_out|mlp_out)")
 _HOOKED_PARTS = {"attn_out": "attention", "mlp_out": "mlp"}
 
@@ -45,9 +47,10 @@ def hooked_site(hook: str) -> Site | None:
 
 def require_rows(shape: tuple[int, ...], name: str) -> None:
     """It needs only the shape, so a large array is refused before it is read."""
-    if len(shape) not in (1, 2) or not all(shape):
+    axes = [size for size in shape if size != 1]
+    if len(axes) not in (1, 2) or not all(axes):
         raise InputError(f"{name} has the shape {shape}. Give [width], or a basis [k, width].")
-    if len(shape) == 2 and shape[0] > min(MOST_ROWS, shape[1]):
+    if len(axes) == 2 and axes[0] > min(MOST_ROWS, axes[1]):
         raise InputError(
             f"{name} has the shape {shape}. A basis is [k, width], with one direction in each of "
             f"at most {MOST_ROWS} rows. Transpose it, or give fewer."
@@ -56,13 +59,14 @@ def require_rows(shape: tuple[int, ...], name: str) -> None:
 
 def as_rows(values: np.ndarray, name: str) -> Rows:
     require_rows(values.shape, name)
-    return finite(np.atleast_2d(values), name, "row", "column")
+    return finite(np.atleast_2d(values.squeeze()), name, "row", "column")
 
 
 def layers_of(keys: list[Any]) -> tuple[dict[int | None, Any], str | None]:
     """The key of each layer, and the part if the keys name one."""
     found: dict[int | None, Any] = {}
-    parts = set()
+    # A probe has its bias beside its weights, and a saved subspace its labels' means.
+    keys, parts = [key for key in keys if key != "bias" and "/means" not in str(key)], set()
     for key in keys:
         layer: int | None = None
         if site := hooked_site(str(key)):

@@ -19,7 +19,6 @@ from stats.variables import Ordered
 
 _LEAST_ROWS_A_VALUE = 10
 _LEAST_ROOM = 0.02  # of an ordered label's variance
-FEWEST_DISAGREEING = 5  # rows, to tell that an effect is the rival's
 ANSWER = "answer"
 UNNAMED = "all else in the text"
 WORDS = "which word it is"

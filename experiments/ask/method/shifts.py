@@ -72,8 +72,6 @@ class Shifts:
         self.choices = oriented(place.choices, examples, clean, shifted)
         signs = self.choices.signs_of(rows)
         self._drops = {key: (signs * found).mean() for key, found in drops.items()}
-        for site in place.supplied:  # what it does beyond the label's own shift shows no use
-            self._drops["shift", site] = min(self._drops["shift", site], self._drops["own", site])
 
     def edit(
         self, measure: str, site: Site, rows: Rows, subspace: LabelSubspace | None = None
@@ -85,7 +83,13 @@ class Shifts:
     def best(self, measure: str, *, read_out: bool = False) -> Site | None:
         """Of the sites before the last block, or else of those in it."""
         sites = [site for site in self.sites if (site.layer == self.place.last_block) == read_out]
-        return max(sites, key=lambda site: self._drops[measure, site], default=None)
+
+        def drop(site: Site) -> float:
+            """What a supplied subspace does beyond the label's own shift shows no use."""
+            most = self._drops.get(("own", site), np.inf) if measure == "shift" else np.inf
+            return min(self._drops[measure, site], most)
+
+        return max(sites, key=drop, default=None)
 
     def worst(self, measure: str) -> Site:
         return min(self.sites, key=lambda site: self._drops[measure, site])

@@ -12,8 +12,8 @@ from experiments.ask.method.shifts import Shifts, shares_answer
 from experiments.ask.method.site_checks import SIDE
 from experiments.ask.method.targets import CONTROLS, Candidate, Place
 from experiments.language_models.answers import Member, members_of
-from experiments.method.checks import Check
-from experiments.method.correlates import FEWEST_DISAGREEING, Rival
+from experiments.method.checks import FEWEST_UNITS, Check
+from experiments.method.correlates import Rival
 from experiments.method.examples import Rows
 from experiments.method.fit import LabelSubspace, fit_subspace
 from experiments.method.intervene import intervene
@@ -171,13 +171,13 @@ def survives_rival(tested: Candidate, rival: Rival) -> pd.DataFrame:
 
 def sides_with_label(tested: Candidate, rival: Rival) -> pd.DataFrame:
     """For a supplied subspace. One that was fitted to a correlate holds some of the label too, and
-    that part works. But where the two disagree, it follows the correlate."""
+    that part works. But where the two disagree, it follows the correlate about as often."""
     examples = tested.examples.as_classes
     rows = examples.all_rows
     guesses = lookup(rival.values[rows], examples.labels[rows], rival.values[rows])
     differs = guesses != examples.labels[rows]
     rows, guesses = rows[differs], guesses[differs]
-    if len(rows) < FEWEST_DISAGREEING:
+    if len(set(examples.groups[rows])) < FEWEST_UNITS:
         return pd.DataFrame()
     sides = []
     for target in tested.fitted_by(partial(fit_subspace, examples=examples)).targets:
@@ -189,8 +189,7 @@ def sides_with_label(tested: Candidate, rival: Rival) -> pd.DataFrame:
     checks = tested.checks(
         SIDE, [Check(f"side against {rival.name}", "side", smallest=0)], evidence
     )
-    # The rows are few, so the majority decides.
-    return checks.assign(passed=checks["value"] > 0, column=rival.name, disagreeing=len(rows))
+    return checks.assign(column=rival.name, disagreeing=len(rows))
 
 
 def origin_sites(sites: list[Site]) -> list[Site]:

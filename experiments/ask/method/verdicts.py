@@ -10,7 +10,7 @@ from experiments.ask.method.effects import LEAST_EFFECT
 from experiments.ask.method.shape.verdict import judge_values
 from experiments.ask.method.site_checks import BY_WORD, SIDE, site_name
 from experiments.method.checks import FEWEST_UNITS
-from experiments.method.correlates import ANSWER, FEWEST_DISAGREEING, UNNAMED, WORDS
+from experiments.method.correlates import ANSWER, UNNAMED, WORDS
 from experiments.method.together import JOINER, TOGETHER, judge_need
 from experiments.method.verdicts import (
     CONFOUNDED,
@@ -49,6 +49,7 @@ RULE = (
 )
 
 _TOKEN_GIVES_IT = 0.99
+_FEWEST_DISAGREEING = 5  # rows, to tell that an effect is the rival's
 # A joint shift gets no second try at what has explained a single one's effect.
 _DECIDED = {"used", TOGETHER, "confounded", "correlate", "not_written", "trivial", "not_held_out"}
 
@@ -212,9 +213,9 @@ def _follows_rival(checks: pd.DataFrame) -> Verdict | None:
     return Verdict(
         CONFOUNDED,
         "confounded",
-        f"{_effect(checks)}, but the direction follows {_rival_name(first['column'])} in "
-        f"{(1 - first['value']) / 2:.0%} of the {first['disagreeing']:.0f} rows where that "
-        "disagrees with the label",
+        f"{_effect(checks)}, but the direction may be that of {_rival_name(first['column'])}: it "
+        f"sides with the label in only {(1 + first['value']) / 2:.0%} of the "
+        f"{first['disagreeing']:.0f} rows where the two disagree",
     )
 
 
@@ -225,7 +226,7 @@ def _rivalled(checks: pd.DataFrame) -> Verdict | None:
     if failed.empty:
         return None
     adjusted = rivals[rivals["column"].isin(failed) & rivals["rival"].isna()]
-    refuting = adjusted[adjusted["disagreeing"] >= FEWEST_DISAGREEING]
+    refuting = adjusted[adjusted["disagreeing"] >= _FEWEST_DISAGREEING]
     first = pd.concat([refuting[refuting["high"] < LEAST_EFFECT], adjusted]).iloc[0]
     name = _rival_name(first["column"])
     found = f"{_effect(checks)}, but {first['value']:z.2f} among rows that agree in {name}"

@@ -315,8 +315,9 @@ def _sets_of_heads(tables: Tables) -> list[str]:
         if use["passed"].all() and "share" in found:
             count = len(heads.split())
             named = sites_in_words(heads) if count <= _MOST_HEADS_NAMED else f"{count} heads"
+            place = capitalised(place_name(tables, position))
             sentences.append(
-                f"{capitalised(place_name(tables, position))}, shifting {named} moves the answer by "
+                f"{place}, shifting {named} moves the answer by "
                 f"{found['shift']:.2f}, which is {found['share']:.0%} of the effect of all the "
                 f"heads before the last block together ({found['all_heads']:.2f})."
             )

@@ -13,6 +13,7 @@ from experiments.ask.report.shape import kind_of, score_name
 from experiments.console import with_interval
 from experiments.method.together import JOINER, TOGETHER
 from experiments.method.verdicts import REVERSED
+from experiments.report.cells import without_empty_columns
 from experiments.report.page import NamedFigure, Section, Tables
 from experiments.report.plotting import BLUE, GREY, VERMILION, curve, line, null_line, panels
 from experiments.report.wording import capitalised
@@ -34,7 +35,7 @@ _COLUMNS = {
     "supplied_erased": "its erasure",
     "erased": "label's erasure",
 }
-_THEIRS, _OURS = line("supplied direction", VERMILION, "o"), line("label's own", BLUE, ".")
+_THEIRS, _OURS = line("supplied direction", VERMILION, "o"), line("label's own", BLUE, "s")
 
 
 def is_supplied(tables: Tables) -> bool:
@@ -152,9 +153,7 @@ def supplied_sections(tables: Tables, suffix: str) -> Iterator[Section]:
         cells = sites.assign(cell=with_interval(sites)).pivot(
             index="layer", columns="measure", values="cell"
         )
-        table = about.filter(
-            ["layer", *["features"] * about["features"].any(), "cosine", "unembedding"]
-        )
+        table = without_empty_columns(about.filter(["layer", "features", "cosine", "unembedding"]))
         table = table.join(cells.filter(_COLUMNS).rename(columns=_COLUMNS), on="layer")
         figure = None if position == shown else _named_figure(tables, position, suffix)
         yield Section(f"Side by side at {position}{suffix}", text, table, figure)

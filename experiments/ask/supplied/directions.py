@@ -3,13 +3,15 @@
 import hashlib
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
+from pathlib import PurePath
 
 from experiments.ask.method.targets import Supplied
 from experiments.ask.question import StudyTable
 from experiments.directions.vectors import Vectors, span_of
 from experiments.language_models.loading import Layers, choose_layers
+from experiments.language_models.source import Source
 from experiments.method.controls import random_bases
 from experiments.method.model import BySite
 from experiments.method.pairs import PairedExamples
@@ -38,6 +40,8 @@ class Direction(ABC):
     """The only ones to study, if it has its own."""
     width: int
     digest: str
+    model: str | None = None
+    """The one that it was made on, if it says."""
     remarks: Sequence[str] = ()
 
     @property
@@ -62,19 +66,27 @@ class Direction(ABC):
             )
         return chosen
 
-    def require_width(self, width: int) -> None:
-        if self.width != width:
+    def check(self, table: StudyTable, source: Source) -> list[str]:
+        """Refuses what it cannot be tested on, and gives what a reader must know."""
+        if self.width != source.width:
             raise InputError(
-                f"{self.name} has the width {self.width}, and the model has {width}. Is it of "
-                "another model?"
+                f"{self.name} has the width {self.width}, and the model has {source.width}. Is it "
+                "of another model?"
             )
+        self.examples_of(table)
+        remarks = [*self.remarks, *self.remarks_on(table)]
+        if self.model and PurePath(self.model).name != PurePath(source.name).name:
+            remarks.append(f"{self.name} was made on {self.model}, and is tested on {source.name}.")
+        return remarks
 
-    def fit_to(self, table: StudyTable) -> PairedExamples:
-        """Refuses a table that it cannot be tested on, and gives the examples that test it."""
+    def examples_of(self, table: StudyTable) -> PairedExamples:
         return table.design
 
+    def remarks_on(self, table: StudyTable) -> Iterator[str]:
+        yield from ()
+
     @abstractmethod
-    def at(self, position: str, x: BySite, examples: PairedExamples) -> dict[Site, Supplied]:
+    def at(self, position: str, x: BySite, table: StudyTable) -> dict[Site, Supplied]:
         """For those of the sites that it has."""
 
 
@@ -97,13 +109,13 @@ class Plain(Direction):
 
     def chosen_layers(self, asked: Layers | None, depth: int) -> list[int]:
         count = len(self._rows.get(None, ()))
-        if count >= _FEWEST_LIKE_LAYERS and count in (depth, depth + 1):
+        if count >= _FEWEST_LIKE_LAYERS and abs(count - depth) <= 1:
             raise InputError(
                 f"The {count} rows of {self.name} could be a basis, or one vector for each layer. "
                 "Give a .safetensors file or a dictionary, with a key for each layer."
             )
         return super().chosen_layers(asked, depth)
 
-    def at(self, position: str, x: BySite, examples: PairedExamples) -> dict[Site, Supplied]:
+    def at(self, position: str, x: BySite, table: StudyTable) -> dict[Site, Supplied]:
         rows = {site: self._rows[site.layer if self.layers else None] for site in x}
-        return {at: with_random_controls(span_of(rows[at]), at, examples.seed) for at in x}
+        return {at: with_random_controls(span_of(rows[at]), at, table.design.seed) for at in x}

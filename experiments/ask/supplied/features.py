@@ -7,12 +7,12 @@ import numpy as np
 from jaxtyping import Int
 
 from experiments.ask.method.targets import Supplied
+from experiments.ask.question import StudyTable
 from experiments.ask.supplied.directions import CONTROLS, Direction, with_random_controls
 from experiments.directions.autoencoder import CONFIG, WEIGHTS, Autoencoder, Encoder
 from experiments.directions.vectors import span_of
 from experiments.method.examples import FIT, Codes
 from experiments.method.model import BySite
-from experiments.method.pairs import PairedExamples
 from experiments.run_folder.files import digest, file_hash
 from stats.checks import Matrix
 from stats.edits import Site
@@ -41,6 +41,7 @@ class Features(Direction):
         self._autoencoder, self._named = autoencoder, named
         self.name, self.width = folder.resolve().name, autoencoder.width
         self.part, self.layers = site.part, [site.layer]
+        self.model = autoencoder.model
         self._basis = span_of(autoencoder.rows(named)) if named else None
         if not named:
             autoencoder.encoder()  # which refuses what it cannot run, before any work
@@ -58,8 +59,8 @@ class Features(Direction):
             bases.append(span_of((signs * rows)[:, order.argsort()]))
         return bases
 
-    def at(self, position: str, x: BySite, examples: PairedExamples) -> dict[Site, Supplied]:
-        ((site, here),) = x.items()
+    def at(self, position: str, x: BySite, table: StudyTable) -> dict[Site, Supplied]:
+        ((site, here),), examples = x.items(), table.design
         if self._basis is not None:
             named = with_random_controls(self._basis, site, examples.seed)
             return {site: named._replace(features=self._named)}

@@ -24,7 +24,7 @@ from experiments.method.fit import fit_subspace
 from experiments.method.model import BySite
 from experiments.method.pairs import PairedExamples
 from experiments.tables.layouts.words import WORD
-from stats.checks import Matrix
+from stats.checks import Matrix, one_hot
 from stats.edits import Site
 from stats.subspace import Basis
 
@@ -120,17 +120,20 @@ def unembedding_shares(place: Place, examples: PairedExamples) -> list[float]:
     """For each supplied site, how much of its shifts lies in the span of the answers' unembedding,
     on a scale from 0 for a random direction to 1."""
     rows, choices = examples.rows(TEST), place.choices
-    options = {
-        tuple(members_of(side[row])) for row in rows for side in (choices.answers, choices.foils)
-    }
-    unembedding = unembedding_of(place, rows)
-    span = np.linalg.svd(unembedding, full_matrices=False)[2]
-    span = span[: min(len(options) - 1, span.shape[1] // 2)]
+    sides = choices.answers, choices.foils
+    written = [tuple(members_of(side[row])) for side in sides for row in rows]
+    answers, foils = np.split(one_hot(pd.factorize(pd.Series(written))[0]), 2)
+    # The other singular vectors come from the final norm, and follow the activations.
+    contrasts = np.linalg.matrix_rank(answers - foils)
+    span = np.linalg.svd(unembedding_of(place, rows), full_matrices=False)[2]
+    span = span[: min(contrasts, span.shape[1] // 2)]
     chance, shares = len(span) / span.shape[1], []
-    for site in place.supplied:
+    for site, given in place.supplied.items():
         means = place.subspace(site, examples).means
         means = means - means.mean(axis=0)
         share = ((means @ span.T) ** 2).sum() / max((means**2).sum(), 1e-300)
+        if len(given.basis) <= answers.shape[1]:  # the answers' own rows span what they share, too
+            share = max(share, cosine(given.basis, span) ** 2)
         shares.append((share - chance) / (1 - chance))
     return shares
 

@@ -25,13 +25,13 @@ class SuppliedStudy:
     ) -> None:
         """`x` has the question's `sites_to_read` at each position."""
         self._question, self._source, self._x = question, source, x
-        self._examples = direction.fit_to(question.table)
+        self._examples = direction.examples_of(question.table)
         (sites,) = question.sites.values()
 
         @cache
         def supplied(position: str) -> SuppliedAt:
             here = {site: x[position][site] for site in sites}
-            return direction.at(position, here, self._examples)
+            return direction.at(position, here, question.table)
 
         self._supplied = supplied
 

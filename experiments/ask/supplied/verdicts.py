@@ -23,13 +23,13 @@ from experiments.run_folder.files import where
 from stats.inference import holm
 
 CENTRED, FROZEN = "centred", "frozen"  # the roles of the checks that only frozen means have
-IS_UNEMBEDDING = 0.25  # of its squared length, beyond a random direction's
+IS_UNEMBEDDING = 0.5  # of its squared length, beyond a random direction's
 RULE = (
     "The supplied direction takes the place of the label's subspace, and must pass the same tests. "
     "Its shift must also beat random subspaces of its rank, and the label's own shift must have "
-    "half its effect at that site. Where the label and a confound disagree, it must side with the "
-    "label. It earns no more than the label's own subspace does at these layers. Reversed: a "
-    "frozen direction reads the labels, or moves the answer, the wrong way round."
+    "half its effect at that site. Where the label and a confound disagree, it must be shown to "
+    "side with the label. It earns no more than the label's own subspace does at these layers. "
+    "Reversed: a frozen direction reads the labels, or moves the answer, the wrong way round."
 )
 
 _NOT_READ = (NOT_DECODABLE, INCONCLUSIVE)
@@ -58,9 +58,15 @@ def _held_to_own(row: pd.Series, own: pd.DataFrame) -> Verdict | None:
 
 
 def _reversals(checks: pd.DataFrame) -> pd.DataFrame:
-    """The checks that show one, with Holm's correction over all that could."""
+    """The checks that show one, with Holm's correction over all that could. A random direction
+    reads the labels backward half of the time, so a reading must be as strong as their best."""
     frozen = checks["position"].isin(where(checks, role=CENTRED)["position"])
     possible = checks[frozen & checks["measure"].isin(["error", "backward"])]
+    random = where(checks, measure="random_probe").set_index("position")["value"]
+    is_strong = possible["value"] >= possible["position"].map(random)
+    possible = possible.assign(
+        passed=possible["passed"] & (is_strong | (possible["role"] == FROZEN))
+    )
     p = [claim_p(possible.iloc[[at]]) for at in range(len(possible))]
     return possible[holm(p) <= ALPHA] if p else possible
 
@@ -75,6 +81,9 @@ def _of_frozen(row: pd.Series, checks: pd.DataFrame, reversals: pd.DataFrame) ->
             )
         return Verdict(REVERSED, "reversed", ", and ".join(reasons))
     centred = where(checks, position=row["position"], role=CENTRED, measure="probe")
+    if row["cause"] == "below_chance" and len(centred):
+        why = "it reads the labels the wrong way round, but no more than a random direction might"
+        return Verdict(INCONCLUSIVE, "below_chance", why)
     if row["verdict"] in _NOT_READ and centred["passed"].any():
         return Verdict(
             INCONCLUSIVE,

@@ -142,8 +142,10 @@ def trials(seed: int) -> Iterator[Trial]:
         ("the true one beside a rival", True, rivalled, _gap(means)),
         ("a random direction", False, number, random()),
         (f"a random subspace of rank {_WIDE}", False, number, random(_WIDE)),
-        ("a correlate's direction", False, rivalled, animacy(0.8)),
-        ("one fitted apart from the label", False, rivalled, animacy(0.5)),
+        *(
+            (f"a correlate's direction at {share}", False, rivalled, animacy(share))
+            for share in (0.5, 0.8, 0.9)
+        ),
         (
             "a correlate as the label",
             False,
@@ -165,6 +167,10 @@ def trials(seed: int) -> Iterator[Trial]:
     with TemporaryDirectory() as folder:
         dictionary = _random_dictionary(Path(folder), rng, means[_FROZEN_LAYER].mean(axis=0))
         yield used("the best of random features", False, verdict_on(one_layer, dictionary))
+    noise = _frozen(_label_means(source, _coins(rng)), ["plural", "singular"])
+    verdict = verdict_on(one_layer, noise)["verdict"]
+    for question, word in (("used", USED), (REVERSED, REVERSED)):
+        yield Trial("frozen, and fitted to noise", question, False, verdict, verdict == word)
     for case, labels in (
         ("frozen", ["plural", "singular"]),
         ("frozen, with its labels exchanged", ["singular", "plural"]),

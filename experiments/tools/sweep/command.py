@@ -24,7 +24,8 @@ from experiments.tools.sweep.slurm import SlurmQueue
 from stats.errors import InputError
 
 _PROGRAM = Path(__file__).parents[3] / "cli.py"
-_FILE_OPTIONS = ("--stimuli", "--model", "--activations", "--untrained")
+_FOLDER_OPTIONS = ("--model", "--direction")
+_FILE_OPTIONS = (*_FOLDER_OPTIONS, "--stimuli", "--activations", "--untrained", "--program")
 
 
 def _key(job: Job, folder: Path) -> str:
@@ -36,7 +37,7 @@ def _key(job: Job, folder: Path) -> str:
         with suppress(OSError, ValueError):
             if path.is_file():
                 found.append(file_hash(path))
-            elif option == "--model":
+            elif option in _FOLDER_OPTIONS:
                 found += sorted((file.name, file.stat().st_mtime_ns) for file in path.iterdir())
     return hashlib.sha256(repr(found).encode()).hexdigest()
 

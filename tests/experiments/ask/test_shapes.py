@@ -9,11 +9,11 @@ from torch import nn
 import subspan
 from experiments.run_folder.files import where
 from experiments.tools.calibrate.tables import MODEL
-from llm_bridge import load_model
 from stats.errors import InputError
 from tests.command_line import subspan as run_command
 from tests.command_line import succeed
 from tests.manual import DOCS
+from tests.tiny_models import downloaded
 
 pytestmark = pytest.mark.usefixtures("without_figures")
 
@@ -214,13 +214,6 @@ def test_a_coarser_column_is_ruled_out_unless_it_is_all_that_counts(tmp_path):
 def test_values_that_grow_tenfold_are_not_denied(tmp_path):
     found = ask(Nearest(LINE), table_of(10**VALUES), tmp_path, kind="number").verdicts
     assert found["verdict"].item() == "inconclusive" and "logarithms" in found["note"].item()
-
-
-def downloaded(name):
-    try:
-        return load_model(name, device="cpu")
-    except InputError as error:
-        pytest.skip(str(error))
 
 
 @pytest.mark.pretrained
