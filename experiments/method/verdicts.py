@@ -36,7 +36,7 @@ TIES = {
     "untrained": "also without training",
     "words": "also from the words alone",
     "lookup": "a lookup does as well",
-    "random_probe": "also along a random direction",
+    "random_probe": "a random direction reads it about as well",
 }
 """By baseline, the remark on a probe that does no better."""
 

@@ -161,10 +161,15 @@ def _values(tables: Tables) -> str:
     return f"a {kind} from {first} to {last}"
 
 
-def finding(tables: Tables, part: str, within: str | None = None) -> str:
-    """The best verdict at any position, in one line. `within` names what is less than the part."""
-    examples, verdicts = tables["examples"], where(tables["verdicts"], part=part)
-    name = examples["variable"].iloc[0]
+def filled_in(sentence: str, tables: Tables, part: str) -> str:
+    model, name = tables["examples"].iloc[0][["model", "variable"]]
+    variable = f"the {name if name == 'label' else f'variable {name}'} ({_values(tables)})"
+    return sentence.format(model=model, variable=variable, part=part)
+
+
+def finding(tables: Tables, part: str) -> str:
+    """The best verdict at any position, in one line that is still to be filled in."""
+    verdicts = where(tables["verdicts"], part=part)
     best = min(verdicts["verdict"], key=_BEST_FIRST.index)
     sentence = _FINDINGS[best]
     if best == DECODABLE and _is_needed_nowhere(tables, part):
@@ -175,11 +180,7 @@ def finding(tables: Tables, part: str, within: str | None = None) -> str:
         sentence = sentence.replace("linearly", f"as a {kind}")
     if "value_verdicts" in tables and best != USED:  # a value by itself may earn a better verdict
         sentence = sentence.removesuffix(".") + ", over the whole table."
-    return sentence.format(
-        model=examples["model"].iloc[0],
-        variable=f"the {name if name == 'label' else f'variable {name}'} ({_values(tables)})",
-        part=within or PART_NAMES[part],
-    )
+    return sentence
 
 
 def with_note(tables: Tables, verdict: pd.Series) -> str:
@@ -338,7 +339,7 @@ def answer(tables: Tables) -> list[str]:
         return ["This study is not finished. Run its command again to carry on."]
     part = main_part(tables)
     return [
-        finding(tables, part),
+        filled_in(finding(tables, part), tables, PART_NAMES[part]),
         *_reading(tables, part),
         *_use(tables, part),
         on_the_task(tables),

@@ -8,11 +8,18 @@ from matplotlib.figure import Figure
 
 from experiments.ask.method.site_checks import site_name
 from experiments.ask.method.verdicts import FROM_READ_OUT
-from experiments.ask.report.answer import best_first, finding, on_the_task, place_name, with_note
+from experiments.ask.report.answer import (
+    best_first,
+    filled_in,
+    finding,
+    on_the_task,
+    place_name,
+    with_note,
+)
 from experiments.ask.report.shape import kind_of, score_name
 from experiments.console import with_interval
 from experiments.method.together import JOINER, TOGETHER
-from experiments.method.verdicts import REVERSED
+from experiments.method.verdicts import DECODABLE, REVERSED
 from experiments.report.cells import without_empty_columns
 from experiments.report.page import NamedFigure, Section, Tables
 from experiments.report.plotting import BLUE, GREY, VERMILION, curve, line, null_line, panels
@@ -24,6 +31,9 @@ CAPTION = (
     "The supplied direction beside the label's own subspace, on test groups. A cosine of 1 means "
     "that one lies within the other. The label's probe sees the whole vector. An effect of 1 "
     "reverses the model's choice, and in the last layer it shows no use. Bars are 95% intervals."
+)
+_AS_RANDOM = (
+    "{model} is not shown to hold {variable} in {part} more than in a random one, nor to use it."
 )
 _COLUMNS = {
     "supplied_probe": "its probe",
@@ -94,9 +104,11 @@ def answer(tables: Tables) -> list[str]:
     within = name if name.startswith("the ") else f"the direction {name}"
     striking = verdicts[(verdicts["verdict"] == REVERSED) | (verdicts["origin"] == FROM_READ_OUT)]
     others = striking[striking["position"] != leading["position"]].head(1)
+    beats_random = where(tables["supplied_checks"], rival="random_probe")["passed"].any()
+    is_as_random = leading["verdict"] == DECODABLE and not beats_random
     own = best_first(tables["own_verdicts"])["verdict"].iloc[0]
     return [
-        finding(tables, leading["part"], within),
+        filled_in(_AS_RANDOM if is_as_random else finding(tables, leading["part"]), tables, within),
         with_note(tables, leading),
         *_side_by_side(tables, leading),
         *(with_note(tables, row) for _, row in others.iterrows()),

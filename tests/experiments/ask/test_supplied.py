@@ -115,6 +115,12 @@ def test_only_what_the_model_reads_is_used(direction, verdict, note, tmp_path):
     assert found["origin"] != "read-out"
 
 
+def test_the_finding_says_if_a_random_subspace_reads_the_label_as_well(tmp_path):
+    wide = np.random.default_rng(1).normal(size=(24, WIDTH))
+    found = ask(votes(OLD).filter(["text", "label", "noun"]), tmp_path, direction={1: wide})
+    assert "more than in a random one" in found.answer[0]
+
+
 def test_a_direction_that_writes_where_the_model_does_not_is_not_used(tmp_path):
     """This model copies the echo to the last token, where it would read the dormant axis."""
     table, net = votes(OLD), Planted()
@@ -228,6 +234,13 @@ def test_a_frozen_direction_is_not_tested_on_texts_that_it_has_seen(fitted, tmp_
     earlier, now = (where(at.tables["examples"], split="test")["text"] for at in (fitted, found))
     assert set(found.tables["supplied_checks"]["test_groups"]) == {now.isin(earlier).sum()}
     assert f"leaves out {(~now.isin(earlier)).sum()} groups" in capsys.readouterr().err
+
+
+def test_a_position_that_the_run_lacks_gets_its_best_direction(fitted, tmp_path, capsys):
+    table = votes(NEW).rename(columns={"noun": "word_here"})
+    found = ask(table, tmp_path, direction=fitted.path, at="word_here")
+    assert found.verdicts["verdict"].item() == USED
+    assert "so that of noun is tested there" in capsys.readouterr().err
 
 
 def test_the_fit_split_picks_an_autoencoders_features_and_steer_and_erase_take_them(tmp_path):

@@ -285,3 +285,11 @@ def test_the_voting_model_of_calibrate_gives_its_median_copy(copies, tokenizer):
         voted = Voting(model, tokenizer, words, copies)(clauses.reshape(1, -1))[0, -1]
     median = (apart[:, 0] - apart[:, 1]).median(dim=0).indices
     torch.testing.assert_close(voted, apart[median], atol=1e-4, rtol=0)
+
+
+def test_a_frozen_direction_keeps_the_span_and_the_positions_of_its_joint_verdict(voted, tmp_path):
+    other_texts = VOTES.assign(text=VOTES["text"].str.replace("so", "?"))
+    joint = ask(other_texts, None, tmp_path, direction=voted.path).verdicts.iloc[-1]
+    assert joint[["position", "verdict", "sites"]].equals(
+        voted.verdicts.iloc[-1][["position", "verdict", "sites"]]
+    )
