@@ -45,6 +45,11 @@ from stats.edits import PARTS
 from stats.errors import InputError, require_choice
 from stats.wrapped import Wrapped
 
+_MORE_VERDICTS = {
+    "own_verdicts": "Verdicts on the label's own subspace",
+    "value_verdicts": "Verdicts by value",
+}
+
 
 def _source(model: Any, tokenizer: Any, name: str | None, how: StudyOptions) -> Source:
     if isinstance(model, str | PathLike):
@@ -185,6 +190,14 @@ class _Request:
             return result_of(run)
 
 
+def _refuse_clashes(direction: Any, out: str | PathLike[str] | None, *, is_one_label: bool) -> None:
+    if not is_one_label:
+        raise InputError("--direction is tested on one label. Leave out --program and --across.")
+    is_path = isinstance(direction, str | PathLike)
+    if out and is_path and Path(out).resolve() == Path(direction).resolve():
+        raise InputError(f"{out} holds the direction. Choose another --out.")
+
+
 def ask(
     table: TableSource,
     model: Any = DEFAULT_MODEL,
@@ -222,16 +235,7 @@ def ask(
         require_choice("part", part, PARTS)
     supplied = None
     if direction is not None or features is not None:
-        if program is not None or across:
-            raise InputError(
-                "--direction is tested on one label. Leave out --program and --across."
-            )
-        if (
-            out
-            and isinstance(direction, str | PathLike)
-            and Path(out).resolve() == Path(direction).resolve()
-        ):
-            raise InputError(f"{out} holds the direction. Choose another --out.")
+        _refuse_clashes(direction, out, is_one_label=program is None and not across)
         supplied = open_direction(direction, features, positions, chosen_parts, how.layers)
         chosen_parts, positions = comma_list(supplied.part), [*supplied.positions] or positions
     source = _source(model, tokenizer, name, how)
@@ -250,10 +254,7 @@ def ask_command(**options: Any) -> Outcome:
     result = ask(**options)
     shorten = program_report.short_verdicts if options.get("program") else short_verdicts
     shown = {"Verdicts": shorten(result.verdicts)}
-    if "own_verdicts" in result.tables:
-        shown["Verdicts on the label's own subspace"] = short_verdicts(
-            result.tables["own_verdicts"]
-        )
-    if "value_verdicts" in result.tables:
-        shown["Verdicts by value"] = short_verdicts(result.tables["value_verdicts"])
+    for name, title in _MORE_VERDICTS.items():
+        if name in result.tables:
+            shown[title] = short_verdicts(result.tables[name])
     return Outcome(shown, {"report": result.report}, answer=result.answer)

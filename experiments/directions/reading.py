@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from json import JSONDecodeError
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,8 @@ def using_file(path: Path) -> Iterator[None]:
         raise InputError(f"Cannot use {path}: {error}") from error
     except OSError as error:
         raise InputError(f"Cannot use {path}: {error.strerror or error}.") from error
+    except JSONDecodeError as error:
+        raise InputError(f"Cannot use {path}: it is no valid JSON ({error}).") from error
     except Exception as error:  # each library fails in its own way
         cause = str(error).partition("\n")[0][:120]
         raise InputError(f"Cannot use {path}: it is damaged or a pickle ({cause}).") from error

@@ -13,6 +13,7 @@ CLOSE_CALLS = {
     for table in ("probes", "refit")
     for column in ("chosen", "converged", "grid_edge")
 }
+CLOSE_CALLS.add(("value_checks", "p"))  # on so few groups, one row of a probe moves it far
 # These hold rank correlations on a few rows, which differ by up to 0.0012 between processors.
 RANKED_TABLES = dict.fromkeys(
     ("analysis_evidence", "checks", "held_out", "hidden_forms", "leave_out", "spelling"), 0.003

@@ -147,7 +147,8 @@ def survives_rival(tested: Candidate, rival: Rival) -> pd.DataFrame:
     if rival.may_be_label and comparable.mean() < 0.5:
         return pd.DataFrame()
     adjusted = tested.fitted_by(partial(rival.adjusted, examples=examples))
-    plain = tested.fitted_by(partial(fit_subspace, examples=examples))  # frozen means are not
+    # Frozen means may lie further apart than this table's, which is no fault of the rival.
+    plain = tested.fitted_by(partial(fit_subspace, examples=examples))
     edits = {"adjusted": adjusted.edit("shift"), "half": plain.edit("shift")}
     edits["adjusted_opposite"] = adjusted.edit("opposite")
     clean, drops = tested.drops(edits)

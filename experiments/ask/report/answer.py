@@ -51,7 +51,7 @@ _FINDINGS = {
 }
 _MOST_HEADS_NAMED = 8
 _PLACES = {"last": "at the last token", "mean": "in the mean over tokens", "all": "over all tokens"}
-_ORIGINS = {
+ORIGINS = {
     FROM_EMBEDDING: "the embedding gives it, before any block has run",
     COMPUTED: "the model has computed it",
     FROM_READ_OUT: "it is the answer being read out: most of the effect goes with the answers' "
@@ -243,7 +243,7 @@ def _effect(tables: Tables, verdict: pd.Series) -> str:
 def _used(tables: Tables, used: pd.DataFrame) -> list[str]:
     effects = ", and ".join(_effect(tables, verdict) for _, verdict in used.iterrows())
     origins = "; ".join(
-        f"{listed([place_name(tables, at) for at in rows['position']])} {_ORIGINS[origin]}"
+        f"{listed([place_name(tables, at) for at in rows['position']])} {ORIGINS[origin]}"
         for origin, rows in used.groupby("origin", sort=False)
     )
     sentences = [

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from experiments.ask.method.site_checks import site_name
 from experiments.ask.method.verdicts import FROM_READ_OUT
 from experiments.ask.report.answer import (
+    ORIGINS,
     best_first,
     filled_in,
     finding,
@@ -19,7 +20,7 @@ from experiments.ask.report.answer import (
 from experiments.ask.report.shape import kind_of, score_name
 from experiments.console import with_interval
 from experiments.method.together import JOINER, TOGETHER
-from experiments.method.verdicts import DECODABLE, REVERSED
+from experiments.method.verdicts import DECODABLE, REVERSED, USED
 from experiments.report.cells import without_empty_columns
 from experiments.report.page import NamedFigure, Section, Tables
 from experiments.report.plotting import BLUE, GREY, VERMILION, curve, line, null_line, panels
@@ -98,6 +99,11 @@ def _side_by_side(tables: Tables, verdict: pd.Series) -> list[str]:
     ]
 
 
+def _verdict(tables: Tables, verdict: pd.Series) -> str:
+    origin = f" {capitalised(ORIGINS[verdict['origin']])}." if verdict["verdict"] == USED else ""
+    return with_note(tables, verdict) + origin
+
+
 def answer(tables: Tables) -> list[str]:
     verdicts, leading = tables["verdicts"], _leading(tables)
     name = tables["supplied"]["direction"].iloc[0]
@@ -109,9 +115,9 @@ def answer(tables: Tables) -> list[str]:
     own = best_first(tables["own_verdicts"])["verdict"].iloc[0]
     return [
         filled_in(_AS_RANDOM if is_as_random else finding(tables, leading["part"]), tables, within),
-        with_note(tables, leading),
+        _verdict(tables, leading),
         *_side_by_side(tables, leading),
-        *(with_note(tables, row) for _, row in others.iterrows()),
+        *(_verdict(tables, row) for _, row in others.iterrows()),
         f"At these layers, the label's own subspace earns at best the verdict “{own}”.",
         on_the_task(tables),
     ]

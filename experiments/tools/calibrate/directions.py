@@ -137,6 +137,7 @@ def trials(seed: int) -> Iterator[Trial]:
 
     number, rivalled = asked(sentences.number), asked(sentences.beside_a_rival)
     means = _label_means(source, sentences.number(rng))
+    mislabelled = asked(partial(sentences.correlate, agreement=0.9))
     for case, truth, table, direction in (
         ("the true direction", True, number, _gap(means)),
         ("the true one beside a rival", True, rivalled, _gap(means)),
@@ -146,12 +147,7 @@ def trials(seed: int) -> Iterator[Trial]:
             (f"a correlate's direction at {share}", False, rivalled, animacy(share))
             for share in (0.5, 0.8, 0.9)
         ),
-        (
-            "a correlate as the label",
-            False,
-            asked(partial(sentences.correlate, agreement=0.9)),
-            animacy(0.9),
-        ),
+        ("a correlate as the label", False, mislabelled, animacy(0.9)),
     ):
         yield used(case, truth, found := verdict_on(table, direction))
         yield read_out(case, False, found)
