@@ -19,6 +19,12 @@ def random_bases(rank: int, width: int, count: int, seed: Sequence[int]) -> list
     return [random_basis(rank, width, seed=rng) for _ in range(count)]
 
 
+def fitted_to_noise(x: Matrix, rank: int, count: int, seed: int) -> list[Basis]:
+    """The subspaces of random labels. They lean toward whatever varies most among the rows."""
+    labels = np.random.default_rng(seed).normal(size=(count, rank, len(x)))
+    return [np.linalg.qr(gaps.T)[0].T for gaps in labels @ (x - x.mean(axis=0))]
+
+
 def as_large_as(site: Site, change: Matrix, directions: Float[np.ndarray, "row width"]) -> Edit:
     """Moves each row along its direction, by as much as its `change` would."""
     sizes, lengths = (np.linalg.norm(each, axis=1, keepdims=True) for each in (change, directions))

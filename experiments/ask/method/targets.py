@@ -15,8 +15,9 @@ from experiments.ask.method.choices import Choices, EditAt, Tokens
 from experiments.ask.method.effects import Values, effect_of, random_change
 from experiments.ask.method.site_checks import site_checks
 from experiments.method.checks import Check, Evidence
+from experiments.method.controls import fitted_to_noise
 from experiments.method.correlates import Rival
-from experiments.method.examples import TEST, Rows
+from experiments.method.examples import FIT, TEST, Rows
 from experiments.method.fit import LabelSubspace, fit_subspace
 from experiments.method.intervene import Key
 from experiments.method.model import BySite, Model
@@ -27,6 +28,7 @@ from stats.edits import CLEAN, Edit, Intervention, Site, change_of, edits_of
 from stats.subspace import Basis
 
 CONTROLS = {"random": "a random change", "same_label": "a source of the same label"}
+DRAWS = 19  # of each kind of random subspace beside a supplied one
 
 
 class Supplied(NamedTuple):
@@ -42,6 +44,10 @@ class Supplied(NamedTuple):
 
     def subspace(self, x: Matrix, examples: PairedExamples) -> LabelSubspace:
         return self.frozen or fit_subspace(x, examples).confined_to(self.basis)
+
+    def of_noise(self, x: Matrix, examples: PairedExamples) -> list[Basis]:
+        """Subspaces of its rank that are fitted to random labels."""
+        return fitted_to_noise(x[examples.rows(FIT)], len(self.basis), DRAWS, examples.seed)
 
 
 @dataclass(frozen=True, eq=False)

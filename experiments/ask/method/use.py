@@ -9,28 +9,21 @@ import pandas as pd
 from experiments.ask.method.choices import Choices
 from experiments.ask.method.effects import LEAST_EFFECT, effect_of
 from experiments.ask.method.shifts import Shifts, shares_answer
-from experiments.ask.method.site_checks import SIDE
+from experiments.ask.method.supplied.checks import earns_its_effect, sides_with_label
 from experiments.ask.method.targets import CONTROLS, Candidate, Place
 from experiments.language_models.answers import Member, members_of
-from experiments.method.checks import FEWEST_UNITS, Check
+from experiments.method.checks import Check
 from experiments.method.correlates import Rival
 from experiments.method.examples import Rows
-from experiments.method.fit import LabelSubspace, fit_subspace
+from experiments.method.fit import fit_subspace
 from experiments.method.intervene import intervene
 from experiments.method.pairs import PairedExamples
 from stats.checks import Matrix, one_hot
 from stats.edits import EMBEDDING, Edit, Intervention, Site, at_marks
-from stats.lookup import lookup
 
 _BYSTANDERS_TRIED = 20
 _SHUFFLES = 3
 _SHAPE = Check("beat a shuffled order of the values", "shift", "shuffled_order")
-_DEVIATIONS = 3  # of the random subspaces' effects
-_OF_SUPPLIED = (
-    Check("beat random subspaces of its rank", "shift", "random_subspace"),
-    Check("act where the label's own shift does", "own", smallest=LEAST_EFFECT),
-    Check("stay within twice the effect of the label's own shift", "own", "half", smallest=0),
-)
 
 
 def beats_controls(tested: Candidate) -> pd.DataFrame:
@@ -119,25 +112,6 @@ def beats_shuffled_order(tested: Candidate) -> pd.DataFrame:
     return tested.checks("use", [_SHAPE], evidence)
 
 
-def earns_its_effect(tested: Candidate) -> pd.DataFrame:
-    """For a supplied subspace. Any wide enough one holds some of the label's shift. And one that
-    lies between the label and what later layers read writes into that, although the model itself
-    does not. It then does more than the label's own shift."""
-    examples = tested.examples
-    own = [fit_subspace(target.x, examples) for target in tested.targets]
-    controls = [target.place.supplied[target.site].controls() for target in tested.targets]
-    draws = [
-        list(map(LabelSubspace.confined_to, own, bases)) for bases in zip(*controls, strict=True)
-    ]
-    clean, drops = tested.drops(dict(enumerate(tested.within(at).edit("shift") for at in draws)))
-    random = np.stack(list(drops.values()))
-    bar = random.mean(axis=0) + _DEVIATIONS * random.mean(axis=1).std(ddof=1)
-    evidence = tested.evidence | tested.effects({"own": tested.within(own).edit("shift")})
-    evidence["random_subspace"] = effect_of(bar, clean, examples)
-    evidence["half"] = replace(evidence["shift"], values=evidence["shift"].values / 2)
-    return tested.checks("use", _OF_SUPPLIED, evidence)
-
-
 def survives_rival(tested: Candidate, rival: Rival) -> pd.DataFrame:
     """The shift is fitted again among rows that agree in the rival. Few rows disagree, and their
     noise has an effect of its own, so it must also keep half of the plain shift's. And if the shift
@@ -168,29 +142,6 @@ def survives_rival(tested: Candidate, rival: Rival) -> pd.DataFrame:
     return tested.checks("rival", checks, evidence).assign(
         column=rival.name, disagreeing=disagreeing
     )
-
-
-def sides_with_label(tested: Candidate, rival: Rival) -> pd.DataFrame:
-    """For a supplied subspace. One that was fitted to a correlate holds some of the label too, and
-    that part works. But where the two disagree, it follows the correlate about as often."""
-    examples = tested.examples.as_classes
-    rows = examples.all_rows
-    guesses = lookup(rival.values[rows], examples.labels[rows], rival.values[rows])
-    differs = guesses != examples.labels[rows]
-    rows, guesses = rows[differs], guesses[differs]
-    if len(set(examples.groups[rows])) < FEWEST_UNITS:
-        return pd.DataFrame()
-    sides = []
-    for target in tested.fitted_by(partial(fit_subspace, examples=examples)).targets:
-        distances = np.full((len(rows), examples.labels.max() + 1), np.inf)
-        distances[:, target.subspace.labels] = target.subspace.distances(target.x[rows])
-        own, rivals = (distances[range(len(rows)), at] for at in (examples.labels[rows], guesses))
-        sides.append(np.where(own < rivals, 1, -1))
-    evidence = {"side": examples.mean_over(np.mean(sides, axis=0), rows)}
-    checks = tested.checks(
-        SIDE, [Check(f"side against {rival.name}", "side", smallest=0)], evidence
-    )
-    return checks.assign(column=rival.name, disagreeing=len(rows))
 
 
 def origin_sites(sites: list[Site]) -> list[Site]:

@@ -46,7 +46,7 @@ _COLUMNS = {
     "supplied_erased": "its erasure",
     "erased": "label's erasure",
 }
-_THEIRS, _OURS = line("supplied direction", VERMILION, "o"), line("label's own", BLUE, "s")
+_THEIRS, _OURS = line("supplied direction", VERMILION, "o"), line("label's own", BLUE, "x")
 
 
 def is_supplied(tables: Tables) -> bool:
@@ -137,7 +137,7 @@ def _figure(tables: Tables, position: str) -> Figure:
         comparisons.append(("supplied", "shift", "Effect of a shift"))
     figure, (likeness, *others) = panels(1 + len(comparisons), sharex=True)
     curve(likeness, about, "layer", "cosine", **_THEIRS)
-    curve(likeness, about, "layer", "random_cosine", **line("random direction", GREY, "x", "--"))
+    curve(likeness, about, "layer", "random_cosine", **line("random direction", GREY, ".", "--"))
     likeness.set(title="Cosine with the label's own", xlabel="Layer", ylim=(-0.05, 1.05))
     for axes, (theirs, ours, title) in zip(others, comparisons, strict=True):
         for measure, style, offset in ((theirs, _THEIRS, -0.05), (ours, _OURS, 0.05)):

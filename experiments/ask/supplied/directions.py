@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import PurePath
 
-from experiments.ask.method.targets import Supplied
+from experiments.ask.method.targets import DRAWS, Supplied
 from experiments.ask.question import StudyTable
 from experiments.directions.vectors import Vectors, span_of
 from experiments.language_models.loading import Layers, choose_layers
@@ -21,13 +21,12 @@ from stats.edits import Site
 from stats.errors import InputError
 from stats.subspace import Basis
 
-CONTROLS = 19  # random subspaces beside each supplied one
 _FEWEST_LIKE_LAYERS = 6  # rows. Fewer are taken for a basis, whatever the model's depth.
 
 
 def with_random_controls(basis: Basis, site: Site, seed: int) -> Supplied:
     rank, width = basis.shape
-    return Supplied(basis, partial(random_bases, rank, width, CONTROLS, [seed, site.layer]))
+    return Supplied(basis, partial(random_bases, rank, width, DRAWS, [seed, site.layer]))
 
 
 class Direction(ABC):

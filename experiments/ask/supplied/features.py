@@ -6,9 +6,9 @@ from functools import cache
 import numpy as np
 from jaxtyping import Int
 
-from experiments.ask.method.targets import Supplied
+from experiments.ask.method.targets import DRAWS, Supplied
 from experiments.ask.question import StudyTable
-from experiments.ask.supplied.directions import CONTROLS, Direction, with_random_controls
+from experiments.ask.supplied.directions import Direction, with_random_controls
 from experiments.directions.autoencoder import CONFIG, WEIGHTS, Autoencoder, Encoder
 from experiments.directions.vectors import span_of
 from experiments.method.examples import FIT, Codes
@@ -52,7 +52,7 @@ class Features(Direction):
         random. So the controls are picked too, from the dictionary with its axes shuffled."""
         encode, mean, bases = self._autoencoder.encoder(), x.mean(axis=0), []
         rng = np.random.default_rng(seed)
-        for _ in range(CONTROLS):
+        for _ in range(DRAWS):
             order, signs = rng.permutation(self.width), rng.choice([-1, 1], self.width)
             picked = best_features(encode, mean + signs * (x - mean)[:, order], labels)
             rows = self._autoencoder.rows(picked.tolist() or [0])

@@ -106,6 +106,7 @@ def probe_supplied(
             "frozen": given.frozen is not None,
             "cosine": cosine(given.basis, own.basis),
             "random_cosine": (max(len(given.basis), len(own.basis)) / x[site].shape[1]) ** 0.5,
+            "noise_cosine": max(cosine(at, own.basis) for at in given.of_noise(x[site], examples)),
         }
         about.append(site_columns(site) | likeness)
     findings.tables = {

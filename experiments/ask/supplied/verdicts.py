@@ -26,12 +26,14 @@ CENTRED, FROZEN = "centred", "frozen"  # the roles of the checks that only froze
 IS_UNEMBEDDING = 0.5  # of its squared length, beyond a random direction's
 RULE = (
     "The supplied direction takes the place of the label's subspace, and must pass the same tests. "
-    "Its shift must also beat random subspaces of its rank, and the label's own shift must have "
-    "half its effect at that site. Where the label and a confound disagree, it must be shown to "
-    "side with the label. It earns no more than the label's own subspace does at these layers. "
-    "Reversed: a frozen direction reads the labels, or moves the answer, the wrong way round."
+    "Its shift must also beat random subspaces of its rank and those of random labels, and the "
+    "label's own shift must have half its effect at that site. Where the label and a confound "
+    "disagree, it must be shown to side with the label. It earns no more than the label's own "
+    "subspace does at these layers. Reversed: a frozen direction reads the labels, or moves the "
+    "answer, the wrong way round."
 )
 
+_NEAR_ENOUGH = 0.8  # a cosine. Where the label is the main variation, noise comes this near too.
 _NOT_READ = (NOT_DECODABLE, INCONCLUSIVE)
 _BEST_FIRST = (*READABLE, TRIVIAL, *_NOT_READ)
 
@@ -57,16 +59,15 @@ def _held_to_own(row: pd.Series, own: pd.DataFrame) -> Verdict | None:
     return not_shown(f"the label's own subspace is only “{word}” there{why}", "only_supplied")
 
 
-def _reversals(checks: pd.DataFrame) -> pd.DataFrame:
-    """The checks that show one, with Holm's correction over all that could. A random direction
-    reads the labels backward half of the time, so a reading must be as strong as their best."""
+def _reversals(checks: pd.DataFrame, about: pd.DataFrame) -> pd.DataFrame:
+    """The checks that show one, with Holm's correction over all that could. A direction that
+    was fitted to noise reads the labels backward half of the time. So a reading counts only along
+    one that lies nearer the label's own than such directions do."""
     frozen = checks["position"].isin(where(checks, role=CENTRED)["position"])
     possible = checks[frozen & checks["measure"].isin(["error", "backward"])]
-    random = where(checks, measure="random_probe").set_index("position")["value"]
-    is_strong = possible["value"] >= possible["position"].map(random)
-    possible = possible.assign(
-        passed=possible["passed"] & (is_strong | (possible["role"] == FROZEN))
-    )
+    possible = possible.merge(about[["position", "layer", "cosine", "noise_cosine"]])
+    is_near = possible["cosine"] >= possible["noise_cosine"].clip(upper=_NEAR_ENOUGH)
+    possible["passed"] &= is_near | (possible["role"] == FROZEN)
     p = [claim_p(possible.iloc[[at]]) for at in range(len(possible))]
     return possible[holm(p) <= ALPHA] if p else possible
 
@@ -82,7 +83,7 @@ def _of_frozen(row: pd.Series, checks: pd.DataFrame, reversals: pd.DataFrame) ->
         return Verdict(REVERSED, "reversed", ", and ".join(reasons))
     centred = where(checks, position=row["position"], role=CENTRED, measure="probe")
     if row["cause"] == "below_chance" and len(centred):
-        why = "it reads the labels the wrong way round, but no more than a random direction might"
+        why = "it reads the labels the wrong way round, but so might one that was fitted to noise"
         return Verdict(INCONCLUSIVE, "below_chance", why)
     if row["verdict"] in _NOT_READ and centred["passed"].any():
         return Verdict(
@@ -115,7 +116,7 @@ def judge_supplied(
     """From the tables `supplied_checks` and `supplied`, and the verdicts on the label itself."""
     usual = checks[~checks["role"].isin([CENTRED, FROZEN])]
     verdicts = judge_places(usual, ["position", "part"], lambda _: context, joints)
-    reversals, rows = _reversals(checks), []
+    reversals, rows = _reversals(checks, about), []
     for _, row in verdicts.iterrows():
         verdict = _of_frozen(row, checks, reversals) or _held_to_own(row, own)
         if verdict:

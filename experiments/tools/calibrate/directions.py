@@ -137,12 +137,14 @@ def trials(seed: int) -> Iterator[Trial]:
 
     number, rivalled = asked(sentences.number), asked(sentences.beside_a_rival)
     means = _label_means(source, sentences.number(rng))
+    noise = _label_means(source, _coins(rng))
     mislabelled = asked(partial(sentences.correlate, agreement=0.9))
     for case, truth, table, direction in (
         ("the true direction", True, number, _gap(means)),
         ("the true one beside a rival", True, rivalled, _gap(means)),
         ("a random direction", False, number, random()),
         (f"a random subspace of rank {_WIDE}", False, number, random(_WIDE)),
+        ("one fitted to random labels", False, number, _gap(noise)),
         *(
             (f"a correlate's direction at {share}", False, rivalled, animacy(share))
             for share in (0.5, 0.8, 0.9)
@@ -163,10 +165,9 @@ def trials(seed: int) -> Iterator[Trial]:
     with TemporaryDirectory() as folder:
         dictionary = _random_dictionary(Path(folder), rng, means[_FROZEN_LAYER].mean(axis=0))
         yield used("the best of random features", False, verdict_on(one_layer, dictionary))
-    noise = _frozen(_label_means(source, _coins(rng)), ["plural", "singular"])
-    verdict = verdict_on(one_layer, noise)["verdict"]
+    verdict = verdict_on(one_layer, _frozen(noise, ["plural", "singular"]))["verdict"]
     for question, word in (("used", USED), (REVERSED, REVERSED)):
-        yield Trial("frozen, and fitted to noise", question, False, verdict, verdict == word)
+        yield Trial("frozen from random labels", question, False, verdict, verdict == word)
     for case, labels in (
         ("frozen", ["plural", "singular"]),
         ("frozen, with its labels exchanged", ["singular", "plural"]),

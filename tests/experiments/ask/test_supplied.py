@@ -115,6 +115,14 @@ def test_only_what_the_model_reads_is_used(direction, verdict, note, tmp_path):
     assert found["origin"] != "read-out"
 
 
+def test_a_direction_that_only_follows_the_texts_main_variation_is_not_used(tmp_path):
+    found = ask(votes(OLD), tmp_path, direction={1: VOTE + ECHO + 2 * COLOUR})
+    assert where(found.sites, measure="supplied")["value"].item() > 0.15
+    checks = where(found.tables["supplied_checks"], rival="noise")
+    assert found.verdicts["verdict"].item() == "decodable" and not checks["passed"].any()
+    assert len(checks)
+
+
 def test_the_finding_says_if_a_random_subspace_reads_the_label_as_well(tmp_path):
     wide = np.random.default_rng(1).normal(size=(24, WIDTH))
     found = ask(votes(OLD).filter(["text", "label", "noun"]), tmp_path, direction={1: wide})
