@@ -41,11 +41,15 @@ def evenly_spaced(depth: int, count: int) -> list[int]:
     return np.unique(np.linspace(0, depth - 1, count).round().astype(int)).tolist()
 
 
+def means_all(layers: Layers | None) -> bool:
+    return isinstance(layers, str) and layers.strip() == "all"
+
+
 def choose_layers(layers: Layers | None, depth: int, default: Sequence[int]) -> list[int]:
     """The layers that were asked for, in rising order."""
     if layers is None:
         return list(default)
-    if isinstance(layers, str) and layers.strip() == "all":
+    if means_all(layers):
         return list(range(depth))
     given = layers.split(",") if isinstance(layers, str) else np.ravel(layers).tolist()
     parts = [str(part).strip() for part in given]

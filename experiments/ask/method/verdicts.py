@@ -244,7 +244,9 @@ def origin(checks: pd.DataFrame) -> str:
     if checks["read_out"].any():
         return FROM_READ_OUT
     early, written = (where(checks, measure=name).iloc[0] for name in ("embedding", "written"))
-    if early["passed"] and early["value"] >= checks["value"].iloc[0] / 2:
+    # The embedding's shift is the label's own, and so is held against that at the site.
+    at_site = pd.concat([where(checks, measure="own"), checks])["value"].iloc[0]
+    if early["passed"] and early["value"] >= at_site / 2:
         return FROM_EMBEDDING
     goes_with_it = written["passed"] and written["margin"] >= written["value"] / 2
     return FROM_READ_OUT if goes_with_it else COMPUTED

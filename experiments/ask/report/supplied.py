@@ -110,8 +110,8 @@ def answer(tables: Tables) -> list[str]:
     within = name if name.startswith("the ") else f"the direction {name}"
     striking = verdicts[(verdicts["verdict"] == REVERSED) | (verdicts["origin"] == FROM_READ_OUT)]
     others = striking[striking["position"] != leading["position"]].head(1)
-    beats_random = where(tables["supplied_checks"], rival="random_probe")["passed"].any()
-    is_as_random = leading["verdict"] == DECODABLE and not beats_random
+    random = where(tables["supplied_checks"], position=leading["position"], rival="random_probe")
+    is_as_random = leading["verdict"] == DECODABLE and not random["passed"].all()
     own = best_first(tables["own_verdicts"])["verdict"].iloc[0]
     return [
         filled_in(_AS_RANDOM if is_as_random else finding(tables, leading["part"]), tables, within),

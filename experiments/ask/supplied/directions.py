@@ -10,7 +10,7 @@ from pathlib import PurePath
 from experiments.ask.method.targets import DRAWS, Supplied
 from experiments.ask.question import StudyTable
 from experiments.directions.vectors import Vectors, span_of
-from experiments.language_models.loading import Layers, choose_layers
+from experiments.language_models.loading import Layers, choose_layers, means_all
 from experiments.language_models.source import Source
 from experiments.method.controls import random_bases
 from experiments.method.model import BySite
@@ -56,8 +56,9 @@ class Direction(ABC):
                 f"{self.name} reaches layer {max(self.layers)}, and the model's last is "
                 f"{depth - 1}. Is it of another model?"
             )
-        is_all = bool(self.layers) and isinstance(asked, str) and asked.strip() == "all"
-        chosen = choose_layers(None if is_all else asked, depth, self.layers)
+        chosen = choose_layers(
+            None if self.layers and means_all(asked) else asked, depth, self.layers
+        )
         if self.layers and (lacking := set(chosen) - set(self.layers)):
             raise InputError(
                 f"{self.name} has no direction at layer {min(lacking)}. Its layers are "

@@ -11,7 +11,7 @@ from experiments.ask.method.targets import Supplied
 from experiments.ask.question import StudyTable
 from experiments.ask.saved import OrderedSubspace, load_subspace, saved_layers
 from experiments.ask.supplied.directions import Direction, with_random_controls
-from experiments.language_models.loading import Layers, choose_layers
+from experiments.language_models.loading import Layers, choose_layers, means_all
 from experiments.language_models.steering import FoundSubspace
 from experiments.method.examples import SPLIT_NAMES, TEST
 from experiments.method.fit import LabelSubspace
@@ -87,7 +87,10 @@ class Frozen(Direction):
             )
         if seen := len(self._seen_groups(table)):
             groups = counted(seen, "group")
-            yield f"The test of {self.name} leaves out {groups} that it was fitted on."
+            yield (
+                f"The test of {self.name} leaves out {groups} that it was fitted on. That of the "
+                "label's own subspace keeps them."
+            )
 
     def at(self, position: str, x: BySite, table: StudyTable) -> dict[Site, Supplied]:
         by_layer, supplied = self._subspaces[position if self.positions else None], {}
@@ -150,7 +153,7 @@ def of_run(
         for name in positions or _usual_positions(run, verdicts, spans):
             own = name if name in spans else best
             chosen = choose_layers(layers, depth, spans[own])
-            chosen = saved_layers(run, own, part) if layers == "all" else chosen
+            chosen = saved_layers(run, own, part) if means_all(layers) else chosen
             subspaces[name] = {at: load_subspace(run, own, Site(at, part)) for at in chosen}
         seen = set(examples["text"][examples["split"] != SPLIT_NAMES[TEST]])
     frozen = Frozen(folder.resolve().name, subspaces, seen)

@@ -55,11 +55,12 @@ def _coordinates(x: BySite, supplied: SuppliedAt) -> BySite:
     return {site: np.pad(at, ((0, 0), (0, rank - at.shape[1]))) for site, at in found.items()}
 
 
-def _best_control(x: Matrix, given: Supplied, examples: PairedExamples) -> Measure:
-    """The reading along the random subspace that does best on the validation rows."""
-    draws = list(map(fit_subspace(x, examples).confined_to, given.controls()))
-    best = max(draws, key=lambda at: nearest_means(x, at, examples, VALIDATION).scores.mean())
-    return examples.above_chance(nearest_means(x, best, examples, TEST).scores)
+def _best_control(x: BySite, site: Site, given: Supplied, examples: PairedExamples) -> Measure:
+    """The same reading, along the random subspace whose means do best on the validation rows."""
+    draws = map(fit_subspace(x[site], examples).confined_to, given.controls())
+    best = max(draws, key=lambda at: nearest_means(x[site], at, examples, VALIDATION).scores.mean())
+    control = given._replace(basis=best.basis, frozen=best if given.frozen else None)
+    return _reading(x, {site: control}, examples).accuracies[site]
 
 
 def _recentred(x: Matrix, given: Supplied, site: Site, examples: PairedExamples) -> pd.DataFrame:
@@ -86,7 +87,7 @@ def probe_supplied(
     reading, texts = _reading(x, supplied, examples), question.table.texts
     site = reading.site
     checks = [reading.checks(question.tokens_at(position), examples)]
-    random = _best_control(x[site], supplied[site], examples)
+    random = _best_control(x, site, supplied[site], examples)
     evidence = {"probe": reading.accuracies[site], "random_probe": random}
     checks.append(site_checks("baseline", _RANDOM, evidence, site, examples))
     if texts.is_by_word:

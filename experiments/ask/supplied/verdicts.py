@@ -55,7 +55,7 @@ def _held_to_own(row: pd.Series, own: pd.DataFrame) -> Verdict | None:
             "direction was fitted on these very texts: test it on others, or add rows",
         )
     if word in (CONFOUNDED, TRIVIAL):
-        return Verdict(word, best["cause"], best["reason"])
+        return Verdict(word, best["cause"], f"for the label's own subspace, {best['reason']}")
     return not_shown(f"the label's own subspace is only “{word}” there{why}", "only_supplied")
 
 
@@ -81,11 +81,12 @@ def _of_frozen(row: pd.Series, checks: pd.DataFrame, reversals: pd.DataFrame) ->
                 f"{site_name(backward)}"
             )
         return Verdict(REVERSED, "reversed", ", and ".join(reasons))
-    centred = where(checks, position=row["position"], role=CENTRED, measure="probe")
+    probes = where(checks, position=row["position"], measure="probe")
+    centred, as_it_is = (where(probes, role=role)["passed"] for role in (CENTRED, "reading"))
     if row["cause"] == "below_chance" and len(centred):
         why = "it reads the labels the wrong way round, but so might one that was fitted to noise"
         return Verdict(INCONCLUSIVE, "below_chance", why)
-    if row["verdict"] in _NOT_READ and centred["passed"].any():
+    if row["cause"] in ("too_few", "at_chance") and centred.any() and not as_it_is.any():
         return Verdict(
             INCONCLUSIVE,
             "threshold",

@@ -64,7 +64,10 @@ def _of_ask(run: RunFolder, options: SteerOptions) -> Subject:
     asked = AskedRun(run, options.loading, options.model)
     stages = {at: name for (at, part), name in asked.probed.items() if part == "block"}
     if not stages:
-        raise InputError(f"{run.path} has no subspace of a block. Run ask with --parts block.")
+        raise InputError(
+            f"{run.path} has no subspace of a block. Run ask with --parts block, or steer another "
+            "part from Python, with result.subspace(...).steer."
+        )
     usual = next(name for name in (MEAN, LAST, *stages) if name in stages)
     position = column_name(options.at) if options.at else usual
     require_choice("position", position, stages)
