@@ -16,7 +16,7 @@ from jax_rasp import rasp
 PROMPT = "bos='tokenizer', chat_template=False, suffix=''"
 # As they are called. A default is checked where one is written, and `...` stands for any.
 CALLS = {
-    "subspan:ask": "table, model=..., tokenizer=None, *, at=None, parts='block', name=None",
+    "subspan:ask": "table, model=..., tokenizer=None, *, at=None, parts=..., name=None",
     "subspan:wrap": "net, *, blocks, attention=None, mlp=None, untrained=None",
     "subspan:load": "path",
     "subspan:Result.subspace": "self, *, at='last', layer, part='block', head=None",
