@@ -193,8 +193,7 @@ class _Request:
 def _refuse_clashes(direction: Any, out: str | PathLike[str] | None, *, is_one_label: bool) -> None:
     if not is_one_label:
         raise InputError("--direction is tested on one label. Leave out --program and --across.")
-    is_path = isinstance(direction, str | PathLike)
-    if out and is_path and Path(out).resolve() == Path(direction).resolve():
+    if out and (path := path_of(direction)) and Path(out).resolve() == path.resolve():
         raise InputError(f"{out} holds the direction. Choose another --out.")
 
 

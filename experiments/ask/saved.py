@@ -43,6 +43,11 @@ def subspace_file(position: str, part: str, *, supplied: bool = False) -> str:
     return f"arrays/{whose}-{part}-{unique_slug(position)}.safetensors"
 
 
+def require_verdicts(run: RunFolder) -> None:
+    if not (run.path / "tables/verdicts.csv").exists():
+        raise InputError(f"The study in {run.path} is not finished. Run its ask command again.")
+
+
 def has_direction(run: RunFolder) -> bool:
     """Whether the run is about a supplied direction."""
     return "direction" in run.finished.get("plan", {}).get("settings", {})

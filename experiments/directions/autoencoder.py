@@ -90,9 +90,8 @@ class Autoencoder:
 
         def encode(x: Matrix) -> Float[np.ndarray, "row feature"]:
             x = self._normalised(self._as_trained(x.astype(np.float32)))
-            found = (x - weights["b_dec"] * config.get("apply_b_dec_to_input", True)) @ weights[
-                "W_enc"
-            ]
+            origin = weights["b_dec"] * config.get("apply_b_dec_to_input", True)
+            found = (x - origin) @ weights["W_enc"]
             if architecture == "gated":
                 size = found * np.exp(weights["r_mag"]) + weights["b_mag"]
                 return size.clip(0) * (found + weights["b_gate"] > 0) * lengths

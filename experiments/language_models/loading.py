@@ -45,16 +45,22 @@ def means_all(layers: Layers | None) -> bool:
     return isinstance(layers, str) and layers.strip() == "all"
 
 
+def numbers_below(given: str | int | Sequence[int], limit: int) -> list[int] | None:
+    """Of a comma list, one number or several. None unless all are whole and in range."""
+    items = given.split(",") if isinstance(given, str) else np.ravel(given).tolist()
+    parts = [str(item).strip() for item in items]
+    are_valid = parts and all(part.isdecimal() and int(part) < limit for part in parts)
+    return list(dict.fromkeys(map(int, parts))) if are_valid else None
+
+
 def choose_layers(layers: Layers | None, depth: int, default: Sequence[int]) -> list[int]:
     """The layers that were asked for, in rising order."""
     if layers is None:
         return list(default)
     if means_all(layers):
         return list(range(depth))
-    given = layers.split(",") if isinstance(layers, str) else np.ravel(layers).tolist()
-    parts = [str(part).strip() for part in given]
-    if not parts or not all(part.isdecimal() and int(part) < depth for part in parts):
+    if not (chosen := numbers_below(layers, depth)):
         raise InputError(
             f"--layers takes all, or a comma list from 0 to {depth - 1}, not {layers!r}."
         )
-    return sorted({int(part) for part in parts})
+    return sorted(chosen)

@@ -28,6 +28,11 @@ def site_name(row: pd.Series) -> str:
     return f"layer {layer}" if pd.isna(row["head"]) else f"head {layer}.{int(row['head'])}"
 
 
+def site_layers(row: pd.Series) -> list[int]:
+    """Those of a verdict on blocks, attentions or MLPs. A joint one has several."""
+    return [int(layer) for layer in row.get("sites", "").split()] or [int(row["layer"])]
+
+
 def site_checks(
     role: str, checks: Sequence[Check], evidence: Evidence, site: Site, examples: PairedExamples
 ) -> pd.DataFrame:

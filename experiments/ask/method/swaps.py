@@ -71,7 +71,9 @@ def map_edits(
     return {(measure, site): edit(measure, site) for site in shifts.sites for measure in measures}
 
 
-def _rows(drops: Drops, clean: Values, examples: PairedExamples, *, estimated: bool) -> list[dict]:
+def effect_rows(
+    drops: Drops, clean: Values, examples: PairedExamples, *, estimated: bool
+) -> list[dict]:
     rows = []
     for (measure, site), found in drops.items():
         values = effect_columns(found, clean, examples)
@@ -101,10 +103,10 @@ def swap_sites(
     learned = _learn(shifts, gradients, refine=refine) if gradients else {}
     edits = map_edits(shifts, learned, tested)
     clean, drops = shifts.choices.drops(place.model, tested, edits)
-    rows = _rows(drops, clean, examples, estimated=False)
+    rows = effect_rows(drops, clean, examples, estimated=False)
     if others := [site for site in sites if site not in shifts.sites]:
         estimates = _estimate_whole(place, shifts.choices, others, examples, TEST)
-        rows += _rows(estimates, clean, examples, estimated=True)
+        rows += effect_rows(estimates, clean, examples, estimated=True)
     tables = {"sites": pd.DataFrame(rows), "site_checks": use_checks(shifts)}
     if examples.ordered:
         tables |= {"ranks": ranks_table(shifts), "dose_curve": dose_table(shifts)}

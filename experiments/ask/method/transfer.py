@@ -16,7 +16,7 @@ from experiments.ask.method.effects import LEAST_EFFECT, effect_columns, effect_
 from experiments.ask.method.probes import BASELINES, Reading, fit_sites, reading_checks
 from experiments.ask.method.shifts import Shifts
 from experiments.ask.method.site_checks import site_checks
-from experiments.ask.method.targets import Place
+from experiments.ask.method.targets import Candidate, Place
 from experiments.ask.method.use import direction_checks, use_checks
 from experiments.method.checks import ALPHA, Check
 from experiments.method.examples import FIT, NO_SPLIT, TEST, VALIDATION
@@ -35,7 +35,7 @@ RowMask = Bool[np.ndarray, " row"]
 Scores = Float[np.ndarray, " chosen"]
 Row = dict[str, object]
 
-BACKWARD = Check("move the answer the other way", "backward", smallest=LEAST_EFFECT)
+_BACKWARD = Check("move the answer the other way", "backward", smallest=LEAST_EFFECT)
 
 
 class _Reading(NamedTuple):
@@ -143,6 +143,12 @@ def transfer_probes(
     return pd.DataFrame(rows).astype({"layer": "Int64"})
 
 
+def backward_checks(role: str, tested: Candidate, drops: Scores, clean: Scores) -> pd.DataFrame:
+    """`drops` are those of its shift."""
+    evidence = {_BACKWARD.measure: effect_of(-drops, clean, tested.examples)}
+    return tested.checks(role, [_BACKWARD], evidence)
+
+
 def _swap_cell(fitted: Shifts, tested: Shifts) -> Iterator[Row]:
     chosen = fitted.best("shift") or fitted.sites[-1]
     candidate, examples = tested.candidate(chosen, fitted.subspaces[chosen]), tested.examples
@@ -154,8 +160,7 @@ def _swap_cell(fitted: Shifts, tested: Shifts) -> Iterator[Row]:
         }
     )
     use = where(direction_checks(candidate), role="use")
-    evidence = {"backward": effect_of(-drops["shift", chosen], clean, examples)}
-    backward = candidate.checks("use", [BACKWARD], evidence)
+    backward = backward_checks("use", candidate, drops["shift", chosen], clean)
     works = use["passed"].all() and chosen.layer != tested.place.last_block
     outcome = {
         "shift": {"passed": works, "p": claim_p(use), "p_reversed": claim_p(backward)},

@@ -17,8 +17,10 @@ from experiments.method.verdicts import (
     DECODABLE,
     INCONCLUSIVE,
     LEAST_MARGIN,
+    NOT_DECODABLE,
     ORDER,
     READ_OUT,
+    REVERSED,
     TIES,
     TRIVIAL,
     USED,
@@ -34,6 +36,7 @@ from experiments.run_folder.files import where
 from stats.inference import holm
 
 FROM_EMBEDDING, COMPUTED, FROM_READ_OUT = "embedding", "computed", "read-out"
+BEST_FIRST = (USED, REVERSED, CONFOUNDED, READ_OUT, DECODABLE, TRIVIAL, INCONCLUSIVE, NOT_DECODABLE)
 RULE = (
     "Decodable: a probe beats chance on test groups. Not decodable: its interval rules out a probe "
     "0.05 above chance. Inconclusive: the data cannot tell. Decodable and used: before the last "

@@ -6,7 +6,13 @@ from functools import partial
 import pandas as pd
 
 from experiments.ask.method.site_checks import site_name
-from experiments.ask.method.verdicts import COMPUTED, FROM_EMBEDDING, FROM_READ_OUT, unneeded
+from experiments.ask.method.verdicts import (
+    BEST_FIRST,
+    COMPUTED,
+    FROM_EMBEDDING,
+    FROM_READ_OUT,
+    unneeded,
+)
 from experiments.ask.report.shape import kind_of, score_name
 from experiments.ask.report.transfer import transfer_sentences
 from experiments.method.checks import Check
@@ -38,7 +44,6 @@ PART_NAMES = {
     "mlp": "the MLP outputs",
     "head": "single heads",
 }
-_BEST_FIRST = (USED, REVERSED, *READABLE[1:], TRIVIAL, INCONCLUSIVE, NOT_DECODABLE)
 _FINDINGS = {
     USED: "{model} holds {variable} in {part}, and uses it.",
     REVERSED: "In {model}, {variable} lies the other way round in {part}.",
@@ -170,7 +175,7 @@ def filled_in(sentence: str, tables: Tables, part: str) -> str:
 def finding(tables: Tables, part: str) -> str:
     """The best verdict at any position, in one line that is still to be filled in."""
     verdicts = where(tables["verdicts"], part=part)
-    best = min(verdicts["verdict"], key=_BEST_FIRST.index)
+    best = min(verdicts["verdict"], key=BEST_FIRST.index)
     sentence = _FINDINGS[best]
     if best == DECODABLE and _is_needed_nowhere(tables, part):
         sentence = "{model} holds {variable} in {part}, but it is not needed at these positions."
@@ -286,7 +291,7 @@ def _use(tables: Tables, part: str) -> list[str]:
 
 def best_first(verdicts: pd.DataFrame) -> pd.DataFrame:
     return verdicts.sort_values(
-        "verdict", key=lambda words: words.map(_BEST_FIRST.index), kind="stable"
+        "verdict", key=lambda words: words.map(BEST_FIRST.index), kind="stable"
     )
 
 
@@ -327,7 +332,7 @@ def _sets_of_heads(tables: Tables) -> list[str]:
 
 def _other_parts(tables: Tables, main: str) -> list[str]:
     clauses = [
-        f"in {PART_NAMES[part]} the verdict is “{min(rows['verdict'], key=_BEST_FIRST.index)}”"
+        f"in {PART_NAMES[part]} the verdict is “{min(rows['verdict'], key=BEST_FIRST.index)}”"
         for part, rows in tables["verdicts"].groupby("part", sort=False)
         if part != main
     ]

@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from experiments.ask.method.site_checks import site_layers
 from experiments.ask.method.targets import Supplied
 from experiments.ask.question import StudyTable
-from experiments.ask.saved import OrderedSubspace, load_subspace, saved_layers
+from experiments.ask.saved import OrderedSubspace, load_subspace, require_verdicts, saved_layers
 from experiments.ask.supplied.directions import Direction, with_random_controls
 from experiments.language_models.loading import Layers, choose_layers, means_all
 from experiments.language_models.steering import FoundSubspace
@@ -112,9 +113,8 @@ def _layers_by_position(verdicts: pd.DataFrame) -> dict[str, list[int]]:
     ranked = verdicts.assign(rank=verdicts["verdict"].map(ranks)).dropna(subset="rank")
     layers: dict[str, list[int]] = {}
     for _, row in ranked.sort_values(["rank", "effect"], ascending=[True, False]).iterrows():
-        span = [int(layer) for layer in row.get("sites", "").split()] or [int(row["layer"])]
         for position in row["position"].split(JOINER):
-            layers.setdefault(position, span)
+            layers.setdefault(position, site_layers(row))
     return layers
 
 
@@ -136,8 +136,7 @@ def of_run(
             f"{folder} is no run of ask on a label. Export its subspace with subspace.save, and "
             "give that file."
         )
-    if not (folder / "tables/verdicts.csv").exists():
-        raise InputError(f"The study in {folder} is not finished. Run its ask command again.")
+    require_verdicts(run)
     with run.naming_edits():
         verdicts, examples = run.table("verdicts"), run.table("examples")
         part = part or next(name for name in PARTS if name in set(verdicts["part"]))

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
-from experiments.ask.method.effects import effect_columns, effect_of
 from experiments.ask.method.probes import Reading, fit_sites, reading_checks
 from experiments.ask.method.shifts import Shifts
 from experiments.ask.method.site_checks import site_checks, site_columns
+from experiments.ask.method.swaps import effect_rows
 from experiments.ask.method.targets import Place, Supplied
-from experiments.ask.method.transfer import BACKWARD, nearest_means, read_by_means
+from experiments.ask.method.transfer import backward_checks, nearest_means, read_by_means
 from experiments.ask.method.use import unembedding_of, use_checks
 from experiments.ask.new_words import word_checks
 from experiments.ask.question import Question
@@ -140,27 +140,16 @@ def unembedding_shares(place: Place, examples: PairedExamples) -> list[float]:
     return shares
 
 
-def _moves_backward(shifts: Shifts) -> pd.DataFrame:
-    """At the site where the validation rows suggest it most."""
-    site = shifts.worst("shift")
-    tested = shifts.candidate(site, shifts.subspaces[site])
-    clean, drops = tested.drops({"shift": tested.edit("shift")})
-    evidence = {BACKWARD.measure: effect_of(-drops["shift"], clean, shifts.examples)}
-    return tested.checks(FROZEN, [BACKWARD], evidence)
-
-
 def shift_supplied(place: Place, examples: PairedExamples) -> Findings:
     """More of the tables `sites` and `supplied_checks`."""
     shifts, rows = Shifts(place, list(place.supplied), examples), examples.swappable(TEST)
     edits = {(name, at): shifts.edit(name, at, rows) for at in shifts.sites for name in _MEASURES}
     clean, drops = shifts.choices.drops(place.model, rows, edits)
-    effects = [
-        site_columns(site)
-        | {"measure": _MEASURES[name], "logits": found.mean()}
-        | effect_columns(found, clean, examples)
-        for (name, site), found in drops.items()
-    ]
+    effects = pd.DataFrame(effect_rows(drops, clean, examples, estimated=False))
     checks = [use_checks(shifts)]
     if any(given.frozen for given in place.supplied.values()):
-        checks.append(_moves_backward(shifts))
-    return Findings({"sites": pd.DataFrame(effects), "supplied_checks": pd.concat(checks)})
+        site = shifts.worst("shift")  # where the validation rows suggest a reversal most
+        tested = shifts.candidate(site, shifts.subspaces[site])
+        checks.append(backward_checks(FROZEN, tested, drops["shift", site], clean))
+    sites = effects.assign(measure=effects["measure"].map(_MEASURES))
+    return Findings({"sites": sites, "supplied_checks": pd.concat(checks)})

@@ -1,32 +1,28 @@
 """From whatever a user gives as a direction to a `Direction`."""
 
 from collections.abc import Sequence
-from os import PathLike
-from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from experiments.ask.supplied.directions import Direction, Plain
 from experiments.ask.supplied.features import Features
 from experiments.ask.supplied.frozen import Frozen, of_run
 from experiments.directions.autoencoder import CONFIG, WEIGHTS, Autoencoder
 from experiments.directions.reading import read_vectors, vectors_of
-from experiments.language_models.loading import Layers
+from experiments.language_models.loading import Layers, numbers_below
 from experiments.language_models.steering import FoundSubspace
 from experiments.run_folder.manifest import MANIFEST
+from llm_bridge.stimuli.table import path_of
 from stats.errors import InputError
 
 FeatureList = str | int | Sequence[int]
 _IN_MEMORY = "the direction"
+_MOST_FEATURES = 10**9
 
 
 def _feature_numbers(features: FeatureList) -> list[int]:
-    given = features.split(",") if isinstance(features, str) else np.ravel(features).tolist()
-    parts = [str(part).strip() for part in given]
-    if not parts or not all(part.isdecimal() and len(part) < 10 for part in parts):
+    if not (numbers := numbers_below(features, _MOST_FEATURES)):
         raise InputError(f"--features takes a comma list such as 12,80, not {features!r:.60}.")
-    return list(dict.fromkeys(map(int, parts)))
+    return numbers
 
 
 def _open(
@@ -36,7 +32,7 @@ def _open(
     part: str | None,
     layers: Layers | None,
 ) -> Direction:
-    path = Path(given) if isinstance(given, str | PathLike) else None
+    path = path_of(given)
     if path and path.name in (CONFIG, WEIGHTS):
         path = path.parent
     if path and (path / CONFIG).exists():

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from experiments.ask.method.site_checks import site_name
-from experiments.ask.method.verdicts import FROM_READ_OUT, Context, Joint, judge_places
+from experiments.ask.method.site_checks import site_layers, site_name
+from experiments.ask.method.verdicts import BEST_FIRST, FROM_READ_OUT, Context, Joint, judge_places
 from experiments.method.checks import ALPHA
 from experiments.method.together import JOINER
 from experiments.method.verdicts import (
@@ -35,7 +35,6 @@ RULE = (
 
 _NEAR_ENOUGH = 0.8  # a cosine. Where the label is the main variation, noise comes this near too.
 _NOT_READ = (NOT_DECODABLE, INCONCLUSIVE)
-_BEST_FIRST = (*READABLE, TRIVIAL, *_NOT_READ)
 
 
 def _held_to_own(row: pd.Series, own: pd.DataFrame) -> Verdict | None:
@@ -43,9 +42,9 @@ def _held_to_own(row: pd.Series, own: pd.DataFrame) -> Verdict | None:
     The label's own subspace has not seen them."""
     positions = {row["position"], *row["position"].split(JOINER)}
     here = own[own["position"].isin(positions)]
-    best = here.loc[here["verdict"].map(_BEST_FIRST.index).idxmin()]
+    best = here.loc[here["verdict"].map(BEST_FIRST.index).idxmin()]
     word, why = best["verdict"], f" ({best['reason']})" if best["reason"] else ""
-    if row["verdict"] not in READABLE or _BEST_FIRST.index(word) <= READABLE.index(row["verdict"]):
+    if row["verdict"] not in READABLE or BEST_FIRST.index(word) <= BEST_FIRST.index(row["verdict"]):
         return None
     if word in _NOT_READ:
         return Verdict(
@@ -98,7 +97,7 @@ def _of_frozen(row: pd.Series, checks: pd.DataFrame, reversals: pd.DataFrame) ->
 
 def _as_read_out(row: pd.Series, about: pd.DataFrame) -> dict[str, str]:
     """It is named whatever the verdict, since it is the likeliest way to fool oneself."""
-    layers = [int(layer) for layer in row["sites"].split()] or [row["layer"]]
+    layers = site_layers(row)
     here = about[about["position"].isin([row["position"], *row["position"].split(JOINER)])]
     share = here.reindex(columns=["unembedding"])["unembedding"][here["layer"].isin(layers)].mean()
     if not share >= IS_UNEMBEDDING:

@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 
 from experiments.ask.reopened import AskedRun
-from experiments.ask.saved import has_direction
+from experiments.ask.saved import has_direction, require_verdicts
 from experiments.console import Outcome, note
 from experiments.language_models.loading import Loading
 from experiments.method.findings import Findings
@@ -44,8 +44,7 @@ def _open(folder: Path, loading: Loading) -> AskedRun:
     if run.kind == "model":
         raise InputError(f"{folder} is a run of an llm- command. Compare those with llm-compare.")
     run = read_run(folder, "ask")
-    if not (folder / "tables/verdicts.csv").exists():
-        raise InputError(f"The study in {folder} is not finished. Run its ask command again.")
+    require_verdicts(run)
     if has_direction(run):
         raise InputError(f"{folder} judges a supplied direction. Compare runs without --direction.")
     return AskedRun(run, loading)
