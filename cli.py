@@ -211,6 +211,11 @@ command(
         metavar="COLUMN",
         help="Also fit on each value of this column, and test on each.",
     ),
+    option(
+        "--exhaustive",
+        is_flag=True,
+        help="Run every edit at every layer in place of estimates, and refine learned subspaces.",
+    ),
     out("runs/<table>-<model>"),
     PRESET,
     SEED,

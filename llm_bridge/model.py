@@ -179,7 +179,7 @@ class HookedModel:
         order, choice = self._order(interventions), None
         tails = self._paths.repeated_lengths(inputs)
         per_call = min(variants_per_call(tails), len(interventions))
-        recalls = not gradients and self.recall.holds(inputs)
+        recalls = self.recall.holds(inputs)
         batched = len(inputs) > 1 and self.may_batch(inputs)
         # A backward pass holds all that it ran, so a prefix that each text repeats must be counted.
         repeats = gradients and not self._is_read_packed(inputs, recalls=False, batched=batched)
@@ -191,7 +191,9 @@ class HookedModel:
             if not shares_work:
                 return partial(self._paths.whole_texts, fast=batched and not gradients)
             batch = inputs.take(texts).with_an_answer()
-            choice = choice or self._paths.choose(batch, variants, recalls=recalls, among=inputs)
+            choice = choice or self._paths.choose(
+                batch, variants, recalls=recalls, among=inputs, in_rows=batched
+            )
             self.path = choice
             # A cache is updated in place, which a backward pass cannot always follow.
             is_plain = gradients and choice.name == Paths.copied_cache.__name__
@@ -358,7 +360,7 @@ class HookedModel:
             except Exception:  # a family that wants a cache of its own, or no room for one
                 self.recall.forget()
                 return read(layout)
-            self.recall.keep(batch.ids, cache)
+            self.recall.keep(batch, cache)
             return found
 
         def work(texts: list[int]) -> Tensor:

@@ -107,15 +107,17 @@ class _Request:
     parts: Sequence[str]
     out: str | PathLike[str] | None
     direction: Direction | None
+    is_exhaustive: bool
 
     def _question(self, studied: StudyTable) -> Question:
         how, smoke = self.how, self.how.preset == "smoke"
         layers = how.layers
         if self.direction:
             layers = self.direction.chosen_layers(layers, self.source.depth)
-        return make_question(
+        question = make_question(
             studied, self.source, how.form, self.parts, layers, smoke=smoke, joining=how.joining
         )
+        return replace(question, is_exhaustive=self.is_exhaustive)
 
     def _folder(self, question: Question, *names: str) -> Path:
         """Refused if the study would not fit in memory."""
@@ -212,6 +214,7 @@ def ask(
     parts: str | Sequence[str] | None = None,
     match: str | None = None,
     across: str | None = None,
+    exhaustive: bool = False,
     out: str | PathLike[str] | None = None,
     name: str | None = None,
     **options: Any,
@@ -238,7 +241,8 @@ def ask(
         supplied = open_direction(direction, features, positions, chosen_parts, how.layers)
         chosen_parts, positions = comma_list(supplied.part), [*supplied.positions] or positions
     source = _source(model, tokenizer, name, how)
-    request = _Request(table, source, how, positions, chosen_parts or ["block"], out, supplied)
+    chosen_parts = chosen_parts or ["block"]
+    request = _Request(table, source, how, positions, chosen_parts, out, supplied, exhaustive)
     if program is None:
         return request.about_label(asked, match, across)
     if match or across or asked.name:

@@ -93,9 +93,9 @@ class Question:
     layers: Sequence[int]
     erased_layers: Sequence[int]
     """Every layer, unless the user named some."""
-    refine: bool
-    """Whether learned subspaces go beyond their closed form."""
+    is_smoke: bool
     form: PromptFormat
+    is_exhaustive: bool = False
 
     @cached_property
     def prompts(self) -> Ragged:
@@ -145,7 +145,8 @@ class Question:
         assert self.choices
         there = replace(self.choices, positions=self.positions[position])
         is_stated = not {"foil", "pair"}.isdisjoint(self.table.texts.table)
-        return Place(model, there, x, self.table.rivals_in, is_stated, position in POOLED)
+        rivals_in, is_pooled = self.table.rivals_in, position in POOLED
+        return Place(model, there, x, rivals_in, is_stated, is_pooled, self.is_exhaustive)
 
 
 def read_study_table(
@@ -243,6 +244,6 @@ def make_question(
         raise InputError("--across takes no single heads. Add another part, such as block.")
     erased = list(range(source.depth)) if layers is None and not smoke else chosen
     question = Question(
-        studied, prompts, joining, None, positions, sites, chosen, erased, not smoke, form
+        studied, prompts, joining, None, positions, sites, chosen, erased, smoke, form
     )
     return question.joined(joining, source)

@@ -11,9 +11,8 @@ import pandas as pd
 
 from experiments.ask.method.behaviour import measure_behaviour
 from experiments.ask.method.choices import Choices
-from experiments.ask.method.learned import search_rows
 from experiments.ask.method.probes import probe_sites
-from experiments.ask.method.swaps import swap_sites
+from experiments.ask.method.swaps import gradient_rows, swap_sites
 from experiments.ask.method.targets import Place
 from experiments.ask.method.together import edit_in_groups, edit_together
 from experiments.ask.method.transfer import transfer_probes, transfer_swaps
@@ -78,17 +77,19 @@ class AskStages:
 
     @cached_property
     def _gradients(self) -> dict[str, BySite]:
-        """What the learned subspaces start from, at each position that is one token."""
+        """For the learned subspaces and the estimates, at each position that is one token."""
         question, model = self._question, self._source.trained()
         assert question.choices
         edited = {name: at for name, at in question.positions.items() if name not in POOLED}
-        rows = search_rows(question.table.design)
+        rows = gradient_rows(question.table.design)
         found = question.choices.gradients_at(model, rows, self._sites, list(edited.values()))
         return dict(zip(edited, found, strict=True))
 
     @cached_property
     def _trained(self) -> dict[str, BySite]:
         question = self._question
+        if question.choices:
+            self._source.expect_reruns(question.prompts)
         read = self._read(self._source.trained(), question.sites_to_read)
         require_like_tokens(read, question.positions, question.table.texts.table.index)
         return read
@@ -180,6 +181,7 @@ class AskStages:
             if not self._source.has_head:
                 return Findings()
             names = self._question.table.texts.labels.names
+            self._trained  # noqa: B018 (once the texts are read, only their ends run again)
             found = measure_behaviour(self._source.trained(), choices, designs, names)
             return Findings({table: found.assign(within=found.index) if across else found})
 
@@ -199,7 +201,7 @@ class AskStages:
         question = self._question
         gradients = None if position in POOLED else self._gradients[position]
         place, sites = self._place(position), question.sites[part]
-        return swap_sites(place, sites, gradients, question.table.design, refine=question.refine)
+        return swap_sites(place, sites, gradients, question.table.design)
 
     def _swap_across(self, able: Sequence[str], position: str, part: str) -> Findings:
         table, sites = self._question.table, self._question.sites[part]
@@ -273,21 +275,21 @@ class AskStages:
         }
         return findings
 
-    def _together(self, positions: Sequence[str], part: str) -> Findings:
+    def _together(self, positions: Sequence[str], part: str, is_used: bool) -> Findings:
         question, places = self._question, {name: self._place(name) for name in positions}
         sites, design = question.sites[part], question.table.design
-        return edit_together(places, sites, question.erased_layers, design)
+        return edit_together(places, sites, question.erased_layers, design, is_used=is_used)
 
-    def _ensure_together(self, kind: str, part: str, positions: Sequence[str]) -> pd.DataFrame:
+    def _ensure_together(self, kind: str, part: str, positions: Sequence[str], is_used: bool) -> pd.DataFrame:
         """The checks of the joint edits at these positions. `kind` is that of the single sites."""
         question, joint, is_own = self._question, JOINER.join(positions), kind == "swap"
         name = _stage_name("together" if is_own else "supplied_together", joint, part)
 
         def measure() -> Findings:
-            found = (
-                self._together(positions, part) if is_own else self._supplied.together(positions)
-            )
-            tables = found.tables
+            if is_own:
+                tables = self._together(positions, part, is_used).tables
+            else:
+                tables = self._supplied.together(positions, is_used).tables
             return Findings({f"parts/{name}-{at}": table for at, table in tables.items()})
 
         stage = self._stage(
@@ -315,7 +317,7 @@ class AskStages:
     def _ensure_plan(self) -> None:
         """All that is measured hangs on this stage, so that one table never mixes different layers
         or directions."""
-        settings = {"layers": self._question.layers, "refine": self._question.refine}
+        settings = {"layers": self._question.layers, "exhaustive": self._question.is_exhaustive}
         title, inputs = "choice of layers", {}
         if direction := self._direction:
             title, inputs = "choice of layers and direction", {"direction": direction.digest}

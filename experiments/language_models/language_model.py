@@ -24,6 +24,7 @@ from stats.edits import Edit, Site
 from stats.inputs import Ragged
 
 _SHARE_FOR_WEIGHTS = 0.1  # of the free memory, for copies of them that multiply faster
+_SHARE_TO_RECALL = 0.02
 
 
 class Loaded(NamedTuple):
@@ -105,6 +106,13 @@ class ModelSource(Source):
     def expect_control(self) -> None:
         """Room for the untrained control is then checked before the trained model does any work."""
         self._needs_control = True
+
+    def expect_reruns(self, prompts: Ragged) -> None:
+        """Their keys and values are kept, if all of them fit."""
+        per_token = 2 * self.depth * self.width * getattr(torch, self.dtype).itemsize
+        model, needed = self.trained(), per_token * sum(map(len, prompts))
+        if needed <= _SHARE_TO_RECALL * self.free_memory() and not self.is_encoder:
+            model.recall.expect(prompts, needed)
 
     @cached_property
     def config(self) -> Any:

@@ -92,6 +92,10 @@ class Source(ABC):
     def expect_control(self) -> None:
         return
 
+    def expect_reruns(self, prompts: Ragged) -> None:
+        """These are about to be read, and will then be run many times."""
+        return
+
     def release(self) -> None:
         return
 

@@ -71,6 +71,10 @@ def onednn_linear(
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
+def _own_weight(layer: Any) -> Float[Tensor, "outputs inputs"]:
+    return layer.weight.T if type(layer) is Conv1D else layer.weight
+
+
 class ArrangedWeights:
     """Copies of weights in oneDNN's own layout, which it otherwise makes anew for each product.
     They take up to `room` bytes."""
@@ -81,11 +85,24 @@ class ArrangedWeights:
 
     def of(self, layer: Any) -> Float[Tensor, "outputs inputs"]:
         """The layer's own weights, if there is no room for a copy."""
-        weight = layer.weight.T if type(layer) is Conv1D else layer.weight
+        weight = _own_weight(layer)
         if layer not in self._copies and weight.nbytes <= self._room:
             self._room -= weight.nbytes
             self._copies[layer] = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
         return self._copies.get(layer, weight)
+
+
+class _FrozenProduct(torch.autograd.Function):
+    """oneDNN's product has no backward pass. This one reaches the input, and not the weights."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, layer: Any, weights: ArrangedWeights) -> Tensor:
+        context.layer = layer
+        return onednn_linear(x, weights.of(layer), layer.bias)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+        return onednn_linear(gradient, _own_weight(context.layer).T, None), None, None
 
 
 def _by_onednn(
@@ -93,6 +110,8 @@ def _by_onednn(
 ) -> Float[Tensor, "*row outputs"]:
     if x.dtype != torch.float32 or x.ndim < 2 or x.numel() == 0:
         return type(layer).forward(layer, x)
+    if x.requires_grad:
+        return _FrozenProduct.apply(x, layer, weights)
     return onednn_linear(x, weights.of(layer), layer.bias)
 
 
@@ -100,6 +119,10 @@ def _is_plain_on_cpu(module: nn.Module) -> bool:
     """Quantised weights are of a subclass, which has its own products."""
     weight = module.weight if type(module) in (nn.Linear, Conv1D) else None
     return type(weight) is nn.Parameter and weight.is_cpu and weight.dtype == torch.float32
+
+
+def _is_trained(module: nn.Module) -> bool:
+    return any(weights.requires_grad for weights in module.parameters())
 
 
 def _head_in_parts(head: nn.Linear, x: Float[Tensor, "*row width"]) -> Float[Tensor, "*row vocab"]:
@@ -117,9 +140,10 @@ def _head_in_parts(head: nn.Linear, x: Float[Tensor, "*row width"]) -> Float[Ten
 
 @contextmanager
 def faster_kernels(model: Model, weights: ArrangedWeights | None = None) -> Iterator[None]:
-    """A module that is subclassed or already wrapped is left alone. So are the linear layers
-    while gradients are on, since their kernels pass none back."""
+    """A module that is subclassed or already wrapped is left alone. So is a linear layer whose
+    weights are being trained."""
     head, onednn = model.get_output_embeddings(), prefers_onednn()
+    has_gradients = torch.is_grad_enabled()
     weights = weights or ArrangedWeights()
     with ExitStack() as undo:
         for module in model.modules():
@@ -127,10 +151,10 @@ def faster_kernels(model: Model, weights: ArrangedWeights | None = None) -> Iter
                 continue
             if type(module) is NewGELUActivation:
                 undo.enter_context(replaced_forward(module, _gelu))
-            elif torch.is_grad_enabled():
+            elif not _is_plain_on_cpu(module) or (has_gradients and _is_trained(module)):
                 continue
-            elif onednn and _is_plain_on_cpu(module):
+            elif onednn:
                 undo.enter_context(replaced_forward(module, partial(_by_onednn, module, weights)))
-            elif module is head and type(head) is nn.Linear and _is_plain_on_cpu(head):
+            elif module is head and type(head) is nn.Linear and not has_gradients:
                 undo.enter_context(replaced_forward(head, partial(_head_in_parts, head)))
         yield

@@ -24,13 +24,15 @@ from llm_bridge.forward.proofs.packing import why_not_packed
 from llm_bridge.forward.proofs.structure import require_finite_logits
 from llm_bridge.forward.recall import Recall
 from llm_bridge.forward.sites import Sites
+from llm_bridge.forward.state import rows_per_call
 from llm_bridge.loading.models import Model
 from stats.edits import CLEAN, Edit, Intervention, Site, at_marks, edits_of
 from stats.errors import is_out_of_memory
 from stats.inputs import Inputs
 
 Path = Callable[[Inputs, Sequence[Intervention]], Logits]
-Places = tuple[tuple[int, str], ...]
+Place = tuple[int, str]
+Places = tuple[Place, ...]
 
 _COPIED_SLOTS = 384  # in one packed call, whose attention is quadratic in them
 _CACHED_ROWS = 64  # in one call, where each row holds a copy of the cache
@@ -79,6 +81,12 @@ def _contrast_error(
     return (error.abs().max() / (truth.max() - truth.median())).item()
 
 
+def _few_texts(batch: Inputs) -> list[int]:
+    """Those that stand for a batch whose texts have a row each: the first, and the extremes."""
+    lengths, tails = [len(ids) for ids in batch.ids], tail_lengths(batch)
+    return sorted({0, int(np.argmax(lengths)), int(np.argmax(tails)), len(batch) - 1})
+
+
 class _Reach(NamedTuple):
     """How much a call asks of the packed path."""
 
@@ -86,7 +94,8 @@ class _Reach(NamedTuple):
     tail: int
     slots: int
     prefix: int
-    places: frozenset[Places]
+    places: frozenset[tuple[Place, bool]]
+    """Each with whether a variant's copy starts there."""
     recalls: bool
     gradients: bool
     """With them, it takes no shortcuts."""
@@ -96,7 +105,10 @@ class _Reach(NamedTuple):
         tails, lengths = tail_lengths(inputs), [len(ids) for ids in inputs.ids]
         in_a_row = sum if len(inputs.prefix) else max
         slots = in_a_row(lengths) + (len(variants) - 1) * in_a_row(tails)
-        places = frozenset(map(_places, variants))
+        each = [found for found in map(_places, variants) if found]
+        places = frozenset(
+            {(min(found), True) for found in each} | {(at, False) for found in each for at in found}
+        )
         return cls(
             max(lengths),
             max(tails),
@@ -108,8 +120,9 @@ class _Reach(NamedTuple):
         )
 
     def covers(self, other: "_Reach") -> bool:
+        """In all but the places."""
         no_longer = other.length <= self.length and other.tail <= self.tail
-        no_wider = other.slots <= self.slots and other.places <= self.places
+        no_wider = other.slots <= self.slots
         is_alike = (other.prefix, other.recalls) == (self.prefix, self.recalls)
         return no_longer and no_wider and is_alike and other.gradients >= self.gradients
 
@@ -225,6 +238,17 @@ class Paths:
     def _whole_passes(self, text: Inputs, variants: list[Intervention]) -> Logits:
         return torch.cat([self._side_by_side(text, each, fast=False) for each in variants])
 
+    def _truth(self, text: Inputs, patches: Sequence[Intervention], *, in_rows: bool) -> Logits:
+        rows = rows_per_call(self._model) // (len(text.prefix) + len(text.ids[0]))
+        if not in_rows or rows < 2:
+            return self.plain_hooks(text, patches)
+        parts = []
+        for first in range(0, len(patches), rows):
+            some = patches[first : first + rows]
+            layout = layouts.whole_texts(self._model, text, len(some))
+            parts.append(edited_logits(self._model, self._sites, layout, some))
+        return torch.cat(parts)
+
     def _zero_edit_errors(
         self, path: Path, text: Inputs, clean: Logits, longest_tail: int
     ) -> tuple[float, float]:
@@ -256,12 +280,14 @@ class Paths:
         *,
         recalls: bool = False,
         among: Inputs | None = None,
+        in_rows: bool = False,
     ) -> PathChoice:
         """Compare each path with plain hooks, by large patches of the largest batch's first text.
 
         The packed path is checked again only for a call that asks more of it than one that passed.
         With `recalls`, it is first tried with the texts' starts from `recall`. `among` has the
-        texts of all the batches, since a later one may hold a longer text or tail.
+        texts of all the batches, since a later one may hold a longer text or tail. `in_rows` says
+        that the model may be given batches, so that the plain hooks need only one pass.
         """
         if self._sites.are_given:  # it has proved that a row does not depend on the others
             return PathChoice(self.stacked_rows.__name__, 0.0, {})
@@ -275,12 +301,16 @@ class Paths:
         longest = len(among.prefix) + max(map(len, among.ids))
         longest_tail = max(*tail_lengths(among), *map(len, among.answers))
         not_packed = why_not_packed(self._model, self._sites, longest)
-        for known, choice in self._passed.items():
-            if known.covers(reach) and not not_packed:
-                return choice
+        covering = [known for known in self._passed if known.covers(reach) and not not_packed]
+        if covering and reach.places <= {at for known in covering for at in known.places}:
+            return self._passed[covering[0]]
+        if not len(batch.prefix):
+            texts = _few_texts(batch)
+            variants = [at_marks(each, batch.marks_of(texts)) for each in variants]
+            batch = batch.take(texts)
         first = replace(batch.take([0]), foils=None)
         patches = self._large_patches(first, [variants[at] for at in checked])
-        plain = self.plain_hooks(first, [*patches, CLEAN])
+        plain = self._truth(first, [*patches, CLEAN], in_rows=in_rows)
         require_finite_logits(self._model, bool(plain.isfinite().all()))
         truth, clean = plain[:-1], plain[-1:]
         patched = {at: _for_first_text(p, batch) for at, p in zip(checked, patches, strict=True)}

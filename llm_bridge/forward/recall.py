@@ -45,8 +45,10 @@ class Recall:
     def forget(self) -> None:
         self._awaited, self._states = set(), {}
 
-    def keep(self, texts: Ragged, cache: DynamicCache) -> None:
-        """`cache` was filled by a pass over the texts, padded on the right."""
+    def keep(self, read: Inputs, cache: DynamicCache) -> None:
+        """`cache` was filled by a pass over the texts, padded on the right. A later pass may start
+        at any of their marks, or near their ends."""
+        texts = read.ids
         layers: list[Any] = cache.layers
         whole = [part for layer in layers for part in (layer.keys, layer.values)]
         kinds = {None if part is None else (part.shape, part.device) for part in whole}
@@ -61,7 +63,8 @@ class Recall:
             if (size := sum(part.nbytes for part in parts)) <= self._room:
                 self._room -= size
                 state = torch.stack(parts, dim=1).unflatten(1, (-1, 2))
-                for length in range(max(1, len(ids) - _LAST_TOKENS), len(ids) + 1):
+                ends = range(max(1, len(ids) - _LAST_TOKENS), len(ids) + 1)
+                for length in {*ends, *read.marks[row]} - {0}:
                     self._states[tuple(ids[:length])] = state[:length]
 
     def _known(self, inputs: Inputs) -> list[int]:

@@ -38,12 +38,14 @@ class _Kept(NamedTuple):
 
 
 class Resuming:
-    """It is wrong for a model whose blocks hand on more than the stream, such as their keys. So one
-    text is also read plainly each time, and a single disagreement ends the resuming."""
+    """It is wrong for a model whose blocks hand on more than the stream, such as their keys. So the
+    first time that some sites are read from some block, one text is also read plainly, and a single
+    disagreement ends the resuming."""
 
     def __init__(self, blocks: nn.ModuleList, tolerance: float) -> None:
         self._blocks, self._tolerance = blocks, tolerance
         self._kept: _Kept | None = None
+        self._proved: set[tuple[int, tuple[Site, ...]]] = set()
         self.is_right = True
 
     @contextmanager
@@ -79,10 +81,13 @@ class Resuming:
         self._kept = _Kept(inputs, layer, _below(layer, under), {})
         if earlier is None:
             return read(inputs, under, partial(self._around, None, self._kept))
-        plain = read(inputs.take([0]), at_marks(under, inputs.marks_of([0])), plainly)
+        step, plain = (earlier.layer, tuple(sites)), {}
+        if step not in self._proved:
+            plain = read(inputs.take([0]), at_marks(under, inputs.marks_of([0])), plainly)
         try:
             found = read(inputs, under, partial(self._around, earlier, self._kept))
             if self._agrees(found, plain):
+                self._proved.add(step)
                 return found
         except Exception as error:  # a block that misses what others hand on can fail in any way
             if is_out_of_memory(error):

@@ -27,15 +27,17 @@ def random_change(
     return as_large_as(site, swapped, rng.normal(size=(len(rows), width)))
 
 
-def effect_of(drops: Values, clean: Values, examples: PairedExamples) -> Measure:
+def effect_of(drops: Values, clean: Values, examples: PairedExamples, split: int = TEST) -> Measure:
     """A ratio of means, as values by group that have its mean and, to first order, its spread."""
     scale = 2 * clean.mean()
     effect = drops.mean() / scale
     return examples.mean_over(
-        effect + (drops - effect * 2 * clean) / scale, examples.swappable(TEST)
+        effect + (drops - effect * 2 * clean) / scale, examples.swappable(split)
     )
 
 
-def effect_columns(drops: Values, clean: Values, examples: PairedExamples) -> dict[str, float]:
-    interval = examples.interval(effect_of(drops, clean, examples))
+def effect_columns(
+    drops: Values, clean: Values, examples: PairedExamples, split: int = TEST
+) -> dict[str, float]:
+    interval = examples.interval(effect_of(drops, clean, examples, split))
     return {"value": interval.estimate, "low": interval.low, "high": interval.high}

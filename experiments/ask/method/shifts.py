@@ -1,11 +1,13 @@
 """The validation groups' choice among the sites, and of the way that a shift should move a row."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import product
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from experiments.ask.method.choices import Choices
 from experiments.ask.method.effects import LEAST_EFFECT, Values
@@ -14,6 +16,14 @@ from experiments.method.examples import TEST, VALIDATION, Codes, Rows
 from experiments.method.fit import LabelSubspace, fit_subspace
 from experiments.method.pairs import PairedExamples
 from stats.edits import Edit, Site
+
+# If a control did as much as the shift by reversing some rows, the few would hold this many of them.
+_REVERSALS_TO_SEE, _FEWEST_ROWS = 6, 8
+_SHARE_TO_RIVAL = 0.25  # of the shift's drop, for the mean size of a control's
+
+Key = tuple[str, Site]
+"""A measure and its site."""
+Drops = dict[Key, Values]
 
 
 def shares_answer(choices: Choices, examples: PairedExamples, rows: Rows) -> np.ndarray:
@@ -62,16 +72,15 @@ class Shifts:
         self.place, self.sites, self.examples = place, sites, examples
         self.subspaces = {site: place.subspace(site, examples) for site in sites}
         rows = examples.swappable(VALIDATION)
-        wanted = product(("shift", *CONTROLS), sites)
-        edits = {(measure, site): self.edit(measure, site, rows) for measure, site in wanted}
+        edits = {("shift", site): self.edit("shift", site, rows) for site in sites}
         for site in place.supplied:
             own = fit_subspace(place.x[site], examples)
             edits["own", site] = self.edit("shift", site, rows, own)
-        clean, drops = place.choices.drops(place.model, rows, edits)
+        self.clean, drops = place.choices.drops(place.model, rows, edits)
         shifted = np.stack([drops["shift", site] for site in sites])
-        self.choices = oriented(place.choices, examples, clean, shifted)
-        signs = self.choices.signs_of(rows)
-        self._drops = {key: (signs * found).mean() for key, found in drops.items()}
+        self.choices = oriented(place.choices, examples, self.clean, shifted)
+        self.drops = {key: self.choices.signs_of(rows) * found for key, found in drops.items()}
+        """Of the validation rows, whose margins are `clean`."""
 
     def edit(
         self, measure: str, site: Site, rows: Rows, subspace: LabelSubspace | None = None
@@ -80,25 +89,44 @@ class Shifts:
         target = Target(self.place, site, subspace or self.subspaces[site])
         return target.edit(measure, self.examples, rows)
 
-    def best(self, measure: str, *, read_out: bool = False) -> Site | None:
-        """Of the sites before the last block, or else of those in it."""
-        sites = [site for site in self.sites if (site.layer == self.place.last_block) == read_out]
+    def _among(self, *, read_out: bool) -> list[Site]:
+        """The sites before the last block, or else those in it."""
+        return [site for site in self.sites if (site.layer == self.place.last_block) == read_out]
 
+    def best(self, *, read_out: bool = False) -> Site | None:
         def drop(site: Site) -> float:
             """What a supplied subspace does beyond the label's own shift shows no use."""
-            most = self._drops.get(("own", site), np.inf) if measure == "shift" else np.inf
-            return min(self._drops[measure, site], most)
+            shift = self.drops["shift", site]
+            return min(shift.mean(), self.drops.get(("own", site), shift).mean())
 
-        return max(sites, key=drop, default=None)
+        return max(self._among(read_out=read_out), key=drop, default=None)
 
-    def worst(self, measure: str) -> Site:
-        return min(self.sites, key=lambda site: self._drops[measure, site])
+    def worst(self) -> Site:
+        return min(self.sites, key=lambda site: self.drops["shift", site].mean())
+
+    def _control_drops(self, keys: Sequence[Key], some: Int[np.ndarray, " some"]) -> Drops:
+        """Of some of the validation rows, each with the edit that it has among them all."""
+        rows = self.examples.swappable(VALIDATION)
+        edits = {key: self.edit(*key, rows).at_marks(some) for key in keys}
+        return self.choices.drops(self.place.model, rows[some], edits)[1] if keys else {}
+
+    def _controls_elsewhere(self, site: Site) -> dict[str, Edit]:
+        """Most controls do next to nothing. So each first runs on a few rows, and on the others
+        only where it may rival the shift at `site`. A gradient would not do, as it misses damage."""
+        sites = self._among(read_out=site.layer == self.place.last_block)
+        shift, count = self.drops["shift", site].mean(), len(self.clean)
+        reversed_rows = count * shift / (2 * self.clean.mean())
+        if reversed_rows > _REVERSALS_TO_SEE and not self.place.is_exhaustive:
+            count = max(_FEWEST_ROWS, math.ceil(count * _REVERSALS_TO_SEE / reversed_rows))
+        order = np.random.default_rng(self.examples.seed).permutation(len(self.clean))
+        few, others = np.sort(order[:count]), np.sort(order[count:])
+        drops = self._control_drops(list(product(CONTROLS, sites)), few)
+        rivals = [key for key in drops if np.abs(drops[key]).mean() >= _SHARE_TO_RIVAL * shift]
+        for key, found in self._control_drops(rivals if len(others) else [], others).items():
+            drops[key] = np.r_[drops[key], found]
+        best = {name: max(sites, key=lambda at: drops[name, at].mean()) for name in CONTROLS}
+        return {name: self.edit(name, best[name], self.examples.swappable(TEST)) for name in best}
 
     def candidate(self, site: Site, subspace: LabelSubspace) -> Candidate:
-        rows, read_out = self.examples.swappable(TEST), site.layer == self.place.last_block
-        elsewhere = {
-            name: self.edit(name, self.best(name, read_out=read_out) or site, rows)
-            for name in CONTROLS
-        }
-        target = Target(self.place, site, subspace)
-        return Candidate([target], self.examples, self.choices, elsewhere)
+        elsewhere = partial(self._controls_elsewhere, site)
+        return Candidate([Target(self.place, site, subspace)], self.examples, self.choices, elsewhere)

@@ -63,6 +63,8 @@ class Place:
     """Otherwise each is the answer of an unrelated text, and so no better than another answer."""
     is_pooled: bool = False
     """Whether the position is all of a text's tokens, so that `x` has their mean."""
+    is_exhaustive: bool = False
+    """Whether to run also those edits that can change no verdict."""
     supplied: Mapping[Site, Supplied] = field(default_factory=dict)
 
     def subspace(self, site: Site, examples: PairedExamples) -> LabelSubspace:
@@ -146,8 +148,8 @@ class Candidate:
     """They have the test rows."""
     choices: Choices
     """With the tokens of all the targets, and the signs that the validation rows gave."""
-    controls_elsewhere: Mapping[str, Edit] = field(default_factory=dict)
-    """Each control at its own best site."""
+    controls_elsewhere: Callable[[], Mapping[str, Edit]] = dict
+    """Finds each control's own best site, and gives its edit there."""
 
     @property
     def place(self) -> Place:
@@ -217,12 +219,15 @@ class Candidate:
         return {name: effect_of(found, clean, self.examples) for name, found in drops.items()}
 
     @cached_property
-    def evidence(self) -> Evidence:
-        """The shift beside its controls."""
+    def measured(self) -> tuple[Values, dict[str, Values]]:
+        """The `drops` of the shift and of its controls."""
         measures = ["shift", "opposite", "whole", *CONTROLS] + ["subspace"] * self.is_joint
-        edits = {measure: self.edit(measure) for measure in measures}
-        elsewhere = {f"best_{name}": edit for name, edit in self.controls_elsewhere.items()}
-        return self.effects(edits | elsewhere)
+        return self.drops({measure: self.edit(measure) for measure in measures})
+
+    @cached_property
+    def evidence(self) -> Evidence:
+        clean, drops = self.measured
+        return {name: effect_of(found, clean, self.examples) for name, found in drops.items()}
 
     def checks(self, role: str, checks: Sequence[Check], evidence: Evidence) -> pd.DataFrame:
         return site_checks(role, checks, evidence, self.targets[0].site, self.examples)

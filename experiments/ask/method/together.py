@@ -16,7 +16,7 @@ from experiments.ask.method.targets import Candidate, Place, Target
 from experiments.ask.method.transfer import nearest_means
 from experiments.ask.method.use import candidate_checks, embedding_shift, moves
 from experiments.ask.method.verdicts import unneeded
-from experiments.method.checks import Check, Evidence
+from experiments.method.checks import ALPHA, Check, Evidence
 from experiments.method.examples import FIT, TEST, VALIDATION, Codes, Examples, Rows
 from experiments.method.findings import Findings
 from experiments.method.fit import fit_subspace
@@ -30,7 +30,7 @@ from experiments.method.together import (
     spans,
     together_table,
 )
-from experiments.method.verdicts import LEAST_MARGIN
+from experiments.method.verdicts import LEAST_MARGIN, claim_p
 from experiments.run_folder.files import where
 from experiments.tables.positions import POOLED, Positions
 from stats.checks import Matrix, group_means
@@ -40,6 +40,7 @@ from stats.erasure import Eraser
 SHARE_OF_HEADS = 0.8
 _SET_SIZES = (*range(1, 9), 10, 12, 16, 24, 32, 64, 128, 256)
 _ROWS_FOR_ERASERS, _ROWS_A_LABEL = 96, 8  # each layer's eraser costs a pass over them
+_MANY_VERDICTS = 25  # a p-value that passes among so many needs no joint shift to back it
 _NEED = (
     Check("erasing every layer hurts", "erased"),
     Check("erasing every layer hurts more than under shuffled labels", "erased", "shuffled"),
@@ -163,7 +164,7 @@ class Together:
             for site, position, eraser in scrub(self._place.model, inputs, marked, sites, fit)
         )
 
-    def erase(self, sites: SiteSet) -> Findings:
+    def erase(self, sites: SiteSet, *, is_used: bool) -> Findings:
         """In the checks, a row that gains does not make up for one that loses."""
         tested, examples = self._candidate(self._sites), self._examples
         rows = self._rows_for_erasers()
@@ -173,7 +174,7 @@ class Together:
             "shuffled": self._scrub(sites, rows, shuffled),
         }
         needs = list(_NEED)
-        if sites[0].part == "block":  # the first block reads the embedding before any erasure
+        if sites[0].part == "block" and not is_used:  # the first block reads the embedding before any erasure
             edits["embedding"] = embedding_shift(tested)
             needs.append(_EMBEDDING)
         clean, drops = self._choices.drops(self._place.model, tested.rows, edits)
@@ -185,42 +186,55 @@ class Together:
         # All tokens leave out the first, and a shift that is spread over them may miss a need.
         is_complete = len(sites) == self._place.last_block and not self._place.is_pooled
         checks = pd.concat([tested.checks("need", needs, effects | harms), *held])
-        checks = checks.assign(sites=site_list(sites), complete=is_complete)
+        checks = checks.assign(sites=site_list(sites), complete=is_complete and not is_used)
         return self._findings(sites, {name: effects[name] for name in harms}, checks)
 
 
 def edit_together(
-    places: Mapping[str, Place], sites: SiteSet, layers: Sequence[int], examples: PairedExamples
+    places: Mapping[str, Place],
+    sites: SiteSet,
+    layers: Sequence[int],
+    examples: PairedExamples,
+    *,
+    is_used: bool = False,
 ) -> Findings:
     """The tables `together` and `together_checks`. `sites` are those that are studied of one part,
-    and `layers` are those to erase. The last block is left out of both."""
-    last_block = next(iter(places.values())).last_block
+    and `layers` are those to erase. The last block is left out of both. If the label `is_used` at a
+    single site there, a span could add nothing to the verdict."""
+    place = next(iter(places.values()))
+    last_block, is_used = place.last_block, is_used and not place.is_exhaustive
     earlier = [site for site in sites if site.layer < last_block]
     if not earlier:
         return Findings()
     together, part = Together(places, earlier, examples), earlier[0].part
     if part == "head":
         return together.swap_heads()
-    findings = together.swap_span()
+    findings = Findings() if is_used else together.swap_span()
     if erased := [Site(layer, part) for layer in layers if layer < last_block]:
-        findings.add(together.erase(erased))
+        findings.add(together.erase(erased, is_used=is_used))
     return findings
+
+
+def _is_surely_used(checks: pd.DataFrame) -> bool:
+    return claim_p(where(checks, read_out=False, role="use")) <= ALPHA / _MANY_VERDICTS
 
 
 def edit_in_groups(
     positions: Positions,
     part: str,
     alone: Mapping[str, pd.DataFrame],
-    run: Callable[[Sequence[str]], pd.DataFrame],
+    run: Callable[[Sequence[str], bool], pd.DataFrame],
 ) -> None:
     """`alone` has the checks of the single sites at each edited position, and `run` gives those of
-    the joint edits at some. The positions are edited all together. Each costs as much again by
-    itself, so that is done only where its verdict is still open."""
+    the joint edits at some, given whether a single site there shows use. The positions are edited
+    all together. Each costs as much again by itself, so that is done only where its verdict is
+    still open."""
+    is_used = {name: _is_surely_used(checks) for name, checks in alone.items()}
     tokens, settled = [name for name in alone if name not in POOLED], set()
     if len(tokens) > 1 and part != "head":
         tokens.sort(key=lambda name: (np.mean(positions[name]), name))
-        is_unneeded = unneeded(run(tokens))
+        is_unneeded = unneeded(run(tokens, any(map(is_used.get, tokens))))
         settled = {at for at in tokens if is_unneeded or moves(where(alone[at], read_out=False))}
     for name in alone:
         if name not in settled:
-            run([name])
+            run([name], is_used[name])

@@ -150,7 +150,7 @@ def backward_checks(role: str, tested: Candidate, drops: Scores, clean: Scores) 
 
 
 def _swap_cell(fitted: Shifts, tested: Shifts) -> Iterator[Row]:
-    chosen = fitted.best("shift") or fitted.sites[-1]
+    chosen = fitted.best() or fitted.sites[-1]
     candidate, examples = tested.candidate(chosen, fitted.subspaces[chosen]), tested.examples
     wanted = [*(("shift", site) for site in tested.sites), ("subspace", chosen), ("random", chosen)]
     clean, drops = candidate.drops(

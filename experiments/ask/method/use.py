@@ -33,15 +33,14 @@ def beats_controls(tested: Candidate) -> pd.DataFrame:
         Check("move the answer", "shift", smallest=LEAST_EFFECT),
         Check("beat the opposite shift", "shift", "opposite"),
     ]
-    for control, words in CONTROLS.items():
-        checks.append(Check(f"beat {words}", "shift", control))
-        if control in tested.controls_elsewhere:
-            checks.append(Check(f"beat {words} at its best site", "shift", f"best_{control}"))
+    checks += [Check(f"beat {words}", "shift", control) for control, words in CONTROLS.items()]
+    found = [tested.checks("use", checks, tested.evidence)]
+    if (moves(found[0]) or tested.place.is_exhaustive) and (edits := tested.controls_elsewhere()):
+        at_best = tested.effects({f"best_{control}": edit for control, edit in edits.items()})
+        checks = [Check(f"beat {CONTROLS[at]} at its best site", "shift", f"best_{at}") for at in edits]
+        found.append(tested.checks("use", checks, tested.evidence | at_best))
     whole = [Check("the whole vector moves the answer", "whole")]
-    evidence = tested.evidence
-    return pd.concat(
-        [tested.checks("use", checks, evidence), tested.checks("whole", whole, evidence)]
-    )
+    return pd.concat([*found, tested.checks("whole", whole, tested.evidence)])
 
 
 def _bystanders(choices: Choices, rows: Rows, seed: int) -> dict[int, Member]:
@@ -191,16 +190,15 @@ def origin_checks(tested: Candidate) -> pd.DataFrame:
         along = (shifts * unit).sum(axis=1, keepdims=True) * unit
         written.append(place.here_only(Edit.steer(site, shifts)))
         without.append(place.here_only(Edit.steer(site, shifts - along)))
-    edits = {
-        "embedding": embedding_shift(tested),
-        "written": tuple(written),
-        "without_unembedding": tuple(without),
-    }
+    edits = {"embedding": embedding_shift(tested), "without_unembedding": tuple(without)}
+    if tested.is_joint or tested.targets[0].site.head is not None:  # or else it is the shift itself
+        edits["written"] = tuple(written)
     checks = [
         Check("it moves the answer from the embedding", "embedding"),
         Check("it does less without the unembedding", "written", "without_unembedding"),
     ]
-    return tested.checks("origin", checks, tested.effects(edits))
+    evidence = {"written": tested.evidence["shift"]} | tested.effects(edits)
+    return tested.checks("origin", checks, evidence)
 
 
 def direction_checks(tested: Candidate) -> pd.DataFrame:
@@ -229,14 +227,19 @@ def candidate_checks(tested: Candidate) -> pd.DataFrame:
     return pd.concat([checks, *adjusted, origin_checks(tested)])
 
 
-def use_checks(shifts: Shifts) -> pd.DataFrame:
+def tests_of_use(shifts: Shifts) -> list[tuple[Candidate, pd.DataFrame]]:
     """A shift in the last block can set the output directly. So that block is tested apart, and
     only if no earlier one moves the answer."""
     found = []
     for read_out in (False, True):
-        if site := shifts.best("shift", read_out=read_out):
-            checks = candidate_checks(shifts.candidate(site, shifts.subspaces[site]))
-            found.append(checks.assign(read_out=read_out))
+        if site := shifts.best(read_out=read_out):
+            tested = shifts.candidate(site, shifts.subspaces[site])
+            checks = candidate_checks(tested)
+            found.append((tested, checks.assign(read_out=read_out)))
             if moves(checks):
                 break
-    return pd.concat(found, ignore_index=True)
+    return found
+
+
+def use_checks(shifts: Shifts) -> pd.DataFrame:
+    return pd.concat([checks for _, checks in tests_of_use(shifts)], ignore_index=True)

@@ -106,7 +106,7 @@ class ProgramStages:
         self._ensure_examples()
         self._ensure_behaviour()
         # All of them hang on this stage, so that one table never mixes different layers.
-        settings = {"layers": question.layers, "refine": question.refine}
+        settings = {"layers": question.layers, "refine": not question.is_smoke}
         self._ensure(
             self._stage(
                 name="plan", title="choice of layers", settings=settings, needs=["behaviour"]

@@ -71,7 +71,7 @@ class ProgramStudy:
         return measure_agreement(self._source.trained(), self.hypothesis, self.options)
 
     def _swap(self, steps: Sequence[Step], position: str, part: str) -> Findings:
-        search_steps = _SEARCH_STEPS if self.question.refine else _SMOKE_STEPS
+        search_steps = _SMOKE_STEPS if self.question.is_smoke else _SEARCH_STEPS
         swaps, findings = [Swaps(step, self.options, search_steps) for step in steps], Findings()
         with progress("Swapping", 2 * len(steps)) as advance:
             for step, each in zip(steps, swaps, strict=True):

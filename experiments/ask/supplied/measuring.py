@@ -148,7 +148,7 @@ def shift_supplied(place: Place, examples: PairedExamples) -> Findings:
     effects = pd.DataFrame(effect_rows(drops, clean, examples, estimated=False))
     checks = [use_checks(shifts)]
     if any(given.frozen for given in place.supplied.values()):
-        site = shifts.worst("shift")  # where the validation rows suggest a reversal most
+        site = shifts.worst()  # where the validation rows suggest a reversal most
         tested = shifts.candidate(site, shifts.subspaces[site])
         checks.append(backward_checks(FROZEN, tested, drops["shift", site], clean))
     sites = effects.assign(measure=effects["measure"].map(_MEASURES))

@@ -50,10 +50,10 @@ class SuppliedStudy:
             findings.add(shift_supplied(self._place(position), examples))
         return findings
 
-    def together(self, positions: Sequence[str]) -> Findings:
+    def together(self, positions: Sequence[str], is_used: bool) -> Findings:
         """The joint shifts, at the sites that all these positions have. Nothing is erased, since a
         direction that is not needed says nothing of the label."""
         first, *others = map(self._supplied, positions)
         sites = [site for site in first if all(site in other for other in others)]
         places = {position: self._place(position) for position in positions}
-        return edit_together(places, sites, [], self._examples)
+        return edit_together(places, sites, [], self._examples, is_used=is_used)

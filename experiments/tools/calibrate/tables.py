@@ -41,13 +41,15 @@ def _voting(source: ModelSource, table: pd.DataFrame, copies: Copies, seed: int)
 
 
 def joint_edits(
-    question: Question, uses: Mapping[str, pd.DataFrame], edit: Callable[[Sequence[str]], Findings]
+    question: Question,
+    uses: Mapping[str, pd.DataFrame],
+    edit: Callable[[Sequence[str], bool], Findings],
 ) -> list[Joint]:
     """`uses` has the checks of the single sites at each position."""
     joints = []
 
-    def run(positions: Sequence[str]) -> pd.DataFrame:
-        checks = edit(positions).tables.get("together_checks", pd.DataFrame())
+    def run(positions: Sequence[str], is_used: bool) -> pd.DataFrame:
+        checks = edit(positions, is_used).tables.get("together_checks", pd.DataFrame())
         joints.extend([Joint(positions, "block", checks)] if len(checks) else [])
         return checks
 
@@ -93,9 +95,10 @@ class Asked:
         able = self.x if found["can_do_task"].item() else {}
         return {at: question.place(model, at, x) for at, x in able.items()}
 
-    def _together(self, positions: Sequence[str]) -> Findings:
+    def _together(self, positions: Sequence[str], is_used: bool) -> Findings:
         here, question = {at: self.places[at] for at in positions}, self.question
-        return edit_together(here, question.sites["block"], question.erased_layers, self.design)
+        sites, layers = question.sites["block"], question.erased_layers
+        return edit_together(here, sites, layers, self.design, is_used=is_used)
 
     def _judge(self, *, jointly: bool) -> pd.DataFrame:
         question, design, checks = self.question, self.design, []

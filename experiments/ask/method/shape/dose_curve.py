@@ -46,7 +46,7 @@ def dose_table(shifts: Shifts) -> pd.DataFrame:
     their probability over the table's answers most like it does. So the answers may be words or
     sets, and a model that is wrong in a steady way still shows how far it moved."""
     examples, model, choices = shifts.examples, shifts.place.model, shifts.choices
-    variable, site, options = examples.ordered, shifts.best("shift"), _cheap(choices.options)
+    variable, site, options = examples.ordered, shifts.best(), _cheap(choices.options)
     if not (variable and site):
         return pd.DataFrame()
     rng = np.random.default_rng(examples.seed)
