@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from experiments.console import Outcome
 
 VERSION = "0.1.0"
+_OBJECTS_A_COLLECTION = 200_000
 _NEED_NO_FRAMEWORK = ("report", "llm-stimuli", "llm-compare", "sweep")
 
 Option = Callable[[Any], Any]
@@ -72,6 +73,8 @@ def _call(function: str, bundle: str | None = None, /, **arguments: Any) -> "Out
     """Import `module:function` from `experiments`, and call it. The arguments that it does not
     name go to the class `bundle`, which checks them and is passed as `options`."""
     work = resolve_name(f"experiments.{function}")
+    if gc.get_threshold()[0] == _OBJECTS_A_COLLECTION:  # the process is ours
+        gc.freeze()  # what was imported stays, so freeing a model need not visit it
     if bundle is None:
         return work(**arguments)
     own = arguments.keys() & inspect.signature(work).parameters.keys()
@@ -613,7 +616,7 @@ command(
 
 def main() -> None:
     # The frameworks make millions of objects as they import, and each collection visits them all.
-    gc.set_threshold(200_000, 20, 50)
+    gc.set_threshold(_OBJECTS_A_COLLECTION, 20, 50)
     atexit.register(gc.freeze)  # the collections at exit would take two seconds
     # The libraries' own bars and advice would bury a one-line error.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")

@@ -7,11 +7,9 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 
-from jax_rasp.probes import lbfgs
-from jax_rasp.probes.axes import principal_axes
-from jax_rasp.probes.fit import fit_layers
-from jax_rasp.runtime.devices import active_devices, memory_to_use, spans_hosts
-from jax_rasp.runtime.hosts import from_first_host
+from jax_rasp.probes import newton
+from jax_rasp.probes.axes import Activations, layer_of
+from jax_rasp.runtime import guest
 from stats.checks import (
     Labels,
     as_floats,
@@ -29,8 +27,6 @@ from stats.spectrum import numerical_rank
 from stats.subspace import Basis, fix_signs
 
 __all__ = ["ProbeSweep", "probe_sweep"]
-
-Activations = Float[np.ndarray, "row layer width"]
 
 _VALIDATION = 0.2
 _WEAKEST, _STRONGEST = 1e-12, 1e12  # the fit is in float32, and squares a penalty's inverse
@@ -62,7 +58,9 @@ class ProbeSweep:
         if x.shape[1:] != (layers, width):
             raise InputError(f"x must be [row, {layers}, {width}] as in the fit, not {x.shape}.")
         codes = [
-            _likeliest(_layer(x, layer), self.weights[layer, :, best], self.biases[layer, :, best])
+            _likeliest(
+                layer_of(x, layer), self.weights[layer, :, best], self.biases[layer, :, best]
+            )
             for layer, best in enumerate(self.chosen)
         ]
         return self.classes[np.stack(codes)]
@@ -85,14 +83,6 @@ def _as_activations(x: ArrayLike) -> Activations:
     if x.ndim != 3 or x.size == 0 or x.dtype.kind not in "fiu":
         raise InputError(f"x must be numbers shaped [row, layer, width], not {x.dtype} {x.shape}.")
     return x
-
-
-def _layer(x: Activations, layer: int) -> Float[np.ndarray, "row width"]:
-    rows = as_floats(x[:, layer], "x")
-    broken = np.flatnonzero(~np.isfinite(rows).all(axis=1))
-    if len(broken):
-        raise InputError(f"x is not finite at row {broken[0]}, layer {layer}.")
-    return rows
 
 
 def _likeliest(
@@ -132,7 +122,8 @@ def probe_sweep(
     Each minimises mean cross-entropy + strength / 2 × |weights|² on standardised features. Without
     `standardise`, a layer's features share one scale, so that no direction is favoured. Each
     seed keeps another `validation` share of the `groups` (by default, of the rows) out of the fit.
-    Rows are shared among JAX's local devices, and stream if they pass `memory` bytes on each.
+    A few hundred rows are solved directly. More are shared among JAX's local devices, and stream if
+    they pass `memory` bytes on each.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 2, 5))
     >>> sweep = probe_sweep(x, x[:, 1, 0] > 0)
@@ -154,39 +145,26 @@ def probe_sweep(
     validation = share(validation, "validation")
     max_iterations = whole_number(max_iterations, "max_iterations", 1)
     fitted = np.stack([fitted_rows(members, seed, validation) for seed in seeds])
-    rows, layers, width = x.shape
-    memory = memory_to_use() if memory is None else int(real_number(memory, "memory", 1, 1e18))
-    k = min(rows, width) + 1
-    probes = len(seeds) * len(strength) * (int(codes.max()) + 1)
-    layer_bytes = (
-        4 * k * (rows // len(active_devices()) + (2 * lbfgs.MEMORY + 8) * probes) + 8 * k * width
-    )
-    at_once = max(1, memory // layer_bytes)
-    parts, scales = [], []
-    for first in range(0, layers, at_once):
-        some = slice(first, first + at_once)
-        axes = [principal_axes(_layer(x, layer), standardise) for layer in range(layers)[some]]
-        if spans_hosts():  # rounding could otherwise turn an axis on one host alone
-            axes = from_first_host(axes)
-        part = fit_layers(
-            x[:, some],
-            axes,
-            codes,
-            fitted,
-            strength,
-            resident=layer_bytes <= memory,
-            max_iterations=max_iterations,
+    problem = x, codes, fitted, strength
+    is_small = newton.is_small(fitted.sum(axis=1).max(), codes.max() + 1, strength.min())
+    if is_small and memory is None and not guest.spans_hosts():
+        fits = list(
+            newton.fit_directly(*problem, standardise=standardise, max_iterations=max_iterations)
         )
-        parts.append(part)
-        scales += [layer.scale for layer in axes]
-    weights, biases, converged = map(np.concatenate, zip(*parts, strict=True))
+    else:
+        from jax_rasp.probes.fit import fit_on_devices  # it imports JAX
+
+        memory = None if memory is None else int(real_number(memory, "memory", 1, 1e18))
+        with guest.started():
+            fits = fit_on_devices(
+                *problem, standardise=standardise, max_iterations=max_iterations, memory=memory
+            )
+    weights, biases, converged, scales = map(np.concatenate, zip(*fits, strict=True))
     accuracy = np.empty(converged.shape)
-    for layer in range(layers):
-        every_row = _layer(x, layer)
+    for layer in range(x.shape[1]):
+        every_row = layer_of(x, layer)
         for seed, held in enumerate(~fitted):
             guesses = _likeliest(every_row[held], weights[layer, seed], biases[layer, seed])
             accuracy[layer, seed] = (guesses == codes[held]).mean(axis=1)
     classes = np.unique(as_labels(labels))
-    return ProbeSweep(
-        classes, strength, weights, biases, converged, accuracy, fitted, np.stack(scales)
-    )
+    return ProbeSweep(classes, strength, weights, biases, converged, accuracy, fitted, scales)

@@ -289,9 +289,13 @@ class HookedModel:
         return [by_number[at] for at in sorted(by_number)]
 
     def _require_gradients(self, inputs: Inputs) -> None:
+        def prove() -> None:
+            with faster_kernels(self.module, self._weights):
+                prove_gradients(self.module, self.sites, inputs)
+
         require_head(self.module)
         if not self._has_gradients:
-            self._once(lambda: prove_gradients(self.module, self.sites, inputs), gradients=True)
+            self._once(prove, gradients=True)
             self._has_gradients = True
 
     def _is_read_packed(self, inputs: Inputs, *, recalls: bool, batched: bool) -> bool:
@@ -340,7 +344,7 @@ class HookedModel:
         widths: list[int] = []
         if not is_safe:
             self.recall.forget()
-        recalls = self.recall.holds(inputs)
+        recalls = around is plainly and self.recall.holds(inputs)  # it would copy every layer's
         can_keep = Site(self.depth - 1) in sites and not (len(inputs.prefix) or recalls or under)
         is_packed = self._is_read_packed(inputs, recalls=recalls, batched=is_safe)
 

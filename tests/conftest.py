@@ -45,7 +45,7 @@ def compilation_cache(tmp_path_factory):
 @pytest.fixture
 def without_figures(monkeypatch):
     """For tests of other things: drawing takes longer than a tiny study does."""
-    monkeypatch.setattr("experiments.report.page._save_figures", lambda run, figures: {})
+    monkeypatch.setattr("experiments.report.page._save_figures", lambda *arguments: {})
     monkeypatch.setattr("experiments.fars.geometry.paper_subspaces._tsne", lambda x, seed: x[:, :2])
 
 

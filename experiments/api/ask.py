@@ -36,8 +36,7 @@ from experiments.run_folder.manifest import MANIFEST
 from experiments.tables.columns import read_columns
 from experiments.tables.kinds import Kind
 from experiments.tables.tokens import LengthGuard
-from jax_rasp.runtime.compiling import keep_compiled
-from jax_rasp.runtime.devices import choose_devices, using
+from jax_rasp.runtime.guest import beside_model
 from llm_bridge.loading.models import is_hugging_face
 from llm_bridge.loading.prompts import PromptFormat
 from llm_bridge.stimuli.table import TableSource, comma_list, path_of
@@ -135,10 +134,8 @@ class _Request:
     def _running(
         self, folder: Path, kind: str, question: Question, more: Sequence[str] = ()
     ) -> Iterator[RunFolder]:
-        path = path_of(self.table)
-        keep_compiled()
-        # The probes are small, and the model may need all of a GPU.
-        with open_run(folder, kind) as run, using(choose_devices("cpu")):
+        path, source = path_of(self.table), self.source
+        with open_run(folder, kind) as run, beside_model(str(source.device), source.free_memory):
             run.describe(
                 {"input": path.name if path else "a table in memory", "preset": self.how.preset}
             )

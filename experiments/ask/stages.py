@@ -280,7 +280,9 @@ class AskStages:
         sites, design = question.sites[part], question.table.design
         return edit_together(places, sites, question.erased_layers, design, is_used=is_used)
 
-    def _ensure_together(self, kind: str, part: str, positions: Sequence[str], is_used: bool) -> pd.DataFrame:
+    def _ensure_together(
+        self, kind: str, part: str, positions: Sequence[str], is_used: bool
+    ) -> pd.DataFrame:
         """The checks of the joint edits at these positions. `kind` is that of the single sites."""
         question, joint, is_own = self._question, JOINER.join(positions), kind == "swap"
         name = _stage_name("together" if is_own else "supplied_together", joint, part)

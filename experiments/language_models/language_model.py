@@ -147,12 +147,6 @@ class ModelSource(Source):
                 model, prompts, new_tokens=new_tokens, temperature=temperature, seed=seed
             )
 
-    def free_memory(self) -> int:
-        """In bytes, on the model's device."""
-        return (
-            torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else free_memory()
-        )
-
     def bytes_on_host(self) -> int:
         """Of the one model that this holds at a time. Random weights are never quantised."""
         if self.device.type != "cpu" or self._loading.device_map:

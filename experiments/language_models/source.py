@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from experiments.language_models.memory import free_memory
 from experiments.method.model import Model
 from experiments.run_folder.folder import RunFolder
 from llm_bridge.loading import models
@@ -81,6 +82,12 @@ class Source(ABC):
     def whereabouts(self) -> dict[str, str]:
         """For a stage's details, so that `source_of_stage` works from any working folder."""
         return {}
+
+    def free_memory(self) -> int:
+        """In bytes, on the model's device."""
+        return (
+            torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else free_memory()
+        )
 
     def prove(self, texts: Iterable[Fed]) -> None:
         """A model whose configuration does not tell what it can run is tried on the texts."""

@@ -11,9 +11,9 @@ from jaxtyping import Float
 from experiments.method.examples import LONGER, TEST, Examples
 from experiments.method.regression import Regressions
 from experiments.method.verdicts import RISING
-from jax_rasp.probe import Activations, ProbeSweep, probe_sweep
-from jax_rasp.runtime.devices import spans_hosts
-from jax_rasp.runtime.hosts import from_first_host
+from jax_rasp.probe import ProbeSweep, probe_sweep
+from jax_rasp.probes.axes import Activations
+from jax_rasp.runtime.guest import spans_hosts
 from stats.subspace import Basis
 
 STRENGTHS = (1e-2, 1e-3, 1e-5)
@@ -51,8 +51,11 @@ def _grid_edge(sweep: ProbeSweep) -> str:
 
 def _rises_at(sweep: ProbeSweep, edge: int) -> bool:
     rises = np.array(sweep.chosen[0] == edge and _grid_edge(sweep) == RISING)
-    # Hosts that decided differently would wait for each other for ever.
-    return bool(from_first_host(rises) if spans_hosts() else rises)
+    if spans_hosts():  # those that decided differently would wait for each other for ever
+        from jax_rasp.runtime.hosts import from_first_host
+
+        return bool(from_first_host(rises))
+    return bool(rises)
 
 
 def _widened(sweep: ProbeSweep, fit_more: partial[ProbeSweep]) -> ProbeSweep:

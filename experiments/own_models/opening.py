@@ -22,7 +22,9 @@ def open_source(
     place = Path(folder or name)
     if (place / MANIFEST).is_file() and not (place / "config.json").exists():
         from experiments.own_models.decoders import DecoderSource  # it imports Flax
+        from jax_rasp.runtime.compiling import keep_compiled
 
+        keep_compiled()
         require_plain_loading(name, loading)
         return DecoderSource(name, place)
     return ModelSource(name, loading, seed, encoders=encoders, folder=folder)

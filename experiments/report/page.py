@@ -55,7 +55,7 @@ class _Drawn(NamedTuple):
     """The page's picture."""
 
 
-def _render(draw: Callable[[], Figure]) -> _Drawn:
+def _render(draw: Callable[[], Figure], kinds: Sequence[str]) -> _Drawn:
     def saved(kind: str, metadata: dict[str, None] | None = None) -> bytes:
         figure.savefig(content := io.BytesIO(), format=kind, metadata=metadata)
         figure.set_layout_engine("none")  # laid out once is enough
@@ -65,7 +65,7 @@ def _render(draw: Callable[[], Figure]) -> _Drawn:
         figure = draw()
         add_legend(figure)
         escaped = make_drawable(figure)
-        files = {kind: saved(kind) for kind in ("png", "pdf")}
+        files = {kind: saved(kind) for kind in kinds}
         kind, picture = "png", files["png"]
         if escaped:  # the reader's browser may have a font that this machine lacks
             for text, wording in escaped.items():
@@ -75,9 +75,11 @@ def _render(draw: Callable[[], Figure]) -> _Drawn:
     return _Drawn(files, f"data:image/{kind};base64,{base64.b64encode(picture).decode()}")
 
 
-def _save_figures(run: RunFolder, figures: Sequence[NamedFigure]) -> dict[NamedFigure, str]:
-    """Write each one's PNG and PDF, and return its picture for the page as a data URL."""
-    drawn = dict(zip(figures, each(_render, ((draw,) for _, draw in figures)), strict=True))
+def _save_figures(
+    run: RunFolder, figures: Sequence[NamedFigure], kinds: Sequence[str]
+) -> dict[NamedFigure, str]:
+    """Write each one's files, and return its picture for the page as a data URL."""
+    drawn = dict(zip(figures, each(_render, ((draw, kinds) for _, draw in figures)), strict=True))
     for (name, _), (files, _) in drawn.items():
         for kind, content in files.items():
             file = f"figures/{slug(name)}.{kind}"
@@ -97,11 +99,13 @@ def _after(opening: Opening, sections: Iterable[Section]) -> Iterator[Section]:
             yield replace(section, figure=None)
 
 
-def write_page(run: RunFolder, title: str, opening: Opening, sections: Iterable[Section]) -> Path:
+def write_page(
+    run: RunFolder, title: str, opening: Opening, sections: Iterable[Section], *, pdf: bool = False
+) -> Path:
     sections = list(_after(opening, sections))
     write_latex(run, [(part.title, part.table) for part in sections if part.table is not None])
     figures = [*(section.figure for section in sections), opening.figure]
-    images = _save_figures(run, list(filter(None, figures)))
+    images = _save_figures(run, list(filter(None, figures)), ["png", "pdf"] if pdf else ["png"])
     blocks = [
         {
             "section": section,

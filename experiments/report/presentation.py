@@ -67,8 +67,8 @@ def outcome_of(
     return Outcome(tables, {"report": run.report}, answer=answer, printed=printed)
 
 
-def draw_report(run: RunFolder, study: Presentation) -> Path:
+def draw_report(run: RunFolder, study: Presentation, *, pdf: bool = False) -> Path:
     tables = tables_to_show(run)
     opening = opening_of(run, study, tables)
     with run.naming_edits():
-        return write_page(run, _title(tables), opening, study.sections(tables))
+        return write_page(run, _title(tables), opening, study.sections(tables), pdf=pdf)

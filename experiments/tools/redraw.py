@@ -58,5 +58,5 @@ def redraw(path: Path) -> Outcome:
     with open_run(path, create=False) as run:
         if run.edited_tables():  # a report of edited tables must not outlast the edits
             run.forget_derived()
-        draw_report(run, ANY_STUDY)
+        draw_report(run, ANY_STUDY, pdf=True)
         return outcome_of(run, ANY_STUDY, {})

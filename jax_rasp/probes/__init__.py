@@ -1,1 +1,1 @@
-"""How `jax_rasp.probe` fits its probes: their coordinates, their loss, and L-BFGS."""
+"""How `jax_rasp.probe` fits its probes: their coordinates, their loss, and two solvers."""

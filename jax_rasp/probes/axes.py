@@ -3,10 +3,22 @@
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
-from stats.checks import require_finite, require_measurable
+from stats.checks import as_floats, require_measurable
+from stats.errors import InputError
 from stats.subspace import pca
+
+Activations = Float[np.ndarray, "row layer width"]
+
+
+class Fit(NamedTuple):
+    """The fields of a `ProbeSweep`, for some of its layers."""
+
+    weights: Float[np.ndarray, "layer seed strength label width"]
+    biases: Float[np.ndarray, "layer seed strength label"]
+    converged: Bool[np.ndarray, "layer seed strength"]
+    scales: Float[np.ndarray, "layer width"]
 
 
 class Axes(NamedTuple):
@@ -24,19 +36,27 @@ class Axes(NamedTuple):
         return (rows - self.mean) @ self.matrix.T
 
 
-def principal_axes(rows: Float[np.ndarray, "row width"], standardise: bool) -> Axes:
-    require_finite(rows, "x", ("row", "column"))
-    k = min(rows.shape)
-    mean = rows.mean(axis=0)
+def layer_of(x: Activations, layer: int) -> Float[np.ndarray, "row width"]:
+    rows = as_floats(x[:, layer], "x")
+    broken = np.flatnonzero(~np.isfinite(rows).all(axis=1))
+    if len(broken):
+        raise InputError(f"x is not finite at row {broken[0]}, layer {layer}.")
+    return rows
+
+
+def scale_of(
+    rows: Float[np.ndarray, "row width"], standardise: bool
+) -> Float[np.ndarray, " width"]:
     spreads = np.ptp(rows, axis=0)
     require_measurable(spreads if standardise else spreads.max(), "A column of x")
-    varies = spreads > 0
-    scale = np.zeros(rows.shape[1])
-    matrix = np.zeros((k, rows.shape[1]))
-    variance = np.zeros(k)
-    if varies.any():
-        variances = rows.var(axis=0) if standardise else rows.var(axis=0).mean()
-        scale = varies / np.sqrt(np.where(varies, variances, 1))
+    variances = rows.var(axis=0) if standardise else rows.var(axis=0).mean()
+    return (spreads > 0) / np.sqrt(np.where(spreads > 0, variances, 1))
+
+
+def principal_axes(rows: Float[np.ndarray, "row width"], standardise: bool) -> Axes:
+    k, scale, mean = min(rows.shape), scale_of(rows, standardise), rows.mean(axis=0)
+    matrix, variance = np.zeros((k, rows.shape[1])), np.zeros(k)
+    if scale.any():
         fit = pca((rows - mean) * scale)
         rank = len(fit.basis)
         matrix[:rank] = fit.basis * scale

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
-from scipy.linalg import orth
 
-from jax_rasp.probes.axes import Axes
-from jax_rasp.probes.lbfgs import Points, Totals, minimise
+from jax_rasp.probes.axes import Activations, Axes, Fit, layer_of, principal_axes
+from jax_rasp.probes.lbfgs import MEMORY, Points, Totals, minimise
 from jax_rasp.probes.loss import row_adder
-from jax_rasp.runtime.devices import place
+from jax_rasp.runtime.devices import active_devices, memory_to_use, place, spans_hosts
+from jax_rasp.runtime.hosts import from_first_host
+from stats.spectrum import numerical_rank
 
 _TOLERANCE = 3e-5
 _CURVATURE = 0.03  # of the loss near its minimum, as a share of that at the start: a rough guess
@@ -30,14 +31,16 @@ def _within_span(
     too weakly for L-BFGS to notice, and what it leaves there makes those rows look easy.
     """
     mean = fitted.mean(axis=0)
-    span = orth((fitted - mean).T)
+    # SciPy's `orth` has its own threads, which would contend with NumPy's.
+    _, singular, directions = np.linalg.svd(fitted - mean, full_matrices=False)
+    span = directions[: numerical_rank(singular, 1e-12)].T
     weights = params[..., :-1] @ span @ span.T
     biases = params[..., -1] + (params[..., :-1] - weights) @ mean
     return np.concatenate([weights, biases[..., None]], axis=-1)
 
 
-def fit_layers(
-    x: Float[np.ndarray, "row layer width"],
+def _fit_layers(
+    x: Activations,
     axes: Sequence[Axes],
     codes: Int[np.ndarray, " row"],
     fitted: Bool[np.ndarray, "seed row"],
@@ -45,8 +48,7 @@ def fit_layers(
     *,
     resident: bool,
     max_iterations: int,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Weights, biases and convergence for the layers of `x`."""
+) -> Fit:
     prior = np.bincount(codes) / len(codes)
     variance = np.stack([[*layer.variance, 1] for layer in axes])[:, None, None, None]
     shape = (len(axes), len(fitted), len(strengths), len(prior), variance.shape[-1])
@@ -75,4 +77,30 @@ def fit_layers(
         [point[..., :-1] @ layer.matrix for point, layer in zip(params, axes, strict=True)]
     )
     shifts = np.stack([w @ layer.mean for w, layer in zip(weights, axes, strict=True)])
-    return weights, params[..., -1] - shifts, converged.reshape(shape[:3])
+    scales = np.stack([layer.scale for layer in axes])
+    return Fit(weights, params[..., -1] - shifts, converged.reshape(shape[:3]), scales)
+
+
+def fit_on_devices(
+    x: Activations,
+    codes: Int[np.ndarray, " row"],
+    fitted: Bool[np.ndarray, "seed row"],
+    strengths: Float[np.ndarray, " strength"],
+    *,
+    standardise: bool,
+    max_iterations: int,
+    memory: int | None,
+) -> list[Fit]:
+    """As many layers at once as fit in `memory` bytes on each device."""
+    (rows, layers, width), memory = x.shape, memory or memory_to_use()
+    k, probes = min(rows, width) + 1, len(fitted) * len(strengths) * (int(codes.max()) + 1)
+    layer_bytes = 4 * k * (rows // len(active_devices()) + (2 * MEMORY + 8) * probes + 2 * width)
+    at_once, fits = max(1, memory // layer_bytes), []
+    for first in range(0, layers, at_once):
+        some = slice(first, first + at_once)
+        axes = [principal_axes(layer_of(x, layer), standardise) for layer in range(layers)[some]]
+        if spans_hosts():  # rounding could otherwise turn an axis on one host alone
+            axes = from_first_host(axes)
+        problem, resident = (x[:, some], axes, codes, fitted, strengths), layer_bytes <= memory
+        fits.append(_fit_layers(*problem, resident=resident, max_iterations=max_iterations))
+    return fits

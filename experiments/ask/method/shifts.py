@@ -17,7 +17,7 @@ from experiments.method.fit import LabelSubspace, fit_subspace
 from experiments.method.pairs import PairedExamples
 from stats.edits import Edit, Site
 
-# If a control did as much as the shift by reversing some rows, the few would hold this many of them.
+# If a control matched the shift by reversing some rows, the few would hold this many of those.
 _REVERSALS_TO_SEE, _FEWEST_ROWS = 6, 8
 _SHARE_TO_RIVAL = 0.25  # of the shift's drop, for the mean size of a control's
 
@@ -112,7 +112,7 @@ class Shifts:
 
     def _controls_elsewhere(self, site: Site) -> dict[str, Edit]:
         """Most controls do next to nothing. So each first runs on a few rows, and on the others
-        only where it may rival the shift at `site`. A gradient would not do, as it misses damage."""
+        only where it may rival the shift at `site`. A gradient would miss damage."""
         sites = self._among(read_out=site.layer == self.place.last_block)
         shift, count = self.drops["shift", site].mean(), len(self.clean)
         reversed_rows = count * shift / (2 * self.clean.mean())
@@ -129,4 +129,6 @@ class Shifts:
 
     def candidate(self, site: Site, subspace: LabelSubspace) -> Candidate:
         elsewhere = partial(self._controls_elsewhere, site)
-        return Candidate([Target(self.place, site, subspace)], self.examples, self.choices, elsewhere)
+        return Candidate(
+            [Target(self.place, site, subspace)], self.examples, self.choices, elsewhere
+        )

@@ -174,7 +174,8 @@ class Together:
             "shuffled": self._scrub(sites, rows, shuffled),
         }
         needs = list(_NEED)
-        if sites[0].part == "block" and not is_used:  # the first block reads the embedding before any erasure
+        # The first block reads the embedding before any erasure.
+        if sites[0].part == "block" and not is_used:
             edits["embedding"] = embedding_shift(tested)
             needs.append(_EMBEDDING)
         clean, drops = self._choices.drops(self._place.model, tested.rows, edits)

@@ -37,7 +37,9 @@ def beats_controls(tested: Candidate) -> pd.DataFrame:
     found = [tested.checks("use", checks, tested.evidence)]
     if (moves(found[0]) or tested.place.is_exhaustive) and (edits := tested.controls_elsewhere()):
         at_best = tested.effects({f"best_{control}": edit for control, edit in edits.items()})
-        checks = [Check(f"beat {CONTROLS[at]} at its best site", "shift", f"best_{at}") for at in edits]
+        checks = [
+            Check(f"beat {CONTROLS[at]} at its best site", "shift", f"best_{at}") for at in edits
+        ]
         found.append(tested.checks("use", checks, tested.evidence | at_best))
     whole = [Check("the whole vector moves the answer", "whole")]
     return pd.concat([*found, tested.checks("whole", whole, tested.evidence)])

@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -27,19 +26,9 @@ from experiments.rasp.report.terminal import headlines
 from experiments.rasp.results import Results, task_source
 from experiments.report.presentation import outcome_of
 from experiments.run_folder.folder import Stage, open_run
-from jax_rasp.runtime.compiling import keep_compiled
-from jax_rasp.runtime.devices import choose_devices, sharing_memory, using
+from jax_rasp.runtime.guest import beside_model, started
 from jax_rasp.tasks.data import fitting_rows
-from stats.errors import InputError, require_choice
-
-
-def _probe_devices(device: str) -> list[Any]:
-    """JAX shares the model's device if it can use it."""
-    try:
-        return choose_devices(device)
-    except InputError:
-        note(f"JAX cannot use {device}, so probes are fitted on the CPU.")
-        return choose_devices("cpu")
+from stats.errors import require_choice
 
 
 def _prompt_stage(plan: Plan, source: ModelSource, examples: str, shots: int) -> Stage:
@@ -92,12 +81,11 @@ def pretrained_command(
     budget = Budget(rank_step=plan.sizes.rank_step, cut_draws=3, pairs_a_step=8)
     subject = Subject(plan, source, AsText(source, examples), chosen, budget)
     folder = options.folder(task, Path(model).resolve().name)
-    keep_compiled()
 
     with (
         open_run(folder, "prompted task") as run,
-        using(_probe_devices(loading.device)),
-        sharing_memory(source.free_memory),
+        beside_model(loading.device, source.free_memory),
+        started(),
     ):
         results = Results(run, {"task": plan.task.name, "model": model})
 

@@ -11,6 +11,7 @@ from experiments.ask.reopened import AskedRun
 from experiments.ask.saved import has_direction, require_verdicts
 from experiments.console import Outcome, note
 from experiments.language_models.loading import Loading
+from experiments.language_models.memory import free_memory
 from experiments.method.findings import Findings
 from experiments.method.together import JOINER
 from experiments.method.verdicts import USED
@@ -30,8 +31,7 @@ from experiments.tables.positions import LAST, quoted_ends
 from experiments.tools.compare import report
 from experiments.tools.compare.pairs import Member, compare_pair
 from experiments.tools.compare.report import USED_TOGETHER
-from jax_rasp.runtime.compiling import keep_compiled
-from jax_rasp.runtime.devices import choose_devices, using
+from jax_rasp.runtime.guest import beside_model
 from llm_bridge.stimuli.table import column_name
 from stats.edits import PARTS
 from stats.errors import InputError, require_choice
@@ -170,8 +170,7 @@ def compare_command(
         if member.asked.was_loaded:
             note(f"{member.name} is of a model that was loaded in Python, so it is only drawn.")
     loadable = [member for member in members if not member.asked.was_loaded]
-    keep_compiled()
-    with open_run(out, "ask comparison") as combined, using(choose_devices("cpu")):
+    with open_run(out, "ask comparison") as combined, beside_model("cpu", free_memory):
         stages = [_ensure_pair(combined, member, loadable[-1]) for member in loadable[:-1]]
         is_rough = any(asked.run.about.get("preset") == "smoke" for asked in runs)
         combined.describe(runs[-1].run.about | ({"preset": "smoke"} if is_rough else {}))

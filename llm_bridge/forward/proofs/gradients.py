@@ -60,7 +60,8 @@ def _error(
     """Of the slope along `direction`, as a share of the `usual` one, at the step that suits it."""
     shifts = np.concatenate([step * direction for step in (*_STEPS, *-_STEPS)])
     layout = layouts.whole_texts(model, text.take([0] * 2 * len(_STEPS)))
-    margins = passes.edited_logits(model, sites, layout, [Edit.steer(_SITE, shifts)]).diff()
+    steps = [Edit.steer(_SITE, shifts)]
+    margins = passes.edited_logits(model, sites, layout, steps, skip_vocabulary=True).diff()
     ahead, behind = to_host(margins).reshape(2, -1)
     slopes = (ahead - behind) / (2 * _STEPS)
     settles = np.abs(np.diff(slopes)) < _TOLERANCE * np.abs(slopes[1:])

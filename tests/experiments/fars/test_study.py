@@ -123,7 +123,7 @@ def test_the_report_is_one_offline_file_drawn_from_the_tables_alone(copy):
     assert "This is a smoke run" in page
     assert "<script" not in page
     assert set(re.findall(r'(?:src|href)="(\w+:)', page)) == {"data:"}
-    assert page.count("<img") == len(list(run.glob("figures/*.pdf"))) == 11
+    assert page.count("<img") == len(list(run.glob("figures/*.png"))) == 11
 
 
 def test_each_stage_runs_alone_and_the_papers_protocol_skips_the_controls(
