@@ -542,7 +542,7 @@ def _check_arguments(arguments: Sequence[str]) -> None:
 command(
     "report",
     partial(_call, "tools.redraw:redraw"),
-    "Redraw a run folder's figures and report from its tables.",
+    "Redraw a run folder's report from its tables, and write its figures as PDF too.",
     argument("path", type=PATH, metavar="RUN"),
 )
 command(
@@ -625,6 +625,9 @@ def main() -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     # Otherwise each batch's logits cost PyTorch thousands of page faults.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # oneDNN would keep a kernel of nearly a megabyte for each of a thousand shapes of product.
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):  # a label may not fit the console's encoding

@@ -1,10 +1,12 @@
 """Progress and notes on stderr; a command's result on stdout."""
 
 import json
+import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -28,9 +30,12 @@ class Outcome:
 
 
 _is_quiet: ContextVar[bool] = ContextVar("is_quiet", default=False)
+_bar: ContextVar[bars.Progress | None] = ContextVar("bar", default=None)
 
 
 def _stderr() -> Console:
+    if bar := _bar.get():  # it prints above the bar
+        return bar.console
     return Console(stderr=True, markup=False, highlight=False, emoji=False, quiet=_is_quiet.get())
 
 
@@ -46,6 +51,34 @@ def quietly() -> Iterator[None]:
 
 def note(message: str) -> None:
     _stderr().print(message, soft_wrap=True)
+
+
+def announce(stage: str) -> None:
+    """Beside the bar of `whole_study` if that is shown, and otherwise on a line of its own."""
+    if bar := _bar.get():
+        bar.update(bar.task_ids[0], description=stage)
+    else:
+        note(stage)
+
+
+@contextmanager
+def whole_study(total: float) -> Iterator[Callable[[float], None]]:
+    """On a terminal, one bar for many stages. Yields `advance(cost)`."""
+    with ExitStack() as undo:
+        bar = bars.Progress(
+            bars.BarColumn(bar_width=20),
+            bars.TimeRemainingColumn(compact=True),
+            bars.TextColumn("left  {task.description}", markup=False),
+            console=_stderr(),
+            refresh_per_second=2,
+            speed_estimate_period=math.inf,
+            transient=True,
+        )
+        advance = partial(bar.advance, bar.add_task("", total=total))
+        advance(0)  # the speed is measured from here
+        if bar.console.is_terminal:
+            undo.callback(_bar.reset, _bar.set(undo.enter_context(bar)))
+        yield advance
 
 
 @contextmanager

@@ -141,10 +141,9 @@ def test_rasp_train_resumes_reuses_and_keeps_what_it_replaces(monkeypatch):
     assert list(scores)[:3] == ["length", "exact_match", "n"]
     assert scores["length"].tolist() == list(range(7, 33))
     assert pd.read_csv("runs/count/tables/loss.csv")["step"].tolist() == list(range(1, 29))
-    assert {file.suffix for file in Path("runs/count/figures").glob("exact_match.*")} == {
-        ".png",
-        ".pdf",
-    }
+    assert {file.suffix for file in Path("runs/count/figures").iterdir()} == {".png"}
+    succeed("report", "runs/count")
+    assert Path("runs/count/figures/exact_match.pdf").read_bytes().startswith(b"%PDF")
 
     again = succeed(*command)
     assert (again.err.split("\n"), again.out) == (

@@ -42,7 +42,7 @@ def _context(run: RunFolder, behaviour: pd.DataFrame | None, checks: pd.DataFram
 
 
 def _with_overreach(verdicts: pd.DataFrame, sites: pd.DataFrame) -> pd.DataFrame:
-    notes, flagged = [], overreaching(sites)
+    notes, flagged = [], overreaching(where(sites, estimated=False))
     for row in verdicts.itertuples():
         here, more = where(flagged, position=row.position, part=row.part), ""
         if row.verdict != USED and len(here):

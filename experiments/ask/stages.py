@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from functools import cache, cached_property, partial
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,17 +13,19 @@ import pandas as pd
 from experiments.ask.method.behaviour import measure_behaviour
 from experiments.ask.method.choices import Choices
 from experiments.ask.method.probes import probe_sites
-from experiments.ask.method.swaps import gradient_rows, swap_sites
+from experiments.ask.method.shifts import Shifts
+from experiments.ask.method.swaps import gradient_rows, shifts_at, swap_sites
 from experiments.ask.method.targets import Place
 from experiments.ask.method.together import edit_in_groups, edit_together
 from experiments.ask.method.transfer import transfer_probes, transfer_swaps
 from experiments.ask.new_words import word_checks
+from experiments.ask.progress import position_costs, show_first_map
 from experiments.ask.question import Question
 from experiments.ask.reading import read_positions, require_like_tokens
 from experiments.ask.saved import subspace_arrays, subspace_file
 from experiments.ask.supplied.directions import Direction
 from experiments.ask.supplied.study import SuppliedStudy
-from experiments.console import note
+from experiments.console import note, whole_study
 from experiments.language_models.answers import spelled
 from experiments.language_models.joining import ensure_joining
 from experiments.language_models.source import Source
@@ -51,6 +54,23 @@ _TABLES = {
 }
 
 
+class _Lot(NamedTuple):
+    """Stages of one kind: one for each position and part."""
+
+    kind: str
+    positions: Sequence[str]
+    measure: Measuring
+    across: str | None = None
+
+    def places(self, question: Question) -> list[tuple[str, str]]:
+        parts = [part for part in question.sites if not (self.across and part == "head")]
+        return list(product(self.positions, parts))
+
+    def cost(self, of_position: float) -> float:
+        """For the bar. Probes take about as long as edits at a text's last two tokens."""
+        return 2 if self.kind == "probe" else of_position
+
+
 def token_digest(prompts: Ragged, choices: Choices | None) -> str:
     return digest(prompts, choices and (choices.answers, choices.foils))
 
@@ -70,6 +90,8 @@ class AskStages:
         self._run, self._question, self._source, self._direction = run, question, source, direction
         self._study = Study(run, {"model": source.name, "variable": question.table.texts.variable})
         self._sites = [site for of_part in question.sites.values() for site in of_part]
+        self._edited = [position for position in question.positions if position != MEAN]
+        self._shifts: dict[tuple[str, str], Shifts] = {}
         self._stage = partial(Stage, seed=question.table.design.seed, device=str(source.device))
 
     def _read(self, model: Model, sites: Sequence[Site]) -> dict[str, BySite]:
@@ -198,10 +220,17 @@ class AskStages:
         return self._question.place(self._source.trained(), position, self._trained[position])
 
     def _swap(self, position: str, part: str) -> Findings:
-        question = self._question
+        """The shifts of all the positions that are still to do come first, and make a first map."""
+        sites, design = self._question.sites[part], self._question.table.design
+        if (position, part) not in self._shifts:
+            done = self._run.finished
+            waiting = [at for at in self._edited if _stage_name("swap", at, part) not in done]
+            found = {at: shifts_at(self._place(at), sites, design) for at in waiting}
+            self._shifts |= {(at, part): shifts for at, shifts in found.items()}
+            if part != "head":
+                show_first_map(part, found)
         gradients = None if position in POOLED else self._gradients[position]
-        place, sites = self._place(position), question.sites[part]
-        return swap_sites(place, sites, gradients, question.table.design)
+        return swap_sites(self._shifts.pop((position, part)), sites, gradients)
 
     def _swap_across(self, able: Sequence[str], position: str, part: str) -> Findings:
         table, sites = self._question.table, self._question.sites[part]
@@ -236,34 +265,31 @@ class AskStages:
             findings.add(Findings({"site_checks": checks.assign(within=value)}))
         return findings
 
-    def _ensure_each(
-        self, kind: str, positions: Sequence[str], measure: Measuring, across: str | None = None
-    ) -> None:
-        """A stage for each position and part, which writes its share of the tables."""
-        parts = [part for part in self._question.sites if not (across and part == "head")]
-        for position, part in product(positions, parts):
-            what = "tests of the direction" if kind == "supplied" else f"{kind}s"
-            name, title = _stage_name(kind, position, part), f"{what} at {position} ({part})"
-            settings = labels = {"position": position, "part": part}
-            if across:
-                name = f"across-{kind}-{unique_slug(across)}-{part}-{unique_slug(position)}"
-                settings = {"across": across, "at": position, "part": part}
-                title, labels = f"{title} across {across}", {"across": across} | labels
-            inputs = {"position": position_digest(self._question.positions[position])}
-            if kind != "probe":  # a column that --at names can be the label's own wording
-                inputs["rivals"] = digest([at.may_be_label for at in self._question.table.rivals])
-            tables = ["transfer", "site_checks"] if across else _TABLES[kind]
-            arrays = subspace_file(position, part, supplied=kind == "supplied")
-            stage = self._stage(
-                name=name,
-                title=title,
-                settings=settings,
-                inputs=inputs,
-                needs=["plan"],
-                tables=[f"parts/{name}-{table}" for table in tables],
-                arrays=None if across or kind == "swap" else arrays,
-            )
-            self._study.ensure(stage, partial(self._share, name, measure, position, part), **labels)
+    def _ensure_one(self, lot: _Lot, position: str, part: str) -> None:
+        """The stage writes its share of the tables."""
+        kind, _, measure, across = lot
+        what = "tests of the direction" if kind == "supplied" else f"{kind}s"
+        name, title = _stage_name(kind, position, part), f"{what} at {position} ({part})"
+        settings = labels = {"position": position, "part": part}
+        if across:
+            name = f"across-{kind}-{unique_slug(across)}-{part}-{unique_slug(position)}"
+            settings = {"across": across, "at": position, "part": part}
+            title, labels = f"{title} across {across}", {"across": across} | labels
+        inputs = {"position": position_digest(self._question.positions[position])}
+        if kind != "probe":  # a column that --at names can be the label's own wording
+            inputs["rivals"] = digest([at.may_be_label for at in self._question.table.rivals])
+        tables = ["transfer", "site_checks"] if across else _TABLES[kind]
+        arrays = subspace_file(position, part, supplied=kind == "supplied")
+        stage = self._stage(
+            name=name,
+            title=title,
+            settings=settings,
+            inputs=inputs,
+            needs=["plan"],
+            tables=[f"parts/{name}-{table}" for table in tables],
+            arrays=None if across or kind == "swap" else arrays,
+        )
+        self._study.ensure(stage, partial(self._share, name, measure, position, part), **labels)
 
     def _share(self, name: str, measure: Measuring, position: str, part: str) -> Findings:
         findings, tokens = measure(position, part), self._question.positions[position]
@@ -344,21 +370,31 @@ class AskStages:
             scope = "only values that it can do are swapped" if across else "nothing is swapped"
             note(f"{self._source.name} cannot do the task, so {scope}.")
         self._ensure_plan()
-        edited = [position for position in question.positions if position != MEAN]
-        if is_able:
-            self._ensure_each("swap", edited, self._swap)
-            self._ensure_joint_edits("swap", edited)
+        self._measure_places(is_able=bool(is_able))
+        source.release()
+
+    def _measure_places(self, *, is_able: bool) -> None:
+        question, across = self._question, self._question.table.across
+        every, swapped = list(question.positions), self._edited if is_able else []
+        lots = [_Lot("swap", swapped, self._swap)]
         if self._direction:
-            swapped = edited if is_able else []
-            self._ensure_each(
-                "supplied",
-                list(question.positions),
-                lambda position, _: self._supplied.alone(position, swap=position in swapped),
+            lots.append(
+                _Lot("supplied", every, lambda at, _: self._supplied.alone(at, swap=at in swapped))
             )
-            self._ensure_joint_edits("supplied", swapped)
         if across and (able := self._behaviour(self._values, across.column)):
-            self._ensure_each("swap", edited, partial(self._swap_across, able), across.column)
-        self._ensure_each("probe", list(question.positions), self._probe)
+            lots.append(_Lot("swap", self._edited, partial(self._swap_across, able), across.column))
+        lots.append(_Lot("probe", every, self._probe))
         if across:
-            self._ensure_each("probe", list(question.positions), self._probe_across, across.column)
-        self._source.release()
+            lots.append(_Lot("probe", every, self._probe_across, across.column))
+        costs = position_costs(question)
+        total = sum(lot.cost(costs[at]) for lot in lots for at, _ in lot.places(question))
+        joined = [lot for lot in lots if lot.kind != "probe" and not lot.across]
+        of_joints = len(question.sites) * sum(costs[at] for at in swapped) / 2
+        with whole_study(total + len(joined) * of_joints) as advance:
+            for lot in lots:
+                for position, part in lot.places(question):
+                    self._ensure_one(lot, position, part)
+                    advance(lot.cost(costs[position]))
+                if lot in joined:
+                    self._ensure_joint_edits(lot.kind, swapped)
+                    advance(of_joints)

@@ -14,7 +14,7 @@ from typing import Any
 import pandas as pd
 from filelock import FileLock, Timeout
 
-from experiments.console import note
+from experiments.console import announce, note
 from experiments.run_folder.contents import Contents
 from experiments.run_folder.files import digest, file_hash, write_text
 from experiments.run_folder.manifest import (
@@ -144,12 +144,12 @@ class RunFolder(Contents):
         elif edited := self._edited(earlier["outputs"]):
             self.set_aside(stage, f"{edited[0]} has changed since it was written")
         elif self._present(earlier["outputs"]) == list(earlier["outputs"]):
-            note(f"Reusing {title}")
+            announce(f"Reusing {title}")
             return earlier
         else:  # a file was deleted. What was built on the stage still holds.
             key = earlier["key"]
 
-        note(f"{verb} {title}")
+        announce(f"{verb} {title}")
         record = stages[stage.name] = identity | {
             "key": key,
             "state": "started",

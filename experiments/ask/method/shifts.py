@@ -101,6 +101,10 @@ class Shifts:
 
         return max(self._among(read_out=read_out), key=drop, default=None)
 
+    def effect(self, site: Site) -> float:
+        """Of its shift, on the validation rows."""
+        return self.drops["shift", site].mean() / (2 * self.clean.mean())
+
     def worst(self) -> Site:
         return min(self.sites, key=lambda site: self.drops["shift", site].mean())
 
@@ -115,7 +119,7 @@ class Shifts:
         only where it may rival the shift at `site`. A gradient would miss damage."""
         sites = self._among(read_out=site.layer == self.place.last_block)
         shift, count = self.drops["shift", site].mean(), len(self.clean)
-        reversed_rows = count * shift / (2 * self.clean.mean())
+        reversed_rows = count * self.effect(site)
         if reversed_rows > _REVERSALS_TO_SEE and not self.place.is_exhaustive:
             count = max(_FEWEST_ROWS, math.ceil(count * _REVERSALS_TO_SEE / reversed_rows))
         order = np.random.default_rng(self.examples.seed).permutation(len(self.clean))

@@ -137,18 +137,16 @@ class Map:
         return list({(row["layer"], row["measure"]): row for row in every}.values())
 
 
-def swap_sites(
-    place: Place, sites: Sequence[Site], gradients: BySite | None, examples: PairedExamples
-) -> Findings:
-    """The tables `sites` and `site_checks`.
+def shifts_at(place: Place, sites: Sequence[Site], examples: PairedExamples) -> Shifts:
+    """Heads are many, so gradients rank them, and only the strongest are measured exactly."""
+    if sites[0].part == "head" and len(sites) > EXACT_HEADS:
+        sites = _strongest_heads(place, sites, examples)
+    return Shifts(place, sites, examples)
 
-    Heads are many, so gradients rank them, and only the strongest are measured exactly.
-    """
-    are_heads = sites[0].part == "head"
-    are_many = are_heads and len(sites) > EXACT_HEADS
-    shifts = Shifts(
-        place, _strongest_heads(place, sites, examples) if are_many else sites, examples
-    )
+
+def swap_sites(shifts: Shifts, sites: Sequence[Site], gradients: BySite | None) -> Findings:
+    """The tables `sites` and `site_checks`, from the `shifts_at` these sites."""
+    place, examples, are_heads = shifts.place, shifts.examples, sites[0].part == "head"
     tested, checks = zip(*tests_of_use(shifts), strict=True)
     effects, has_few_rows = Map(shifts, gradients), len(shifts.clean) < _ROWS_TO_ESTIMATE
     if place.is_exhaustive or are_heads or has_few_rows or not gradients:

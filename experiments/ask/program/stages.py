@@ -11,9 +11,10 @@ from experiments.ask.program.derived import JOINED
 from experiments.ask.program.examples import example_tables
 from experiments.ask.program.running import shown
 from experiments.ask.program.study import ProgramStudy
+from experiments.ask.progress import position_costs
 from experiments.ask.saved import subspace_file
 from experiments.ask.stages import position_digest
-from experiments.console import note
+from experiments.console import note, whole_study
 from experiments.language_models.joining import ensure_joining
 from experiments.language_models.source import Source
 from experiments.method.findings import Findings
@@ -112,6 +113,9 @@ class ProgramStages:
                 name="plan", title="choice of layers", settings=settings, needs=["behaviour"]
             )
         )
-        for position, part in product(question.positions, question.sites):
-            self._ensure_steps(position, part)
+        costs = position_costs(question)
+        with whole_study(len(question.sites) * sum(costs.values())) as advance:
+            for position, part in product(question.positions, question.sites):
+                self._ensure_steps(position, part)
+                advance(costs[position])
         source.release()

@@ -87,6 +87,8 @@ def head_map(tables: Tables, position: str) -> Figure:
 def by_layer(tables: Tables, part: str, *, effects: bool) -> Figure:
     """A panel for each position, with the probes or else the swaps beside their controls."""
     styles, sites = _EFFECTS if effects else _ACCURACIES, where(tables["sites"], part=part)
+    if where(sites, measure="learned")["estimated"].any():  # an estimate may be half of its effect
+        sites = sites[sites["measure"] != "learned"]
     sites = sites[sites["measure"].isin(styles)].replace({"position": _position_names(tables)})
     figure, positions = facets(sites, ["position"], sharey=True)
     baseline = 0 if effects else tables["examples"]["chance"].iloc[0]

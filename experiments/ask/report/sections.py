@@ -33,12 +33,18 @@ _MAP = (
 _METHOD = (
     "The groups are dealt into three splits. The label's subspace is the span of the differences "
     "between the labels' mean activations in the first, and never sees the model's output. The "
-    "second chooses the layer, and the third gives every number shown. A swap replaces a text's "
+    "second chooses the layer, and the third tests it. A swap replaces a text's "
     "part in the subspace by that of its source, a text with another label. A shift adds the mean "
     "of the source's label less that of the text's own, and the verdict rests on it. The margin is "
     "the log-probability of the answer less that of the foil, and an effect is the margin's drop "
     "over twice its clean value. A probe is a logistic regression, fitted and chosen on the first "
     "two splits. Near-copies stay in one split, and so does each word that carries the label."
+)
+_ESTIMATES = (
+    " These curves are estimates, but for the shift, its controls and the whole vector at the "
+    "layer that was tested. Elsewhere, the shift ran on the validation groups, and the other edits "
+    "were worked out from it and from a gradient. --exhaustive runs them all on the test groups, "
+    "and adds a learned subspace."
 )
 _OF_VALUES = (
     " For a number or a circle, the labels' means are fitted as smooth functions of the value. The "
@@ -66,7 +72,7 @@ def _behaviour(whole: pd.DataFrame, by_value: pd.DataFrame | None) -> pd.DataFra
 
 
 def _overreaching(sites: pd.DataFrame) -> pd.DataFrame:
-    table = _with_site(overreaching(sites)).filter(
+    table = _with_site(overreaching(where(sites, estimated=False))).filter(
         ["position", "part", "site", "value", "value_whole"]
     )
     return table.rename(columns={"value": "learned", "value_whole": "whole vector"})
@@ -205,7 +211,9 @@ def _part_sections(tables: Tables, part: str, suffix: str) -> Iterator[Section]:
             "Where the label's subspace matches the whole vector, it carries all that the site "
             "passes on. The shift leaves out all but the label. The two controls should stay near "
             "0. Erasing sets the subspace to the labels' common mean, and so gives about half the "
-            "effect of a swap.",
+            "effect of a swap."
+            + _ESTIMATES
+            * bool(where(tables["sites"], part=part)["estimated"].any()),
             figure=(f"swaps_{part}{suffix}", partial(figures.by_layer, tables, part, effects=True)),
         )
 

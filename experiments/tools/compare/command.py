@@ -105,8 +105,8 @@ def _appearance(member: Member) -> pd.DataFrame:
     is_shown = sites["measure"].isin(["probe", "untrained", "subspace"])
     sites = sites[is_shown & sites["position"].isin(member.positions)]
     verdicts = where(asked.run.table("verdicts"), part=member.part).filter(["position", "verdict"])
-    columns = ["position", "part", "layer", "measure", "value", "low", "high", "model", "variable"]
-    table = sites[columns].merge(verdicts, on="position")
+    columns = ["position", "part", "layer", "measure", "value", "low", "high", "estimated"]
+    table = sites[[*columns, "model", "variable"]].merge(verdicts, on="position")
     single = set(asked.run.table("positions")["position"])
     for joint, verdict in verdicts.to_numpy():  # a position shares in what they earn together
         if verdict == USED and joint not in single:

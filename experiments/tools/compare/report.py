@@ -28,7 +28,8 @@ _MOST_DRAWN_PAIRS = 6
 _CAPTION = (
     "Each row is a model, from its first layer on the left to its last on the right. Dark blue "
     "shows where a probe reads the label, and dark red where swapping its subspace moves the "
-    "answer (1 reverses it). A grey row has no swaps, because that model cannot do the task."
+    "answer (1 reverses it). A grey row has no swaps, because that model cannot do the task. "
+    "The swaps are estimates, unless ask ran with --exhaustive."
 )
 _METHOD = (
     "Each run is compared with the last, and each of its layers with the one at the nearest share "
@@ -50,7 +51,8 @@ def summary(appearance: pd.DataFrame) -> pd.DataFrame:
         for name, measure in (("highest probe", "probe"), ("highest swap", "subspace")):
             if len(values := where(found, measure=measure)):
                 best = values.iloc[values["value"].argmax()]
-                row[name] = f"{best['value']:z.2f} at layer {best['layer']}"
+                about = "about " * bool(best.get("estimated"))
+                row[name] = f"{about}{best['value']:z.2f} at layer {best['layer']}"
         rows.append(row)
     return pd.DataFrame(rows)
 
