@@ -23,6 +23,7 @@ from stats.edits import Edit, Site
 from stats.subspace import Basis
 
 _MOST_PAIRS = 256
+_KRYLOV_STEPS = 24
 _PAIRS_A_STEP = 16
 _FIRST_ANGLE = 0.4  # in radians
 _MOMENTUM = 0.5
@@ -34,9 +35,24 @@ _REFINING_STEPS = (4, 8)
 ByPair = Float[np.ndarray, "pair width"]
 
 
+def _krylov_span(gradients: ByPair, differences: ByPair) -> Float[np.ndarray, "width step"]:
+    """Repeated products with the symmetrised Σ g dᵀ soon span its most extreme eigenvectors."""
+    start = np.random.default_rng(0).standard_normal((gradients.shape[1], 1), np.float32)
+    span = start / np.linalg.norm(start)
+    for _ in range(_KRYLOV_STEPS):
+        last = span[:, -1:]
+        product = gradients.T @ (differences @ last) + differences.T @ (gradients @ last)
+        span = qr(np.hstack([span, product]), mode="economic")[0]
+    return span
+
+
 def steepest_subspace(gradients: ByPair, differences: ByPair, rank: int) -> Basis:
-    """The eigenvectors of the symmetrised Σ g dᵀ that have the lowest eigenvalues."""
-    span = qr(np.vstack([gradients, differences]).T, mode="economic")[0]  # far smaller than a layer
+    """The eigenvectors of the symmetrised Σ g dᵀ that have the lowest eigenvalues. They are sought
+    in a span that is far smaller than a layer."""
+    if rank == 1:
+        span = _krylov_span(gradients, differences)
+    else:  # the later eigenvalues lie too close together for so few steps
+        span = qr(np.vstack([gradients, differences]).T, mode="economic")[0]
     products = (gradients @ span).T @ (differences @ span)
     highest = min(rank, len(products)) - 1
     return eigh(products + products.T, subset_by_index=(0, highest))[1].T @ span.T

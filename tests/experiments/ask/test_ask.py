@@ -125,12 +125,27 @@ def test_every_effect_is_what_plain_hooks_give(tokenizer, tmp_path, monkeypatch)
         assert reported["value"] == pytest.approx(np.mean(found) / clean[test].mean() / 2, abs=1e-4)
 
 
-def test_the_closed_form_is_the_eigenvector_of_the_whole_matrix():
-    gradients, differences = np.random.default_rng(0).normal(size=(2, 6, 40))
+@pytest.mark.parametrize(("pairs", "width", "rank"), [(6, 40, 1), (6, 40, 2), (50, 8, 1)])
+def test_the_closed_form_is_the_eigenvector_of_the_whole_matrix(pairs, width, rank):
+    gradients, differences = np.random.default_rng(0).normal(size=(2, pairs, width))
     product = gradients.T @ differences
-    expected = np.linalg.eigh(product + product.T)[1][:, :2]
-    found = learned.steepest_subspace(gradients, differences, 2)
+    expected = np.linalg.eigh(product + product.T)[1][:, :rank]
+    found = learned.steepest_subspace(gradients, differences, rank)
     np.testing.assert_allclose(found.T @ found, expected @ expected.T, atol=1e-8)
+
+
+@pytest.mark.parametrize(("signal", "share"), [(0, 0.97), (0.2, 0.9999)])
+def test_one_direction_comes_near_the_eigenvalue_in_a_wide_layer(signal, share):
+    """Pure noise is the hardest case, since its eigenvalues lie closest together."""
+    rng = np.random.default_rng(0)
+    shared = signal * rng.normal(size=(2, 1, 512))
+    gradients, differences = (rng.normal(size=(2, 256, 512)) + shared).astype(np.float32)
+    product = gradients.T @ differences
+    (found,) = learned.steepest_subspace(gradients, differences, 1)
+    lowest = np.linalg.eigvalsh(product + product.T)[0]
+    assert share < 2 * found @ product @ found / lowest < 1.0001
+    (without_gradient,) = learned.steepest_subspace(0 * gradients, differences, 1)
+    assert np.linalg.norm(without_gradient) == pytest.approx(1)
 
 
 def test_the_gradient_of_a_swap_is_the_slope_of_its_margins():
