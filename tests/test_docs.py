@@ -128,7 +128,7 @@ def test_every_command_runs(line, in_workspace):
     assert all(Path(path).is_file() for path in re.findall(r"^Report: (.*)$", printed, re.M))
     if line[1] in ("bench", "gpu-check"):
         table = pd.read_csv(f"runs/{line[1]}/tables/bench.csv")
-        rows, checked = (17, 9) if line[1] == "gpu-check" else (1, 1)
+        rows, checked = (19, 9) if line[1] == "gpu-check" else (1, 1)
         assert table["work"].nunique() == rows
         assert not table["result"].str.startswith("failed").any()
         compared = table.dropna(subset="difference")

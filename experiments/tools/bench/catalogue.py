@@ -24,7 +24,7 @@ _MODULES = {
     ],
     "learned": ["learned"],
     "language": ["patching", "extraction", "single_edits", "steering", "study"],
-    "maps": ["swap_map", "heads", "ask"],
+    "maps": ["swap_map", "heads", "joint_swap", "interchange", "ask"],
     "statistics": ["rsa", "ridge"],
     "decoders": ["probes", "training", "labels", "paper_training"],
 }

@@ -46,15 +46,9 @@ def patching(setup: Setup) -> Benchmark:
     clean = read_last_tokens(hooked, prompts)[:, layers]
     noise = np.random.default_rng(setup.seed).normal(size=clean.shape)
     vectors = (clean + 0.3 * noise * clean.std(axis=-1, keepdims=True)).astype(np.float32)
-
-    def ours() -> list[np.ndarray]:
-        edits = [Edit.swap(Site(layer), vectors[:, at]) for at, layer in enumerate(layers.tolist())]
-        return list(hooked.logits(Inputs.at_last_tokens(prompts), edits))
-
-    swaps = [
-        peers.Swap(Site(layer), -1, vectors[:, at]) for at, layer in enumerate(layers.tolist())
-    ]
-    entry = partial(peers.swapping, model=model, prompts=prompts, swaps=swaps)
+    edits = [Edit.swap(Site(layer), vectors[:, at]) for at, layer in enumerate(layers.tolist())]
+    variants = [[peers.Swap(-1, edit)] for edit in edits]
+    peer = partial(peers.swapping, loaded=(model, tokenizer), prompts=prompts, variants=variants)
     # On a CPU, 32 copies of a prompt already fill the matrix units.
     size = 32 if setup.on_cpu else len(layers)
     config, block = text_config(model), _block_flops(find_blocks(model)[0])
@@ -63,15 +57,11 @@ def patching(setup: Setup) -> Benchmark:
     return Benchmark(
         size=f"{count} prompts of {np.mean([*map(len, prompts)]):.0f} tokens, "
         f"{len(set(layers))} layers × {each} variants",
-        ours=Entry(ours),
+        ours=Entry(partial(hooked.logits, Inputs.at_last_tokens(prompts), edits)),
         peers=[
-            Peer("nnsight", lambda: entry(peers.nnsight_forward(model), size=size), 20),
-            Peer(
-                "TransformerLens",
-                lambda: entry(peers.lens_forward(model, tokenizer), size=size),
-                20,
-            ),
-            Peer("a forward a variant", lambda: entry(peers.hooks_forward(model), size=1), 60),
+            peer("nnsight", 20, size=size),
+            peer("TransformerLens", 20, size=size),
+            peer("a forward a variant", 60, size=1),
         ],
         tolerance=logit_tolerance(model, peers.plain_logits(model, prompts[0])),
         flops=block * passes + head,

@@ -4,24 +4,27 @@ The model is frozen, and computes logits at the last position only, or not at al
 """
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial, reduce
-from itertools import groupby
+from itertools import groupby, islice, product
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from experiments.tools.bench.benchmark import Entry
+from experiments.tools.bench.benchmark import Entry, Peer
 from llm_bridge.forward.batches import in_batches
 from llm_bridge.forward.layouts import pad_right
 from llm_bridge.forward.sites import Sites
 from llm_bridge.forward.state import input_device, rows_per_call
 from llm_bridge.loading.models import Model, Tokenizer, find_blocks
-from stats.edits import Site
+from stats.edits import Edit, Site
 from stats.inputs import Ragged as Prompts
 from stats.subspace import Basis
 
@@ -33,17 +36,19 @@ Write = Callable[[Tensor], None]
 Forward = Callable[[Ids, Mapping[Place, Write]], Float[Tensor, "batch vocab"]]
 """Gives the last position's logits. The places come in the order in which the model runs them."""
 
+_LAST_ONLY = {"logits_to_keep": 1, "use_cache": False}
 # With one epoch, the cheapest of some twenty tried that come near our held-out effect.
 SEARCH_PAIRS, _SEARCH_BATCH, _SEARCH_RATE = 172, 4, 0.004
 
 
 class Swap(NamedTuple):
-    """From each text's source, at one site and position: the whole vector, or one direction."""
-
-    site: Site
     position: int
-    source: Float[np.ndarray, "text width"]
-    basis: Basis | None = None
+    edit: Edit
+    """It has a vector for each text."""
+
+
+Variant = Sequence[Swap]
+"""The swaps that act in one pass."""
 
 
 class SearchPairs(NamedTuple):
@@ -61,8 +66,8 @@ def _hidden(output: Any) -> Tensor:
     return output[0] if isinstance(output, tuple) else output
 
 
-def with_two_logits(model: Model, tokens: Sequence[int]) -> Model:
-    """A copy whose head computes only the logits of an answer and its foil."""
+def with_few_logits(model: Model, tokens: Sequence[int]) -> Model:
+    """A copy whose head computes only the logits of these tokens."""
     narrow = copy.deepcopy(model).requires_grad_(False)
     rows = narrow.get_output_embeddings().weight[list(tokens)]
     head = torch.nn.Linear(rows.shape[1], len(rows), bias=False)
@@ -76,7 +81,7 @@ def plain_logits(model: Model, prompt: Sequence[int]) -> Float[np.ndarray, "seq 
     return model(torch.tensor([prompt], device=input_device(model))).logits[0].float().cpu().numpy()
 
 
-def hooks_forward(model: Model) -> Forward:
+def _hooks_forward(model: Model, **arguments: Tensor) -> Forward:
     """Edit the blocks' outputs with PyTorch's forward hooks."""
     blocks = find_blocks(model)
 
@@ -87,7 +92,7 @@ def hooks_forward(model: Model) -> Forward:
         with ExitStack() as undo:
             for (layer, _), write in writes.items():
                 undo.enter_context(blocks[layer].register_forward_hook(partial(hook, write)))
-            return model(ids, logits_to_keep=1, use_cache=False).logits[:, -1]
+            return model(ids, **arguments, **_LAST_ONLY).logits[:, -1]
 
     return forward
 
@@ -101,7 +106,7 @@ def _traced(model: Model) -> tuple[Any, Callable[[torch.nn.Module], Any]]:
     return traced, lambda module: reduce(getattr, paths[module], traced)
 
 
-def nnsight_forward(model: Model) -> Forward:
+def _nnsight_forward(model: Model) -> Forward:
     """Edit inside an nnsight trace."""
     (traced, find), sites = _traced(model), Sites(model)
 
@@ -110,7 +115,7 @@ def nnsight_forward(model: Model) -> Forward:
             find(sites.module(Site(layer, part, 0 if part == "head" else None)))
             for layer, part in writes
         ]
-        with traced.trace(ids, logits_to_keep=1, use_cache=False):
+        with traced.trace(ids, **_LAST_ONLY):
             for module, ((_, part), write) in zip(modules, writes.items(), strict=True):
                 write(module.input if part == "head" else _hidden(module.output))
             logits = traced.output.logits[:, -1].save()
@@ -132,7 +137,7 @@ def _lens_bridge(model: Model, tokenizer: Tokenizer) -> Any:
     )
 
 
-def lens_forward(model: Model, tokenizer: Tokenizer) -> Forward:
+def _lens_forward(model: Model, tokenizer: Tokenizer) -> Forward:
     """Edit with TransformerLens's hooks."""
     bridge, names = _lens_bridge(model, tokenizer), {"block": "hook_out", "head": "attn.hook_z"}
 
@@ -145,51 +150,106 @@ def lens_forward(model: Model, tokenizer: Tokenizer) -> Forward:
             (f"blocks.{layer}.{names[part]}", partial(change, write))
             for (layer, part), write in writes.items()
         ]
-        return bridge.run_with_hooks(ids, fwd_hooks=hooks, logits_to_keep=1, use_cache=False)[:, -1]
+        return bridge.run_with_hooks(ids, fwd_hooks=hooks, **_LAST_ONLY)[:, -1]
 
     return forward
 
 
-def swapping(
-    forward: Forward,
-    model: Model,
-    prompts: Prompts,
-    swaps: Sequence[Swap],
-    *,
-    size: int,
-    answer: Callable[[Float[np.ndarray, "text swap vocab"]], np.ndarray] = np.asarray,
-) -> Entry:
-    """One copy of a prompt for each swap, `size` of them a pass. The swaps' layers ascend. With
-    fewer prompts than sources, it does that share of the work."""
-    texts, width = swaps[0].source.shape
-    tensor = partial(torch.tensor, device=input_device(model))
-    sources = tensor(np.stack([swap.source for swap in swaps], axis=1), dtype=model.dtype)
-    bases = [np.zeros((1, width)) if swap.basis is None else swap.basis for swap in swaps]
-    directions = tensor(np.concatenate(bases), dtype=model.dtype)
-    places = [(swap.site.layer, swap.site.part) for swap in swaps]
-    indices = tensor([(at % size, s.position, s.site.head or 0) for at, s in enumerate(swaps)])
+def _pyvene_forward(model: Model) -> Forward:
+    """Edit the blocks' outputs with interventions of our own: pyvene's cannot differ by row."""
+    import pyvene
 
-    def write(text: int, some: slice, hidden: Tensor) -> None:
+    wanted: dict[Place, Write] = {}
+
+    def place(layer: int) -> dict[str, Any]:
+        def change(hidden: Tensor, source: None) -> Tensor:
+            if write := wanted.get((layer, "block")):
+                write(hidden)
+            return hidden
+
+        return {"layer": layer, "component": "block_output", "intervention": change}
+
+    places = [place(layer) for layer in range(len(find_blocks(model)))]
+    wrapped = pyvene.IntervenableModel(places, copy.deepcopy(model))
+
+    def forward(ids: Ids, writes: Mapping[Place, Write]) -> Tensor:
+        wanted.clear()
+        wanted.update(writes)
+        return wrapped({"input_ids": ids, **_LAST_ONLY})[1].logits[:, -1]
+
+    return forward
+
+
+def _write_of(swaps: Sequence[tuple[int, Swap]], model: Model) -> Write:
+    """All of one place's swaps at once. Each comes with its row, and has that row's vector."""
+    tensor, edits = partial(torch.tensor, device=input_device(model)), [at.edit for _, at in swaps]
+    index = tensor([(row, at.position, at.edit.site.head or 0) for row, at in swaps]).unbind(1)
+    width = Sites(model).width(edits[0].site)
+
+    def stacked(field: str) -> Float[Tensor, "swap k width"]:
+        arrays = [getattr(edit, field) for edit in edits]
+        filled = [np.zeros((1, width)) if array is None else array for array in arrays]
+        return pad_sequence([tensor(at, dtype=model.dtype) for at in filled], batch_first=True)
+
+    basis, source, shift = stacked("read"), stacked("toward"), stacked("shift")
+    is_whole = tensor([at.read is None and at.shift is None for at in edits])[:, None, None]
+
+    def write(hidden: Tensor) -> None:
         slices = hidden.flatten(2).unflatten(2, (-1, width))  # a block has one slice
-        index, source, direction = indices[some].unbind(1), sources[text, some], directions[some]
-        x = slices[index]
-        partly = x + ((source - x) * direction).sum(dim=1, keepdim=True) * direction
-        slices[index] = torch.where(direction.any(dim=1, keepdim=True), partly, source)
+        x = slices[index][:, None]
+        partly = x + (source - x) @ basis.mT @ basis + shift
+        slices[index] = torch.where(is_whole, source, partly)[:, 0]
 
-    @torch.no_grad()
-    def run(prompts: Prompts, count: int) -> np.ndarray:
-        logits = []
-        for text, prompt in enumerate(prompts):
-            for start in range(0, count, size):
-                batch, writes = range(count)[start : start + size], {}
-                for place, group in groupby(batch, places.__getitem__):
-                    here = list(group)
-                    writes[place] = partial(write, text, slice(here[0], here[-1] + 1))
-                logits.append(forward(tensor(prompt).repeat(len(batch), 1), writes))
-        return answer(torch.cat(logits).unflatten(0, (len(prompts), -1)).float().cpu().numpy())
+    return write
 
-    warm_up = partial(run, prompts[:1], min(size, len(swaps)))
-    return Entry(partial(run, prompts, len(swaps)), warm_up, share=len(prompts) / texts)
+
+def _batches(
+    model: Model, prompts: Prompts, variants: Sequence[Variant], size: int
+) -> Iterator[tuple[Ids, dict[Place, Write]]]:
+    """A row for each text and variant, `size` of them a pass. None needs padding."""
+    every = product(range(len(prompts)), variants)
+    for _, of_length in groupby(every, lambda row: len(prompts[row[0]])):
+        while rows := list(islice(of_length, size)):
+            by_place: dict[Place, list[tuple[int, Swap]]] = defaultdict(list)
+            for row, (text, variant) in enumerate(rows):
+                for position, edit in variant:
+                    own = Swap(position, edit.at_marks(np.array([text])))
+                    by_place[edit.site.layer, edit.site.part].append((row, own))
+            ids = torch.tensor([prompts[text] for text, _ in rows], device=input_device(model))
+            yield ids, {place: _write_of(by_place[place], model) for place in sorted(by_place)}
+
+
+def swapping(
+    name: str,
+    target: float,
+    *,
+    loaded: tuple[Model, Tokenizer],
+    prompts: Prompts,
+    variants: Sequence[Variant],
+    size: int,
+    share: float = 1,
+    answer: Callable[[Float[np.ndarray, "text variant vocab"]], np.ndarray] = np.asarray,
+) -> Peer:
+    """The named tool runs each variant of the first `share` of the prompts."""
+    (model, tokenizer), some = loaded, prompts[: math.ceil(share * len(prompts))]
+    make_forward: Mapping[str, Callable[[Model], Forward]] = {
+        "nnsight": _nnsight_forward,
+        "pyvene": _pyvene_forward,
+        "TransformerLens": partial(_lens_forward, tokenizer=tokenizer),
+        "a forward a variant": _hooks_forward,
+    }
+
+    def prepare() -> Entry:
+        forward = torch.no_grad()(make_forward[name](model))
+        batches = list(_batches(model, some, variants, size))
+
+        def run() -> np.ndarray:
+            logits = torch.cat([forward(*batch) for batch in batches])
+            return answer(logits.unflatten(0, (len(some), -1)).float().cpu().numpy())
+
+        return Entry(run, partial(forward, *batches[0]), share=len(some) / len(prompts))
+
+    return Peer(name, prepare, target)
 
 
 @torch.no_grad()
@@ -203,34 +263,26 @@ def patch_each_text(
     positions = torch.arange(longest, device=device) - padding[:, None]
     patches = torch.from_numpy(vectors).to(device, model.dtype)
 
-    def patch(block: Any, inputs: Any, output: Any) -> None:
-        _hidden(output)[:, -1] = patches
+    def patch(hidden: Tensor) -> None:
+        hidden[:, -1] = patches
 
-    with find_blocks(model)[layer].register_forward_hook(patch):
-        logits = model(
-            ids,
-            attention_mask=(positions >= 0).long(),
-            position_ids=positions.clamp(min=0),
-            logits_to_keep=1,
-            use_cache=False,
-        ).logits
-    return logits[:, -1].float().cpu().numpy()
+    mask = (positions >= 0).long()
+    forward = _hooks_forward(model, attention_mask=mask, position_ids=positions.clamp(min=0))
+    return forward(ids, {(layer, "block"): patch}).float().cpu().numpy()
 
 
 @torch.no_grad()
 def extract_by_hooks(model: Model, prompts: Prompts) -> Float[np.ndarray, "text layer width"]:
     """Each block's last-token output, from one pass for each prompt."""
     found: list[Tensor] = []
-    with ExitStack() as undo:
-        for block in find_blocks(model):
-            undo.enter_context(
-                block.register_forward_hook(
-                    lambda _, __, output: found.append(_hidden(output)[0, -1].clone())
-                )
-            )
-        for ids in prompts:
-            batch = torch.tensor([ids], device=input_device(model))
-            model(batch, logits_to_keep=1, use_cache=False)
+
+    def keep(hidden: Tensor) -> None:
+        found.append(hidden[0, -1].clone())
+
+    forward = _hooks_forward(model)
+    reads = {(layer, "block"): keep for layer in range(len(find_blocks(model)))}
+    for ids in prompts:
+        forward(torch.tensor([ids], device=input_device(model)), reads)
     return torch.stack(found).unflatten(0, (len(prompts), -1)).float().cpu().numpy()
 
 
@@ -245,7 +297,7 @@ def nnsight_extractor(model: Model) -> Callable[[Prompts], Float[np.ndarray, "te
         ends = [len(ids) - 1 for ids in prompts]
         batch = pad_right(prompts, input_device(model))
         found = []
-        with traced.trace(batch, logits_to_keep=1, use_cache=False) as tracer:
+        with traced.trace(batch, **_LAST_ONLY) as tracer:
             for block in blocks:
                 found.append(_hidden(block.output)[rows, ends])
             tracer.stop()

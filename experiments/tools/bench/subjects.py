@@ -1,7 +1,11 @@
 """What is benchmarked: language models, with random weights where nothing may be downloaded, and
-tables of any size about the number of a sentence's subject. Their words are model-written."""
+tables of any size about a subject's number or an indirect object. Their words are model-written.
+"""
 
-from itertools import product
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import permutations, product
 from pathlib import Path
 
 import numpy as np
@@ -11,12 +15,19 @@ from tokenizers import Tokenizer, decoders, pre_tokenizers, trainers
 from tokenizers.models import BPE
 from transformers import AutoConfig, PreTrainedTokenizerFast
 
+from experiments.ask.method.choices import Choices
+from experiments.ask.method.targets import Place
 from experiments.language_models.loading import DEFAULT_MODEL
 from experiments.language_models.memory import require_memory
+from experiments.method.examples import Rows
+from experiments.method.model import BySite
 from experiments.tools.bench.benchmark import Setup, product_rate
 from llm_bridge.forward.state import input_device
 from llm_bridge.loading import models
+from llm_bridge.model import HookedModel
 from llm_bridge.triform import build_triform
+from stats.edits import Site
+from stats.inputs import Inputs
 
 PYTHIA = "EleutherAI/pythia-70m"
 
@@ -34,6 +45,7 @@ _PLACES = """
     island valley fence desk bed floor roof pool stage museum
 """
 _PREPOSITIONS = ("near", "by", "behind", "beside", "under", "outside")
+_NAMES = "Mary John Anna Paul Sarah David Laura Tom Kate James Alice Mark"
 
 Loaded = tuple[models.Model, models.Tokenizer]
 
@@ -51,6 +63,52 @@ def agreement_table(texts: int, seed: int) -> pd.DataFrame:
             text = f"The {noun} {preposition} the {place}"
             rows.append((text, label, pair, subject, answer, foil))
     return pd.DataFrame(rows, columns=["text", "label", "pair", "group", "answer", "foil"])
+
+
+def indirect_object_table(texts: int, seed: int) -> pd.DataFrame:
+    """Pairs of 15 tokens each. The label says which of the two names is repeated."""
+    frames = list(product(permutations(_NAMES.split(), 2), _PLACES.split()))
+    rows = []
+    for pair in np.random.default_rng(seed).permutation(len(frames))[: texts // 2]:
+        (first, second), place = frames[pair]
+        for label, giver, taker in (("first", first, second), ("second", second, first)):
+            text = f"Then, {first} and {second} went to the {place}. {giver} gave a drink to"
+            rows.append((text, label, pair, first, second, taker, giver))
+    return pd.DataFrame(rows, columns=["text", "label", "pair", "one", "two", "answer", "foil"])
+
+
+class AlignedTexts:
+    """A table's texts in a model, with one token for each word whatever the tokenizer. So a
+    position is the same in every text, and an answer is one logit."""
+
+    def __init__(self, loaded: Loaded, table: pd.DataFrame) -> None:
+        model, tokenizer = loaded
+
+        def tokens(text: str) -> list[int]:
+            return [ids[-1] for ids in tokenizer(re.findall(r" ?\w+|\S", text)).input_ids]
+
+        self.prompts = np.array([tokens(text) for text in table["text"]])
+        self.answers, self.foils = (
+            np.array([tokens(f" {word}") for word in table[side]]) for side in ("answer", "foil")
+        )
+        self.hooked = HookedModel(model)
+        self.sites = [Site(layer) for layer in range(self.hooked.depth)]
+        self._choices = Choices(
+            self.prompts.tolist(), self.answers.tolist(), self.foils.tolist(), None
+        )
+
+    def at(self, positions: Sequence[int]) -> Choices:
+        return replace(self._choices, positions=[np.array(positions)] * len(self.prompts))
+
+    def places(self, positions: Sequence[int], rows: Rows) -> dict[int, Place]:
+        """Only these rows are read, and the others hold zeros."""
+        inputs = Inputs(self.prompts[rows].tolist(), [positions] * len(rows), [[]] * len(rows))
+        found: dict[int, BySite] = {position: {} for position in positions}
+        for site, x in self.hooked.read(inputs, self.sites).items():
+            for offset, position in enumerate(positions):
+                found[position][site] = np.zeros((len(self.prompts), x.shape[1]), np.float32)
+                found[position][site][rows] = x[offset :: len(positions)]
+        return {at: Place(self.hooked, self.at([at]), x, lambda _: []) for at, x in found.items()}
 
 
 def triform_tokenizer() -> models.Tokenizer:

@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 
-from experiments.tools.bench import benchmark, commands, gpu_check
+from experiments.tools.bench import benchmark, commands, gpu_check, maps, peers
 from experiments.tools.bench.benchmark import Benchmark, Entry, Peer, Setup, run_benchmark
 from experiments.tools.bench.commands import Ending
 from experiments.tools.bench.subjects import agreement_table
@@ -33,14 +33,14 @@ def test_medians_ratios_and_verdicts(monkeypatch):
     def absent():
         raise ModuleNotFoundError(name="rival")
 
-    peers = [
+    others = [
         Peer("slow", lambda: taking([9, 20, 30, 10]), 10),
         Peer("close", lambda: taking([9, 4, 4, 4]), 3),
         Peer("partial", lambda: taking([1, 1, 1, 1], [1.0], share=0.01), 3),
         Peer("wrong", lambda: taking([9, 90, 90, 90], [1.0, np.nan]), 3),
         Peer("absent", absent, 3),
     ]
-    trial = Benchmark(size="", ours=taking([50, 1, 2, 7]), peers=peers, flops=6, rate=lambda: 4)
+    trial = Benchmark(size="", ours=taking([50, 1, 2, 7]), peers=others, flops=6, rate=lambda: 4)
     table = pd.DataFrame(run_benchmark(trial, 3))
     assert table.loc[0, ["our_first", "our_low", "our_seconds", "our_high"]].tolist() == [
         50,
@@ -60,9 +60,11 @@ def test_medians_ratios_and_verdicts(monkeypatch):
 
 
 def test_where_answers_are_not_unique_only_a_peers_lead_is_a_difference():
-    peers = [Peer(name, lambda name=name: Entry(lambda: name)) for name in ("worse", "better")]
+    others = [Peer(name, lambda name=name: Entry(lambda: name)) for name in ("worse", "better")]
     scores = {"ours": 0.5, "worse": 0.1, "better": 0.6}
-    trial = Benchmark(size="", ours=Entry(lambda: "ours"), peers=peers, score=scores.get, repeats=2)
+    trial = Benchmark(
+        size="", ours=Entry(lambda: "ours"), peers=others, score=scores.get, repeats=2
+    )
     table = pd.DataFrame(run_benchmark(trial, None))
     assert table["result"].tolist() == ["no target", "answers differ"]
     assert table[["peer_score", "repeats"]].to_numpy().tolist() == [[0.1, 2], [0.6, 2]]
@@ -89,6 +91,21 @@ def test_a_command_runs_in_a_copy_of_its_folder_and_its_memory_is_measured(tmp_p
     assert 2e8 < counting.peak_bytes() < 3e8
     with pytest.raises(RuntimeError, match="status 1: It broke"):
         commands._timing("", ["break"], setup, start).ours.run()
+
+
+@pytest.mark.parametrize("tool", ["hooks", "nnsight", "pyvene"])
+@pytest.mark.parametrize("make", [maps.joint_swap, maps.interchange])
+def test_a_peer_gives_our_answers_under_edits_that_matter(make, tool, tmp_path, monkeypatch):
+    if tool == "hooks":  # they stand in for a tool, so this runs without the bench extra
+        tool = "nnsight"
+        monkeypatch.setattr(peers, "_nnsight_forward", peers._hooks_forward)
+    else:
+        pytest.importorskip(tool)
+    trial = make(Setup(small=True, device="cpu", seed=0, model=None, scratch=tmp_path))
+    theirs = next(peer for peer in trial.peers if peer.name == tool).prepare().run()
+    ours = trial.ours.run()[: len(theirs)]
+    np.testing.assert_allclose(theirs, ours, atol=1e-5)
+    assert np.ptp(ours, axis=1).max() > 1e-4  # small, since the weights are random
 
 
 def test_the_largest_table_of_agreement_has_distinct_texts():
