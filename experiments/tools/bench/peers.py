@@ -156,7 +156,7 @@ def _lens_forward(model: Model, tokenizer: Tokenizer) -> Forward:
 
 
 def _pyvene_forward(model: Model) -> Forward:
-    """Edit the blocks' outputs with interventions of our own: pyvene's cannot differ by row."""
+    """Edit the blocks' outputs with functions, since pyvene's classes have one basis a batch."""
     import pyvene
 
     wanted: dict[Place, Write] = {}
@@ -247,7 +247,7 @@ def swapping(
             logits = torch.cat([forward(*batch) for batch in batches])
             return answer(logits.unflatten(0, (len(some), -1)).float().cpu().numpy())
 
-        return Entry(run, partial(forward, *batches[0]), share=len(some) / len(prompts))
+        return Entry(run, lambda: forward(*batches[0]).cpu(), share=len(some) / len(prompts))
 
     return Peer(name, prepare, target)
 
