@@ -576,10 +576,10 @@ command(
     repeatable(
         "--only",
         metavar="WORK",
-        help="Repeatable: patching, extraction, single_edits, steering, swap_map, heads, rsa, "
-        "ridge, probes, training or labels. By default only on a CPU: learned, analysis, "
-        "llm_patch, llm_study, rasp_probe, rasp_interchange, ask_200, ask_2000 and ask_20000. By "
-        "default only on a GPU: study, ask and paper_training.",
+        help="Repeatable: patching, extraction, single_edits, steering, swap_map, heads, "
+        "joint_swap, interchange, rsa, ridge, probes, training or labels. By default only on a "
+        "CPU: learned, analysis, llm_patch, llm_study, rasp_probe, rasp_interchange, ask_200, "
+        "ask_2000 and ask_20000. By default only on a GPU: study, ask and paper_training.",
     ),
     option(
         "--repeats",

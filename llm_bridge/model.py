@@ -151,6 +151,8 @@ class HookedModel:
         budget = rows_per_call(self.module) if batched else 0
         if len(inputs.prefix):  # the texts then share one row, and attention is quadratic in it
             budget //= 2
+        elif gradients:  # a backward pass holds every layer's activations
+            budget //= 3
         return in_batches(sizes, budget, in_state)
 
     def _require_fit(self, inputs: Inputs, interventions: Sequence[Intervention]) -> None:

@@ -16,7 +16,7 @@ from experiments.ask.method.probes import probe_sites
 from experiments.ask.method.shifts import Shifts
 from experiments.ask.method.swaps import gradient_rows, shifts_at, swap_sites
 from experiments.ask.method.targets import Place
-from experiments.ask.method.together import edit_in_groups, edit_together
+from experiments.ask.method.together import Known, edit_in_groups, edit_together
 from experiments.ask.method.transfer import transfer_probes, transfer_swaps
 from experiments.ask.new_words import word_checks
 from experiments.ask.progress import position_costs, show_first_map
@@ -301,13 +301,13 @@ class AskStages:
         }
         return findings
 
-    def _together(self, positions: Sequence[str], part: str, is_used: bool) -> Findings:
+    def _together(self, positions: Sequence[str], part: str, known: Known) -> Findings:
         question, places = self._question, {name: self._place(name) for name in positions}
         sites, design = question.sites[part], question.table.design
-        return edit_together(places, sites, question.erased_layers, design, is_used=is_used)
+        return edit_together(places, sites, question.erased_layers, design, known)
 
     def _ensure_together(
-        self, kind: str, part: str, positions: Sequence[str], is_used: bool
+        self, kind: str, part: str, positions: Sequence[str], known: Known
     ) -> pd.DataFrame:
         """The checks of the joint edits at these positions. `kind` is that of the single sites."""
         question, joint, is_own = self._question, JOINER.join(positions), kind == "swap"
@@ -315,9 +315,9 @@ class AskStages:
 
         def measure() -> Findings:
             if is_own:
-                tables = self._together(positions, part, is_used).tables
+                tables = self._together(positions, part, known).tables
             else:
-                tables = self._supplied.together(positions, is_used).tables
+                tables = self._supplied.together(positions, known).tables
             return Findings({f"parts/{name}-{at}": table for at, table in tables.items()})
 
         stage = self._stage(

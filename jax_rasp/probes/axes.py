@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
-from stats.checks import as_floats, require_measurable
+from stats.checks import as_floats, require_finite, require_measurable
 from stats.errors import InputError
 from stats.subspace import pca
 
@@ -47,6 +47,7 @@ def layer_of(x: Activations, layer: int) -> Float[np.ndarray, "row width"]:
 def scale_of(
     rows: Float[np.ndarray, "row width"], standardise: bool
 ) -> Float[np.ndarray, " width"]:
+    require_finite(rows, "x", ("row", "column"))
     spreads = np.ptp(rows, axis=0)
     require_measurable(spreads if standardise else spreads.max(), "A column of x")
     variances = rows.var(axis=0) if standardise else rows.var(axis=0).mean()

@@ -19,6 +19,7 @@ from llm_bridge.loading.models import Model
 _WORDS_AT_ONCE = 2048
 _MANY_ROWS = 32
 _USUAL_ROWS = 1024
+_ROWS_FOR_A_COPY = 256
 
 
 @contextmanager
@@ -102,7 +103,7 @@ class _FrozenProduct(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
-        return onednn_linear(gradient, _own_weight(context.layer).T, None), None, None
+        return gradient @ _own_weight(context.layer), None, None
 
 
 def _by_onednn(
@@ -138,6 +139,14 @@ def _head_in_parts(head: nn.Linear, x: Float[Tensor, "*row width"]) -> Float[Ten
     return (logits if head.bias is None else logits.add_(head.bias)).unflatten(0, x.shape[:-1])
 
 
+def _head_by_onednn(
+    head: nn.Linear, weights: ArrangedWeights, x: Float[Tensor, "*row width"]
+) -> Float[Tensor, "*row vocab"]:
+    """A copy of the vocabulary's weights is large, and pays only for many rows."""
+    has_many_rows = x.numel() >= _ROWS_FOR_A_COPY * x.shape[-1]
+    return _by_onednn(head, weights, x) if has_many_rows else _head_in_parts(head, x)
+
+
 @contextmanager
 def faster_kernels(model: Model, weights: ArrangedWeights | None = None) -> Iterator[None]:
     """A module that is subclassed or already wrapped is left alone. So is a linear layer whose
@@ -153,8 +162,10 @@ def faster_kernels(model: Model, weights: ArrangedWeights | None = None) -> Iter
                 undo.enter_context(replaced_forward(module, _gelu))
             elif not _is_plain_on_cpu(module) or (has_gradients and _is_trained(module)):
                 continue
-            elif onednn:
-                undo.enter_context(replaced_forward(module, partial(_by_onednn, module, weights)))
             elif module is head and type(head) is nn.Linear and not has_gradients:
-                undo.enter_context(replaced_forward(head, partial(_head_in_parts, head)))
+                by_onednn = partial(_head_by_onednn, head, weights)
+                forward = by_onednn if onednn else partial(_head_in_parts, head)
+                undo.enter_context(replaced_forward(head, forward))
+            elif onednn and module is not head:
+                undo.enter_context(replaced_forward(module, partial(_by_onednn, module, weights)))
         yield

@@ -17,7 +17,7 @@ PLAN = make_plan("sort", "smoke", CHANGES)
 
 
 def sweep():
-    x = np.random.default_rng(0).normal(size=(203, 2, 5))
+    x = np.random.default_rng(0).normal(size=(303, 2, 5))
     return probe_sweep(x, (x[:, 1, :3] + x[:, 0, :3]).argmax(axis=1), strengths=[0.01])
 
 

@@ -57,7 +57,7 @@ def test_every_product_of_a_probe_has_the_highest_precision(monkeypatch):
 
     monkeypatch.setattr(loss, "_add_block", spy)
     with pytest.raises(StopIteration):
-        probe.probe_sweep(np.random.default_rng(0).normal(size=(20, 1, 2)), np.arange(20) % 2)
+        probe.probe_sweep(np.random.default_rng(0).normal(size=(500, 1, 2)), np.arange(500) % 2)
     assert found == {"highest"}
 
 

@@ -13,6 +13,13 @@ from jax_rasp.probe import probe_sweep
 STRENGTHS = (1e-1, 1e-4)
 
 
+@pytest.fixture(autouse=True, params=["newton", "lbfgs"])
+def solver(request, monkeypatch):
+    """Each takes all the problems that it can."""
+    most = 1300 if request.param == "newton" else 0
+    monkeypatch.setattr("jax_rasp.probes.newton._MOST_UNKNOWNS", most)
+
+
 def problem(rows=500, width=12, classes=4, seed=0):
     """Correlated features on very different scales. Layer 0 is noise, and layer 1 informative."""
     rng = np.random.default_rng(seed)

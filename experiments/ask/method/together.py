@@ -3,6 +3,7 @@ the label from every layer."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -49,6 +50,18 @@ _HELD = Check("the label can be read before the last block", "nearest_mean")
 _EMBEDDING = Check("a shift of the embedding moves the answer", "embedding")
 
 SiteSet = Sequence[Site]
+
+
+class Known(NamedTuple):
+    """What earlier edits have shown at some positions."""
+
+    is_used: bool = False
+    """At a single site, so that a span could add nothing to the verdict."""
+    is_erased: bool = False
+    """Together with other positions, so that an erasure here serves only to show no need."""
+
+
+NOTHING_KNOWN = Known()
 
 
 def leading_sets(ranked: SiteSet) -> list[SiteSet]:
@@ -196,23 +209,24 @@ def edit_together(
     sites: SiteSet,
     layers: Sequence[int],
     examples: PairedExamples,
-    *,
-    is_used: bool = False,
+    known: Known = NOTHING_KNOWN,
 ) -> Findings:
     """The tables `together` and `together_checks`. `sites` are those that are studied of one part,
-    and `layers` are those to erase. The last block is left out of both. If the label `is_used` at a
-    single site there, a span could add nothing to the verdict."""
+    and `layers` are those to erase. The last block is left out of both."""
     place = next(iter(places.values()))
-    last_block, is_used = place.last_block, is_used and not place.is_exhaustive
+    last_block, known = place.last_block, NOTHING_KNOWN if place.is_exhaustive else known
     earlier = [site for site in sites if site.layer < last_block]
     if not earlier:
         return Findings()
     together, part = Together(places, earlier, examples), earlier[0].part
     if part == "head":
         return together.swap_heads()
-    findings = Findings() if is_used else together.swap_span()
+    findings = Findings() if known.is_used else together.swap_span()
+    span = findings.tables.get("together_checks")
+    if known.is_erased and span is not None and span["high"].iloc[0] >= LEAST_MARGIN:
+        return findings
     if erased := [Site(layer, part) for layer in layers if layer < last_block]:
-        findings.add(together.erase(erased, is_used=is_used))
+        findings.add(together.erase(erased, is_used=known.is_used))
     return findings
 
 
@@ -224,18 +238,17 @@ def edit_in_groups(
     positions: Positions,
     part: str,
     alone: Mapping[str, pd.DataFrame],
-    run: Callable[[Sequence[str], bool], pd.DataFrame],
+    run: Callable[[Sequence[str], Known], pd.DataFrame],
 ) -> None:
     """`alone` has the checks of the single sites at each edited position, and `run` gives those of
-    the joint edits at some, given whether a single site there shows use. The positions are edited
-    all together. Each costs as much again by itself, so that is done only where its verdict is
-    still open."""
+    the joint edits at some. The positions are edited all together. Each costs as much again by
+    itself, so that is done only where its verdict is still open."""
     is_used = {name: _is_surely_used(checks) for name, checks in alone.items()}
     tokens, settled = [name for name in alone if name not in POOLED], set()
-    if len(tokens) > 1 and part != "head":
+    if are_grouped := len(tokens) > 1 and part != "head":
         tokens.sort(key=lambda name: (np.mean(positions[name]), name))
-        is_unneeded = unneeded(run(tokens, any(map(is_used.get, tokens))))
+        is_unneeded = unneeded(run(tokens, Known(any(map(is_used.get, tokens)))))
         settled = {at for at in tokens if is_unneeded or moves(where(alone[at], read_out=False))}
     for name in alone:
         if name not in settled:
-            run([name], is_used[name])
+            run([name], Known(is_used[name], is_erased=are_grouped and name in tokens))

@@ -10,7 +10,7 @@ from experiments.ask.method.behaviour import measure_behaviour
 from experiments.ask.method.probes import fit_sites
 from experiments.ask.method.shifts import Shifts
 from experiments.ask.method.targets import Place
-from experiments.ask.method.together import edit_in_groups, edit_together
+from experiments.ask.method.together import Known, edit_in_groups, edit_together
 from experiments.ask.method.use import use_checks
 from experiments.ask.method.verdicts import Context, Joint, judge_places
 from experiments.ask.new_words import word_checks
@@ -43,13 +43,13 @@ def _voting(source: ModelSource, table: pd.DataFrame, copies: Copies, seed: int)
 def joint_edits(
     question: Question,
     uses: Mapping[str, pd.DataFrame],
-    edit: Callable[[Sequence[str], bool], Findings],
+    edit: Callable[[Sequence[str], Known], Findings],
 ) -> list[Joint]:
     """`uses` has the checks of the single sites at each position."""
     joints = []
 
-    def run(positions: Sequence[str], is_used: bool) -> pd.DataFrame:
-        checks = edit(positions, is_used).tables.get("together_checks", pd.DataFrame())
+    def run(positions: Sequence[str], known: Known) -> pd.DataFrame:
+        checks = edit(positions, known).tables.get("together_checks", pd.DataFrame())
         joints.extend([Joint(positions, "block", checks)] if len(checks) else [])
         return checks
 
@@ -95,10 +95,10 @@ class Asked:
         able = self.x if found["can_do_task"].item() else {}
         return {at: question.place(model, at, x) for at, x in able.items()}
 
-    def _together(self, positions: Sequence[str], is_used: bool) -> Findings:
+    def _together(self, positions: Sequence[str], known: Known) -> Findings:
         here, question = {at: self.places[at] for at in positions}, self.question
         sites, layers = question.sites["block"], question.erased_layers
-        return edit_together(here, sites, layers, self.design, is_used=is_used)
+        return edit_together(here, sites, layers, self.design, known)
 
     def _judge(self, *, jointly: bool) -> pd.DataFrame:
         question, design, checks = self.question, self.design, []

@@ -49,8 +49,8 @@ def _gradient(model: Model, sites: Sites, text: Inputs) -> Vectors:
         layout = layouts.whole_texts(model, text)
         nudge: Any = torch.zeros(len(text.ids[0]), width, device=input_device(model))
         nudged = Edit(_SITE, shift=nudge.requires_grad_())
-        margin = passes.edited_logits(model, sites, layout, [nudged]).diff().sum()
-    return to_host(passes.gradients_of(margin, [nudge])[0])
+        logits = passes.edited_logits(model, sites, layout, [nudged], skip_vocabulary=True)
+    return to_host(passes.gradients_of(logits.diff().sum(), [nudge])[0])
 
 
 @torch.no_grad()
