@@ -31,6 +31,7 @@ _DEMO = re.findall(r"^\t\$\(BIN\)/(subspan .*)$", (ROOT / "Makefile").read_text(
 _SETUP = (
     "make install",
     "make test",
+    "pip install .",
     "pip install --editable .[cuda,dev,bench]",
     "source .venv/bin/activate",
 )

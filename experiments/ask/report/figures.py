@@ -97,5 +97,6 @@ def by_layer(tables: Tables, part: str, *, effects: bool) -> Figure:
         axes.axhline(baseline, color="black", lw=0.5, label=None if effects else "chance")
         axes.set_xlabel("Layer")
         axes.set_ylim(bottom=max(axes.get_ylim()[0], -np.inf if effects else -1))  # R² has no floor
-    figure.axes[0].set_ylabel("Effect" if effects else capitalised(score_name(tables)))
+    effect = "Estimated effect" if sites["estimated"].any() else "Effect"
+    figure.axes[0].set_ylabel(effect if effects else capitalised(score_name(tables)))
     return figure

@@ -68,14 +68,13 @@ def test_every_effect_is_what_plain_hooks_give(tokenizer, tmp_path, monkeypatch)
     # A random model can do the task once its own preferences are called right.
     wrong = np.array([hand.margin(row) < 0 for row in table.itertuples()])
     table.loc[wrong, ["answer", "foil"]] = table.loc[wrong, ["foil", "answer"]].to_numpy()
-    edits, make_edits = {}, swaps.map_edits
+    edits, make_edit = {}, swaps.Map.edit
 
-    def keep_edits(*arguments):
-        made = make_edits(*arguments)
-        edits.update({measure: edit for (measure, _), edit in made.items()})
-        return made
+    def keep_edit(effects, measure, *arguments):
+        edits[measure] = make_edit(effects, measure, *arguments)
+        return edits[measure]
 
-    monkeypatch.setattr(swaps, "map_edits", keep_edits)
+    monkeypatch.setattr(swaps.Map, "edit", keep_edit)
     monkeypatch.setattr(shifts, "signs_by_label", lambda *arguments: np.ones(56, int))
     options = {"at": "subject", "layers": LAYER, "chat_template": True, "out": tmp_path}
     result = subspan.ask(table, model, tokenizer, **options)

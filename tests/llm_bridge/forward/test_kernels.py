@@ -52,6 +52,23 @@ def test_arranged_weights_keep_to_their_room_and_give_the_same_logits(family, mo
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_gradients_pass_through_the_faster_kernels(family, is_trained, monkeypatch):
+    monkeypatch.setattr(kernels, "prefers_onednn", lambda: True)
+    model = tiny_model(family).requires_grad_(is_trained)
+    x = torch.randn(2, 40, 32, requires_grad=True)
+    leaves = [x, *model.get_decoder().parameters()][2:] * is_trained + [x]
+
+    def gradients():
+        return torch.autograd.grad(model(inputs_embeds=x).logits.square().mean(), leaves)
+
+    with kernels.faster_kernels(model, kernels.ArrangedWeights(np.inf)):
+        found = gradients()
+    torch.testing.assert_close(found, gradients(), atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")
 @pytest.mark.parametrize(
     ("processor", "vectors", "expected"),
     [
