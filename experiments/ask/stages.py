@@ -230,7 +230,10 @@ class AskStages:
             if part != "head":
                 show_first_map(part, found)
         gradients = None if position in POOLED else self._gradients[position]
-        return swap_sites(self._shifts.pop((position, part)), sites, gradients)
+        # A supplied direction is drawn beside the label's own effects, on the same rows.
+        may_estimate = not (self._question.is_exhaustive or self._direction)
+        shifts = self._shifts.pop((position, part))
+        return swap_sites(shifts, sites, gradients, may_estimate=may_estimate)
 
     def _swap_across(self, able: Sequence[str], position: str, part: str) -> Findings:
         table, sites = self._question.table, self._question.sites[part]

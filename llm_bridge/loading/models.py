@@ -222,12 +222,16 @@ def load_model(
     return model, load_tokenizer(name)
 
 
+def _from_config(config: Any, dtype: torch.dtype, place: torch.device) -> Model:
+    with place:  # a copy, because building a model writes to its configuration
+        return _auto_class(config).from_config(
+            deepcopy(config), dtype=dtype, trust_remote_code=False
+        )
+
+
 def build_empty(config: Any) -> Model:
     """The model's modules and shapes, without loading or allocating any weights."""
-    with torch.device("meta"):  # a copy, because building a model writes to its configuration
-        return _auto_class(config).from_config(
-            deepcopy(config), dtype=torch.float32, trust_remote_code=False
-        )
+    return _from_config(config, torch.float32, torch.device("meta"))
 
 
 def count_parameters(config: Any) -> int:
@@ -256,18 +260,11 @@ def weight_bytes(config: Any, dtype: torch.dtype) -> int:
 def build_untrained(
     config: Any, *, seed: int, device: str, dtype: str, device_map: str | None = None
 ) -> Model:
-    """It is loaded from a checkpoint that has no weights, so that each is drawn only once."""
-    place, empty = choose_device(device), build_empty(config)
-    vars(empty.config).pop("quantization_config", None)
+    place = choose_device(device)
     with torch.random.fork_rng(), _loading("The untrained control"):
         torch.manual_seed(seed)
-        model = type(empty).from_pretrained(
-            None,
-            config=empty.config,
-            state_dict={},
-            dtype=choose_dtype(dtype, place),
-            device_map=None if device_map else _whole_on(place),
-        )
+        start = torch.device("cpu") if device_map else place
+        model = _from_config(config, choose_dtype(dtype, place), start).eval()
     if device_map:
         from accelerate import dispatch_model, infer_auto_device_map
 

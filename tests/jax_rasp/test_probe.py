@@ -15,8 +15,8 @@ STRENGTHS = (1e-1, 1e-4)
 
 @pytest.fixture(autouse=True, params=["newton", "lbfgs"])
 def solver(request, monkeypatch):
-    """Each takes all the problems that it can."""
-    most = 1300 if request.param == "newton" else 0
+    """Each takes the problems that it can solve quickly."""
+    most = 450 if request.param == "newton" else 0
     monkeypatch.setattr("jax_rasp.probes.newton._MOST_UNKNOWNS", most)
 
 

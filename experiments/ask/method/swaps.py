@@ -144,12 +144,14 @@ def shifts_at(place: Place, sites: Sequence[Site], examples: PairedExamples) -> 
     return Shifts(place, sites, examples)
 
 
-def swap_sites(shifts: Shifts, sites: Sequence[Site], gradients: BySite | None) -> Findings:
+def swap_sites(
+    shifts: Shifts, sites: Sequence[Site], gradients: BySite | None, *, may_estimate: bool
+) -> Findings:
     """The tables `sites` and `site_checks`, from the `shifts_at` these sites."""
     place, examples, are_heads = shifts.place, shifts.examples, sites[0].part == "head"
     tested, checks = zip(*tests_of_use(shifts), strict=True)
     effects, has_few_rows = Map(shifts, gradients), len(shifts.clean) < _ROWS_TO_ESTIMATE
-    if place.is_exhaustive or are_heads or has_few_rows or not gradients:
+    if not may_estimate or are_heads or has_few_rows or not gradients:
         rows = effects.exact(effects.keys)
     else:
         rows = effects.screened(tested, is_used=moves(checks[0]))

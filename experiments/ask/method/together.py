@@ -11,7 +11,7 @@ from jaxtyping import Float
 
 from experiments.ask.method.choices import marks_among, union
 from experiments.ask.method.effects import effect_of
-from experiments.ask.method.shifts import oriented
+from experiments.ask.method.shifts import oriented, shares_answer
 from experiments.ask.method.site_checks import site_checks
 from experiments.ask.method.targets import Candidate, Place, Target
 from experiments.ask.method.transfer import nearest_means
@@ -179,6 +179,8 @@ class Together:
 
     def erase(self, sites: SiteSet, *, is_used: bool) -> Findings:
         """In the checks, a row that gains does not make up for one that loses."""
+        if is_used and shares_answer(self._choices, self._examples, self._validation).any():
+            self._validate([self._sites], orient=True)  # no span has decided the signs
         tested, examples = self._candidate(self._sites), self._examples
         rows = self._rows_for_erasers()
         shuffled = np.random.default_rng(examples.seed).permutation(examples.labels[rows])

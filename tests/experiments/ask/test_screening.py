@@ -93,9 +93,7 @@ def test_estimates_are_exact_where_the_model_is_linear():
 
 @pytest.mark.usefixtures("without_figures")
 @pytest.mark.parametrize("world", ["held but unread", "a correlate", "used"])
-def test_the_verdict_and_what_is_not_marked_are_the_exhaustive_studys(
-    world, planted_gpt2, tmp_path
-):
+def test_all_but_the_estimates_are_the_exhaustive_studys(world, planted_gpt2, tmp_path):
     quick, every = (
         subspan.ask(
             digits.table(world, 0), *planted_gpt2, at="last", exhaustive=at, out=tmp_path / str(at)

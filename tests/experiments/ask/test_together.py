@@ -195,10 +195,10 @@ def noisy(tmp_path_factory):
     table = sentences.number(np.random.default_rng(0))[:120]
     out = tmp_path_factory.mktemp("noisy")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("experiments.report.page._save_figures", lambda run, figures: {})
+        patch.setattr("experiments.report.page._save_figures", lambda *arguments: {})
         for at, part in (("subject,last,all", "block"), ("subject", "block"), ("last", "head")):
             options = {"at": at, "parts": part, "layers": "all", "preset": "smoke", "out": out}
-            result = subspan.ask(table, model, tokenizer, **options)
+            result = subspan.ask(table, model, tokenizer, exhaustive=True, **options)
     return result, ByHand(model, tokenizer, result.tables["examples"])
 
 
