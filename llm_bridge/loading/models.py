@@ -20,6 +20,7 @@ from transformers import (
     AutoModelForMaskedLM,
     AutoTokenizer,
 )
+from transformers.initialization import no_init_weights
 
 from llm_bridge.loading.adapters import with_adapter
 from llm_bridge.loading.hub import Location, local_file, locate, split_revision
@@ -264,7 +265,9 @@ def build_untrained(
     with torch.random.fork_rng(), _loading("The untrained control"):
         torch.manual_seed(seed)
         start = torch.device("cpu") if device_map else place
-        model = _from_config(config, choose_dtype(dtype, place), start).eval()
+        with no_init_weights():  # or PyTorch would draw each weight, and then the family again
+            model = _from_config(config, choose_dtype(dtype, place), start).eval()
+        model.init_weights()
     if device_map:
         from accelerate import dispatch_model, infer_auto_device_map
 

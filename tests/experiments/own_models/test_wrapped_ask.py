@@ -26,7 +26,7 @@ def gpt2(planted_gpt2):
 @pytest.fixture(scope="module")
 def expected(planted_gpt2, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("experiments.report.page._save_figures", lambda run, figures: {})
+        patch.setattr("experiments.report.page._save_figures", lambda *arguments: {})
         return subspan.ask(TABLE, *planted_gpt2, out=tmp_path_factory.mktemp("gpt2"), **OPTIONS)
 
 

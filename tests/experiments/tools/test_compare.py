@@ -68,7 +68,7 @@ def runs(planted_folder, tmp_path_factory):
         "last": planted_folder,
     }
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("experiments.report.page._save_figures", lambda run, figures: {})
+        patch.setattr("experiments.report.page._save_figures", lambda *arguments: {})
         for name, source in models.items():
             subspan.ask(table("used", 0), source, at="last", out=folder / name)
     return [folder / name for name in models]

@@ -11,7 +11,7 @@ from transformers import BertConfig, BertForMaskedLM, T5Config
 from llm_bridge import load_model
 from llm_bridge.loading import hub
 from llm_bridge.loading.models import build_untrained, load_config
-from tests.tiny_models import tiny_model
+from tests.tiny_models import ENCODERS, FAMILIES, tiny_encoder, tiny_model
 
 
 @pytest.fixture
@@ -35,6 +35,18 @@ def test_the_untrained_model_is_seeded_and_of_the_same_shape(folder):
     )
     assert first.shape == trained.shape
     assert [torch.equal(first, own) for own in (again, other, trained)] == [True, False, False]
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, *ENCODERS])
+def test_the_untrained_model_is_drawn_as_a_new_one_is(family):
+    """A weight that a family's own rule left out would hold whatever lay in memory."""
+    new = tiny_encoder(family)[0] if family in ENCODERS else tiny_model(family)
+    ours = build_untrained(new.config, seed=1, device="cpu", dtype="float32")
+    wanted, found = (dict([*at.named_parameters(), *at.named_buffers()]) for at in (new, ours))
+    assert found.keys() == wanted.keys() and not ours.training
+    for name, values in wanted.items():
+        sizes = [at.detach().float().square().mean().sqrt() for at in (found[name], values)]
+        assert sizes[0] == pytest.approx(sizes[1], rel=min(0.5, 5 / values.numel() ** 0.5)), name
 
 
 def test_changed_weights_change_a_folders_version(folder):
