@@ -102,7 +102,7 @@ class _FrozenProduct(torch.autograd.Function):
         return onednn_linear(x, weights.of(layer), layer.bias)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         return gradient @ _own_weight(context.layer), None, None
 
 

@@ -45,7 +45,7 @@ def test_the_untrained_model_is_drawn_as_a_new_one_is(family):
     wanted, found = (dict([*at.named_parameters(), *at.named_buffers()]) for at in (new, ours))
     assert found.keys() == wanted.keys() and not ours.training
     for name, values in wanted.items():
-        sizes = [at.detach().float().square().mean().sqrt() for at in (found[name], values)]
+        sizes = [at.detach().float().square().mean().sqrt().item() for at in (found[name], values)]
         assert sizes[0] == pytest.approx(sizes[1], rel=min(0.5, 5 / values.numel() ** 0.5)), name
 
 
