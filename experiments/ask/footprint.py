@@ -15,8 +15,8 @@ _FORWARD, _BACKWARD = 40, 16
 def bytes_needed(question: Question, source: Source, *, with_weights: bool) -> float:
     lengths, positions = [len(ids) for ids in question.prompts], question.positions
     per_part = len(question.layers) * source.width
-    # Both models' activations, and the copies that one position and part is worked on in.
-    values = len(lengths) * per_part * (2 * len(positions) * len(question.sites) + 8)
+    # Both models' activations, a fifth's gradients, and the copies of one position and part.
+    values = len(lengths) * per_part * (2.2 * len(positions) * len(question.sites) + 8)
     if not positions.keys().isdisjoint(POOLED):
         # A layer's heads are about one width together, so head 0 stands for them all.
         sites = [site for site in sites_for_mean(question.sites_to_read) if not site.head]

@@ -2,7 +2,7 @@
 later command can add more."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache, cached_property, partial
 from itertools import product
 from typing import NamedTuple
@@ -320,7 +320,7 @@ class AskStages:
             if is_own:
                 tables = self._together(positions, part, known).tables
             else:
-                tables = self._supplied.together(positions, known).tables
+                tables = self._supplied.together(positions).tables
             return Findings({f"parts/{name}-{at}": table for at, table in tables.items()})
 
         stage = self._stage(
@@ -363,6 +363,8 @@ class AskStages:
         source, question, across = self._source, self._question, self._question.table.across
         source.adopt_dtype(self._run, "examples")
         source.expect_control()
+        if self._run.finished.get("plan", {}).get("settings", {}).get("exhaustive"):
+            question = self._question = replace(question, is_exhaustive=True)  # its results stay
         joining = ensure_joining(self._run, source, question.joining, question.answered(source))
         if joining != question.joining:
             question = self._question = question.joined(joining, source)

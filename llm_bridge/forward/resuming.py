@@ -85,9 +85,7 @@ class Resuming:
         if step not in self._proved:
             plain = read(inputs.take([0]), at_marks(under, inputs.marks_of([0])), plainly)
         try:
-            # The edits that the kept output already holds would act only on skipped blocks.
-            later = tuple(edit for edit in edits_of(under) if edit not in earlier.edits)
-            found = read(inputs, later, partial(self._around, earlier, self._kept))
+            found = read(inputs, under, partial(self._around, earlier, self._kept))
             if self._agrees(found, plain):
                 self._proved.add(step)
                 return found

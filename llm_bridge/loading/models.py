@@ -1,8 +1,9 @@
 """Load a Hugging Face language model, and find its blocks."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -258,6 +259,18 @@ def weight_bytes(config: Any, dtype: torch.dtype) -> int:
     return (model.num_parameters() - packed) * dtype.itemsize + packed * bits // 8
 
 
+def _drawn_once(build: Callable[[], Model]) -> Model | None:
+    """Usually PyTorch draws each weight, and the family draws it again. None if the family's own
+    rule leaves one out."""
+    with no_init_weights():
+        model = build()
+    for weights in model.parameters():
+        weights.data.view(-1)[:1] = torch.nan
+    model.init_weights()
+    is_whole = not any(weights.data.view(-1)[:1].isnan().any() for weights in model.parameters())
+    return model if is_whole else None
+
+
 def build_untrained(
     config: Any, *, seed: int, device: str, dtype: str, device_map: str | None = None
 ) -> Model:
@@ -265,9 +278,8 @@ def build_untrained(
     with torch.random.fork_rng(), _loading("The untrained control"):
         torch.manual_seed(seed)
         start = torch.device("cpu") if device_map else place
-        with no_init_weights():  # or PyTorch would draw each weight, and then the family again
-            model = _from_config(config, choose_dtype(dtype, place), start).eval()
-        model.init_weights()
+        build = partial(_from_config, config, choose_dtype(dtype, place), start)
+        model = (_drawn_once(build) or build()).eval()
     if device_map:
         from accelerate import dispatch_model, infer_auto_device_map
 

@@ -14,7 +14,7 @@ from experiments.ask.method.shape.ranks import ranks_table
 from experiments.ask.method.shifts import Drops, Key, Shifts
 from experiments.ask.method.site_checks import site_columns
 from experiments.ask.method.targets import Candidate, Place
-from experiments.ask.method.use import moves, tests_of_use
+from experiments.ask.method.use import tests_of_use
 from experiments.method.examples import TEST, VALIDATION, Rows
 from experiments.method.findings import Findings
 from experiments.method.model import BySite
@@ -24,7 +24,7 @@ from stats.subspace import Basis
 
 MEASURES = ("whole", "subspace", "shift", "learned", "erased", "random", "same_label")
 EXACT_HEADS = 12
-_ROWS_TO_ESTIMATE = 24  # fewer validation rows would give a map of noise
+_GROUPS_TO_ESTIMATE = 8  # fewer validation groups would give a map of noise
 _CONFIRMED = 2  # of the sites where a learned subspace seems to overreach
 
 
@@ -119,7 +119,7 @@ class Map:
         clean = self._shifts.clean
         return effect_rows(drops, clean, self._examples, estimated=True, split=VALIDATION)
 
-    def screened(self, tested: Sequence[Candidate], *, is_used: bool) -> list[dict]:
+    def screened(self, tested: Sequence[Candidate]) -> list[dict]:
         """Estimates, but for what the verdict and its note rest on."""
         found = []
         for candidate in tested:
@@ -129,10 +129,9 @@ class Map:
         estimates, wanted = self.estimated(), []
         if self._examples.ordered:  # the ranks are drawn beside it
             wanted = [("whole", site) for site in self._shifts.sites]
-        if not is_used:
-            layers = overreaching(pd.DataFrame(estimates).assign(position=""))["layer"][:_CONFIRMED]
-            suspects = [site for site in self._shifts.sites if site.layer in set(layers)]
-            wanted += product(("learned", "whole"), suspects)
+        layers = overreaching(pd.DataFrame(estimates).assign(position=""))["layer"][:_CONFIRMED]
+        suspects = [site for site in self._shifts.sites if site.layer in set(layers)]
+        wanted += product(("learned", "whole"), suspects)
         every = [*estimates, *found, *self.exact(wanted)]
         return list({(row["layer"], row["measure"]): row for row in every}.values())
 
@@ -150,11 +149,11 @@ def swap_sites(
     """The tables `sites` and `site_checks`, from the `shifts_at` these sites."""
     place, examples, are_heads = shifts.place, shifts.examples, sites[0].part == "head"
     tested, checks = zip(*tests_of_use(shifts), strict=True)
-    effects, has_few_rows = Map(shifts, gradients), len(shifts.clean) < _ROWS_TO_ESTIMATE
-    if not may_estimate or are_heads or has_few_rows or not gradients:
+    effects, groups = Map(shifts, gradients), set(examples.groups[examples.swappable(VALIDATION)])
+    if not may_estimate or are_heads or len(groups) < _GROUPS_TO_ESTIMATE or not gradients:
         rows = effects.exact(effects.keys)
     else:
-        rows = effects.screened(tested, is_used=moves(checks[0]))
+        rows = effects.screened(tested)
     if others := [site for site in sites if site not in shifts.sites]:
         estimates = _estimate_whole(place, shifts.choices, others, examples, TEST)
         rows += effect_rows(estimates, tested[0].measured[0], examples, estimated=True)

@@ -41,7 +41,7 @@ from stats.erasure import Eraser
 SHARE_OF_HEADS = 0.8
 _SET_SIZES = (*range(1, 9), 10, 12, 16, 24, 32, 64, 128, 256)
 _ROWS_FOR_ERASERS, _ROWS_A_LABEL = 96, 8  # each layer's eraser costs a pass over them
-_MANY_VERDICTS = 25  # a p-value that passes among so many needs no joint shift to back it
+_SURE = ALPHA / 25  # a p-value that passes even among so many verdicts
 _NEED = (
     Check("erasing every layer hurts", "erased"),
     Check("erasing every layer hurts more than under shuffled labels", "erased", "shuffled"),
@@ -55,8 +55,8 @@ SiteSet = Sequence[Site]
 class Known(NamedTuple):
     """What earlier edits have shown at some positions."""
 
-    is_used: bool = False
-    """At a single site, so that a span could add nothing to the verdict."""
+    used: Sequence[str] = ()
+    """Those where a single site surely shows use."""
     is_erased: bool = False
     """Together with other positions, so that an erasure here serves only to show no need."""
 
@@ -163,6 +163,12 @@ class Together:
         evidence = {"nearest_mean": examples.above_chance(scores(best, TEST))}
         return site_checks("need", [_HELD], evidence, best.site, examples)
 
+    def is_settled(self, used: Sequence[str]) -> bool:
+        """Whether a span could add nothing to the verdict, since the label can also be read at one
+        of these positions. An order may still fail the checks of its shape."""
+        held = (claim_p(self._is_held(self._places[at])) <= _SURE for at in used)
+        return not self._examples.ordered and any(held)
+
     def _scrub(self, sites: SiteSet, rows: Rows, labels: Codes) -> Intervention:
         inputs = replace(self._choices.fed(rows, [()] * len(rows)), masks=None)
         fitted = Examples(labels, rows, np.full(len(rows), FIT), variable=self._examples.variable)
@@ -223,17 +229,18 @@ def edit_together(
     together, part = Together(places, earlier, examples), earlier[0].part
     if part == "head":
         return together.swap_heads()
-    findings = Findings() if known.is_used else together.swap_span()
+    is_used = together.is_settled(known.used)
+    findings = Findings() if is_used else together.swap_span()
     span = findings.tables.get("together_checks")
     if known.is_erased and span is not None and span["high"].iloc[0] >= LEAST_MARGIN:
         return findings
     if erased := [Site(layer, part) for layer in layers if layer < last_block]:
-        findings.add(together.erase(erased, is_used=known.is_used))
+        findings.add(together.erase(erased, is_used=is_used))
     return findings
 
 
 def _is_surely_used(checks: pd.DataFrame) -> bool:
-    return claim_p(where(checks, read_out=False, role="use")) <= ALPHA / _MANY_VERDICTS
+    return claim_p(where(checks, read_out=False, role="use")) <= _SURE
 
 
 def edit_in_groups(
@@ -245,12 +252,15 @@ def edit_in_groups(
     """`alone` has the checks of the single sites at each edited position, and `run` gives those of
     the joint edits at some. The positions are edited all together. Each costs as much again by
     itself, so that is done only where its verdict is still open."""
-    is_used = {name: _is_surely_used(checks) for name, checks in alone.items()}
+
+    def used_among(names: Sequence[str]) -> list[str]:
+        return [name for name in names if _is_surely_used(alone[name])]
+
     tokens, settled = [name for name in alone if name not in POOLED], set()
     if are_grouped := len(tokens) > 1 and part != "head":
         tokens.sort(key=lambda name: (np.mean(positions[name]), name))
-        is_unneeded = unneeded(run(tokens, Known(any(map(is_used.get, tokens)))))
+        is_unneeded = unneeded(run(tokens, Known(used_among(tokens))))
         settled = {at for at in tokens if is_unneeded or moves(where(alone[at], read_out=False))}
     for name in alone:
         if name not in settled:
-            run([name], Known(is_used[name], is_erased=are_grouped and name in tokens))
+            run([name], Known(used_among([name]), is_erased=are_grouped and name in tokens))

@@ -355,7 +355,9 @@ class _Places:
         them, that may be all that the shift shows."""
 
         def precedence(key: Key) -> tuple[bool, float]:
-            return not _token_gives_it(self.readings[key]), max(self._reading_p[key].values())
+            reading, p = self.readings[key], self._reading_p[key]
+            of_order = p["order"] if ORDER in set(reading["measure"]) else 0
+            return not _token_gives_it(reading), max(p["reading"], of_order)
 
         key = min(((position, joint.part) for position in joint.positions), key=precedence)
         both_p = self._reading_p[key] | {"use": p}
@@ -389,8 +391,10 @@ def judge_places(
         key: places.row(key, context_of(key[0]), not_needed.get(key)) for key in places.readings
     }
     shifted = sorted((at for at in joints if len(at.use)), key=lambda at: len(at.positions))
-    all_p = _corrected([*places.uses.values(), *(joint.use for joint in shifted)])
-    for joint, p in zip(shifted, all_p[len(places.uses) :], strict=True):
+    # A shift that was left out counts as one that failed, so that the others gain nothing by it.
+    left_out = [joint for joint in joints if joint.use.empty]
+    all_p = _corrected([*places.uses.values(), *(joint.use for joint in [*shifted, *left_out])])
+    for joint, p in zip(shifted, all_p[len(places.uses) :], strict=False):
         if _DECIDED.isdisjoint(rows[position, joint.part]["cause"] for position in joint.positions):
             row = places.joint_row(joint, p, context_of(joint.positions[0]))
             is_trivial_here = row["verdict"] == TRIVIAL and len(joint.positions) == 1

@@ -28,7 +28,8 @@ _MAP = (
     "Each row is a position, named with its token in the sample text. A dark blue cell shows that "
     "a linear probe reads the label there. A dark red one, where there are swaps, shows that "
     "shifting a text toward another label there changes the model's answer. In the last layer, "
-    "that can set the answer directly, and so shows no use."
+    "that can set the answer directly, and so shows no use. Shifts outside the tested layer may "
+    "come from the validation groups."
 )
 _METHOD = (
     "The groups are dealt into three splits. The label's subspace is the span of the differences "

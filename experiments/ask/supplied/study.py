@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache
 
 from experiments.ask.method.targets import Place
-from experiments.ask.method.together import Known, edit_together
+from experiments.ask.method.together import edit_together
 from experiments.ask.question import Question
 from experiments.ask.supplied.directions import Direction
 from experiments.ask.supplied.measuring import (
@@ -50,10 +50,10 @@ class SuppliedStudy:
             findings.add(shift_supplied(self._place(position), examples))
         return findings
 
-    def together(self, positions: Sequence[str], known: Known) -> Findings:
+    def together(self, positions: Sequence[str]) -> Findings:
         """The joint shifts, at the sites that all these positions have. Nothing is erased, since a
         direction that is not needed says nothing of the label."""
         first, *others = map(self._supplied, positions)
         sites = [site for site in first if all(site in other for other in others)]
         places = {position: self._place(position) for position in positions}
-        return edit_together(places, sites, [], self._examples, known)
+        return edit_together(places, sites, [], self._examples)

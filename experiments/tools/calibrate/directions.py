@@ -57,7 +57,7 @@ def verdict_on(asked: Asked, direction: Direction) -> pd.Series:
     verdicts = judge([])
     if may_change_jointly(verdicts):
         uses = dict(list(checks.groupby("position")))
-        verdicts = judge(joint_edits(asked.question, uses, study.together))
+        verdicts = judge(joint_edits(asked.question, uses, lambda at, _: study.together(at)))
     return best_row(verdicts)
 
 

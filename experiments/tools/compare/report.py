@@ -29,7 +29,7 @@ _CAPTION = (
     "Each row is a model, from its first layer on the left to its last on the right. Dark blue "
     "shows where a probe reads the label, and dark red where swapping its subspace moves the "
     "answer (1 reverses it). A grey row has no swaps, because that model cannot do the task. "
-    "The swaps are estimates, unless ask ran with --exhaustive."
+    "Where ask estimated a swap, the table says “about”."
 )
 _METHOD = (
     "Each run is compared with the last, and each of its layers with the one at the nearest share "

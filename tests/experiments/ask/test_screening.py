@@ -16,8 +16,10 @@ from experiments.ask.method.choices import Choices
 from experiments.ask.method.shifts import Shifts
 from experiments.ask.method.targets import Place
 from experiments.ask.method.use import beats_controls
+from experiments.ask.method.verdicts import Context, Joint, judge_places
 from experiments.method.examples import VALIDATION
 from experiments.method.pairs import PairedExamples
+from experiments.method.verdicts import USED
 from experiments.run_folder.files import where
 from stats.edits import Site, change_of, edits_of
 from stats.inputs import Scores
@@ -110,6 +112,32 @@ def test_all_but_the_estimates_are_the_exhaustive_studys(world, planted_gpt2, tm
     assert ("estimates" in quick.report.read_text()) and "estimates" not in every.report.read_text()
 
 
+@pytest.mark.usefixtures("without_figures")
+def test_a_joint_shift_rests_on_the_best_probe_and_counts_those_left_out(planted_gpt2, tmp_path):
+    result = subspan.ask(digits.table("used", 0), *planted_gpt2, at="last", out=tmp_path)
+    checks = result.tables["site_checks"]
+    is_reading = checks["role"].isin(["reading", "baseline"])
+    span = checks[~is_reading].assign(sites="0")
+    used, unread, unmoved = (
+        checks.assign(position=name, passed=checks["passed"] & kept)
+        for name, kept in (("used", True), ("unread", ~is_reading), ("unmoved", is_reading))
+    )
+
+    def last_verdict(places, *joints):
+        found = judge_places(
+            pd.concat(places), ["position", "part"], lambda _: Context(None), joints
+        )
+        return found["verdict"].iloc[-1]
+
+    assert last_verdict([unread, unmoved], Joint(["unread", "unmoved"], "block", span)) == USED
+    close = Joint(["unmoved"], "block", span.assign(p=0.02))
+    erased = Joint(["used", "unmoved"], "block", result.tables["together_checks"])
+    assert set(erased.checks["role"]) == {"need"}
+    assert (
+        last_verdict([used, unmoved], close) == USED != last_verdict([used, unmoved], close, erased)
+    )
+
+
 @pytest.fixture
 def command(planted_gpt2, tmp_path):
     for part in planted_gpt2:
@@ -117,6 +145,12 @@ def command(planted_gpt2, tmp_path):
     digits.table("used", 0).to_csv(tmp_path / "table.csv", index=False)
     table, model, out = (str(tmp_path / name) for name in ("table.csv", "model", "run"))
     return ["ask", table, "--model", model, "--out", out]
+
+
+@pytest.mark.usefixtures("without_figures")
+def test_a_folder_stays_exhaustive(command):
+    succeed(*command, "--exhaustive")
+    assert "Running" not in succeed(*command).err
 
 
 @pytest.mark.usefixtures("without_figures")

@@ -37,7 +37,7 @@ def test_the_untrained_model_is_seeded_and_of_the_same_shape(folder):
     assert [torch.equal(first, own) for own in (again, other, trained)] == [True, False, False]
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, *ENCODERS])
+@pytest.mark.parametrize("family", [*FAMILIES, *ENCODERS, "openai-gpt"])
 def test_the_untrained_model_is_drawn_as_a_new_one_is(family):
     """A weight that a family's own rule left out would hold whatever lay in memory."""
     new = tiny_encoder(family)[0] if family in ENCODERS else tiny_model(family)
