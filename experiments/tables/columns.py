@@ -6,13 +6,7 @@ from typing import Any, NamedTuple
 from experiments.console import note
 from experiments.tables.layouts.chats import MESSAGES
 from experiments.tables.layouts.choosing import Layouts, expected_headers
-from experiments.tables.rows import (
-    MAX_ROWS,
-    ROWS_TO_LOOK_AT,
-    LabelledTexts,
-    cells_in,
-    named_columns,
-)
+from experiments.tables.rows import LabelledTexts, cells_in, named_columns
 from llm_bridge.stimuli.cells import RowName, Unreadable
 from llm_bridge.stimuli.table import (
     Record,
@@ -89,16 +83,8 @@ def read_columns(
     with reading(source):
         expected = expected_headers(given, labelled=False)
         opened = Table(source, expected, alternatives=[MESSAGES], encoding=encoding)
-        layouts = Layouts(headers, given, opened.first_records(ROWS_TO_LOOK_AT), opened.names, kept)
-        cells = opened.read(
-            headers,
-            layouts.required,
-            cells_of,
-            others=list(filter(None, opened.names)),  # the program may read any
-            keep=kept,
-            limit=(MAX_ROWS, layouts.unit),
-            examples_in=layouts.examples,
-        )
+        layouts = Layouts(opened, headers, given, kept)
+        cells = layouts.read(cells_of, list(filter(None, opened.names)))  # the program may read any
         table = layouts.finish(named_columns(cells, headers))
         opened.remarks += layouts.notes
     for message in opened.notes:

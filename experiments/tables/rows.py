@@ -35,9 +35,6 @@ from stats.variables import CATEGORIES, MOST_LABELS
 REQUIRED = ("text", "label")
 OPTIONAL = ("answer", "foil", "pair", "group")
 OF_LAYOUTS = (MESSAGES, WORD, WORD_END)
-MAX_ROWS = 20_000
-
-ROWS_TO_LOOK_AT = 20
 _LABELS = ("label", "pair", "group")
 
 
@@ -182,17 +179,8 @@ def read_texts(
         opened = Table(
             source, expected_headers(given), alternatives=LAYOUT_NAMES, encoding=encoding
         )
-        first, sets = opened.first_records(ROWS_TO_LOOK_AT), AnswerSets(given, opened.names)
-        layouts = Layouts(headers, given, first, opened.names, kept)
-        cells = opened.read(
-            headers,
-            layouts.required,
-            cells_of,
-            others=used,
-            keep=kept,
-            limit=(MAX_ROWS, layouts.unit),
-            examples_in=layouts.examples,
-        )
+        sets, layouts = AnswerSets(given, opened.names), Layouts(opened, headers, given, kept)
+        cells = layouts.read(cells_of, used)
         sets.put(cells, headers, kept)
         table = layouts.finish(named_columns(cells, headers))
         opened.remarks += sets.notes + layouts.notes

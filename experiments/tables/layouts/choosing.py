@@ -1,7 +1,7 @@
 """Which layouts a table has. One that reads without any keeps its meaning, unless `--column` asks
 for a layout or its texts are lists."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import pandas as pd
 
@@ -10,10 +10,12 @@ from experiments.tables.layouts.layout import Examples, Layout
 from experiments.tables.layouts.minimal_pairs import SOURCE, SOURCE_LABEL, MinimalPairs, look_paired
 from experiments.tables.layouts.words import Words, has_words
 from llm_bridge.stimuli.cells import RowName
-from llm_bridge.stimuli.table import Record
+from llm_bridge.stimuli.table import Record, Table
 from stats.errors import InputError
 
 LAYOUT_NAMES = (MESSAGES, SOURCE, SOURCE_LABEL)
+MAX_ROWS = 20_000
+_ROWS_TO_LOOK_AT = 20
 
 
 def expected_headers(given: Mapping[str, str], *, labelled: bool = True) -> list[str]:
@@ -36,19 +38,16 @@ def _split(layout: Layout, rows: Examples) -> Examples:
         yield from layout.examples(record, row)
 
 
-class Layouts(Layout):
+class Layouts:
     """A table may have several, as a pair of chats does. This changes `headers` to suit them."""
 
     def __init__(
-        self,
-        headers: dict[str, str],
-        given: Mapping[str, str],
-        rows: Sequence[Record],
-        names: Collection[str],
-        keep: Collection[str],
+        self, table: Table, headers: dict[str, str], given: Mapping[str, str], keep: Collection[str]
     ) -> None:
-        """`given` is from `--column`. `rows` are the table's first, and `names` its columns'."""
-        super().__init__(headers)
+        """`given` is from `--column`."""
+        self._table, self._headers, self._keep = table, headers, keep
+        self.notes: list[str] = []
+        rows, names = table.first_records(_ROWS_TO_LOOK_AT), table.names
         free = {at: at for at in LAYOUT_NAMES if at in names and at not in given.values()}
         found = free | dict(given)
         if MESSAGES in given or (MESSAGES in free and "text" not in {*names, *given}):
@@ -57,7 +56,7 @@ class Layouts(Layout):
         texts, labels, sources = (
             [row.get(at, "") for row in rows] for at in (headers["text"], label, SOURCE)
         )
-        self.required = [headers["text"], *given.values()]
+        self._required = [headers["text"], *given.values()]
         self._each: list[Layout] = []
         has_label = label in names
         looks_paired = label and SOURCE in free and _most(map(look_paired, texts, sources))
@@ -65,7 +64,7 @@ class Layouts(Layout):
             source, source_label = found[SOURCE], found.get(SOURCE_LABEL)
             self._each.append(MinimalPairs(headers, source, source_label, has_label=has_label))
         elif label:
-            self.required.insert(1, label)
+            self._required.insert(1, label)
             if looks_paired:
                 self.notes.append(
                     "source is an ordinary column, since there is a label. --column source=source "
@@ -75,14 +74,26 @@ class Layouts(Layout):
             self._each.append(Chats(headers, keep))
         elif label and not self._each and _most(map(has_words, texts, labels)):
             self._each.append(Words(headers))
-        self.required = list(dict.fromkeys(self.required))
-        self.unit = self._each[-1].unit if self._each else self.unit
 
-    def examples(self, record: Record, row: RowName) -> Examples:
+    def _examples(self, record: Record, row: RowName) -> Examples:
         found: Examples = iter([(row, record)])
         for layout in self._each:
             found = _split(layout, found)
         return found
+
+    def read(
+        self, cells_of: Callable[[Record, RowName], dict[str, str]], others: Sequence[str]
+    ) -> pd.DataFrame:
+        """As `Table.read`, with a row for each example."""
+        return self._table.read(
+            self._headers,
+            list(dict.fromkeys(self._required)),
+            cells_of,
+            others=others,
+            keep=self._keep,
+            limit=(MAX_ROWS, self._each[-1].unit if self._each else Layout.unit),
+            examples_in=self._examples,
+        )
 
     def finish(self, table: pd.DataFrame) -> pd.DataFrame:
         for layout in reversed(self._each):
