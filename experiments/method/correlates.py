@@ -8,10 +8,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 from scipy.linalg import lstsq
-from scipy.sparse import csr_array
-from scipy.sparse.csgraph import connected_components
 
-from experiments.method.examples import Codes, Examples, Rows
+from experiments.method.examples import Codes, Examples, Rows, linked
 from experiments.method.fit import LabelSubspace, varying_axes
 from experiments.method.pairs import PairedExamples
 from stats.checks import Matrix, encode, one_hot
@@ -38,11 +36,8 @@ class Rival(NamedTuple):
         known = examples.all_rows
         if examples.ordered:
             return np.full(len(rows), self._leaves_room(examples, examples.ordered))
-        meetings = csr_array(
-            (np.ones(len(known)), (examples.labels[known], self.values[known])),
-            (examples.labels.max() + 1, self.values.max() + 1),
-        )
-        family = connected_components(meetings @ meetings.T, directed=False)[1][examples.labels]
+        labels, values = examples.labels, examples.labels.max() + 1 + self.values
+        family = linked(labels[known], values[known], values.max() + 1)[labels]
         return family[rows] == family[examples.sources[rows]]
 
     def _leaves_room(self, examples: Examples, variable: Ordered) -> bool:

@@ -5,6 +5,8 @@ from typing import Self
 
 import numpy as np
 from jaxtyping import Float, Int
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
 from experiments.method.checks import Measure, by_unit, unit_interval
 from stats.inference import Interval
@@ -18,6 +20,20 @@ NO_SPLIT = -1
 
 Codes = Int[np.ndarray, " row"]
 Rows = Int[np.ndarray, " chosen"]
+
+
+def linked(rows: Rows, others: Rows, count: int) -> Codes:
+    links = coo_array((np.ones(len(rows)), (rows, others)), (count, count))
+    return connected_components(links, directed=False)[1]
+
+
+def joined(*groupings: Codes) -> Codes:
+    """Rows that share a code in any of the groupings stay together."""
+    count, firsts = len(groupings[0]), []
+    for codes in groupings:
+        _, first, inverse = np.unique(codes, return_index=True, return_inverse=True)
+        firsts.append(first[inverse])
+    return linked(np.tile(np.arange(count), len(groupings)), np.concatenate(firsts), count)
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,8 @@ from operator import eq
 
 import numpy as np
 import pandas as pd
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
+from experiments.method.examples import joined
 from experiments.report.wording import counted, listed
 from experiments.run_folder.files import USER_COLUMN
 from experiments.tables.layouts.layout import Examples, Layout
@@ -65,9 +64,7 @@ def _classes_of_answers(table: pd.DataFrame) -> pd.Series:
     """
     answers, texts = table["answer"], table["text"]
     changes = pd.Series(map(_differing, texts, _of_partners(texts)))
-    codes = pd.factorize(answers)[0]
-    calls_for = coo_array((np.ones(len(codes)), (codes, pd.factorize(changes)[0])))
-    classes = connected_components(calls_for @ calls_for.T, directed=False)[1][codes]
+    classes = joined(pd.factorize(answers)[0], pd.factorize(changes)[0])
     if (classes[::2] == classes[1::2]).any() or 2 * (classes.max() + 1) > answers.nunique():
         return answers
 

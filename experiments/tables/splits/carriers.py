@@ -14,8 +14,8 @@ from scipy.sparse import csc_array
 from scipy.stats import binom
 from sklearn.feature_extraction.text import CountVectorizer
 
-from experiments.method.examples import Codes
-from experiments.tables.splits.links import WORD, joined
+from experiments.method.examples import Codes, joined
+from experiments.tables.splits.links import WORD
 
 NO_WORD = -1
 

@@ -6,13 +6,13 @@ import numpy as np
 import pandas as pd
 
 from experiments.method.checks import FEWEST_UNITS
-from experiments.method.examples import FIT, TEST, VALIDATION, Codes, Examples
+from experiments.method.examples import FIT, TEST, VALIDATION, Codes, Examples, joined
 from experiments.method.pairs import NO_SOURCE, PairedExamples
 from experiments.report.wording import listed
 from experiments.tables.layouts.answer_sets import meeting
 from experiments.tables.rows import LabelledTexts
 from experiments.tables.splits.carriers import NO_WORD, Carriers, find_carriers
-from experiments.tables.splits.links import answer_codes, codes_of, joined
+from experiments.tables.splits.links import answer_codes, codes_of
 from experiments.tables.splits.lookups import leaking, lookup_score, slots
 from experiments.tables.splits.near_copies import with_near_copies
 from stats.errors import InputError

@@ -8,8 +8,8 @@ from sklearn import config_context
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.neighbors import NearestNeighbors
 
-from experiments.method.examples import Codes
-from experiments.tables.splits.links import LARGEST_SHARE, WORD, joined, linked
+from experiments.method.examples import Codes, joined, linked
+from experiments.tables.splits.links import LARGEST_SHARE, WORD
 
 _NEIGHBOURS = 8
 _SIMILARITIES = (0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)  # cosines of words and word pairs
