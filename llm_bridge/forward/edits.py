@@ -25,37 +25,51 @@ class Stack(NamedTuple):
     at: Bool[Tensor, "edit mark 1"] | None
 
 
-def _stacked(arrays: Sequence[Any], rows: int, device: torch.device) -> Tensor | None:
-    """Each array has up to `rows` rows, or one vector for all of them."""
+def _stacked(
+    arrays: Sequence[Any], needed: Bool[np.ndarray, "edit row"], device: torch.device
+) -> Float[Tensor, "edit row width"] | None:
+    """Each array has its first rows, or one vector for all. Only the needed vectors travel, and
+    the device repeats them and fills in zeros. The host would take longer than a GPU's pass."""
     given = [array for array in arrays if array is not None]
     if not given:
         return None
     if all(getattr(array, "requires_grad", False) for array in arrays):
         return torch.stack(given)
-    stack = np.zeros((len(arrays), rows, given[0].shape[-1]), np.float32)
-    for padded, array in zip(stack, arrays, strict=True):
-        if array is not None:
-            padded[: len(array) if array.ndim == 2 else rows] = np.asarray(array)
-    return to_device(torch.from_numpy(stack), device)
+    vectors, places = [np.zeros((1, given[0].shape[-1]))], np.zeros(needed.shape, np.int64)
+    count = 1
+    for array, is_needed, own in zip(arrays, needed, places, strict=True):
+        if array is None:
+            continue
+        if array.ndim == 1:
+            vectors.append(np.asarray(array)[None])
+            own[:] = count
+        else:
+            rows = np.flatnonzero(is_needed[: len(array)])
+            vectors.append(np.asarray(array if len(rows) == len(array) else array[rows]))
+            own[rows] = count + np.arange(len(rows))
+        count += len(vectors[-1])
+    table = torch.from_numpy(np.concatenate(vectors, dtype=np.float32))
+    return to_device(table, device)[to_device(torch.from_numpy(places), device)]
 
 
 def stack_edits(edits: Sequence[Edit], marks: int, device: torch.device) -> Stack:
-    def flags(values: Sequence[Any]) -> Tensor:
-        return to_device(torch.from_numpy(np.array(values)), device).view(len(edits), -1, 1)
+    def flags(values: np.ndarray) -> Tensor:
+        return to_device(torch.from_numpy(values), device).view(len(edits), -1, 1)
 
     rank = max((len(edit.read) for edit in edits if edit.read is not None), default=0)
-    read = write = _stacked([edit.read for edit in edits], rank, device)
+    every = np.ones((len(edits), rank), bool)
+    read = write = _stacked([edit.read for edit in edits], every, device)
     if any(edit.write is not edit.read for edit in edits):
-        write = _stacked([edit.write for edit in edits], rank, device)
-    replaces = [edit.read is None and edit.toward is not None for edit in edits]
-    at = [np.ones(marks, bool) if edit.at is None else edit.at for edit in edits]
+        write = _stacked([edit.write for edit in edits], every, device)
+    replaces = np.array([edit.read is None and edit.toward is not None for edit in edits])
+    at = np.stack([np.ones(marks, bool) if edit.at is None else edit.at for edit in edits])
     return Stack(
         read,
         write,
-        toward=_stacked([edit.toward for edit in edits], marks, device),
-        shift=_stacked([edit.shift for edit in edits], marks, device),
-        replaces=flags(replaces) if any(replaces) else None,
-        at=None if np.all(at) else flags(at),
+        toward=_stacked([edit.toward for edit in edits], at, device),
+        shift=_stacked([edit.shift for edit in edits], at, device),
+        replaces=flags(replaces) if replaces.any() else None,
+        at=None if at.all() else flags(at),
     )
 
 
