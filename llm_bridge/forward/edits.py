@@ -25,18 +25,12 @@ class Stack(NamedTuple):
     at: Bool[Tensor, "edit mark 1"] | None
 
 
-def _stacked(
-    arrays: Sequence[Any], needed: Bool[np.ndarray, "edit row"], device: torch.device
-) -> Float[Tensor, "edit row width"] | None:
-    """Each array has its first rows, or one vector for all. Only the needed vectors travel, and
-    the device repeats them and fills in zeros. The host would take longer than a GPU's pass."""
-    given = [array for array in arrays if array is not None]
-    if not given:
-        return None
-    if all(getattr(array, "requires_grad", False) for array in arrays):
-        return torch.stack(given)
-    vectors, places = [np.zeros((1, given[0].shape[-1]))], np.zeros(needed.shape, np.int64)
-    count = 1
+def _stacked_on_device(
+    arrays: Sequence[Any], needed: Bool[np.ndarray, "edit row"], width: int, device: torch.device
+) -> Float[Tensor, "edit row width"]:
+    """Only the needed vectors travel, and the device repeats them and fills in zeros. The host
+    would take longer over that than a GPU over the pass."""
+    vectors, places, count = [np.zeros((1, width))], np.zeros(needed.shape, np.int64), 1
     for array, is_needed, own in zip(arrays, needed, places, strict=True):
         if array is None:
             continue
@@ -52,6 +46,24 @@ def _stacked(
     return to_device(table, device)[to_device(torch.from_numpy(places), device)]
 
 
+def _stacked(
+    arrays: Sequence[Any], needed: Bool[np.ndarray, "edit row"], device: torch.device
+) -> Float[Tensor, "edit row width"] | None:
+    """Each array has its first rows, or one vector for all of them."""
+    given = [array for array in arrays if array is not None]
+    if not given:
+        return None
+    if all(getattr(array, "requires_grad", False) for array in arrays):
+        return torch.stack(given)
+    if device.type != "cpu":
+        return _stacked_on_device(arrays, needed, given[0].shape[-1], device)
+    stack = np.zeros((*needed.shape, given[0].shape[-1]), np.float32)
+    for padded, array in zip(stack, arrays, strict=True):
+        if array is not None:
+            padded[: len(array) if array.ndim == 2 else None] = np.asarray(array)
+    return torch.from_numpy(stack)
+
+
 def stack_edits(edits: Sequence[Edit], marks: int, device: torch.device) -> Stack:
     def flags(values: np.ndarray) -> Tensor:
         return to_device(torch.from_numpy(values), device).view(len(edits), -1, 1)
@@ -62,7 +74,7 @@ def stack_edits(edits: Sequence[Edit], marks: int, device: torch.device) -> Stac
     if any(edit.write is not edit.read for edit in edits):
         write = _stacked([edit.write for edit in edits], every, device)
     replaces = np.array([edit.read is None and edit.toward is not None for edit in edits])
-    at = np.stack([np.ones(marks, bool) if edit.at is None else edit.at for edit in edits])
+    at = np.array([np.ones(marks, bool) if edit.at is None else edit.at for edit in edits])
     return Stack(
         read,
         write,
