@@ -28,7 +28,14 @@ from llm_bridge.forward.proofs.structure import (
 )
 from llm_bridge.forward.resuming import AroundBatch, BySite, Resuming, plainly
 from llm_bridge.forward.sites import Sites
-from llm_bridge.forward.state import frozen, input_device, rows_per_call, to_device, to_host
+from llm_bridge.forward.state import (
+    USUAL_ROWS,
+    frozen,
+    input_device,
+    rows_per_call,
+    to_device,
+    to_host,
+)
 from llm_bridge.loading.models import Model, require_head, text_config
 from llm_bridge.loading.prompts import require_runnable
 from stats.edits import CLEAN, Edit, Intervention, Site, at_marks, edits_of
@@ -148,11 +155,12 @@ class HookedModel:
                 return work(texts)
 
         require_runnable([[*inputs.prefix, *ids] for ids in inputs.ids], text_config(self.module))
-        budget = rows_per_call(self.module) if batched else 0
+        longest = len(inputs.prefix) + max(sizes)
+        budget = rows_per_call(self.module, longest, gradients=gradients) if batched else 0
         if len(inputs.prefix):  # the texts then share one row, and attention is quadratic in it
-            budget //= 2
-        elif gradients:  # a backward pass holds every layer's activations
-            budget //= 3
+            budget = min(budget, USUAL_ROWS) // 2
+        elif gradients and input_device(self.module).type != "cuda":  # a GPU's budget counts it
+            budget //= 3  # a backward pass holds every layer's activations
         return in_batches(sizes, budget, in_state)
 
     def _require_fit(self, inputs: Inputs, interventions: Sequence[Intervention]) -> None:

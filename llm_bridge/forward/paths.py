@@ -239,7 +239,8 @@ class Paths:
         return torch.cat([self._side_by_side(text, each, fast=False) for each in variants])
 
     def _truth(self, text: Inputs, patches: Sequence[Intervention], *, in_rows: bool) -> Logits:
-        rows = rows_per_call(self._model) // (len(text.prefix) + len(text.ids[0]))
+        length = len(text.prefix) + len(text.ids[0])
+        rows = rows_per_call(self._model, length, gradients=torch.is_grad_enabled()) // length
         if not in_rows or rows < 2:
             return self.plain_hooks(text, patches)
         parts = []

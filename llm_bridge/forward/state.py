@@ -10,7 +10,14 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from llm_bridge.forward.kernels import replaced_forward
-from llm_bridge.loading.models import Model
+from llm_bridge.loading.models import Model, text_config
+
+USUAL_ROWS, _USUAL_WIDTH = 4096, 4096  # a layer's products then take ten times its launches
+_MOST_ROWS = 65_536
+# For each row: what a forward pass holds, and what each layer saves for a backward one.
+_WIDTHS_AT_ONCE, _WIDTHS_FOR_BACKWARD = 40, 24
+_COPIES = 3  # a result, and the two steps before it
+_LARGEST_VOCABULARY = 2**18  # a wrapped module does not state its own
 
 
 def uncompiled() -> AbstractContextManager[None]:
@@ -69,6 +76,33 @@ def to_host(values: Tensor) -> np.ndarray:
     return values.cpu().numpy()
 
 
-def rows_per_call(model: Model) -> int:
-    """Enough token rows to fill the matrix units; on a CPU, more only spill out of the cache."""
-    return 1024 if input_device(model).type == "cpu" else 4096
+def _free_bytes(gpu: torch.device) -> int:
+    """What PyTorch keeps from earlier batches is free for the next."""
+    kept = torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
+    return torch.cuda.mem_get_info(gpu)[0] + kept
+
+
+def _bytes_a_row(model: Model, longest: int, gradients: bool) -> int:
+    """At worst: every row gets whole logits, and attention makes its scores in full."""
+    config = text_config(model)
+    depth, width, size = config.num_hidden_layers, config.hidden_size, model.dtype.itemsize
+    scores = 4 * getattr(config, "num_attention_heads", 1) * longest
+    logits = 4 * min(config.vocab_size, _LARGEST_VOCABULARY)
+    cache = 2 * depth * width * size
+    saved = depth * (_WIDTHS_FOR_BACKWARD * width * size + scores) if gradients else 0
+    return _COPIES * (scores + logits + cache) + _WIDTHS_AT_ONCE * width * size + saved
+
+
+def rows_per_call(model: Model, longest: int = 1, *, gradients: bool = False) -> int:
+    """Enough token rows to fill the matrix units, in up to half of a GPU's free memory. On a CPU,
+    more only spill out of the cache. A text takes up to `longest` of them."""
+    device = input_device(model)
+    if device.type != "cuda":
+        return 1024 if device.type == "cpu" else USUAL_ROWS
+    gpus = {device, *(weights.device for weights in model.parameters() if weights.is_cuda)}
+    fitting = min(map(_free_bytes, gpus)) // (2 * _bytes_a_row(model, longest, gradients))
+    # A narrower model needs more rows to outlast its launches. Further ones only add padding.
+    enough = USUAL_ROWS * max(1, _USUAL_WIDTH // text_config(model).hidden_size) ** 2
+    rows = max(1, min(fitting, enough, _MOST_ROWS))
+    # A power of two, so that a little more free memory seldom changes the batches' rounding.
+    return 2 ** (rows.bit_length() - 1)

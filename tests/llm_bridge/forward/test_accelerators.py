@@ -18,7 +18,7 @@ import stats
 from experiments.language_models import language_model
 from experiments.language_models.language_model import ModelSource
 from experiments.language_models.loading import Loading
-from llm_bridge.forward import passes, paths
+from llm_bridge.forward import edits, passes, paths, state
 from llm_bridge.forward.state import to_device
 from llm_bridge.loading import models
 from llm_bridge.model import HookedModel
@@ -120,6 +120,64 @@ def test_only_a_copy_to_cuda_does_not_block():
     values.to.assert_called_once_with(torch.device("mps"))
     to_device(values, torch.device("cuda"))
     values.pin_memory().to.assert_called_once_with(torch.device("cuda"), non_blocking=True)
+
+
+@pytest.fixture
+def gpu_memory(monkeypatch):
+    """Batches are sized as on a GPU with these bytes, and run on the CPU."""
+    memory = {"free": 0, "reserved": 0, "allocated": 0}
+    monkeypatch.setattr(state, "input_device", lambda model: torch.device("cuda:0"))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda gpu: (int(memory["free"]), 0))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda gpu: int(memory["reserved"]))
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda gpu: int(memory["allocated"]))
+    return memory
+
+
+def test_a_gpus_batches_follow_its_free_memory_and_the_models_shape(gpu_memory):
+    def rows(family, free, longest=64, gradients=False, **shape):
+        gpu_memory["free"] = free
+        model = models.build_empty(AutoConfig.for_model(family, **shape)).bfloat16()
+        return state.rows_per_call(model, longest, gradients=gradients)
+
+    assert rows("llama", 66e9) == rows("llama", 127e9) == 4096
+    assert rows("llama", 8e9) == rows("llama", 9e9) == 1024
+    assert rows("llama", 0) == 1
+    assert rows("llama", 66e9, gradients=True) == 2048
+    assert rows("llama", 66e9, longest=4096, gradients=True) == 1024
+    assert rows("gpt2", 79e9) == 32_768
+    assert rows("gpt2", 79e9, vocab_size=256_000) == 8192
+    gpu_memory |= {"reserved": 70e9, "allocated": 14e9}  # earlier batches left 56 GB to use again
+    assert rows("llama", 0) == 4096
+
+
+def test_a_fuller_gpu_gives_the_same_results_in_more_batches(gpu_memory):
+    model, calls, found = tiny_model("llama"), [], []
+    model.model.register_forward_pre_hook(lambda *_: calls.append(None))
+    prompts = np.random.default_rng(0).integers(5, 50, size=(200, 8)).tolist()
+    hooked, inputs = HookedModel(model), Inputs.at_last_tokens(prompts)
+    hooked.may_batch(inputs)  # its own passes are not counted
+    for free, batches in ((80e9, range(1, 2)), (4e6, range(10, 201))):
+        gpu_memory["free"] = free
+        calls.clear()
+        found.append(hooked.read(inputs, [Site(1)])[Site(1)])
+        assert len(calls) in batches
+    np.testing.assert_allclose(*found, atol=1e-5)
+
+
+def test_only_the_vectors_that_edits_need_travel(monkeypatch):
+    rng, sent = np.random.default_rng(0), []
+    x, source = rng.normal(size=(2, 50, 8))
+    each = [
+        Edit.swap(Site(0), source, stats.random_basis(3, 8)).only_at(np.arange(50) % 10 == 0),
+        Edit.swap(Site(0), source[0], stats.random_basis(1, 8)),
+        Edit.steer(Site(0), source[1]),
+    ]
+    monkeypatch.setattr(edits, "to_device", lambda values, device: sent.append(values) or values)
+    stack = edits.stack_edits(each, len(x), torch.device("cuda"))
+    changed = edits.apply_edits(torch.tensor(np.stack([x] * 3)), stack)
+    np.testing.assert_allclose(changed, [edit.apply(x) for edit in each], atol=1e-5)
+    # The bases, the sources and the shift, each after a row of zeros.
+    assert [len(values) for values in sent if values.is_floating_point()] == [1 + 4, 1 + 6, 1 + 1]
 
 
 def test_indices_and_rows_follow_a_layer_to_its_device():
