@@ -3,15 +3,24 @@
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from jax_rasp.probes.axes import Activations, Axes, Fit, layer_of, principal_axes
+from jax_rasp.probes.axes import Activations, Axes, Fit, layer_of, principal_axes, scale_of
 from jax_rasp.probes.lbfgs import MEMORY, Points, Totals, minimise
 from jax_rasp.probes.loss import row_adder
-from jax_rasp.runtime.devices import active_devices, memory_to_use, place, spans_hosts
+from jax_rasp.runtime.devices import (
+    active_devices,
+    current_device,
+    memory_to_use,
+    place,
+    spans_hosts,
+)
 from jax_rasp.runtime.hosts import from_first_host
-from stats.spectrum import numerical_rank
+from stats.checks import Matrix
+from stats.spectrum import Singular, centre, numerical_rank
+from stats.subspace import Basis
 
 _TOLERANCE = 3e-5
 _CURVATURE = 0.03  # of the loss near its minimum, as a share of that at the start: a rough guess
@@ -20,6 +29,40 @@ _CURVATURE = 0.03  # of the loss near its minimum, as a share of that at the sta
 @jax.jit
 def _penalty(points: Points, penalties: Points) -> Totals:
     return (penalties * points**2).sum(axis=-1) / 2, penalties * points
+
+
+def _suits_gpu(rows: Matrix) -> bool:
+    """A TPU has no float64. The decomposition holds about five copies."""
+    return current_device().platform == "gpu" and 5 * rows.nbytes <= memory_to_use()
+
+
+@jax.jit
+def _singular_axes(centred: Matrix) -> tuple[Float[Array, " k"], Float[Array, "k width"]]:
+    """A GPU is slow at an SVD. These axes are orthonormal however weak they are, and each singular
+    value is measured along its axis, since an eigenvalue would have lost half its digits."""
+    span, triangle = jnp.linalg.qr(centred.T)
+    turn = jnp.linalg.eigh(triangle @ triangle.T)[1].T
+    singular = jnp.linalg.norm(turn @ triangle, axis=1)
+    order = jnp.argsort(-singular)
+    return singular[order], turn[order] @ span.T
+
+
+def _decomposed_on_gpu(centred: Matrix) -> tuple[Singular, Basis]:
+    """Up to the rank. The GPU would otherwise wait longer for the host than it takes to fit."""
+    with jax.enable_x64(True):
+        singular, axes = jax.device_get(_singular_axes(centred))
+    rank = numerical_rank(singular)
+    return singular[:rank], axes[:rank]
+
+
+def _axes(rows: Matrix, standardise: bool) -> Axes:
+    if not _suits_gpu(rows):
+        return principal_axes(rows, standardise)
+    scale, (centred, mean) = scale_of(rows, standardise), centre(rows)
+    singular, axes = _decomposed_on_gpu(centred * scale)
+    padding = (0, min(rows.shape) - len(axes))
+    variance = np.pad(singular**2 / (len(rows) - 1), padding)
+    return Axes(mean, np.pad(axes * scale, [padding, (0, 0)]), variance, scale)
 
 
 def _within_span(
@@ -31,9 +74,11 @@ def _within_span(
     too weakly for L-BFGS to notice, and what it leaves there makes those rows look easy.
     """
     mean = fitted.mean(axis=0)
-    # SciPy's `orth` has its own threads, which would contend with NumPy's.
-    _, singular, directions = np.linalg.svd(fitted - mean, full_matrices=False)
-    span = directions[: numerical_rank(singular, 1e-12)].T
+    if _suits_gpu(fitted):
+        span = _decomposed_on_gpu(fitted - mean)[1].T
+    else:  # SciPy's `orth` has its own threads, which would contend with NumPy's
+        _, singular, directions = np.linalg.svd(fitted - mean, full_matrices=False)
+        span = directions[: numerical_rank(singular, 1e-12)].T
     weights = params[..., :-1] @ span @ span.T
     biases = params[..., -1] + (params[..., :-1] - weights) @ mean
     return np.concatenate([weights, biases[..., None]], axis=-1)
@@ -98,7 +143,7 @@ def fit_on_devices(
     at_once, fits = max(1, memory // layer_bytes), []
     for first in range(0, layers, at_once):
         some = slice(first, first + at_once)
-        axes = [principal_axes(layer_of(x, layer), standardise) for layer in range(layers)[some]]
+        axes = [_axes(layer_of(x, layer), standardise) for layer in range(layers)[some]]
         if spans_hosts():  # rounding could otherwise turn an axis on one host alone
             axes = from_first_host(axes)
         problem, resident = (x[:, some], axes, codes, fitted, strengths), layer_bytes <= memory

@@ -13,11 +13,13 @@ from jax_rasp.probe import probe_sweep
 STRENGTHS = (1e-1, 1e-4)
 
 
-@pytest.fixture(autouse=True, params=["newton", "lbfgs"])
+@pytest.fixture(autouse=True, params=["newton", "lbfgs", "lbfgs as on a gpu"])
 def solver(request, monkeypatch):
     """Each takes the problems that it can solve quickly."""
     most = 450 if request.param == "newton" else 0
     monkeypatch.setattr("jax_rasp.probes.newton._MOST_UNKNOWNS", most)
+    if request.param.endswith("gpu"):
+        monkeypatch.setattr("jax_rasp.probes.fit._suits_gpu", lambda rows: True)
 
 
 def problem(rows=500, width=12, classes=4, seed=0):
