@@ -135,7 +135,8 @@ class _Request:
         self, folder: Path, kind: str, question: Question, more: Sequence[str] = ()
     ) -> Iterator[RunFolder]:
         path, source = path_of(self.table), self.source
-        with open_run(folder, kind) as run, beside_model(str(source.device), source.free_memory):
+        device = f"{source.device.type}:{source.device.index or 0}"
+        with open_run(folder, kind) as run, beside_model(device, source.free_memory):
             run.describe(
                 {"input": path.name if path else "a table in memory", "preset": self.how.preset}
             )

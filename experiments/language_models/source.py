@@ -85,9 +85,10 @@ class Source(ABC):
 
     def free_memory(self) -> int:
         """In bytes, on the model's device."""
-        return (
-            torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else free_memory()
-        )
+        if self.device.type != "cuda" or not torch.cuda.is_available():  # a Flax module's, perhaps
+            return free_memory()
+        torch.cuda.empty_cache()  # JAX cannot use what PyTorch keeps
+        return torch.cuda.mem_get_info(self.device)[0]
 
     def prove(self, texts: Iterable[Fed]) -> None:
         """A model whose configuration does not tell what it can run is tried on the texts."""
