@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
-from scipy.stats import false_discovery_control, t
+from scipy.special import stdtrit
 
 from stats.checks import (
     MOST_DRAWS,
@@ -88,7 +88,7 @@ def t_interval(values: ArrayLike) -> Interval:
     count, mean = len(values), float(values.mean())
     if count == 1:
         return Interval(mean, np.nan, np.nan)
-    half = float(t.ppf(0.975, count - 1) * values.std(ddof=1) / count**0.5)
+    half = float(stdtrit(count - 1, 0.975) * values.std(ddof=1) / count**0.5)
     return Interval(mean, mean - half, mean + half)
 
 
@@ -157,4 +157,6 @@ def fdr(p: ArrayLike) -> np.ndarray:
     flat = finite(p.ravel(), "p", "entry")
     if flat.min() < 0 or flat.max() > 1:
         raise InputError("p-values lie between 0 and 1.")
-    return np.reshape(false_discovery_control(flat), p.shape)
+    falling, adjusted = np.argsort(-flat), np.empty(len(flat))
+    adjusted[falling] = np.minimum.accumulate(flat[falling] * (p.size / np.arange(p.size, 0, -1)))
+    return adjusted.reshape(p.shape)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
-from scipy.stats import t as student_t
+from scipy.special import stdtr
 
 from experiments.fars.claims import BEST_LAYER
 from experiments.fars.settings import Settings
@@ -112,7 +112,7 @@ def _ablation_evidence(ablation: pd.DataFrame) -> Evidence:
         values = _by_concept(ablation, "kl", method="fars_held_out")
         # Resampling concepts cannot tell whether FARS is just one more draw; this test can.
         spread = draws.std() * np.sqrt(1 + 1 / len(draws))
-        p = student_t.sf((values.mean() - draws.mean()) / max(spread, 1e-300), len(draws) - 1)
+        p = stdtr(len(draws) - 1, (draws.mean() - values.mean()) / max(spread, 1e-300))
         evidence["ablation"] = Measure(values, p=p)
         evidence["ablation_random"] = Measure(_by_concept(ablation, "kl", method="equal_variance"))
     return evidence
