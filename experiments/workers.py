@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from joblib import Parallel, delayed
-from threadpoolctl import threadpool_info
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from experiments.language_models.memory import free_memory
 
@@ -38,7 +38,9 @@ def workers(bytes_each: float) -> Iterator[None]:
             if "PYTHONSAFEPATH" not in os.environ:
                 os.environ["PYTHONSAFEPATH"] = "1"
                 undo.callback(os.environ.pop, "PYTHONSAFEPATH")
-            pool = undo.enter_context(Parallel(count, idle_worker_timeout=_IDLE_SECONDS))
+            pool = undo.enter_context(
+                Parallel(count, return_as="generator", idle_worker_timeout=_IDLE_SECONDS)
+            )
             undo.callback(_pool.reset, _pool.set(pool))
         yield
 
@@ -49,4 +51,17 @@ def each(work: Callable[..., Result], arguments: Iterable[tuple[Any, ...]]) -> l
     arguments = list(arguments)
     if pool is None or len(arguments) < 2:
         return [work(*given) for given in arguments]
-    return pool(delayed(work)(*given) for given in arguments)
+    return list(pool(delayed(work)(*given) for given in arguments))
+
+
+@contextmanager
+def starting_workers(prepare: Callable[[], object] | None) -> Iterator[None]:
+    """They start, and each runs `prepare`, during the work inside. That must not call `each`."""
+    pool = _pool.get()
+    started = pool([delayed(prepare)()] * pool.n_jobs) if pool and prepare else []
+    try:
+        # Idle threads would spin on the workers' cores.
+        with threadpool_limits(1 if started else None):
+            yield
+    finally:
+        list(started)

@@ -1,5 +1,6 @@
 """The `llm-` commands: which stages each needs, and what it prints."""
 
+import gc
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -26,6 +27,7 @@ from experiments.report.wording import counted
 from experiments.run_folder.folder import RUNS, RunFolder, open_run, slug
 from experiments.run_folder.manifest import Record
 from experiments.study import Study
+from experiments.workers import starting_workers
 from llm_bridge.loading.prompts import PLAIN
 from llm_bridge.stimuli.stimulus import digest
 from stats.errors import InputError
@@ -95,30 +97,26 @@ def _forewarn(run: RunFolder, design: Design, settings: Settings) -> None:
         forewarn(design)
 
 
-def _analyse(stages: "ModelStages", run: RunFolder) -> None:
-    stages.extract_untrained(run)
-    stages.source.release()
-    array_stages.ensure_analysis(run, stages.settings)
-
-
 @contextmanager
 def _filled(
     stages: "ModelStages", out: Path | None, *, analyse: bool = False, patch: Sequence[str] = ()
 ) -> Iterator[RunFolder]:
     """The model's folder, after extraction and what else is asked. `patch` has the target forms."""
     folder = out or default_folder(_folder_name(stages.source.name), stages.options)
-    with open_run(folder, "model") as run, sharing_cores(stages.design, stages.values_a_row):
+    with open_run(folder, "model") as run, ExitStack() as until_reported:
         if analyse:
             stages.expect_analysis(run)
         if analyse or patch:
             _forewarn(run, stages.design, stages.settings)
         if patch:
-            stages.expect_patching(patch)
+            stages.expect_patching()
         stages.extract(run)
         if patch:
             stages.intervene(run, patch)
         if analyse:
-            _analyse(stages, run)
+            stages.extract_untrained(run)
+            until_reported.enter_context(sharing_cores(stages.design, stages.values_a_row))
+            array_stages.ensure_analysis(run, stages.settings)
         _describe(run, stages.options)
         yield run
 
@@ -132,6 +130,13 @@ def extract_command(options: Options, out: Path | None) -> Outcome:
         return Outcome(shown, paths, answer=opening_of(run, PRESENTATION).answer)
 
 
+def _import_ahead() -> None:
+    """To call this, a worker must import the analysis and the figures too."""
+    import sklearn.manifold  # noqa: F401
+
+    gc.freeze()  # or each collection, and the exit, would walk through all those modules
+
+
 def _analyze_arrays(
     activations: Path, untrained: Path | None, options: Options, out: Path | None
 ) -> Outcome:
@@ -143,9 +148,10 @@ def _analyze_arrays(
     values_a_row, folder = math.prod(arrays.shape[1:]), out or RUNS / slug(arrays.name)
     check_analysis_size(design, values_a_row)
     with open_run(folder, "model") as run, sharing_cores(design, values_a_row):
-        _forewarn(run, design, settings)
-        arrays.store(run, settings)
-        array_stages.ensure_analysis(run, settings)
+        with starting_workers(None if "analyze" in run.finished else _import_ahead):
+            _forewarn(run, design, settings)
+            held = arrays.store(run, settings)
+        array_stages.ensure_analysis(run, settings, held)
         _describe(run, options, activations)
         ensure_report(run, settings)
         return _verdicts(run)
@@ -203,9 +209,8 @@ def study_command(options: Options, out: Path | None) -> Outcome:
 
 
 def _settings_of(analysis: Record) -> Settings:
-    recorded = {
-        name: value for name, value in analysis["settings"].items() if name != "constant_layers"
-    }
+    recorded = dict(analysis["settings"])
+    recorded.pop("constant_layers", None)
     return Settings(seed=analysis["seed"], **recorded)
 
 
@@ -223,17 +228,15 @@ def _ensure_analysed(run: RunFolder, options: Options) -> None:
     design, recorded = array_stages.design(run), extraction["settings"]
     values_a_row = math.prod(extraction["details"]["shape"][1:])
     check_analysis_size(design, values_a_row)
-    if "source" in recorded:  # there is no model to load by name
-        with sharing_cores(design, values_a_row):
-            array_stages.ensure_analysis(run, settings)
-        return
-    written = {name: recorded[name] for name in vars(PLAIN)}
-    as_extracted = replace(options, seed=extraction["seed"], dtype=recorded["dtype"], **written)
-    as_extracted.instances = recorded["instances"]  # even if the run's stimuli were a table
-    stages = _stages(recorded["model"], as_extracted, design)
-    stages.extract(run)
+    if "source" not in recorded:  # or there is no model to load by name
+        written = {name: recorded[name] for name in vars(PLAIN)}
+        options = replace(options, seed=extraction["seed"], dtype=recorded["dtype"], **written)
+        options.instances = recorded["instances"]  # even if the run's stimuli were a table
+        stages = _stages(recorded["model"], options, design)
+        stages.extract(run)
+        stages.extract_untrained(run)
     with sharing_cores(design, values_a_row):
-        _analyse(stages, run)
+        array_stages.ensure_analysis(run, options.settings)
 
 
 def _require_stimuli(run: RunFolder, options: Options) -> None:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 from jaxtyping import Float
-from sklearn.feature_extraction.text import TfidfVectorizer
 
 from stats.errors import InputError
 
@@ -17,6 +16,8 @@ _COUNTED = (r"(?s).", r"\S+", r"\d+", r"\d", r"[^\W\d_]", r"[^\w\s]", r"\n")
 
 def ngram_features(texts: Sequence[str]) -> Features:
     """Character n-grams, weighted by TF-IDF."""
+    from sklearn.feature_extraction.text import TfidfVectorizer  # slow, and a rerun needs none
+
     counter = TfidfVectorizer(
         analyzer="char", ngram_range=(1, 4), min_df=2, max_features=4096, sublinear_tf=True
     )

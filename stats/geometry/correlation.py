@@ -74,13 +74,14 @@ def _layers(rdm: np.ndarray, rows: int) -> tuple[list[Square], bool]:
     return layers, stacked
 
 
+def require_varying(varies: bool, name: str) -> None:
+    if not varies:
+        raise InputError(f"{name} is constant over the pairs used, so it has no rank correlation.")
+
+
 def unit_ranks(values: Float[np.ndarray, " pair"], name: str) -> Float[np.ndarray, " pair"]:
     """Average ranks, centred and of length 1: the dot product of two is Spearman's rho."""
-    if len(values) < 2 or np.ptp(values) == 0:
-        raise InputError(f"{name} is constant over the pairs used, so it has no rank correlation.")
-    lowest = values == values.min()
-    if (lowest | (values == values.max())).all():  # two values need no sorting
-        return _unit(~lowest)
+    require_varying(len(values) > 1 and np.ptp(values) != 0, name)
     order = values.argsort()  # ties are averaged, so the slower stable sort is not needed
     starts = np.flatnonzero(np.diff(values[order], prepend=-np.inf))
     counts = np.diff(starts, append=len(values))
@@ -104,17 +105,28 @@ def label_ceiling(same: int, pairs: int) -> float:
     return math.sqrt(3 * same * (pairs - same) / (pairs**2 - 1))
 
 
-class LabelModel:
-    """The RDM of some labels over some pairs, to be correlated with many RDMs and with no test."""
+class SortedRDM:
+    """An RDM over some pairs, to be correlated with the RDMs of labels and with no test.
 
-    def __init__(self, codes: Int[np.ndarray, " row"], pairs: Bool[np.ndarray, "row row"]) -> None:
-        differ = (codes[:, None] != codes)[pairs]
-        self._ranks = unit_ranks(differ.astype(np.float64), "model")
-        self._ceiling = label_ceiling(int(np.count_nonzero(~differ)), len(differ))
+    Against labels, rho is a scaled sum of the ranks of the pairs that share one. Those few are
+    looked up among the sorted distances, which is far quicker than ranking them all.
+    """
 
-    def rho(self, ranks: Float[np.ndarray, " pair"]) -> Rho:
-        """`ranks` are the `unit_ranks` of an RDM's entries at the same pairs."""
-        return Rho(float(np.clip(ranks @ self._ranks, -1, 1)), self._ceiling)
+    def __init__(self, rdm: Square, pairs: Bool[np.ndarray, "row row"]) -> None:
+        self._rdm, self._pairs, self._sorted = rdm, pairs, np.sort(rdm[pairs])
+        require_varying(len(self._sorted) > 1 and self._sorted[0] < self._sorted[-1], "An RDM")
+        # A value with t ties before it takes t (t + 1) / 4 from the ranks' sum of squares.
+        tied = np.flatnonzero(self._sorted[1:] == self._sorted[:-1]) + 1
+        before, count = tied - self._sorted.searchsorted(self._sorted[tied]), len(self._sorted)
+        self._squares = (count**3 - count) / 12 - before @ (before + 1.0) / 4
+
+    def rho(self, codes: Int[np.ndarray, " row"]) -> Rho:
+        same, count = np.sort(self._rdm[self._pairs & (codes[:, None] == codes)]), len(self._sorted)
+        require_varying(0 < len(same) < count, "model")
+        ends = self._sorted.searchsorted(same, "left") + self._sorted.searchsorted(same, "right")
+        spread = math.sqrt(self._squares * len(same) * (1 - len(same) / count))
+        rho = np.clip((count - ends).sum() / 2 / spread, -1, 1)
+        return Rho(float(rho), label_ceiling(len(same), count))
 
 
 def _permuted_units(

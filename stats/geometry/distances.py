@@ -29,13 +29,12 @@ def unit_rows(x: Matrix, name: str = "x") -> Matrix:
     return x / norms
 
 
-def cosine_distances(x: Matrix, y: Matrix) -> Float[np.ndarray, "x_row y_row"]:
-    """1 − cos(angle) between each row of `x` and each row of `y`."""
-    return (1 - unit_rows(x) @ unit_rows(y).T).round(_DECIMALS).clip(0, 2)
+def cosine_distances(cosines: Float[np.ndarray, "row row"]) -> Float[np.ndarray, "row row"]:
+    distances = 1 - cosines
+    return distances.round(_DECIMALS, out=distances).clip(0, 2, out=distances)
 
 
 def _euclidean(x: Matrix) -> Float[np.ndarray, "row row"]:
-    """The distances above the diagonal. Those on and below it are rough."""
     centred = centre(x)[0]  # a large common offset would cancel away the digits that matter
     radius = _lengths(centred).max()
     if radius == 0:
@@ -49,19 +48,18 @@ def _euclidean(x: Matrix) -> Float[np.ndarray, "row row"]:
     for row in np.flatnonzero(is_close.any(axis=1)):
         fractions, exponents = np.frexp(_lengths(x[is_close[row]] - x[row]))
         distances[row, is_close[row]] = np.ldexp(fractions.round(_DECIMALS), exponents)
-    return distances
+    upper = np.triu(distances, k=1)
+    return upper + upper.T
 
 
 def _square_rdm(x: Matrix, metric: str, name: str) -> Float[np.ndarray, "row row"]:
     if metric == "euclidean":
-        distances = _euclidean(x)
-    else:
-        x = unit_rows(centre(x.T)[0].T if metric == "correlation" else x, name)
-        distances = (1 - x @ x.T).round(_DECIMALS).clip(0, 2)
-        if 0 < distances.max() < _CLOSE:  # a large offset has made all the rows nearly parallel
-            distances = _euclidean(x) ** 2 / 2
-    upper = np.triu(distances, k=1)
-    return upper + upper.T
+        return _euclidean(x)
+    x = unit_rows(centre(x.T)[0].T if metric == "correlation" else x, name)
+    distances = cosine_distances(x @ x.T)  # NumPy computes one triangle, so it is symmetric
+    np.fill_diagonal(distances, 0)
+    # A large offset makes all the rows nearly parallel.
+    return _euclidean(x) ** 2 / 2 if 0 < distances.max() < _CLOSE else distances
 
 
 def rdm(x: ArrayLike, metric: str = "cosine") -> Float[np.ndarray, "*layer row row"]:

@@ -77,6 +77,8 @@ def cross_form_accuracies(
     x: Matrix, labellings: Sequence[Codes], forms: Codes, alpha: float
 ) -> Float[np.ndarray, "labelling source target"]:
     """`cross_form_probe` for several labellings at once. Every form's code must occur."""
+    if not (forms.any() and labellings[0].any()):
+        raise InputError("A cross-form probe needs at least two forms and two labels.")
     members = one_hot(forms)
     ridges = Ridges(x, [np.flatnonzero(rows) for rows in members.T], slice(None), alpha)
     right = np.stack([ridges.predict(codes) == codes for codes in labellings])
@@ -87,8 +89,6 @@ def cross_form_accuracies(
 def _transfer(x: np.ndarray, name: str, labels: Labels, forms: Labels, alpha: float) -> Matrix:
     x = as_matrix(x, name)
     codes, form_codes = encode_classes(labels, len(x)), encode(forms, len(x), "forms")
-    if form_codes.max() < 1 or codes.max() < 1:
-        raise InputError("A cross-form probe needs at least two forms and two labels.")
     return cross_form_accuracies(x, [codes], form_codes, alpha)[0]
 
 

@@ -8,6 +8,7 @@ from scipy.spatial.distance import pdist, squareform
 from scipy.stats import spearmanr
 
 import stats
+from stats.geometry.correlation import SortedRDM
 
 seeds = st.integers(0, 10_000)
 
@@ -172,3 +173,16 @@ def test_identical_rows_cannot_score_by_rounding_error():
     x = np.tile(np.random.default_rng(0).normal(size=50), (8, 1)) * np.arange(1, 9)[:, None]
     with pytest.raises(ValueError, match="constant"):
         stats.rsa(stats.rdm(x), stats.label_rdm([0, 0, 0, 0, 1, 1, 1, 1]))
+
+
+@pytest.mark.parametrize("decimals", [0, 1, 12])
+def test_a_sorted_rdm_matches_scipy_with_any_number_of_ties(decimals):
+    rng = np.random.default_rng(0)
+    rdm, labels = stats.rdm(rng.normal(size=(30, 4))).round(decimals), rng.integers(4, size=30)
+    pairs = np.triu(rng.random((30, 30)) < 0.7, k=1)
+    expected = spearmanr(rdm[pairs], stats.label_rdm(labels)[pairs]).statistic
+    assert SortedRDM(rdm, pairs).rho(labels).rho == pytest.approx(expected)
+    with pytest.raises(stats.InputError, match="model is constant"):
+        SortedRDM(rdm, pairs).rho(np.arange(30))
+    with pytest.raises(stats.InputError, match="An RDM is constant"):
+        SortedRDM(0 * rdm, pairs)

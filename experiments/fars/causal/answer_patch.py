@@ -122,7 +122,7 @@ def patch_answers(
             piece[answer] = np.exp(log_probability(questions.inputs(rows, tokens))(model, each)).T
         return piece
 
-    pieces = in_pieces(len(trials), measure, keep)
+    pieces = in_pieces(np.arange(len(trials)), measure, keep)
     labels = pd.DataFrame(design.stimuli)
     each_target = labels.loc[trials["target"], ["concept", "instance"]].assign(
         donor_concept=labels["concept"].to_numpy()[trials["donor"]],

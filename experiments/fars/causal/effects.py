@@ -24,7 +24,6 @@ from stats.inputs import Inputs
 
 Measured = tuple[pd.DataFrame, PathChoice]
 
-_TARGETS_A_PIECE = 27
 _PATH = "path"
 
 
@@ -65,12 +64,14 @@ def divergence(inputs: Inputs, references: Sequence[Intervention]) -> Metric:
     return measure
 
 
-def in_pieces(count: int, measure: Callable[[Rows], Piece], keep: Keep) -> list[Piece]:
-    """`measure` on some of the targets at a time, so that a stage can resume."""
+def in_pieces(
+    rows: Rows, measure: Callable[[Rows], Piece], keep: Keep, size: int = 27, title: str = "Texts"
+) -> list[Piece]:
+    """`measure` on `size` of the rows at a time, so that a stage can resume."""
     pieces = []
-    with progress("Texts", count) as advance:
-        for start in range(0, count, _TARGETS_A_PIECE):
-            chosen = np.arange(start, min(count, start + _TARGETS_A_PIECE))
+    with progress(title, len(rows)) as advance:
+        for start in range(0, len(rows), size):
+            chosen = rows[start : start + size]
             pieces.append(keep(start, partial(measure, chosen)))
             advance(len(chosen))
     return pieces
@@ -108,7 +109,8 @@ def measure_variants(
     extraction: Extraction, targets: Rows, variants: Sequence[Variant], keep: Keep = keep_nothing
 ) -> Measured:
     """One row for each target and variant, and the slowest path that the model ran on."""
-    pieces = in_pieces(len(targets), partial(_measure, extraction, targets, variants), keep)
+    measure = partial(_measure, extraction, targets, variants)
+    pieces = in_pieces(np.arange(len(targets)), measure, keep)
     paths = [PathChoice(**json.loads(piece.pop(_PATH).tobytes())) for piece in pieces]
     values = {name: np.concatenate([piece[name] for piece in pieces]).ravel() for name in pieces[0]}
 

@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 from scipy.spatial.distance import squareform
-from scipy.stats import zscore
 
 import stats
 from experiments.fars.design import PARTS, Design, RowCodes, RowMask
@@ -18,8 +17,8 @@ from experiments.fars.geometry.fold_scores import (
     from_both_ends,
     same_concept_sum,
 )
-from experiments.fars.geometry.folds import Views, centred_within_forms
-from experiments.fars.geometry.paper_subspaces import fars_coordinates, with_shuffles
+from experiments.fars.geometry.folds import Views, centred_within_forms, coordinates
+from experiments.fars.geometry.paper_subspaces import with_shuffles
 from experiments.fars.settings import Settings
 from experiments.method.checks import Measure, single
 from experiments.method.findings import Findings
@@ -45,8 +44,8 @@ def _centroid_ranks(x: Matrix, concept: RowCodes) -> Float[np.ndarray, " pair"]:
 
 
 def _in_sample(first: Matrix, second: Matrix, concept: RowCodes, k: int) -> dict[str, float]:
-    x = fars_coordinates(first, concept, k)
-    y = fars_coordinates(second, concept, k)
+    x = coordinates(first, concept, k)
+    y = coordinates(second, concept, k)
     return {
         "cca": stats.cca(x, y).correlations.mean(),
         "centroid_rsa": _centroid_ranks(x, concept) @ _centroid_ranks(y, concept),
@@ -68,8 +67,8 @@ def _held_out_cca(first: Views, second: Views, design: Design, settings: Setting
     for fold, x in first.items():
         y, fitted, others = second[fold], fold.fitted(design), design.part != fold.part
         fit = stats.cca(within_forms(x, fitted), within_forms(y, fitted))
-        u = zscore(within_forms(x, others) @ fit.x_weights)
-        v = zscore(within_forms(y, others) @ fit.y_weights)
+        u, v = within_forms(x, others) @ fit.x_weights, within_forms(y, others) @ fit.y_weights
+        u, v = u / u.std(axis=0), v / v.std(axis=0)
         used = crossing[np.ix_(others, others)] & fold.scored(design)[others, None]
         products = (u @ v.T + v @ u.T) / (2 * u.shape[1])
         sums += blocks[others].T @ (products * used) @ blocks[others]

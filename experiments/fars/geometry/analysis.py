@@ -4,9 +4,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
-import numpy as np
-
-from experiments.fars.design import PARTS, Design
+from experiments.fars.design import PARTS, Activations, Design
 from experiments.fars.geometry import (
     controlled_subspaces,
     form_by_form,
@@ -19,7 +17,7 @@ from experiments.fars.settings import Settings
 from experiments.language_models.memory import require_memory
 from experiments.method.checks import Measure
 from experiments.method.findings import Findings
-from experiments.workers import workers
+from experiments.workers import each, workers
 from llm_bridge.stimuli.spelling import ngram_features
 from stats.checks import Matrix
 from stats.errors import InputError
@@ -39,7 +37,7 @@ TABLES = (
     "analysis_evidence",
     "skipped",
 )
-PAPER_STEPS = 3
+STEPS = 2  # of the paper's analysis, and of the controlled one
 # Time grows with the square of each.
 MAX_STIMULI = 3240
 MAX_CONCEPTS = 200
@@ -47,6 +45,7 @@ MAX_FORMS = 32
 _WORTH_WORKERS = 2**21  # values; fewer are analysed sooner than processes start
 
 Advance = Callable[[], None]
+Attempt = Findings | InputError
 
 
 def check_analysis_size(design: Design, values_a_row: int = 0) -> None:
@@ -74,6 +73,22 @@ def sharing_cores(design: Design, values_a_row: int) -> AbstractContextManager[N
     return workers(200 * rows**2) if rows * values_a_row >= _WORTH_WORKERS else nullcontext()
 
 
+def _attempt(analyse: Callable[..., Findings], *arguments: object) -> Attempt:
+    """A worker says nothing. It returns why the design cannot support an analysis."""
+    try:
+        return analyse(*arguments)
+    except InputError as error:
+        return error
+
+
+def _take(findings: Findings, title: str, attempt: Attempt) -> bool:
+    if isinstance(attempt, InputError):
+        findings.skip(title, str(attempt))
+        return False
+    findings.add(attempt)
+    return True
+
+
 def paper_analysis(
     features: Features,
     design: Design,
@@ -81,102 +96,107 @@ def paper_analysis(
     settings: Settings,
     advance: Advance,
 ) -> Findings:
-    """Every analysis under the paper's protocol. `advance` is called `PAPER_STEPS` times."""
+    """Every analysis under the paper's protocol."""
     findings, activations = Findings(), features.rotated
-    if findings.attempt("RSA", full_space.model_rsa, activations, design, surface, settings):
+    subspaces = _attempt(paper_subspaces.paper_subspaces, features, design, settings)
+    advance()
+    models = full_space.model_rdms(design, surface, findings)
+    jobs: list[tuple] = [
+        (full_space.model_rsa, activations, models, settings),
+        (full_space.form_cka, activations, design, settings),
+        (full_space.agnostic_neurons, features.neurons, design, "trained"),
+    ]
+    if isinstance(subspaces, Findings):
+        _, best = features.at(paper_subspaces.best_layer(subspaces.tables["subspace"]))
+        spaces = ["full", "fars", "fars_shuffled"] if settings.controlled else ["full", "fars"]
+        at_best = [paper_subspaces.rank_sweep, unseen_concepts.paper_leave_out]
+        jobs += [(analyse, best, design, settings) for analyse in at_best]
+        jobs += [(paper_subspaces.tsne_view, best, design, settings, space) for space in spaces]
+    rsa, cka, neurons, *found = each(_attempt, jobs[::-1])[::-1]  # the slow t-SNE starts first
+    if _take(findings, "RSA", rsa):
         findings.attempt("the peak of RSA", full_space.paper_middle_peak, findings.tables["rsa"])
-    cka = partial(full_space.form_cka, controlled=settings.controlled)
-    findings.attempt("CKA", cka, activations, design)
-    findings.attempt(
-        "agnostic neurons", full_space.agnostic_neurons, features.neurons, design, "trained"
-    )
+    _take(findings, "CKA", cka)
+    _take(findings, "agnostic neurons", neurons)
+    if _take(findings, "subspaces", subspaces):
+        sweep, leave_out, *views = found
+        _take(findings, "the rank sweep", sweep)
+        _take(findings, "leaving concepts out", leave_out)
+        for view in views:
+            if not _take(findings, "t-SNE", view):
+                break
     advance()
-    found = findings.attempt(
-        "subspaces", paper_subspaces.paper_subspaces, features, design, settings
-    )
-    advance()
-    if found:
-        layer = paper_subspaces.best_layer(findings.tables["subspace"])
-        best = activations[:, layer].astype(np.float64)
-        findings.attempt("the rank sweep", paper_subspaces.rank_sweep, best, design, settings)
-        findings.attempt(
-            "leaving concepts out", unseen_concepts.paper_leave_out, best, design, settings
+    return findings
+
+
+def _held_out_cka(x: Activations, design: Design, name: str) -> Findings:
+    return Findings(evidence={f"{name}/cka": full_space.cross_instance_cka(x, design)})
+
+
+def _held_out(
+    features: Features, design: Design, settings: Settings, name: str
+) -> tuple[dict[str, Attempt], dict[str, Attempt]]:
+    """By title: the analyses that the model and each baseline get, and those of this one alone."""
+    scores = _attempt(controlled_subspaces.nested, features, design, settings, name)
+    shared, own, x = {"held-out scores": scores}, {}, features.rotated
+    cka = _attempt(_held_out_cka, x, design, name)
+    if name == "untrained":
+        neurons = _attempt(full_space.agnostic_neurons, features.neurons, design, name)
+        own["agnostic neurons (untrained)"] = neurons
+    if name == "trained" and isinstance(cka, Findings) and design.has_triforms_forms:
+        own["the convergence of CKA"] = _attempt(full_space.cka_convergence, x, design)
+    if isinstance(scores, Findings):
+        choices = partial(controlled_subspaces.read_choices, scores.tables["choices"], design, name)
+        given = features, design, choices(), settings, name
+        shared["each hidden form"] = _attempt(form_by_form.hidden_forms, *given)
+        shared["leaving concepts out, held out"] = _attempt(
+            unseen_concepts.controlled_leave_out, *given
         )
-        findings.attempt("t-SNE", paper_subspaces.tsne_views, best, design, settings)
-    advance()
-    return findings
-
-
-def _held_out_cka(features: Features, design: Design, name: str) -> Findings:
-    measure = full_space.cross_instance_cka(features.rotated, design)
-    return Findings(evidence={f"{name}/cka": measure})
-
-
-def beside_baselines(
-    features: Mapping[str, Features], design: Design, settings: Settings, advance: Advance
-) -> Findings:
-    """The analyses that run on the model and on each baseline."""
-    findings, failed = Findings(), set()
-
-    def attempt(label: str, name: str, analyse: Callable[..., Findings], *more: object) -> bool:
-        if label in failed:  # a baseline is of no use without what it stands beside
-            return False
-        title = label if name == "trained" else f"{label} ({name})"
-        ran = findings.attempt(title, analyse, features[name], design, *more, name)
-        if not ran and name == "trained":
-            failed.add(label)
-        return ran
-
-    for name in features:
-        if attempt("held-out scores", name, controlled_subspaces.nested, settings):
-            choices = controlled_subspaces.read_choices(findings.tables["choices"], design, name)
-            attempt("each hidden form", name, form_by_form.hidden_forms, choices, settings)
-            leave_out = unseen_concepts.controlled_leave_out
-            attempt("leaving concepts out, held out", name, leave_out, choices, settings)
-        attempt("held-out CKA", name, _held_out_cka)
-        advance()
-    return findings
+        if name == "trained":
+            own["the held-out rank sweep"] = _attempt(
+                controlled_subspaces.rank_sweep, x, design, choices(), settings
+            )
+            own["form RSA in the subspace"] = _attempt(
+                form_by_form.form_suppression, features, design, choices(hide_form=False), settings
+            )
+            own["the peak of held-out RSA"] = _attempt(full_space.middle_peak, x, design)
+    return shared | {"held-out CKA": cka}, own
 
 
 def controlled_evidence(
-    features: Mapping[str, Features], design: Design, settings: Settings, advance: Advance
+    features: Mapping[str, Features], design: Design, settings: Settings
 ) -> Findings:
-    """All that the verdicts rest on. `features` holds `trained` first, then each baseline."""
-    findings = beside_baselines(features, design, settings, advance)
-    trained = features["trained"].rotated
-    if "untrained" in features:
-        neurons, label = features["untrained"].neurons, "agnostic neurons (untrained)"
-        findings.attempt(label, full_space.agnostic_neurons, neurons, design, "untrained")
-    if "trained/cka" in findings.evidence and design.has_triforms_forms:
-        findings.attempt("the convergence of CKA", full_space.cka_convergence, trained, design)
-    if "choices" not in findings.tables:
-        return findings
-    choices = partial(
-        controlled_subspaces.read_choices, findings.tables["choices"], design, "trained"
-    )
-    findings.add(controlled_subspaces.rank_sweep(trained, design, choices(), settings))
-    suppression = partial(form_by_form.form_suppression, features["trained"], design)
-    findings.attempt("form RSA in the subspace", suppression, choices(hide_form=False), settings)
-    findings.attempt("the peak of held-out RSA", full_space.middle_peak, trained, design)
-    fars = findings.evidence["trained/fars_concept_rsa"]
-    centred = findings.evidence["trained/centred_concept_rsa"]
-    findings.evidence["rsa_gain"] = Measure(fars.values - centred.values, null=0.0)
+    """All that the verdicts rest on. `features` holds any `trained` first, then each baseline."""
+    jobs = [(x, design, settings, name) for name, x in features.items()]
+    findings, found = Findings(), dict(zip(features, each(_held_out, jobs), strict=True))
+    for name, (shared, _) in found.items():
+        for title, attempt in shared.items():
+            if name == "trained":
+                _take(findings, title, attempt)
+            # A baseline is of no use without what it stands beside.
+            elif "trained" not in found or isinstance(found["trained"][0].get(title), Findings):
+                _take(findings, f"{title} ({name})", attempt)
+    for _, own in found.values():
+        for title, attempt in own.items():
+            _take(findings, title, attempt)
+    if fars := findings.evidence.get("trained/fars_concept_rsa"):
+        centred = findings.evidence["trained/centred_concept_rsa"]
+        findings.evidence["rsa_gain"] = Measure(fars.values - centred.values, null=0.0)
+        if "narrow_rsa" not in findings.evidence:
+            findings.skip("the verdict on rank", f"it needs more than {settings.k + 1} concepts")
     return findings
 
 
 def controlled_curves(
-    features: Mapping[str, Features], design: Design, settings: Settings, advance: Advance
+    features: Mapping[str, Features], design: Design, settings: Settings
 ) -> Findings:
     """Held-out scores by layer, with each baseline's score as a column beside them."""
     table = controlled_subspaces.by_layer(features["trained"], design, settings)
-    advance()
     for name in sorted(features.keys() - {"trained"}):
         baseline = controlled_subspaces.by_layer(features[name], design, settings)
         keys = ["space", "metric"]
-        if features[name].neurons.shape[1] > 1:  # a baseline of one layer stands beside every layer
+        if features[name].depth > 1:  # a baseline of one layer stands beside every layer
             keys.append("layer")
         table = table.merge(baseline[[*keys, "value"]].rename(columns={"value": name}), on=keys)
-        advance()
     return Findings({"subspace": table})
 
 
@@ -199,8 +219,8 @@ def controlled_analysis(
         features["ngram"] = Features.of(ngram_features([row.text for row in core.stimuli]))
     except InputError as error:
         findings.skip("the n-gram control", str(error))
-    findings.add(controlled_evidence(features, core, settings, advance))
-    findings.attempt(
-        "held-out scores by layer", controlled_curves, features, core, settings, advance
-    )
+    findings.add(controlled_evidence(features, core, settings))
+    advance()
+    findings.attempt("held-out scores by layer", controlled_curves, features, core, settings)
+    advance()
     return findings

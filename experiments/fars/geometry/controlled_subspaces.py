@@ -5,8 +5,7 @@ from dataclasses import asdict
 import numpy as np
 import pandas as pd
 
-import stats
-from experiments.fars.design import Activations, Design, RowMask
+from experiments.fars.design import Activations, Design
 from experiments.fars.geometry.features import Features
 from experiments.fars.geometry.fold_scores import (
     Score,
@@ -25,14 +24,13 @@ from experiments.fars.geometry.folds import (
     centred_within_forms,
     centroid_mean,
     choose_in_folds,
-    concept_coordinates,
+    coordinates,
     folds,
 )
 from experiments.fars.settings import Settings
 from experiments.method.checks import Measure
 from experiments.method.findings import Findings
 from experiments.workers import each
-from stats.checks import Matrix
 from stats.geometry.correlation import Rho
 from stats.inference import p_value
 
@@ -44,7 +42,7 @@ def fars_views(
 ) -> Views:
     """Each fold's concept coordinates at its chosen layer, with its chosen rank unless `k`."""
     return {
-        fold: concept_coordinates(activations[:, at.layer], design, fold.fitted(design), k or at.k)
+        fold: coordinates(activations[:, at.layer], design.concept, k or at.k, fold.fitted(design))
         for fold, at in choices.items()
     }
 
@@ -59,20 +57,17 @@ def centred_views(activations: Activations, design: Design, choices: Choices) ->
 
 
 def _at_layer(
-    neurons: Matrix, x: Matrix, design: Design, settings: Settings
+    features: Features, layer: int, design: Design, settings: Settings
 ) -> tuple[dict[str, Rho], dict[tuple[str, str], Score]]:
     """Form RSA by space, and the other scores by space and metric."""
-    x, form_rhos, scores = x.astype(np.float64), {}, {}
+    (neurons, x), form_rhos, scores = features.at(layer), {}, {}
 
     def in_fars(*, hide_form: bool) -> Views:
         choices = dict.fromkeys(folds(design, hide_form=hide_form), Choice(0, settings.k, 0))
         return fars_views(x[:, None], design, choices)
 
-    def in_form_subspace(fitted: RowMask) -> Matrix:
-        return stats.centroid_pca(x[fitted], design.form[fitted]).project(x)
-
     fars = in_fars(hide_form=False)
-    form = {fold: in_form_subspace(fold.fitted(design)) for fold in fars}
+    form = {at: coordinates(x, design.form, len(x), at.fitted(design)) for at in fars}
     for space, views in {"full": dict.fromkeys(fars, x), "fars": fars, "form": form}.items():
         rdm = held_out_rdm(design, views)
         form_rhos[space] = form_rsa(design, rdm)
@@ -89,7 +84,9 @@ def by_layer(features: Features, design: Design, settings: Settings) -> pd.DataF
     """The `held_out` rows of subspace.csv. `p_max` and `null_high` are of the best layer's null."""
     series: dict[tuple[str, str], list[Score]] = {}
     rows = []
-    found = each(_at_layer, ((*x, design, settings) for x in features.layers()))
+    found = each(
+        _at_layer, ((features, layer, design, settings) for layer in range(features.depth))
+    )
     for layer, (form_rhos, scores) in enumerate(found):
         for space, form in form_rhos.items():
             scored = {"metric": "form_rsa", "value": form.rho, "ceiling": form.ceiling}
@@ -183,9 +180,7 @@ def rank_sweep(
         {"k": k, "protocol": "held_out"} | score.columns(settings) for k, score in scores.items()
     ]
     findings = Findings({"rank_sweep": pd.DataFrame(rows)})
-    if widest <= settings.k:  # it would be compared with itself
-        findings.skip("the verdict on rank", f"it needs more than {settings.k + 1} concepts")
-    else:
+    if widest > settings.k:  # or it would be compared with itself
         findings.evidence["narrow_rsa"] = scores[settings.k].measure(0.0)
         findings.evidence["most_of_widest_rsa"] = Measure(0.8 * scores[widest].values)
     return findings

@@ -1,5 +1,6 @@
 """A model's activations, and the same rows in no more coordinates than there are rows."""
 
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -12,8 +13,9 @@ from stats.spectrum import GRAM_ACCURATE
 _WORTH_ROTATING = 1.5  # columns a row
 
 
-def _in_row_space(x: Matrix) -> Matrix:
+def _in_row_space(activations: Activations, layer: int) -> Matrix:
     """The rows in an orthonormal basis of their span. Equal rows stay exactly equal."""
+    x = activations[:, layer]
     distinct: dict[bytes, int] = {}
     firsts = [distinct.setdefault(row.tobytes(), at) for at, row in enumerate(x)]
     kept, copies = np.unique(firsts, return_inverse=True)
@@ -30,6 +32,8 @@ def _in_row_space(x: Matrix) -> Matrix:
 
 
 class Features(NamedTuple):
+    """Give a worker the whole of it: joblib then shares each array once, and not every slice."""
+
     neurons: Activations
     """As the model has them: for what depends on the axes, such as standardising and entropy, and
     for random subspaces, most of which lie outside the rows' span."""
@@ -38,15 +42,19 @@ class Features(NamedTuple):
 
     @classmethod
     def of(cls, activations: Activations) -> "Features":
-        rows, _, width = activations.shape
+        rows, depth, width = activations.shape
         if width <= _WORTH_ROTATING * rows:
             return cls(activations, activations)
-        layers = each(_in_row_space, ((x,) for x in activations.swapaxes(0, 1)))
+        layers = each(_in_row_space, product([activations], range(depth)))
         return cls(activations, np.stack(layers).swapaxes(0, 1))
 
-    def layers(self) -> list[tuple[Matrix, Matrix]]:
-        """The neurons and the rotated rows of each."""
-        return list(zip(self.neurons.swapaxes(0, 1), self.rotated.swapaxes(0, 1), strict=True))
+    @property
+    def depth(self) -> int:
+        return self.neurons.shape[1]
+
+    def at(self, layer: int) -> tuple[Matrix, Matrix]:
+        """Its neurons, and its rotated rows in float64."""
+        return self.neurons[:, layer], self.rotated[:, layer].astype(np.float64)
 
     def only(self, rows: RowMask) -> "Features":
         return self if rows.all() else Features(self.neurons[rows], self.rotated[rows])

@@ -17,8 +17,8 @@ from experiments.fars.geometry.folds import Views
 from experiments.fars.settings import Settings
 from experiments.method.checks import Measure, unit_interval
 from stats.errors import InputError
-from stats.geometry.correlation import LabelModel, Rho, label_ceiling, unit_ranks
-from stats.geometry.distances import cosine_distances
+from stats.geometry.correlation import Rho, SortedRDM, label_ceiling, require_varying, unit_ranks
+from stats.geometry.distances import cosine_distances, unit_rows
 from stats.geometry.probes import Ridges
 from stats.inference import p_value, shuffles
 
@@ -57,15 +57,17 @@ def crossing_pairs(design: Design) -> Bool[np.ndarray, "row row"]:
 
 def directed_distances(design: Design, views: Views) -> Float[np.ndarray, "row row"]:
     """From each scored row to the rows of another part, in its fit on the third part."""
-    distances = np.zeros((len(design.part),) * 2)
+    cosines = np.ones((len(design.part),) * 2)
     for fold, features in views.items():
-        queries = fold.scored(design)
-        others = design.part != fold.part
-        across = design.part[queries, None] != design.part[others]
-        distances[np.ix_(queries, others)] += across * cosine_distances(
-            features[queries], features[others]
-        )
-    return distances
+        others = np.flatnonzero(design.part != fold.part)
+        directions, scored = unit_rows(features[others]), fold.scored(design)[others]
+        is_next = design.part[others] == (fold.part + 1) % PARTS
+        for side in (is_next, ~is_next):  # each of the other two parts, against the other
+            queries = scored & side
+            cosines[others[queries, None], others[~side]] = (
+                directions[queries] @ directions[~side].T
+            )
+    return cosine_distances(cosines)
 
 
 def held_out_rdm(design: Design, views: Views) -> Float[np.ndarray, "row row"]:
@@ -88,8 +90,7 @@ def pair_rsa(
     first, second = pairs.nonzero()
     blocks, total = len(design.concepts) * PARTS, len(first)
     same_count = int(np.count_nonzero(design.concept[first] == design.concept[second]))
-    if same_count in (0, total):
-        raise InputError("model is constant over the pairs used, so it has no rank correlation.")
+    require_varying(0 < same_count < total, "model")
     cells, ranks = design.block[first] * blocks + design.block[second], distances[pairs]
     sums, counts = (
         same_concept_sum(design, np.bincount(cells, of, blocks**2).reshape(blocks, -1), settings)
@@ -115,8 +116,7 @@ def views_rsa(design: Design, views: Views, settings: Settings) -> Score:
 
 def form_rsa(design: Design, rdm: Float[np.ndarray, "row row"]) -> Rho:
     """RSA against the form labels, over pairs from different parts, with no test."""
-    pairs = np.triu(design.part[:, None] != design.part)
-    return LabelModel(design.form, pairs).rho(unit_ranks(rdm[pairs], "An RDM"))
+    return SortedRDM(rdm, design.part[:, None] < design.part).rho(design.form)
 
 
 @lru_cache(maxsize=2)
@@ -150,7 +150,8 @@ def from_both_ends(shares: Float[np.ndarray, " concept"]) -> Float[np.ndarray, "
 
 def probe(design: Design, views: Views, settings: Settings) -> Score:
     """Fit on one form of the fold's part, and classify other forms of the other parts."""
-    votes = np.zeros((len(design.concepts) * PARTS,) * 2)
+    blocks = len(design.concepts) * PARTS
+    votes = np.zeros((blocks, blocks))
     for fold, features in views.items():
         fitted, scored = fold.fitted(design), np.flatnonzero(fold.scored(design))
         sources = np.unique(design.form[fitted])
@@ -158,8 +159,9 @@ def probe(design: Design, views: Views, settings: Settings) -> Score:
             trained = [np.flatnonzero(fitted & (design.form == source)) for source in sources]
             # Within a part, a concept is one block.
             named = Ridges(features, trained, scored, settings.alpha).predict(design.concept)
-            fit, row = np.nonzero(sources[:, None] != design.form[scored])
-            np.add.at(votes, (design.block[scored[row]], named[fit, row] * PARTS + fold.part), 1)
+            cells = design.block[scored] * blocks + named * PARTS + fold.part
+            crossing = cells[sources[:, None] != design.form[scored]]
+            votes += np.bincount(crossing, minlength=votes.size).reshape(votes.shape)
     if not votes.any():
         raise InputError("no instance can be scored in another form than the fit's")
     # Every concept weighs the same, or always naming the largest would beat chance.

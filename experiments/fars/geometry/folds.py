@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float
 
 import stats
 from experiments.fars.design import PARTS, Activations, Design, RowCodes, RowMask
-from experiments.workers import each
+from experiments.fars.geometry.features import Features
 from stats.checks import Matrix, group_means
 from stats.errors import InputError
 
@@ -61,15 +61,17 @@ Views = Mapping[Fold, Matrix]
 """Every row's features under each fold's fit."""
 
 
-def concept_coordinates(x: Matrix, design: Design, fitted: RowMask, k: int) -> Matrix:
-    """Every row in the concept subspace of the `fitted` rows, which may have a rank below `k`."""
-    if not fitted.any():
+def coordinates(
+    x: Matrix, labels: RowCodes, k: int, fitted: RowMask | slice = slice(None)
+) -> Matrix:
+    """Every row in the labels' subspace of the `fitted` rows, which may have a rank below `k`."""
+    if not len(labels[fitted]):
         raise InputError("a part of the instances has only one form")
-    return stats.centroid_pca(x[fitted], design.concept[fitted]).project(x)[:, :k]
+    return stats.centroid_pca(x[fitted], labels[fitted]).project(x)[:, :k]
 
 
 def centroid_mean(x: Matrix, design: Design, fitted: RowMask) -> Float[np.ndarray, " width"]:
-    """The origin of `concept_coordinates`."""
+    """The origin of `coordinates`."""
     concept = np.unique(design.concept[fitted], return_inverse=True)[1]
     return group_means(x[fitted], concept).mean(axis=0)
 
@@ -120,21 +122,21 @@ def _scores_by_rank(
     )
     in_full = queries @ centroids.swapaxes(1, 2) / np.maximum(lengths, 1e-300)
     rows, means = _principal_coordinates(queries, centroids)
-    by_rank = (rows[..., None] * means[:, :, None]).cumsum(axis=1)
+    is_within = np.tri(rows.shape[1])[:, None]  # a product is quicker than a running sum
+    by_rank = (is_within * rows.swapaxes(1, 2)[:, None]) @ means[:, None]
     by_rank /= np.sqrt(np.maximum((rows**2).cumsum(axis=1), 1e-150))[..., None]
     by_rank /= np.sqrt(np.maximum((means**2).cumsum(axis=1), 1e-150))[:, :, None]
     return _separation(in_full, same_concept), _separation(by_rank, same_concept)
 
 
-def choose(activations: Activations, design: Design, fitted: RowMask) -> Choice:
-    """Choose by how well each form of the `fitted` rows finds the centroids of the other forms.
+def choose(activations: Activations, concept: RowCodes, form: RowCodes) -> Choice:
+    """Choose by how well each form of these rows finds the centroids of the other forms.
 
     With no two forms to compare, the middle layer and every rank are taken unseen.
     """
-    concept = np.unique(design.concept[fitted], return_inverse=True)[1]
+    concept = np.unique(concept, return_inverse=True)[1]
     if not concept.any():
         raise InputError("a part of the instances has fewer than two concepts in some forms")
-    form = design.form[fitted]
     depth = activations.shape[1]
     subspace_scores = np.zeros((depth, concept.max()))
     full_scores = np.zeros(depth)
@@ -149,7 +151,7 @@ def choose(activations: Activations, design: Design, fitted: RowMask) -> Choice:
     step = max(1, _COSINES_AT_ONCE // (len(concept) * (concept.max() + 1) ** 2))
     for first in range(0, depth, step):
         layers = slice(first, first + step)
-        x = activations[fitted, layers].swapaxes(0, 1).astype(np.float64, order="C")
+        x = np.ascontiguousarray(activations[:, layers].swapaxes(0, 1), np.float64)
         for asked, others, codes, same_concept in comparisons:
             centroids = group_means(x[:, others], codes)
             in_full, by_rank = _scores_by_rank(x[:, asked], centroids, same_concept)
@@ -161,6 +163,11 @@ def choose(activations: Activations, design: Design, fitted: RowMask) -> Choice:
 
 
 def choose_in_folds(activations: Activations, design: Design, *, hide_form: bool) -> Choices:
-    every = list(folds(design, hide_form=hide_form))
-    found = each(choose, ((activations, design, fold.fitted(design)) for fold in every))
-    return dict(zip(every, found, strict=True))
+    parts, choices = [design.part == part for part in range(PARTS)], {}
+    # A part has a third of the rows, so a third of the coordinates hold them.
+    narrow = [Features.of(activations[rows]).rotated for rows in parts]
+    for fold in folds(design, hide_form=hide_form):
+        fitted = fold.fitted(design)
+        x = narrow[fold.part][fitted[parts[fold.part]]]
+        choices[fold] = choose(x, design.concept[fitted], design.form[fitted])
+    return choices

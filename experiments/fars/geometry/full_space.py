@@ -1,14 +1,14 @@
 """The geometry of the full space: RSA against four model RDMs, neuron entropy, and CKA."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from itertools import combinations, product
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
 from scipy.spatial.distance import squareform
-from scipy.stats import entropy
+from scipy.special import entr
 
 import stats
 from experiments.fars.design import PARTS, Activations, Design, RowMask
@@ -38,12 +38,13 @@ def surface_features(prompts: Sequence[Sequence[int]]) -> pd.DataFrame:
     """The `SURFACE_COLUMNS` of each tokenized prompt, from which the bias RDM is made."""
     rows = []
     for ids in prompts:
-        counts = list(Counter(ids).values())
-        rows.append((sum(counts), entropy(counts), len(counts) / sum(counts)))
+        shares = np.array(list(Counter(ids).values())) / len(ids)
+        rows.append((len(ids), entr(shares).sum(), len(shares) / len(ids)))
     return pd.DataFrame(rows, columns=SURFACE_COLUMNS)
 
 
-def _model_rdms(design: Design, surface: Matrix | None, findings: Findings) -> dict[str, Matrix]:
+def model_rdms(design: Design, surface: Matrix | None, findings: Findings) -> dict[str, Matrix]:
+    """`findings` are told of those that the design cannot have."""
     models = {"concept": stats.label_rdm(design.concept), "form": stats.label_rdm(design.form)}
     if surface is None:
         findings.skip("the bias RDM", "it needs the model's tokens")
@@ -61,13 +62,9 @@ def _model_rdms(design: Design, surface: Matrix | None, findings: Findings) -> d
     return models
 
 
-def model_rsa(
-    activations: Activations, design: Design, surface: Matrix | None, settings: Settings
-) -> Findings:
+def model_rsa(activations: Activations, models: dict[str, Matrix], settings: Settings) -> Findings:
     """The paper's RSA: rows permuted freely, with BH over all layers and model RDMs."""
-    findings = Findings()
     rows, depth, _ = activations.shape
-    models = _model_rdms(design, surface, findings)
     if "concept" not in models:
         raise InputError("no two stimuli share a concept")
     results: dict[str, list[RSAResult]] = {name: [] for name in models}
@@ -96,8 +93,7 @@ def model_rsa(
         tables.append(pd.DataFrame(columns))
     table = pd.concat(tables, ignore_index=True)
     table.insert(4, "q", stats.fdr(table["p"]))
-    findings.tables["rsa"] = table
-    return findings
+    return Findings({"rsa": table})
 
 
 def agnostic_neurons(activations: Activations, design: Design, features: str) -> Findings:
@@ -148,16 +144,16 @@ def middle_peak(activations: Activations, design: Design) -> Findings:
     return Findings(evidence={name: Measure(lead, null=0.0) for name, lead in leads.items()})
 
 
-def _form_pairs(design: Design) -> Iterator[tuple[str, str, str]]:
+def _form_pairs(design: Design) -> list[tuple[str, str, str]]:
+    """Each with its dimension first."""
     every = {"all": list(combinations(design.forms, 2))}
-    for dimension, pairs in (_FORM_PAIRS if design.has_triforms_forms else every).items():
-        for source, target in pairs:
-            yield dimension, source, target
+    by_dimension = _FORM_PAIRS if design.has_triforms_forms else every
+    return [(dimension, *pair) for dimension, pairs in by_dimension.items() for pair in pairs]
 
 
-def form_cka(activations: Activations, design: Design, *, controlled: bool) -> Findings:
+def form_cka(activations: Activations, design: Design, settings: Settings) -> Findings:
     """CKA between two forms of the same instances: the paper's estimator, and the debiased one."""
-    estimators = {"biased": False, "debiased": True} if controlled else {"biased": False}
+    estimators = {"biased": False} | ({"debiased": True} if settings.controlled else {})
     paired = {pair: design.paired_rows(*pair[1:]) for pair in _form_pairs(design)}
     paired = {pair: rows for pair, rows in paired.items() if len(rows[0]) >= _FEWEST_FOR_CKA}
     if not paired:
@@ -202,7 +198,7 @@ def cross_instance_cka(
     It is averaged over all layers, and over all pairs of forms or those of one `dimension`, so that
     nothing is chosen afterwards.
     """
-    cells = []
+    cells = defaultdict(list)  # by their concepts, since those of one size are scored together
     pairs = [forms for name, *forms in _form_pairs(design) if dimension in (None, name)]
     for forms, part in product(pairs, range(PARTS)):
         sides = [
@@ -211,17 +207,19 @@ def cross_instance_cka(
         ]
         shared = np.intersect1d(*(design.concept[rows] for rows in sides))
         if len(shared) > _FEWEST_FOR_CKA:  # the jackknife leaves one out
-            cells.append((shared, [_centroid_grams(activations, design, r, shared) for r in sides]))
+            grams = [_centroid_grams(activations, design, rows, shared) for rows in sides]
+            cells[tuple(shared)].append(grams)
     if not cells:
         raise InputError(f"no two forms share {_FEWEST_FOR_CKA + 1} concepts")
+    stacks = {concepts: np.concatenate(grams, axis=1) for concepts, grams in cells.items()}
 
     def alignment(kept: np.ndarray) -> float:
         scores = []
-        for concepts, grams in cells:
-            keep = kept[concepts]
-            first, second = (gram[:, keep][..., keep] for gram in grams)
+        for concepts, grams in stacks.items():
+            keep = kept[list(concepts)]
+            first, second = grams[..., keep, :][..., keep]
             scores.append(gram_alignment(first, second, debiased=True))
-        return float(np.mean(scores))
+        return float(np.concatenate(scores).mean())
 
     return Measure(jackknife_values(alignment, np.arange(len(design.concepts))), null=0.0)
 

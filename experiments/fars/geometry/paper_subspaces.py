@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Float
-from sklearn.manifold import TSNE
+from jaxtyping import Float
 
 import stats
 from experiments.fars.design import Design, RowCodes
 from experiments.fars.geometry.features import Features
+from experiments.fars.geometry.folds import coordinates
 from experiments.fars.settings import Settings
 from experiments.method.checks import single
 from experiments.method.findings import Findings
@@ -17,13 +17,8 @@ from experiments.run_folder.files import where
 from experiments.workers import each
 from stats.checks import Matrix, encode_classes
 from stats.errors import InputError
-from stats.geometry.correlation import LabelModel, Rho, unit_ranks
+from stats.geometry.correlation import SortedRDM
 from stats.geometry.probes import cross_form_accuracies
-
-
-def fars_coordinates(x: Matrix, concept: RowCodes, k: int) -> Matrix:
-    """Every row in the top `k` principal directions of the concept centroids."""
-    return stats.centroid_pca(x, concept).project(x)[:, :k]
 
 
 def with_shuffles(design: Design, settings: Settings) -> list[RowCodes]:
@@ -33,17 +28,9 @@ def with_shuffles(design: Design, settings: Settings) -> list[RowCodes]:
     return [design.concept, *(design.shuffled_concepts(rng) for _ in range(refits))]
 
 
-def _upper(rows: int) -> Bool[np.ndarray, "row row"]:
-    return np.arange(rows)[:, None] < np.arange(rows)
-
-
-def _ranked_distances(x: Matrix) -> Float[np.ndarray, " pair"]:
-    return unit_ranks(stats.rdm(x)[_upper(len(x))], "An RDM")
-
-
-def label_rho(x: Matrix, labels: RowCodes) -> Rho:
-    """Spearman's rho between the rows' cosine distances and the labels' RDM, with no test."""
-    return LabelModel(labels, _upper(len(x))).rho(_ranked_distances(x))
+def sorted_rdm(x: Matrix) -> SortedRDM:
+    """Of the cosine distances between every two rows."""
+    return SortedRDM(stats.rdm(x), np.tri(len(x), k=-1, dtype=bool))
 
 
 def probe_accuracy(
@@ -51,28 +38,26 @@ def probe_accuracy(
 ) -> Float[np.ndarray, " labelling"]:
     """Cross-form probe accuracy, averaged over every source and other target form."""
     forms = np.unique(form, return_inverse=True)[1]
-    if not forms.any():
-        raise InputError("A cross-form probe needs at least two forms and two labels.")
     return np.nanmean(cross_form_accuracies(x, labellings, forms, settings.alpha), axis=(1, 2))
 
 
 def _layer_rows(
-    neurons: Matrix, x: Matrix, form: RowCodes, labellings: Sequence[RowCodes], settings: Settings
+    features: Features, layer: int, form: RowCodes, labellings: list[RowCodes], settings: Settings
 ) -> list[dict]:
     """Each space's scores at one layer, under the true labels (draw 0) and each shuffle."""
-    x, pairs, rows = x.astype(np.float64), _upper(len(x)), []
-    in_full, probed = _ranked_distances(x), probe_accuracy(neurons, labellings, form, settings)
+    (neurons, x), rows = features.at(layer), []
+    in_full, probed = sorted_rdm(x), probe_accuracy(neurons, labellings, form, settings)
     for draw, concept in enumerate(labellings):
-        models = {"concept_rsa": LabelModel(concept, pairs)}
-        subspaces = {"fars": fars_coordinates(x, concept, settings.k)}
+        models = {"concept_rsa": concept}
+        subspaces = {"fars": coordinates(x, concept, settings.k)}
         if not draw:
-            models["form_rsa"] = LabelModel(form, pairs)
-            subspaces = {"form": stats.centroid_pca(x, form).project(x)} | subspaces
+            models["form_rsa"] = form
+            subspaces = {"form": coordinates(x, form, len(x))} | subspaces
         spaces = {"full": (in_full, probed[draw])}
         for space, z in subspaces.items():
-            spaces[space] = _ranked_distances(z), probe_accuracy(z, [concept], form, settings)[0]
-        for space, (ranks, accuracy) in spaces.items():
-            scores = {metric: model.rho(ranks) for metric, model in models.items()}
+            spaces[space] = sorted_rdm(z), probe_accuracy(z, [concept], form, settings)[0]
+        for space, (rdm, accuracy) in spaces.items():
+            scores = {metric: rdm.rho(labels) for metric, labels in models.items()}
             rows += [
                 {"space": space, "metric": metric, "draw": draw, "value": value, "ceiling": ceiling}
                 for metric, (value, ceiling) in (scores | {"probe": (accuracy, np.nan)}).items()
@@ -85,7 +70,8 @@ def paper_subspaces(features: Features, design: Design, settings: Settings) -> F
     if len(design.forms) < 2:
         raise InputError("they need two forms")
     labellings = [encode_classes(drawn, len(drawn)) for drawn in with_shuffles(design, settings)]
-    layers = each(_layer_rows, ((*x, design.form, labellings, settings) for x in features.layers()))
+    jobs = [(features, at, design.form, labellings, settings) for at in range(features.depth)]
+    layers = each(_layer_rows, jobs)
     scores = pd.DataFrame({"layer": at, **row} for at, rows in enumerate(layers) for row in rows)
     keys = ["layer", "space", "metric"]
     refitted = scores[scores["draw"] > 0]
@@ -124,9 +110,8 @@ def best_layer(subspace: pd.DataFrame) -> int:
 def rank_sweep(x: Matrix, design: Design, settings: Settings) -> Findings:
     """Table 9, at one layer."""
     fit = stats.centroid_pca(x, design.concept)
-    coordinates = fit.project(x)
-    ranks = range(1, len(fit.basis) + 1)
-    rhos = [label_rho(coordinates[:, :k], design.concept).rho for k in ranks]
+    z, ranks = fit.project(x), range(1, len(fit.basis) + 1)
+    rhos = [sorted_rdm(z[:, :k]).rho(design.concept).rho for k in ranks]
     table = pd.DataFrame(
         {"k": ranks, "protocol": "paper", "value": rhos, "explained": fit.explained.cumsum()}
     )
@@ -134,23 +119,20 @@ def rank_sweep(x: Matrix, design: Design, settings: Settings) -> Findings:
 
 
 def _tsne(x: Matrix, seed: int) -> Float[np.ndarray, "row 2"]:
+    from sklearn.manifold import TSNE  # slow to import, and only an analysis needs it
+
     return TSNE(metric="cosine", perplexity=min(30, len(x) / 4), random_state=seed).fit_transform(x)
 
 
-def tsne_views(x: Matrix, design: Design, settings: Settings) -> Findings:
-    """Figure 5, at one layer, and the same picture for a subspace fitted to shuffled labels."""
-    views = {
-        "full": (x, design.concept),
-        "fars": (fars_coordinates(x, design.concept, settings.k), design.concept),
-    }
-    if settings.controlled:
-        shuffled = design.shuffled_concepts(np.random.default_rng(settings.seed))
-        views["fars_shuffled"] = fars_coordinates(x, shuffled, settings.k), shuffled
-    if min(features.shape[1] for features, _ in views.values()) < 2:
+def tsne_view(x: Matrix, design: Design, settings: Settings, space: str) -> Findings:
+    """Figure 5, at one layer: in the `full` space, in `fars`, or in `fars_shuffled`, which is
+    fitted to shuffled labels."""
+    concept = design.concept
+    if space == "fars_shuffled":
+        concept = design.shuffled_concepts(np.random.default_rng(settings.seed))
+    z = coordinates(x, concept, settings.k)
+    if z.shape[1] < 2:
         raise InputError("the subspace has only one dimension")
-    maps = each(_tsne, ((features, settings.seed) for features, _ in views.values()))
-    forms, tables = np.take(design.forms, design.form), []
-    for (space, (_, concept)), points in zip(views.items(), maps, strict=True):
-        labels = {"concept": np.take(design.concepts, concept), "form": forms}
-        tables.append(pd.DataFrame(points, columns=["x", "y"]).assign(space=space, **labels))
-    return Findings({"tsne": pd.concat(tables, ignore_index=True)})
+    table = pd.DataFrame(_tsne(x if space == "full" else z, settings.seed), columns=["x", "y"])
+    concepts, forms = np.take(design.concepts, concept), np.take(design.forms, design.form)
+    return Findings({"tsne": table.assign(space=space, concept=concepts, form=forms)})

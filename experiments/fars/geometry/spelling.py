@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
-from itertools import compress, product
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,6 @@ from experiments.fars.geometry.folds import centred_within_forms, choose_in_fold
 from experiments.fars.geometry.full_space import cross_instance_cka
 from experiments.fars.settings import Settings
 from experiments.method.checks import ALPHA, Check, run_check
-from experiments.workers import each
 from llm_bridge.stimuli.spelling import SPELLINGS
 from llm_bridge.stimuli.stimulus import Stimulus
 from stats.errors import InputError
@@ -72,7 +71,7 @@ def _baseline_rows(baseline: str, design: Design) -> list[dict[str, Any]]:
 @lru_cache(maxsize=4)
 def _scores(stimuli: Sequence[Stimulus]) -> pd.DataFrame:
     design = _quick_part(Design.of(stimuli))
-    rows = [row for found in each(_baseline_rows, product(SPELLINGS, [design])) for row in found]
+    rows = [row for baseline in SPELLINGS for row in _baseline_rows(baseline, design)]
     table = pd.DataFrame(rows).reindex(columns=COLUMNS)
     passes = (table["p"] <= ALPHA) & (table["low"] > table["null"])
     # Among a dozen tests, a slight lead counts only if it survives Bonferroni's correction.
@@ -82,14 +81,10 @@ def _scores(stimuli: Sequence[Stimulus]) -> pd.DataFrame:
     return table.assign(beats_chance=passes & is_clear)
 
 
-def no_scores() -> pd.DataFrame:
-    return pd.DataFrame(columns=COLUMNS)
-
-
 def spelling_scores(design: Design) -> pd.DataFrame:
     """A row for each baseline and metric, on the concepts that the held-out analyses use."""
     if design.why_no_controls:
-        return no_scores()
+        return pd.DataFrame(columns=COLUMNS)
     return _scores(tuple(design.core[0].stimuli)).copy()
 
 

@@ -11,20 +11,13 @@ import pandas as pd
 import stats
 from experiments.fars.design import Activations, Design, RowMask
 from experiments.fars.geometry.features import Features
-from experiments.fars.geometry.fold_scores import Score, score_views
-from experiments.fars.geometry.folds import (
-    Choices,
-    Views,
-    centroid_mean,
-    concept_coordinates,
-    folds,
-)
-from experiments.fars.geometry.paper_subspaces import label_rho, probe_accuracy
+from experiments.fars.geometry.fold_scores import score_views
+from experiments.fars.geometry.folds import Choices, Views, centroid_mean, coordinates, folds
+from experiments.fars.geometry.paper_subspaces import probe_accuracy, sorted_rdm
 from experiments.fars.settings import Settings
 from experiments.method.checks import Measure, single
 from experiments.method.findings import Findings
 from experiments.run_folder.files import where
-from experiments.workers import each
 from stats.checks import Matrix, encode_classes
 from stats.errors import InputError
 
@@ -64,8 +57,8 @@ def paper_leave_out(x: np.ndarray, design: Design, settings: Settings) -> Findin
     """Table 11, at the layer that was best for all the concepts."""
     rows = []
     for split in _splits(design, settings):
-        features = concept_coordinates(x, design, ~split.is_left, settings.k)[split.is_left]
-        rho = label_rho(features, split.left.concept)
+        features = coordinates(x, design.concept, settings.k, ~split.is_left)[split.is_left]
+        rho = sorted_rdm(features).rho(split.left.concept)
         concept = encode_classes(split.left.concept, len(features))
         (accuracy,) = probe_accuracy(features, [concept], split.left.form, settings)
         labels = split.labels("paper", "fars")
@@ -89,7 +82,7 @@ def _views(
     """
 
     @cache  # folds that hide one form often choose one layer too
-    def coordinates(layer: int, hidden_form: int) -> dict[str, Matrix]:
+    def in_spaces(layer: int, hidden_form: int) -> dict[str, Matrix]:
         x, drawn = activations[:, layer], random[layer]
         fitted = ~is_left & (design.form != hidden_form)
         fars = stats.centroid_pca(x[fitted], design.concept[fitted]).project(x[is_left])
@@ -97,24 +90,8 @@ def _views(
         rank = min(fars.shape[1], drawn.shape[1])
         return {"fars": fars[:, :rank], "random": centred[:, :rank]}
 
-    found = {fold: coordinates(at.layer, fold.hidden_form) for fold, at in choices.items()}
+    found = {fold: in_spaces(at.layer, fold.hidden_form) for fold, at in choices.items()}
     return {space: {fold: found[fold][space] for fold in found} for space in _SPACES}
-
-
-def _split_scores(
-    activations: Activations,
-    design: Design,
-    split: _Split,
-    choices: Choices,
-    random: Mapping[int, Matrix],
-    settings: Settings,
-) -> dict[str, dict[str, Score]]:
-    """By space and metric."""
-    scored = {fold: choices[fold] for fold in folds(split.left, hide_form=True)}
-    return {
-        space: score_views(split.left, views, replace(settings, permutations=0))
-        for space, views in _views(activations, design, split.is_left, scored, random).items()
-    }
 
 
 def controlled_leave_out(
@@ -128,14 +105,12 @@ def controlled_leave_out(
         layer: np.split(features.neurons[:, layer] @ bases.T, len(splits), axis=1)
         for layer in {choice.layer for choice in choices.values()}
     }
-    randoms = [{layer: parts[at] for layer, parts in drawn.items()} for at in range(len(splits))]
-    jobs = [
-        (features.rotated, design, split, choices, random, settings)
-        for split, random in zip(splits, randoms, strict=True)
-    ]
-    rows, by_concept = [], []
-    for split, spaces in zip(splits, each(_split_scores, jobs), strict=True):
-        for space, scores in spaces.items():
+    rows, by_concept, unpermuted = [], [], replace(settings, permutations=0)
+    for at, split in enumerate(splits):
+        scored = {fold: choices[fold] for fold in folds(split.left, hide_form=True)}
+        random = {layer: parts[at] for layer, parts in drawn.items()}
+        for space, views in _views(features.rotated, design, split.is_left, scored, random).items():
+            scores = score_views(split.left, views, unpermuted)
             for metric, score in scores.items():
                 found = {"metric": metric, "value": score.values.mean(), "ceiling": score.ceiling}
                 rows.append(split.labels("held_out", space) | found)

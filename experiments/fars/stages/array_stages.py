@@ -1,9 +1,8 @@
 """The stages that work from a run folder's saved activations, and need no model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
-import pandas as pd
 from jaxtyping import Float
 
 import stats
@@ -15,7 +14,7 @@ from experiments.fars.geometry.full_space import SURFACE_COLUMNS
 from experiments.fars.geometry.spelling import spelling_scores
 from experiments.fars.settings import Settings
 from experiments.fars.stages.constant_layers import constant_layers, with_layer_numbers
-from experiments.method.checks import Evidence, evidence_table
+from experiments.method.checks import evidence_table
 from experiments.method.findings import Findings
 from experiments.run_folder.edited_table import MEND
 from experiments.run_folder.folder import RunFolder, Stage, unique_slug
@@ -61,10 +60,6 @@ def extracted_design(run: RunFolder) -> Design:
     return found
 
 
-def evidence_tables(name: str, evidence: Evidence) -> dict[str, pd.DataFrame]:
-    return {name: evidence_table(evidence)} if evidence else {}
-
-
 def _varying(layers: Sequence[int], constant: dict[int, str]) -> list[int]:
     kept = [layer for layer in layers if layer not in constant]
     if not kept:
@@ -96,8 +91,8 @@ def _bases(
     return basis, mean
 
 
-def ensure_bases(run: RunFolder, settings: Settings) -> None:
-    x, labels = activations(run), design(run)
+def ensure_bases(run: RunFolder, x: Activations, settings: Settings) -> None:
+    labels = design(run)
     constant = constant_layers(x, labels)
     layers = [layer for layer in range(x.shape[1]) if layer not in constant]
 
@@ -131,13 +126,15 @@ def ensure_spelling(run: RunFolder, settings: Settings) -> None:
         study(run).ensure(stage, lambda: Findings({"spelling": spelling_scores(design(run))}))
 
 
-def ensure_analysis(run: RunFolder, settings: Settings) -> None:
+def ensure_analysis(
+    run: RunFolder, settings: Settings, held: Mapping[str, Activations] = {}
+) -> None:
+    """`held` has those of the run's activations that are already in memory."""
     ensure_spelling(run, settings)
     labels = design(run)
     held_out = settings.controlled and not labels.why_no_controls
     models = ["trained", "untrained"] if held_out and "untrained" in run.finished else ["trained"]
-    steps = analysis.PAPER_STEPS + (2 * (len(models) + 1) if held_out else 0)
-    features = {name: activations(run, name) for name in models}
+    features = {name: held[name] if name in held else activations(run, name) for name in models}
     # A model and its control are compared on the same layers.
     constant = constant_layers(features["trained"], labels)
     if "untrained" in features:
@@ -152,7 +149,7 @@ def ensure_analysis(run: RunFolder, settings: Settings) -> None:
         surface = table[SURFACE_COLUMNS].to_numpy(float) if "tokens" in table else None
         for layer in sorted(constant):
             findings.skip(f"layer {layer}", f"it is {constant[layer]}")
-        with progress("Analyses", steps) as advance:
+        with progress("Analyses", analysis.STEPS * (2 if held_out else 1)) as advance:
             ready = {name: Features.of(x) for name, x in features.items()}
             findings.add(
                 analysis.paper_analysis(ready["trained"], labels, surface, settings, advance)
@@ -162,7 +159,7 @@ def ensure_analysis(run: RunFolder, settings: Settings) -> None:
         tables = {
             name: with_layer_numbers(found, layers) for name, found in findings.tables.items()
         }
-        return Findings(tables | evidence_tables("analysis_evidence", findings.evidence))
+        return Findings(tables | {"analysis_evidence": evidence_table(findings.evidence)})
 
     names = ("protocol", "k", "alpha", "permutations", "refits", "resamples", "left_out", "splits")
     stage = Stage(

@@ -8,13 +8,13 @@ import pandas as pd
 
 from experiments.fars.causal.answer_summary import summarise_answers
 from experiments.fars.causal.summary import summarise_effects
-from experiments.fars.geometry.spelling import no_scores
+from experiments.fars.geometry.spelling import COLUMNS
 from experiments.fars.published import has_papers_design
 from experiments.fars.report.sections import PRESENTATION
 from experiments.fars.settings import Settings
-from experiments.fars.stages.array_stages import evidence_tables, model_name, study
+from experiments.fars.stages.array_stages import model_name, study
 from experiments.fars.verdicts import judge_claims
-from experiments.method.checks import read_evidence
+from experiments.method.checks import evidence_table, read_evidence
 from experiments.method.findings import Findings
 from experiments.report.wording import layer_list
 from experiments.run_folder.folder import RunFolder
@@ -28,8 +28,7 @@ _PARTS = {
 
 
 def saved_spelling(run: RunFolder) -> pd.DataFrame:
-    scores = run.joined(["spelling"])
-    return scores if len(scores) else no_scores()
+    return run.joined(["spelling"]).reindex(columns=COLUMNS)
 
 
 def _whole_tables(run: RunFolder) -> dict[str, pd.DataFrame]:
@@ -69,9 +68,9 @@ def derive_tables(run: RunFolder, settings: Settings) -> Findings:
         layers=layer_list(finished["plan"]["settings"]["layers"]) if "plan" in finished else "",
     )
     findings.add(verdicts)
-    return Findings(
-        findings.tables | tables | evidence_tables("intervention_evidence", findings.evidence)
-    )
+    if findings.evidence:
+        tables["intervention_evidence"] = evidence_table(findings.evidence)
+    return Findings(findings.tables | tables)
 
 
 def ensure_report(run: RunFolder, settings: Settings) -> Path:

@@ -1,18 +1,18 @@
 """The stages that fill a language model's run folder."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
 
 import numpy as np
 import pandas as pd
 
-from experiments.console import note, progress
+from experiments.console import note
 from experiments.fars.causal.ablate import ablate_form
 from experiments.fars.causal.answers import Questions
 from experiments.fars.causal.donors import Rows, find_donors
-from experiments.fars.causal.effects import Extraction, Measured
+from experiments.fars.causal.effects import Extraction, in_pieces
 from experiments.fars.causal.patch import SHARED_ENDING, patch_pair, replace_whole
 from experiments.fars.causal.unembedding import unembedding_overlap
 from experiments.fars.design import Activations, Design
@@ -58,11 +58,9 @@ def choose_pairs(design: Design, options: Options) -> Sequence[str]:
     return [f"{design.forms[0]}-{form}" for form in design.forms[1 : 1 + len(PAPER_PAIRS)]]
 
 
-def _pieces(prompts: Ragged) -> dict[int, Rows]:
-    """They are the same in every run, so that a resumed one gives the same values."""
-    order = np.argsort([-len(ids) for ids in prompts], kind="stable")
-    starts = range(0, len(order), _TEXTS_A_PIECE)
-    return {start: order[start : start + _TEXTS_A_PIECE] for start in starts}
+def _longest_first(prompts: Ragged) -> Rows:
+    """The order is the same in every run, so that a resumed one gives the same values."""
+    return np.argsort([-len(ids) for ids in prompts], kind="stable")
 
 
 def _extract(model: HookedModel, prompts: Ragged, keep: Keep = keep_nothing) -> Activations:
@@ -70,23 +68,9 @@ def _extract(model: HookedModel, prompts: Ragged, keep: Keep = keep_nothing) -> 
         return {"x": read_last_tokens(model, [prompts[row] for row in rows])}
 
     model.may_batch(Inputs.at_last_tokens(prompts))  # one check, and not one for each piece
-    activations = np.empty(0, dtype=np.float32)
-    with progress("Extracting", len(prompts)) as advance:
-        for start, rows in _pieces(prompts).items():
-            piece = keep(start, partial(piece_of, rows))["x"]
-            if start == 0:
-                activations = np.empty((len(prompts), *piece.shape[1:]), dtype=np.float32)
-            activations[rows] = piece
-            advance(len(rows))
-    return activations
-
-
-def _part(run: RunFolder, stage: str, compute: Callable[[Keep], Measured]) -> Findings:
-    table, path = compute(run.pieces(stage))
-    for rejected, reason in path.rejected.items():
-        note(f"  Not on the {rejected} path: {reason}")
-    details = {"path": path.name, "check_error": path.error, "rejected": path.rejected}
-    return Findings({f"parts/{stage}": table}, details=details)
+    order = _longest_first(prompts)
+    pieces = in_pieces(order, piece_of, keep, _TEXTS_A_PIECE, "Extracting")
+    return np.concatenate([piece["x"] for piece in pieces])[np.argsort(order)]
 
 
 class ModelStages:
@@ -119,10 +103,10 @@ class ModelStages:
         if self._has_control and "untrained" not in run.finished:
             self.source.expect_control()
 
-    def expect_patching(self, forms: Sequence[str]) -> None:
-        """The keys and values of the texts that `intervene` runs are then kept when they are
-        extracted, so that no later stage runs their prefixes."""
-        edited = {*forms, *(form for pair in self.pairs for form in self.design.split_pair(pair))}
+    def expect_patching(self) -> None:
+        """The keys and values of the pairs' texts are then kept when they are extracted, so that no
+        later stage runs their prefixes. A form that is only ablated is not worth that memory."""
+        edited = {form for pair in self.pairs for form in self.design.split_pair(pair)}
         self._to_recall = [
             ids
             for stimulus, ids in zip(self.design.stimuli, self._prompts, strict=True)
@@ -139,9 +123,9 @@ class ModelStages:
     def _keep_reused_texts(self) -> None:
         """Texts whose activations were on disk run once more, in the same batches. That spares
         every stage their prefixes, and a resumed run rounds as an unbroken one does."""
-        model = self._recalling_model()
-        for rows in _pieces(self._prompts).values():
-            prompts = [self._prompts[row] for row in rows]
+        model, order = self._recalling_model(), _longest_first(self._prompts)
+        for start in range(0, len(order), _TEXTS_A_PIECE):
+            prompts = [self._prompts[row] for row in order[start : start + _TEXTS_A_PIECE]]
             if model.recall.awaits(prompts):
                 read_last_tokens(model, prompts)
 
@@ -153,9 +137,8 @@ class ModelStages:
             table = pd.DataFrame(map(vars, stimuli)).join(surface_features(prompts))
             adds_bos = all(ids[0] == source.tokenizer.bos_token_id for ids in prompts)
             details = {"shape": list(activations.shape), "adds_bos": adds_bos} | source.whereabouts
-            return Findings(
-                {"stimuli": table}, arrays={"activations": activations}, details=details
-            )
+            arrays = {"activations": activations}
+            return Findings({"stimuli": table}, arrays=arrays, details=details)
 
         source.adopt_dtype(run, "extract")
         settings = {"model": source.name, "dtype": source.dtype, **asdict(self.options.form)}
@@ -174,9 +157,11 @@ class ModelStages:
             arrays=array_stages.ARRAYS["trained"],
         )
         Study(run, {"model": source.name}).ensure(stage, measure)
-        array_stages.ensure_bases(run, self.settings)
+        array_stages.ensure_bases(run, array_stages.activations(run), self.settings)
 
     def extract_untrained(self, run: RunFolder) -> None:
+        """It is the last stage that needs a model, so none is held after it."""
+
         def measure() -> Findings:
             activations = _extract(self.source.untrained(), self._prompts, run.pieces("untrained"))
             return Findings(arrays={"activations": activations})
@@ -185,6 +170,7 @@ class ModelStages:
             title, file = "extraction from an untrained model", array_stages.ARRAYS["untrained"]
             stage = self._stage(name="untrained", title=title, needs=["extract"], arrays=file)
             Study(run).ensure(stage, measure)
+        self.source.release()
 
     def intervene(self, run: RunFolder, forms: Sequence[str]) -> None:
         """Patch each pair and ablate in each of `forms`. Every one is a stage of its own."""
@@ -204,12 +190,11 @@ class ModelStages:
             name="plan", title="choice of layers", settings=shared, needs=["extract"]
         )
         Study(run).ensure(plan)
-        jobs: list[tuple[str, Callable[[Activations, str, Keep], Measured], str]]
-        jobs = [("patch", self._patch, pair) for pair in self.pairs]
+        jobs = [("patch", pair) for pair in self.pairs]
         if self.settings.controlled:
-            jobs += [("ending", self._patch_shared_ending, pair) for pair in self.pairs]
-        jobs += [("ablate", self._ablate, form) for form in forms]
-        if any(stage_name(kind, label) not in run.finished for kind, _, label in jobs):
+            jobs += [("ending", pair) for pair in self.pairs]
+        jobs += [("ablate", form) for form in forms]
+        if any(stage_name(*job) not in run.finished for job in jobs):
             self._keep_reused_texts()
         if self.design.answers and self.settings.controlled:
             settle = partial(ensure_joining, run, self.source, self.options.joining)
@@ -219,15 +204,25 @@ class ModelStages:
             AnswerStages(run, questions, self.layers, self.settings).ensure(self.options.pairs)
         activations = array_stages.activations(run)
         self._ended.clear()
-        for kind, compute, label in dict.fromkeys(jobs):
+        for kind, label in dict.fromkeys(jobs):
             name, title = stage_name(kind, label), _TITLES[kind].format(label)
             stage = self._stage(name=name, title=title, needs=["plan"], tables=[f"parts/{name}"])
-            measure = partial(_part, run, name, partial(compute, activations, label))
-            array_stages.ensure_part(run, stage, measure)
+            array_stages.ensure_part(run, stage, partial(self._part, run, activations, kind, label))
         if self.settings.controlled:
             name, title = "unembedding", "overlap with the unembedding"
             stage = self._stage(name=name, title=title, needs=["plan"], tables=[name])
             array_stages.study(run).ensure(stage, partial(self._overlap, activations))
+
+    def _part(self, run: RunFolder, activations: Activations, kind: str, label: str) -> Findings:
+        extraction, stage = self._extraction(activations), stage_name(kind, label)
+        if kind == "ending":
+            extraction = self._with_shared_ending(activations, label)
+        measure = {"patch": patch_pair, "ending": replace_whole, "ablate": ablate_form}[kind]
+        table, path = measure(extraction, label, self.layers, self.settings, run.pieces(stage))
+        for rejected, reason in path.rejected.items():
+            note(f"  Not on the {rejected} path: {reason}")
+        details = {"path": path.name, "check_error": path.error, "rejected": path.rejected}
+        return Findings({f"parts/{stage}": table}, details=details)
 
     def _overlap(self, activations: Activations) -> Findings:
         try:
@@ -240,13 +235,7 @@ class ModelStages:
         prompts = dict(enumerate(self._prompts))
         return Extraction(self.source.trained(), self.design, prompts, activations)
 
-    def _patch(self, activations: Activations, pair: str, keep: Keep) -> Measured:
-        return patch_pair(self._extraction(activations), pair, self.layers, self.settings, keep)
-
-    def _ablate(self, activations: Activations, form: str, keep: Keep) -> Measured:
-        return ablate_form(self._extraction(activations), form, self.layers, self.settings, keep)
-
-    def _patch_shared_ending(self, activations: Activations, pair: str, keep: Keep) -> Measured:
+    def _with_shared_ending(self, activations: Activations, pair: str) -> Extraction:
         ended = np.full_like(activations, np.nan)
         prompts: dict[int, Sequence[int]] = {}
         for form in self.design.split_pair(pair):
@@ -257,5 +246,4 @@ class ModelStages:
                 self._ended[form] = _extract(self.source.trained(), tokenized)
             ended[rows] = self._ended[form]
             prompts.update(zip(rows.tolist(), tokenized, strict=True))
-        extraction = Extraction(self.source.trained(), self.design, prompts, ended)
-        return replace_whole(extraction, pair, self.layers, self.settings, keep)
+        return Extraction(self.source.trained(), self.design, prompts, ended)

@@ -178,7 +178,8 @@ class UserArrays:
         details = {"shape": list(self.shape)}
         return Findings(tables, arrays={NAME: self._arrays[name]}, details=details)
 
-    def store(self, run: RunFolder, settings: Settings) -> None:
+    def store(self, run: RunFolder, settings: Settings) -> dict[str, Activations]:
+        """Returns them by name, mapped from the folder, so that workers need no copy of them."""
         for name, path in self._paths.items():
             inputs = {"activations": file_hash(path)}
             stage = partial(Stage, title=f"import of {path.name}", arrays=array_stages.ARRAYS[name])
@@ -189,5 +190,8 @@ class UserArrays:
             else:
                 stored = stage(name="untrained", inputs=inputs, needs=["extract"])
             Study(run, {"model": self.name}).ensure(stored, partial(self._findings, name))
-        self._arrays.clear()
-        array_stages.ensure_bases(run, settings)
+            file = run.path / array_stages.ARRAYS[name]  # a header, and then the values
+            start = file.stat().st_size - self._arrays[name].nbytes
+            self._arrays[name] = np.asarray(np.memmap(file, np.float32, "r", start, self.shape))
+        array_stages.ensure_bases(run, self._arrays["trained"], settings)
+        return self._arrays

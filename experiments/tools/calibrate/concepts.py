@@ -75,7 +75,7 @@ def _baselines(stimuli: BuiltIn, seed: int) -> tuple[Design, Evidence]:
     design, settings = stimuli.build(stimuli.instances, seed), replace(SETTINGS, seed=seed)
     models = [_untrained(design, 2 * seed + model) for model in range(2)]
     control = {"untrained": Features.of(models[0])}
-    found = analysis.beside_baselines(control, design, settings, lambda: None)
+    found = analysis.controlled_evidence(control, design, settings)
     return design, found.evidence | _aligned(models, found.tables["choices"], design, settings)
 
 
@@ -101,7 +101,7 @@ def verdicts(stimuli: BuiltIn, name: str, seed: int, beside: str | None = None) 
     settings, world = replace(SETTINGS, seed=seed), World(name, seed, design)
     models = [world.activations, World(beside or name, seed, design, model=1).activations]
     trained = {"trained": Features.of(models[0])}
-    found = analysis.controlled_evidence(trained, design, settings, lambda: None)
+    found = analysis.controlled_evidence(trained, design, settings)
     evidence = baselines | found.evidence | _interventions(world, settings)
     evidence |= _aligned(models, found.tables["choices"], design, settings)
     judged = judge_claims(evidence, name, settings, spelling=spelling_scores(design))

@@ -17,6 +17,7 @@ from experiments import workers
 from experiments.fars.design import Design
 from experiments.fars.geometry import (
     alignment,
+    analysis,
     controlled_subspaces,
     fold_scores,
     form_by_form,
@@ -25,7 +26,7 @@ from experiments.fars.geometry import (
     unseen_concepts,
 )
 from experiments.fars.geometry.features import Features
-from experiments.fars.geometry.folds import Choice, choose, folds
+from experiments.fars.geometry.folds import Choice, choose, choose_in_folds, folds
 from experiments.run_folder.files import where
 from llm_bridge.triform import build_triform
 from stats.inference import shuffles
@@ -226,10 +227,18 @@ def test_a_fold_chooses_the_planted_layer_and_rank_from_its_own_rows():
     fold = next(folds(FULL_DESIGN, hide_form=True))
     fitted = fold.fitted(FULL_DESIGN)
     assert not (fitted & fold.scored(FULL_DESIGN)).any()
-    x[~fitted] = np.nan
-    choice = choose(x, FULL_DESIGN, fitted)
+    x[~fitted] = 100 * World("noise", 1).activations[~fitted]
+    choice = choose_in_folds(x, FULL_DESIGN, hide_form=True)[fold]
     assert (choice.layer, choice.full_layer) == (2, 2)
     assert choice.k >= 4
+
+
+def test_a_fold_chooses_in_its_parts_row_space_as_in_all_the_dimensions():
+    rng, d = np.random.default_rng(0), SMALL
+    x = rng.normal(size=(len(d.concept), 4, 240)) + rng.normal(0, 0.2, (6, 4, 240))[d.concept]
+    for fold, choice in choose_in_folds(x, d, hide_form=True).items():
+        rows = fold.fitted(d)
+        assert choice == choose(x[rows], d.concept[rows], d.form[rows])
 
 
 def test_cross_instance_cka_matches_a_plain_loop():
@@ -268,11 +277,15 @@ def test_the_row_space_and_two_workers_give_the_tables_of_a_plain_run(monkeypatc
 
     def tables(features):
         found = paper_subspaces.paper_subspaces(features, SMALL, SETTINGS).tables
-        return found | controlled_subspaces.nested(features, SMALL, SETTINGS, "trained").tables
+        models = dict.fromkeys(("trained", "untrained"), features)
+        found |= analysis.controlled_evidence(models, SMALL, SETTINGS).tables
+        return found
 
     plain = tables(Features(x, x))
     monkeypatch.setattr(workers, "cores", lambda: 2)
     with workers.workers(bytes_each=0):
+        with workers.starting_workers(os.getpid):
+            pass
         assert os.getpid() not in workers.each(os.getpid, [(), ()])
         features = Features.of(x)
         fast = tables(features)

@@ -175,7 +175,8 @@ def test_each_form_that_the_model_can_do_is_patched_from_the_best_other():
 def test_only_a_form_that_the_model_can_do_gets_a_verdict(model_folders, tmp_path, monkeypatch):
     figures = {}
     monkeypatch.setattr(
-        "experiments.report.page._save_figures", lambda _, named: figures.update(named) or {}
+        "experiments.report.page._save_figures",
+        lambda _, named, *kinds: figures.update(named) or {},
     )
     table = pd.DataFrame(D.stimuli).assign(answer=[D.answers[row] for row in D.stimuli])
     table.to_csv(tmp_path / "own.csv", index=False)

@@ -9,7 +9,7 @@ from scipy.linalg import subspace_angles
 import stats
 from experiments.fars.causal.effects import Extraction
 from experiments.fars.causal.unembedding import unembedding_overlap
-from experiments.fars.geometry.spelling import no_scores
+from experiments.fars.geometry.spelling import COLUMNS
 from experiments.fars.published import published
 from experiments.fars.verdicts import judge_claims
 from experiments.method.checks import Check, Measure, check_table
@@ -66,7 +66,7 @@ def test_beating_chance_is_not_enough_if_an_untrained_model_does_as_well():
 @pytest.mark.parametrize(
     ("scores", "expected"),
     [
-        (no_scores(), "not tested"),
+        (pd.DataFrame(columns=COLUMNS), "not tested"),
         (spelling(probe=False), "supported"),
         (spelling(probe=False, cka=True), "supported"),
         (spelling(probe=False, concept_rsa=True), "confounded"),
