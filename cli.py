@@ -626,8 +626,8 @@ def main() -> None:
     # Otherwise each batch's logits cost PyTorch thousands of page faults.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     # oneDNN would keep a kernel of nearly a megabyte for each of a thousand shapes of product.
-    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
-    os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "16")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "16")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):  # a label may not fit the console's encoding

@@ -378,13 +378,14 @@ class HookedModel:
             return found
 
         def work(texts: list[int]) -> Tensor:
-            batch, edits = inputs.take(texts), at_marks(under, inputs.marks_of(texts))
+            batch, marks = inputs.take(texts), inputs.marks_of(texts)
             if is_packed:
                 layout = self._paths.packed_layout(batch, recalls=recalls)
             else:
                 layout = layouts.whole_texts(self.module, batch)
             keeps = can_keep and self.recall.awaits(batch.ids)
-            with around(texts):
+            with around(texts) as done:
+                edits = at_marks(tuple(at for at in edits_of(under) if at not in done), marks)
                 found = read_and_keep(batch, layout) if keeps else read(layout, edits)
             on_progress(len(texts))
             return found

@@ -41,8 +41,8 @@ def figures_only_in(*names):
     """Inside, only the run folders of these names get figures, which are slow to draw."""
     from experiments.report import page
 
-    def save(run, figures, save_all=page._save_figures):
-        return save_all(run, figures) if run.path.name in names else {}
+    def save(run, figures, kinds, save_all=page._save_figures):
+        return save_all(run, figures, kinds) if run.path.name in names else {}
 
     return patch.object(page, "_save_figures", save)
 

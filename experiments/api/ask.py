@@ -37,6 +37,7 @@ from experiments.tables.columns import read_columns
 from experiments.tables.kinds import Kind
 from experiments.tables.tokens import LengthGuard
 from jax_rasp.runtime.guest import beside_model
+from llm_bridge.loading.hub import locating_once
 from llm_bridge.loading.models import is_hugging_face
 from llm_bridge.loading.prompts import PromptFormat
 from llm_bridge.stimuli.table import TableSource, comma_list, path_of
@@ -197,6 +198,7 @@ def _refuse_clashes(direction: Any, out: str | PathLike[str] | None, *, is_one_l
         raise InputError(f"{out} holds the direction. Choose another --out.")
 
 
+@locating_once()
 def ask(
     table: TableSource,
     model: Any = DEFAULT_MODEL,

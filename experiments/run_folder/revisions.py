@@ -8,7 +8,7 @@ REVISIONS: dict[str, dict[str, int]] = {
     "prompted task": {"prompt": 1} | _OF_PROGRAMS,
     "model": {"analyze": 1, "plan": 4, "steer": 1},
     "comparison": {"compare": 2},
-    "calibration": {"rasp": 3, "ask": 4, "fars": 2},
+    "calibration": {"rasp": 3, "ask": 5, "shapes": 1, "directions": 1, "fars": 2},
 }
 """By the kind of folder, and the first word of the stage's name. Any other stage has revision 0.
 A stage that runs again takes all that need it along, so raising the first of them is enough."""

@@ -17,6 +17,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from llm_bridge.forward import layouts
+from llm_bridge.forward.batches import in_batches
 from llm_bridge.forward.kernels import ArrangedWeights, faster_kernels
 from llm_bridge.forward.passes import Logits, edited_logits
 from llm_bridge.forward.proofs import agreement
@@ -240,15 +241,14 @@ class Paths:
 
     def _truth(self, text: Inputs, patches: Sequence[Intervention], *, in_rows: bool) -> Logits:
         length = len(text.prefix) + len(text.ids[0])
-        rows = rows_per_call(self._model, length, gradients=torch.is_grad_enabled()) // length
-        if not in_rows or rows < 2:
-            return self.plain_hooks(text, patches)
-        parts = []
-        for first in range(0, len(patches), rows):
-            some = patches[first : first + rows]
+        budget = rows_per_call(self._model, length, gradients=torch.is_grad_enabled())
+
+        def side_by_side(some: list[int]) -> Logits:
             layout = layouts.whole_texts(self._model, text, len(some))
-            parts.append(edited_logits(self._model, self._sites, layout, some))
-        return torch.cat(parts)
+            return edited_logits(self._model, self._sites, layout, [patches[at] for at in some])
+
+        batches = in_batches([length] * len(patches), budget * in_rows, side_by_side)
+        return torch.cat([logits for _, logits in batches])
 
     def _zero_edit_errors(
         self, path: Path, text: Inputs, clean: Logits, longest_tail: int

@@ -16,12 +16,13 @@ from stats.errors import is_out_of_memory
 from stats.inputs import Inputs
 
 BySite = dict[Site, Float[np.ndarray, "mark width"]]
-AroundBatch = Callable[[list[int]], AbstractContextManager]
+AroundBatch = Callable[[list[int]], AbstractContextManager[Sequence[Edit]]]
+"""It yields the edits that the batch can leave out, since they act only on skipped blocks."""
 Read = Callable[[Inputs, Intervention, AroundBatch], BySite]
 
 
-def plainly(texts: list[int]) -> AbstractContextManager:
-    return nullcontext()
+def plainly(texts: list[int]) -> AbstractContextManager[Sequence[Edit]]:
+    return nullcontext(())
 
 
 def _below(layer: int, under: Intervention) -> list[Edit]:
@@ -49,16 +50,20 @@ class Resuming:
         self.is_right = True
 
     @contextmanager
-    def _around(self, earlier: _Kept | None, now: _Kept, texts: list[int]) -> Iterator[None]:
+    def _around(
+        self, earlier: _Kept | None, now: _Kept, texts: list[int]
+    ) -> Iterator[Sequence[Edit]]:
         def keep(_: nn.Module, args: Any, output: Any) -> None:
             now.outputs[tuple(texts)] = output
 
         with ExitStack() as undo:
+            done: Sequence[Edit] = ()
             if earlier and (output := earlier.outputs.pop(tuple(texts), None)) is not None:
+                done = earlier.edits
                 for block in self._blocks[: earlier.layer + 1]:
                     undo.enter_context(replaced_forward(block, lambda *_, **__: output))
             undo.enter_context(self._blocks[now.layer].register_forward_hook(keep))
-            yield
+            yield done
 
     def _agrees(self, found: BySite, plain: BySite) -> bool:
         """In the first text, as a share of each token's norm."""

@@ -3,8 +3,10 @@
 import hashlib
 import json
 import logging
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -31,6 +33,7 @@ _LOADED = (
 )
 
 _unreachable: set[str] = set()  # names for which the hub has failed once, and is not tried again
+_finder: ContextVar[Callable[[str], "Location"]] = ContextVar("finder")
 
 
 class Location(NamedTuple):
@@ -133,9 +136,19 @@ def _find(name: str) -> Location:
     return place
 
 
+@contextmanager
+def locating_once() -> Iterator[None]:
+    """Inside, the hub is asked about a name only once, so that it also keeps to one commit."""
+    previous = _finder.set(cache(_find))
+    try:
+        yield
+    finally:
+        _finder.reset(previous)
+
+
 def locate(name: str) -> Location:
     """Without a hub, a cached model is loaded from its folder in the cache."""
-    found = _find(name)
+    found = _finder.get(_find)(name)
     try:
         if found.base and _find(found.base).base:
             raise InputError(f"{found.base} is an adapter too. Merge it into its own base.")

@@ -384,7 +384,7 @@ def test_an_old_folder_opens_with_an_answer_and_draws_no_figure_twice(
     drawn = []
     monkeypatch.setattr(
         "experiments.report.page._save_figures",
-        lambda _, figures: drawn.extend(name for name, _ in figures) or {},
+        lambda _, figures, kinds: drawn.extend(name for name, _ in figures) or {},
     )
     folder = shutil.copytree(FORMAT_1 / kind, tmp_path / kind)
     printed = succeed("report", folder).out

@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
+import torch
 
 from experiments.method.together import erasing, scrub
 from llm_bridge.model import HookedModel
-from stats.edits import Site
+from stats.edits import Edit, Site
 from stats.erasure import Eraser
 from stats.inputs import Inputs
 from tests.tiny_models import tiny_model
@@ -56,3 +57,22 @@ def test_a_model_whose_blocks_hand_on_more_than_the_stream_is_read_plainly():
     blocks[1].register_forward_hook(lambda _, __, output: handed.append(output))
     blocks[4].register_forward_hook(lambda _, __, output: output + handed.pop())
     assert not scrubbed(module, "block")[0].resuming.is_right
+
+
+def test_a_batch_that_is_halved_keeps_the_lower_edits():
+    module, rng = tiny_model(num_hidden_layers=DEPTH), np.random.default_rng(0)
+    edits = tuple(Edit.steer(Site(layer), 5 * rng.normal(size=32)) for layer in range(3))
+    model = HookedModel(module)
+
+    def top_of_scrub():
+        for layer in (1, 2, 3):
+            found = model.read(INPUTS, [Site(layer)], under=edits[:layer])
+        return found[Site(3)]
+
+    def run_out(_, arguments):
+        if len(arguments[0]) == len(INPUTS):
+            raise torch.OutOfMemoryError
+
+    whole = top_of_scrub()
+    module.transformer.h[3].ln_1.register_forward_pre_hook(run_out)
+    np.testing.assert_allclose(top_of_scrub(), whole, atol=1e-4)
