@@ -85,8 +85,13 @@ def test_onednn_is_only_for_amd_with_avx512(processor, vectors, expected, monkey
 
 
 def test_a_model_is_checked_again_only_past_what_has_been_checked(monkeypatch):
-    checks, whole = [], Paths._whole_passes
-    monkeypatch.setattr(Paths, "_whole_passes", lambda *given: checks.append(1) or whole(*given))
+    checks, truth = [], Paths._truth
+
+    def counted(*given, **named):
+        checks.append(1)
+        return truth(*given, **named)
+
+    monkeypatch.setattr(Paths, "_truth", counted)
     hooked = HookedModel(tiny_model())
     for length, layers, total in (
         (9, [0, 1], 1),
