@@ -45,6 +45,7 @@ from stats.subspace import Basis
 
 Result = TypeVar("Result")
 
+_MANY_TEXTS = 256
 _VALUES_ON_DEVICE = 2**24  # the host waits for the device no more often than this
 
 
@@ -195,15 +196,20 @@ class HookedModel:
         repeats = gradients and not self._is_read_packed(inputs, recalls=False, batched=batched)
         repeated = len(inputs.prefix) if repeats else 0
         shares_work = len(interventions) > 1 or len(inputs.prefix) > repeated or recalls
+        # Only the packed path spares the vocabulary, which repays its check over many texts.
+        spares_vocabulary = batched and inputs.foils is not None and len(inputs) >= _MANY_TEXTS
+        whole_texts = partial(self._paths.whole_texts, fast=batched and not gradients)
 
         def path_for(texts: list[int], variants: list[Intervention]) -> Path:
             nonlocal choice
-            if not shares_work:
-                return partial(self._paths.whole_texts, fast=batched and not gradients)
+            if not (shares_work or spares_vocabulary):
+                return whole_texts
             batch = inputs.take(texts).with_an_answer()
             choice = choice or self._paths.choose(
                 batch, variants, recalls=recalls, among=inputs, in_rows=batched
             )
+            if not (shares_work or choice.is_packed):
+                return whole_texts
             self.path = choice
             # A cache is updated in place, which a backward pass cannot always follow.
             is_plain = gradients and choice.name == Paths.copied_cache.__name__

@@ -6,6 +6,8 @@ from llm_bridge.forward import kernels
 from llm_bridge.forward.paths import Paths
 from llm_bridge.last_token import read_last_tokens
 from llm_bridge.model import HookedModel
+from stats.edits import Edit, Site
+from stats.inputs import Inputs
 from tests.llm_bridge.forward.test_patching import patch_last_tokens
 from tests.tiny_models import tiny_model
 
@@ -115,3 +117,16 @@ def test_a_last_block_that_mixes_tokens_after_its_mlp_is_run_whole():
     )
     model(torch.tensor(prompts[1:]))
     np.testing.assert_allclose(found[1, -1], seen[0][0, -1], atol=1e-4)
+
+
+@pytest.mark.parametrize(("family", "path"), [("gpt2", "shared_prefix"), ("bloom", None)])
+def test_many_texts_with_foils_score_as_a_few_do(family, path):
+    ids = np.random.default_rng(0).integers(1, 500, (300, 4)).tolist()
+    inputs = Inputs(ids, [[2]] * 300, [[5]] * 300, foils=[[7]] * 300)
+    hooked, edits = HookedModel(tiny_model(family)), [Edit(Site(1))]
+    few = inputs.take(range(5))
+    scores, ((gradients,),) = hooked.run(few, edits).log_probability, hooked.grad(few, edits)
+    assert hooked.path is None
+    np.testing.assert_allclose(hooked.run(inputs, edits).log_probability[:, :5], scores, atol=1e-4)
+    np.testing.assert_allclose(hooked.grad(inputs, edits)[0][0][:5], gradients, atol=1e-4)
+    assert (hooked.path and hooked.path.name) == path
