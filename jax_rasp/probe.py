@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 
 from jax_rasp.probes import newton
-from jax_rasp.probes.axes import Activations, layer_of
+from jax_rasp.probes.axes import Activations, Problem, layer_of
 from jax_rasp.runtime import guest
 from stats.checks import (
     Labels,
@@ -145,20 +145,16 @@ def probe_sweep(
     validation = share(validation, "validation")
     max_iterations = whole_number(max_iterations, "max_iterations", 1)
     fitted = np.stack([fitted_rows(members, seed, validation) for seed in seeds])
-    problem = x, codes, fitted, strength
+    problem = Problem(x, codes, fitted, strength, standardise, max_iterations)
     is_small = newton.is_small(fitted.sum(axis=1).max(), codes.max() + 1, strength.min())
     if is_small and memory is None and not guest.spans_hosts():
-        fits = list(
-            newton.fit_directly(*problem, standardise=standardise, max_iterations=max_iterations)
-        )
+        fits = list(newton.fit_directly(problem))
     else:
         from jax_rasp.probes.fit import fit_on_devices  # it imports JAX
 
         memory = None if memory is None else int(real_number(memory, "memory", 1, 1e18))
         with guest.started():
-            fits = fit_on_devices(
-                *problem, standardise=standardise, max_iterations=max_iterations, memory=memory
-            )
+            fits = fit_on_devices(problem, memory)
     weights, biases, converged, scales = map(np.concatenate, zip(*fits, strict=True))
     accuracy = np.empty(converged.shape)
     for layer in range(x.shape[1]):

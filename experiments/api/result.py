@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from experiments.ask.saved import load_subspace
+from experiments.fars.saved import concept_subspace
 from experiments.language_models.steering import FoundSubspace
 from experiments.report.presentation import opening_of, tables_to_show
 from experiments.run_folder.folder import RunFolder, read_run, slug
@@ -66,8 +67,6 @@ class Result:
         run, site = read_run(self.path), Site(layer, part, head)
         with run.naming_edits():
             if run.kind == "model":
-                from experiments.fars.saved import concept_subspace  # it imports scikit-learn
-
                 return concept_subspace(run, column_name(at), site)
             run = run if run.kind == "program" else read_run(self.path, "ask")
             return load_subspace(run, column_name(at), site, variable)

@@ -3,13 +3,24 @@
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from stats.checks import as_floats, require_finite, require_measurable
 from stats.errors import InputError
 from stats.subspace import pca
 
 Activations = Float[np.ndarray, "row layer width"]
+
+
+class Problem(NamedTuple):
+    """What either solver is given."""
+
+    x: Activations
+    codes: Int[np.ndarray, " row"]
+    fitted: Bool[np.ndarray, "seed row"]
+    strengths: Float[np.ndarray, " strength"]
+    standardise: bool
+    max_iterations: int
 
 
 class Fit(NamedTuple):

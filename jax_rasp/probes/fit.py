@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jax_rasp.probes.axes import Activations, Axes, Fit, layer_of, principal_axes, scale_of
+from jax_rasp.probes.axes import Activations, Axes, Fit, Problem, layer_of, principal_axes, scale_of
 from jax_rasp.probes.lbfgs import MEMORY, Points, Totals, minimise
 from jax_rasp.probes.loss import row_adder
 from jax_rasp.runtime.devices import (
@@ -126,17 +126,9 @@ def _fit_layers(
     return Fit(weights, params[..., -1] - shifts, converged.reshape(shape[:3]), scales)
 
 
-def fit_on_devices(
-    x: Activations,
-    codes: Int[np.ndarray, " row"],
-    fitted: Bool[np.ndarray, "seed row"],
-    strengths: Float[np.ndarray, " strength"],
-    *,
-    standardise: bool,
-    max_iterations: int,
-    memory: int | None,
-) -> list[Fit]:
+def fit_on_devices(problem: Problem, memory: int | None) -> list[Fit]:
     """As many layers at once as fit in `memory` bytes on each device."""
+    x, codes, fitted, strengths, standardise, max_iterations = problem
     (rows, layers, width), memory = x.shape, memory or memory_to_use()
     k, probes = min(rows, width) + 1, len(fitted) * len(strengths) * (int(codes.max()) + 1)
     layer_bytes = 4 * k * (rows // len(active_devices()) + (2 * MEMORY + 8) * probes + 2 * width)
@@ -146,6 +138,6 @@ def fit_on_devices(
         axes = [_axes(layer_of(x, layer), standardise) for layer in range(layers)[some]]
         if spans_hosts():  # rounding could otherwise turn an axis on one host alone
             axes = from_first_host(axes)
-        problem, resident = (x[:, some], axes, codes, fitted, strengths), layer_bytes <= memory
-        fits.append(_fit_layers(*problem, resident=resident, max_iterations=max_iterations))
+        given, resident = (x[:, some], axes, codes, fitted, strengths), layer_bytes <= memory
+        fits.append(_fit_layers(*given, resident=resident, max_iterations=max_iterations))
     return fits

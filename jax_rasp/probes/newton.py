@@ -12,7 +12,7 @@ from scipy.linalg import helmert
 from scipy.special import log_softmax
 from threadpoolctl import threadpool_limits
 
-from jax_rasp.probes.axes import Activations, Fit, layer_of, scale_of
+from jax_rasp.probes.axes import Fit, Problem, layer_of, scale_of
 
 _MOST_UNKNOWNS = 320
 _WEAKEST = 1e-9  # the shares grow as the penalty's inverse, and their sums would drown in rounding
@@ -111,15 +111,8 @@ def _fit_scaled(
         return shares @ x[:, None, None], biases, converged
 
 
-def fit_directly(
-    x: Activations,
-    codes: Int[np.ndarray, " row"],
-    fitted: Bool[np.ndarray, "seed row"],
-    strengths: Float[np.ndarray, " strength"],
-    *,
-    standardise: bool,
-    max_iterations: int,
-) -> Iterator[Fit]:
+def fit_directly(problem: Problem) -> Iterator[Fit]:
+    x, codes, fitted, strengths, standardise, max_iterations = problem
     for first in range(0, x.shape[1], _LAYERS_AT_ONCE):
         some = [layer_of(x, at) for at in range(x.shape[1])[first : first + _LAYERS_AT_ONCE]]
         scales = np.stack([scale_of(rows, standardise) for rows in some])

@@ -206,15 +206,13 @@ def _part_sections(tables: Tables, part: str, suffix: str) -> Iterator[Section]:
         "well, the tokens alone give it away. Bands are 95% intervals over test groups.",
         figure=(f"probes_{part}{suffix}", partial(figures.by_layer, tables, part, effects=False)),
     )
-    if len(where(tables["sites"], part=part, measure="subspace")):
+    if len(swaps := where(tables["sites"], part=part, measure="subspace")):
         yield Section(
             f"Swapping the label in {PART_NAMES[part]}{suffix}",
             "Where the label's subspace matches the whole vector, it carries all that the site "
             "passes on. The shift leaves out all but the label. The two controls should stay near "
             "0. Erasing sets the subspace to the labels' common mean, and so gives about half the "
-            "effect of a swap."
-            + _ESTIMATES
-            * bool(where(tables["sites"], part=part)["estimated"].any()),
+            "effect of a swap." + (_ESTIMATES if swaps["estimated"].any() else ""),
             figure=(f"swaps_{part}{suffix}", partial(figures.by_layer, tables, part, effects=True)),
         )
 

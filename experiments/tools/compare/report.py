@@ -51,7 +51,7 @@ def summary(appearance: pd.DataFrame) -> pd.DataFrame:
         for name, measure in (("highest probe", "probe"), ("highest swap", "subspace")):
             if len(values := where(found, measure=measure)):
                 best = values.iloc[values["value"].argmax()]
-                about = "about " * bool(best.get("estimated"))
+                about = "about " if best.get("estimated") else ""
                 row[name] = f"{about}{best['value']:z.2f} at layer {best['layer']}"
         rows.append(row)
     return pd.DataFrame(rows)
