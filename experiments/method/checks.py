@@ -5,7 +5,7 @@ A check passes when the measure beats its null or a rival measure, unit by unit.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -33,6 +33,10 @@ class Measure:
     @property
     def estimate(self) -> float:
         return float(self.values.mean())
+
+    def if_every_token_had(self, value: float) -> "Measure":
+        assert self.sizes is not None
+        return replace(self, values=value * self.sizes / self.sizes.mean())
 
 
 Evidence = dict[str, Measure]

@@ -88,7 +88,7 @@ class Examples:
 
     def mean_over(self, values: Float[np.ndarray, " chosen"], rows: Rows) -> Measure:
         """As a value for each group. Its null is zero."""
-        return Measure(by_unit(values, self.groups[rows]).values, null=0.0)
+        return replace(by_unit(values, self.groups[rows]), null=0.0)
 
     def interval(self, measure: Measure) -> Interval:
         return unit_interval(measure.values, measure.sizes, seed=self.seed)

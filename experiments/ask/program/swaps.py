@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import cache
 from operator import attrgetter
 
@@ -220,9 +219,7 @@ class Swaps:
         return self._outcomes(place, pairs, {swap: [edit]})[swap] == _EXPECTED
 
     def _note_share(self, name: str, found: Measure, wanted: float = 0.5) -> None:
-        assert found.sizes is not None
-        mark = replace(found, values=wanted * found.sizes / found.sizes.mean())
-        self._evidence |= {name: found, f"wanted_{name}": mark}
+        self._evidence |= {name: found, f"wanted_{name}": found.if_every_token_had(wanted)}
 
     def _note_kept(self, name: str, swap: Swap) -> None:
         """Answers that go with the variable are the ones at risk, and the many others could hide
@@ -259,7 +256,7 @@ class Swaps:
             subspaces = self._candidates[best]
             inside = np.hstack([place.x[site] @ at.basis.T for site, at in subspaces.items()])
             (lead,) = fit_sites({Site(best.layer): inside}, self._design).accuracies.values()
-            mark = Measure(np.full(len(lead.values), (1 - self._design.chance) / 2))
+            mark = lead.if_every_token_had((1 - self._design.chance) / 2)
             self._evidence |= {"readable": lead, "halfway_readable": mark}
 
     def on_trained(self, place: Place, sites: Sequence[Site]) -> None:

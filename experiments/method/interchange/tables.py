@@ -37,8 +37,7 @@ Agreement = dict[Swap, dict[str, Bool[np.ndarray, "draw outcome"]]]
 def halfway(*controls: Measure) -> Measure:
     """From the best control's score to a perfect one."""
     control = max(controls, key=attrgetter("estimate"))
-    assert control.sizes is not None
-    return replace(control, values=(control.values + control.sizes / control.sizes.mean()) / 2)
+    return replace(control, values=(control.values + control.if_every_token_had(1).values) / 2)
 
 
 def share_of(

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.linalg import subspace_angles
+from scipy.stats import bootstrap
 from sklearn.decomposition import PCA
 from sklearn.linear_model import LinearRegression
 
@@ -29,6 +30,26 @@ def test_a_subspace_has_the_principal_axes_of_the_fits_means(by_count):
     found = fit_subspace(X, EXAMPLES, by_count=by_count)
     np.testing.assert_allclose(found.means, means, atol=1e-12)
     np.testing.assert_allclose(np.abs(found.basis @ expected.T), np.eye(3), atol=1e-8)
+
+
+def test_the_interval_of_an_accuracy_allows_for_groups_of_different_sizes():
+    sizes = np.array([4, *[2] * 15, 40])
+    groups, labels = np.repeat(np.arange(len(sizes)), sizes), np.arange(sizes.sum()) % 2
+    examples, scores = Examples(labels, groups, np.full(len(labels), TEST)), np.ones(len(labels))
+    perfect = examples.accuracy_columns(examples.above_chance(scores))
+    assert perfect == pytest.approx({"value": 1, "low": 1, "high": 1})
+
+    scores[0] = 0
+    found = examples.accuracy_columns(examples.above_chance(scores))
+    by_group = (np.bincount(groups, scores), sizes)
+    expected = bootstrap(
+        by_group,
+        lambda right, size: right.sum() / size.sum(),
+        paired=True,
+        method="percentile",
+        rng=0,
+    ).confidence_interval
+    assert [found["low"], found["high"]] == pytest.approx(expected, abs=0.015)
 
 
 class Line:
