@@ -120,7 +120,7 @@ def _checked(array: np.ndarray) -> Activations:
     if array.size == 0:
         raise InputError("it holds no values.")
     with np.errstate(over="ignore"):
-        array = np.array(array, dtype=np.float32, order="C")
+        array = np.asarray(array, dtype=np.float32, order="C")
     is_zero = ~array.any(axis=2)
     for faulty, fault in (
         (~np.isfinite(array).all(axis=2), "is not finite in float32"),
