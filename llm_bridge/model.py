@@ -13,7 +13,8 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from llm_bridge.forward import layouts, passes
-from llm_bridge.forward.batches import in_batches
+from llm_bridge.forward.batches import gather, in_batches, joined
+from llm_bridge.forward.effects import log_probabilities
 from llm_bridge.forward.kernels import ArrangedWeights, faster_kernels
 from llm_bridge.forward.passes import Logits
 from llm_bridge.forward.paths import Path, PathChoice, Paths, variants_per_call
@@ -30,69 +31,22 @@ from llm_bridge.forward.resuming import AroundBatch, BySite, Resuming, plainly
 from llm_bridge.forward.sites import Sites
 from llm_bridge.forward.state import (
     USUAL_ROWS,
+    beside,
     frozen,
     input_device,
     rows_per_call,
-    to_device,
     to_host,
 )
 from llm_bridge.loading.models import Model, require_head, text_config
 from llm_bridge.loading.prompts import require_runnable
 from stats.edits import CLEAN, Edit, Intervention, Site, at_marks, edits_of
 from stats.errors import InputError, is_out_of_memory
-from stats.inputs import NO_TOKEN, Inputs, Scores, Search
+from stats.inputs import Inputs, Scores, Search
 from stats.subspace import Basis
 
 Result = TypeVar("Result")
 
 _MANY_TEXTS = 256
-_VALUES_ON_DEVICE = 2**24  # the host waits for the device no more often than this
-
-
-def _on_device(values: np.ndarray, like: Tensor) -> Tensor:
-    return to_device(torch.from_numpy(values), like.device)
-
-
-def _of_sets(logits: Logits, inputs: Inputs) -> Float[Tensor, "intervention answer"]:
-    members = _on_device(inputs.members, logits)
-    own = logits
-    if inputs.foils is None:
-        own = logits.take_along_dim(members.clamp(min=0).flatten(1)[None], dim=2)
-    own = own.unflatten(2, members.shape[1:]).masked_fill(members == NO_TOKEN, -torch.inf)
-    totals = own.logsumexp(dim=3)
-    return totals[..., 0] - (logits.logsumexp(dim=2) if inputs.foils is None else totals[..., 1])
-
-
-def _log_probabilities(logits: Logits, inputs: Inputs) -> Float[Tensor, "intervention answer"]:
-    if inputs.sets is not None:
-        return _of_sets(logits, inputs)
-    if inputs.foils is not None:
-        return logits[..., 0] - logits[..., 1]
-    expected = _on_device(inputs.expected, logits)[None, :, None]
-    return logits.take_along_dim(expected, dim=2)[..., 0] - logits.logsumexp(dim=2)
-
-
-def _joined(parts: Sequence[Tensor]) -> Tensor:
-    return torch.cat(list(parts)) if len(parts) > 1 else parts[0]  # whole logits are slow to copy
-
-
-def _gather(
-    batches: Iterable[tuple[list[int], Float[Tensor, "token ..."]]],
-    starts: Int[np.ndarray, " text_and_end"],
-) -> Float[np.ndarray, "token ..."]:
-    """Each batch's rows, on the host and in the order of the texts, whose rows have `starts`."""
-    found, rows, waiting, left = np.empty(0, np.float32), [], [], len(starts) - 1
-    for texts, values in batches:
-        rows += [np.arange(starts[text], starts[text + 1]) for text in texts]
-        waiting.append(values)
-        left -= len(texts)
-        if not left or sum(map(torch.numel, waiting)) >= _VALUES_ON_DEVICE:
-            arrived = to_host(_joined(waiting))
-            if not found.size:
-                found = np.empty((starts[-1], *arrived.shape[1:]), arrived.dtype)
-            found[np.concatenate(rows)] = arrived
-            rows, waiting = [], []
-    return found
 
 
 def _columns(values: Float[np.ndarray, "mark all"], widths: Iterable[int]) -> list[np.ndarray]:
@@ -234,19 +188,19 @@ class HookedModel:
         """Score the answers under each, on the fastest path that agrees with plain hooks."""
 
         def score(logits: Logits, batch: Inputs) -> Float[Tensor, "intervention answer score"]:
-            found = torch.stack([_log_probabilities(logits, batch), logits.argmax(2).float()], 2)
+            found = torch.stack([log_probabilities(logits, batch), logits.argmax(2).float()], 2)
             if not len(batch.options):
                 return found
             if batch.foils is not None:
                 return torch.cat([found, logits[..., -len(batch.options) :]], dim=2)
-            options = logits[..., _on_device(np.array(batch.options), logits)]
+            options = logits[..., beside(np.array(batch.options), logits)]
             return torch.cat([found, options - logits.logsumexp(dim=2, keepdim=True)], dim=2)
 
         def work(texts: list[int], path: Path, calls: list[list[Intervention]]) -> Tensor:
             batch = inputs.take(texts)
             return torch.cat([score(path(batch, call), batch) for call in calls]).transpose(0, 1)
 
-        found = _gather(self._intervene(inputs, interventions, work), inputs.answer_starts)
+        found = gather(self._intervene(inputs, interventions, work), inputs.answer_starts)
         found = found[:, np.argsort(self._order(interventions))].transpose(1, 0, 2)
         require_finite_logits(self.module, not np.isnan(found[..., 0]).any())
         return inputs.scores(found[..., 0], found[..., 1], found[..., 2:])
@@ -262,13 +216,13 @@ class HookedModel:
         inputs, restore = inputs.with_an_answer(), np.argsort(self._order(interventions))
 
         def work(texts: list[int], path: Path, calls: list[list[Intervention]]) -> Tensor:
-            logits = _joined([path(inputs.take(texts), call) for call in calls])
+            logits = joined([path(inputs.take(texts), call) for call in calls])
             if (np.diff(restore) < 0).any():
-                logits = logits[_on_device(restore, logits)]
+                logits = logits[beside(restore, logits)]
             by_answer = logits.transpose(0, 1)
             return torch.stack(list(map(reduce, by_answer))) if reduce else by_answer
 
-        return _gather(self._intervene(inputs, interventions, work), inputs.answer_starts)
+        return gather(self._intervene(inputs, interventions, work), inputs.answer_starts)
 
     def grad(
         self, inputs: Inputs, interventions: Sequence[Intervention]
@@ -281,7 +235,7 @@ class HookedModel:
         def nudged(edit: Edit, marks: int) -> Edit:
             shift: Any = torch.zeros(marks, self.sites.width(edit.site), device=device)
             if edit.shift is not None:
-                shift += _on_device(np.array(edit.shift, np.float32), shift)
+                shift += beside(np.array(edit.shift, np.float32), shift)
             return replace(edit, shift=shift.requires_grad_())
 
         def work(texts: list[int], path: Path, calls: list[list[Intervention]]) -> Tensor:
@@ -291,11 +245,11 @@ class HookedModel:
             for call in calls:
                 variants = [tuple(nudged(edit, marks) for edit in edits_of(each)) for each in call]
                 shifts: Any = [edit.shift for edits in variants for edit in edits]
-                total = _log_probabilities(path(batch, variants), batch).sum()
+                total = log_probabilities(path(batch, variants), batch).sum()
                 found += passes.gradients_of(total, shifts)
             return torch.cat(found, dim=1)
 
-        found = _gather(
+        found = gather(
             self._intervene(inputs, interventions, work, gradients=True), inputs.mark_starts
         )
         edits = {at: edits_of(interventions[at]) for at in order}
@@ -397,7 +351,7 @@ class HookedModel:
             return found
 
         sizes = [len(ids) + (0 if is_packed else len(inputs.prefix)) for ids in inputs.ids]
-        values = _gather(self._in_batches(inputs, sizes, work, batched=is_safe), inputs.mark_starts)
+        values = gather(self._in_batches(inputs, sizes, work, batched=is_safe), inputs.mark_starts)
         found = dict(zip(sites, _columns(values, widths), strict=True))
         for site in sorted(sites, key=lambda site: site.layer):
             require_finite(self.module, site.layer, bool(np.isfinite(found[site]).all()))
@@ -438,8 +392,8 @@ class HookedModel:
 
         def work(texts: list[int], path: Path, calls: list[list[Intervention]]) -> Tensor:
             batch = inputs.take(texts)
-            (scores,) = _log_probabilities(path(batch, calls[0]), batch)
-            own = _on_device(weights[inputs.answers_of(texts)].astype(np.float32), scores)
+            (scores,) = log_probabilities(path(batch, calls[0]), batch)
+            own = beside(weights[inputs.answers_of(texts)].astype(np.float32), scores)
             return torch.autograd.grad(-scores @ own, leaf)[0]
 
         batches = self._intervene(inputs, [Edit(site, leaf, leaf, source)], work, gradients=True)

@@ -1,14 +1,20 @@
-"""Run prompts in batches that shrink when memory runs out."""
+"""Run prompts in batches that shrink when memory runs out, and gather their results."""
 
 import gc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
+import numpy as np
 import torch
+from jaxtyping import Float, Int
+from torch import Tensor
 
+from llm_bridge.forward.state import to_host
 from stats.errors import InputError, is_out_of_memory
 
 Result = TypeVar("Result")
+
+_VALUES_ON_DEVICE = 2**24  # the host waits for the device no more often than this
 
 
 def in_batches(
@@ -40,3 +46,26 @@ def in_batches(
         budget = longest * (len(batch) // 2)
         gc.collect()
         torch.cuda.empty_cache()
+
+
+def joined(parts: Sequence[Tensor]) -> Tensor:
+    return torch.cat(list(parts)) if len(parts) > 1 else parts[0]  # whole logits are slow to copy
+
+
+def gather(
+    batches: Iterable[tuple[list[int], Float[Tensor, "token ..."]]],
+    starts: Int[np.ndarray, " text_and_end"],
+) -> Float[np.ndarray, "token ..."]:
+    """Each batch's rows, on the host and in the order of the texts, whose rows have `starts`."""
+    found, rows, waiting, left = np.empty(0, np.float32), [], [], len(starts) - 1
+    for texts, values in batches:
+        rows += [np.arange(starts[text], starts[text + 1]) for text in texts]
+        waiting.append(values)
+        left -= len(texts)
+        if not left or sum(map(torch.numel, waiting)) >= _VALUES_ON_DEVICE:
+            arrived = to_host(joined(waiting))
+            if not found.size:
+                found = np.empty((starts[-1], *arrived.shape[1:]), arrived.dtype)
+            found[np.concatenate(rows)] = arrived
+            rows, waiting = [], []
+    return found

@@ -1,8 +1,12 @@
-"""How far next-token distributions lie from a reference one."""
+"""Measures of logits: the scores of answers, and how far the next token lies from a reference."""
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+
+from llm_bridge.forward.passes import Logits
+from llm_bridge.forward.state import beside
+from stats.inputs import NO_TOKEN, Inputs
 
 TOP_TOKENS = 10
 _ROWS_AT_ONCE = 8  # keeps the copies inside a CPU's cache
@@ -12,6 +16,25 @@ _LARGEST_RISE = 60  # of a logit. Past it, a probability that float32 rounds to 
 Variants = Float[Tensor, "variant vocab"]
 References = Float[Tensor, "reference vocab"]
 Effects = Float[Tensor, "variant reference"]
+
+
+def _of_sets(logits: Logits, inputs: Inputs) -> Float[Tensor, "intervention answer"]:
+    members = beside(inputs.members, logits)
+    own = logits
+    if inputs.foils is None:
+        own = logits.take_along_dim(members.clamp(min=0).flatten(1)[None], dim=2)
+    own = own.unflatten(2, members.shape[1:]).masked_fill(members == NO_TOKEN, -torch.inf)
+    totals = own.logsumexp(dim=3)
+    return totals[..., 0] - (logits.logsumexp(dim=2) if inputs.foils is None else totals[..., 1])
+
+
+def log_probabilities(logits: Logits, inputs: Inputs) -> Float[Tensor, "intervention answer"]:
+    if inputs.sets is not None:
+        return _of_sets(logits, inputs)
+    if inputs.foils is not None:
+        return logits[..., 0] - logits[..., 1]
+    expected = beside(inputs.expected, logits)[None, :, None]
+    return logits.take_along_dim(expected, dim=2)[..., 0] - logits.logsumexp(dim=2)
 
 
 def _likeliest(logits: Variants) -> Int[Tensor, "variant top"]:

@@ -71,6 +71,11 @@ def to_device(values: Tensor, device: torch.device) -> Tensor:
     return values.to(device)
 
 
+def beside(values: np.ndarray, other: Tensor) -> Tensor:
+    """On the device of `other`."""
+    return to_device(torch.from_numpy(values), other.device)
+
+
 def to_host(values: Tensor) -> np.ndarray:
     """This waits for all the work that is queued, so results come back in few, large lots."""
     return values.cpu().numpy()
