@@ -10,7 +10,7 @@ from jax_rasp.language.program import EOS, Program
 from jax_rasp.tasks.data import is_scored
 from jax_rasp.tasks.regions import Regions, in_regions, one_of_each_row
 from jax_rasp.tasks.task import Rows, lengths_of
-from jax_rasp.tasks.tracing import trace_rows
+from jax_rasp.tasks.tracing import Traced, trace_rows
 from stats.errors import InputError
 
 _CANDIDATES = 8  # for each pair that is wanted
@@ -90,18 +90,19 @@ def draw_pairs(
     program: Program,
     name: str,
     rows: Rows,
+    intact: Traced,
     items: int,
     count: int,
     rng: np.random.Generator,
     pairing: Pairing,
 ) -> SequencePairs:
-    """Up to `count` distinct pairs whose swap of `name` changes the output.
+    """Up to `count` distinct pairs whose swap of `name` changes the output. `intact` is the
+    program's trace on `rows`.
 
     Up to half are picked because the wrong source would give another output. Without them, a swap
     that merely destroys the variable could score as well as one that carries it over.
     """
     base, source, wrong = _candidates(rows, _CANDIDATES * count, rng, pairing.aligned)
-    intact = trace_rows(program, rows)
     lengths, is_read = lengths_of(rows), in_regions(rows, pairing.regions)
     reach = np.arange(rows.shape[1]) < np.minimum(lengths[base], lengths[source])[:, None] - 1
     swapped = reach & is_read[base] & is_read[source]

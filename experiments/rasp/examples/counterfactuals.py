@@ -1,6 +1,6 @@
 """A program's swaps become the method's pairs: what a model that runs it should write."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from itertools import product
 
@@ -21,6 +21,7 @@ from jax_rasp.tasks.corruptions import corrupt
 from jax_rasp.tasks.data import is_scored
 from jax_rasp.tasks.regions import INPUT, LATER_OUTPUT, Regions, marks_in, place_name
 from jax_rasp.tasks.task import EOS, Rows, lengths_of
+from jax_rasp.tasks.tracing import Traced, trace_rows
 from stats.errors import InputError
 from stats.inputs import Inputs
 
@@ -46,7 +47,11 @@ def _sequences(plan: Plan, rows: Sequences) -> dict[str, Rows]:
 
 
 def _draw(
-    plan: Plan, name: str, sequences: Mapping[str, Rows], pairing: program_pairs.Pairing
+    plan: Plan,
+    name: str,
+    sequences: Mapping[str, Rows],
+    trace: Callable[[str], Traced],
+    pairing: program_pairs.Pairing,
 ) -> Drawn:
     drawn, data = {}, plan.settings.data
     for number, (part, rows) in enumerate(sequences.items()):
@@ -54,7 +59,7 @@ def _draw(
         rng = np.random.default_rng([data.seed, number])
         kind = pairing._replace(single=part == "single")
         pairs = program_pairs.draw_pairs(
-            plan.task.program, name, rows, data.items, count, rng, kind
+            plan.task.program, name, rows, trace(part), data.items, count, rng, kind
         )
         if len(pairs.base):
             drawn[part] = pairs
@@ -126,13 +131,14 @@ def swap_pairs(
 ) -> tuple[dict[str, PairSets], pd.DataFrame]:
     """The pairs of each intermediate that has enough, and the table `interchange_pairs`."""
     sequences, items = _sequences(plan, rows), plan.settings.data.items
+    trace = cache(lambda part: trace_rows(plan.task.program, sequences[part]))
     sets: dict[str, PairSets] = {}
     summary = []
     for name, regions in studied.items():
         # A variable that follows from the output step is the same in all aligned pairs.
         for beyond_source, aligned in product((True, False), repeat=2):
             pairing = program_pairs.Pairing(regions, aligned, beyond_source)
-            drawn = _draw(plan, name, sequences, pairing)
+            drawn = _draw(plan, name, sequences, trace, pairing)
             if not (remark := _obstacle(drawn)):
                 break
         if not remark:

@@ -22,6 +22,7 @@ from jax_rasp.tasks.disputes import disputed_outputs, disputed_swaps
 from jax_rasp.tasks.pairs import Pairing, SequencePairs, draw_pairs
 from jax_rasp.tasks.regions import INPUT, LATER_OUTPUT
 from jax_rasp.tasks.task import Rows, lengths_of
+from jax_rasp.tasks.tracing import trace_rows
 from stats.edits import Edit, Site
 from stats.errors import InputError
 
@@ -80,7 +81,8 @@ class _Comparison:
         rng = np.random.default_rng(self._data.seed)
         items = self._data.items
         pairing, rows = Pairing(subject.regions[variable]), self._rows
-        pairs = draw_pairs(self._program, variable, rows, items, self._count // 2, rng, pairing)
+        intact, count = trace_rows(self._program, rows), self._count // 2
+        pairs = draw_pairs(self._program, variable, rows, intact, items, count, rng, pairing)
         # After the last block, a swap could simply set the output.
         sites = [Site(layer) for layer in subject.layers[:-1]]
         if not (len(pairs.base) and sites):

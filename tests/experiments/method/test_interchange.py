@@ -26,6 +26,7 @@ from jax_rasp.tasks.data import fitting_rows, token_ids
 from jax_rasp.tasks.pairs import Pairing, draw_pairs
 from jax_rasp.tasks.regions import REGIONS
 from jax_rasp.tasks.task import EOS, lengths_of
+from jax_rasp.tasks.tracing import trace_rows
 from stats import random_basis
 from stats.edits import Edit, Site
 from tests.jax_rasp.test_training import hooked_logits
@@ -158,11 +159,9 @@ def pairs_of(task, name, aligned=True):
     pairing = Pairing(REGIONS, aligned, beyond_source=False)
     plan = make_plan(task, "smoke")
     rows, rng = fitting_rows(plan.task, plan.settings.data, 200), np.random.default_rng(0)
-    return (
-        plan,
-        rows,
-        draw_pairs(plan.task.program, name, rows, plan.settings.data.items, 150, rng, pairing),
-    )
+    program, items = plan.task.program, plan.settings.data.items
+    pairs = draw_pairs(program, name, rows, trace_rows(program, rows), items, 150, rng, pairing)
+    return plan, rows, pairs
 
 
 def test_the_expected_output_of_count_is_that_with_the_sources_end():
@@ -186,7 +185,8 @@ def test_only_tokens_that_neither_input_would_write_are_scored_where_the_program
     plan = make_plan("count", "smoke")
     rows, rng = fitting_rows(plan.task, plan.settings.data, 200), np.random.default_rng(0)
     pairing = Pairing(("later output",), single=True)
-    pairs = draw_pairs(plan.task.program, "count_is_end", rows, 218, 100, rng, pairing)
+    intact = trace_rows(plan.task.program, rows)
+    pairs = draw_pairs(plan.task.program, "count_is_end", rows, intact, 218, 100, rng, pairing)
     assert pairs.swapped.sum(axis=1).tolist() == [1] * len(pairs.base) != []
     assert not pairs.swapped[:, :5].any()
     for side in (pairs.base, pairs.source):
