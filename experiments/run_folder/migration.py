@@ -42,6 +42,7 @@ _GAINED: dict[tuple[str, str], dict[str, Any]] = {
     ("behaviour", "accuracy"): {"failed_label": "", "top_1": nan, "probability": nan},
     ("behaviour", "logit_difference"): {"probability_difference": nan},
     ("transfer", "fitted_on"): {"chosen": True, "verdict": ""},
+    ("appearance", "measure"): {"estimated": False},
     ("probes", "condition"): {"positions": "output", "grid_edge": ""},
     ("interchange", "condition"): {"single_accuracy": nan},
     ("erasure_checks", "variable"): {"read_out": False},

@@ -51,7 +51,7 @@ def summary(appearance: pd.DataFrame) -> pd.DataFrame:
         for name, measure in (("highest probe", "probe"), ("highest swap", "subspace")):
             if len(values := where(found, measure=measure)):
                 best = values.iloc[values["value"].argmax()]
-                about = "about " if best.get("estimated") else ""
+                about = "about " if best["estimated"] else ""
                 row[name] = f"{about}{best['value']:z.2f} at layer {best['layer']}"
         rows.append(row)
     return pd.DataFrame(rows)
@@ -126,8 +126,10 @@ def appearance_figure(appearance: pd.DataFrame) -> Figure:
     figure.set_size_inches(9, 0.5 + len(positions) * (0.5 + 0.25 * len(runs)))
     cells = [(position, *kind) for position in positions for kind in kinds]
     for axes, (position, measure, title, colours, low) in zip(grid, cells, strict=True):
-        _strips(axes, where(appearance, position=position, measure=measure), runs, colours, low)
-        axes.set_title(f"{title} at {position}", loc="left")
+        rows = where(appearance, position=position, measure=measure)
+        _strips(axes, rows, runs, colours, low)
+        remark = " (estimated)" if rows["estimated"].any() else ""
+        axes.set_title(f"{title} at {position}{remark}", loc="left")
     for axes in grid[-len(kinds) :]:
         axes.set_xlabel("Share of the depth")
     return figure

@@ -11,6 +11,7 @@ import subspan
 from experiments.method.pairs import PairedExamples
 from experiments.run_folder.files import where
 from experiments.tools.compare.likeness import geometry_rows, principal_cosines
+from experiments.tools.compare.report import appearance_figure
 from llm_bridge import load_model
 from stats import random_basis
 from tests.command_line import subspan as run_command
@@ -87,6 +88,16 @@ def test_a_copy_reaches_every_ceiling_and_a_turned_model_only_that_of_cka(runs, 
     assert "can be read in all of them, and is used in all of them" in result.answer[0]
     assert result.answer[0] in printed.out and result.figure.is_file()
     assert "Running" not in succeed("compare", *runs, "--out", tmp_path).err
+
+
+@pytest.mark.parametrize(("estimated", "remark"), [(False, ""), (True, " (estimated)")])
+def test_the_figure_says_where_swaps_are_estimated(estimated, remark):
+    appearance = pd.DataFrame({"measure": ["probe", "subspace"], "estimated": [False, estimated]})
+    appearance = appearance.assign(
+        run="a", position="last", layer=0, share_of_depth=1.0, value=0.9, chance=0.5
+    )
+    read, swapped, *_ = (axes.get_title("left") for axes in appearance_figure(appearance).axes)
+    assert (read, swapped) == ("Read at last", f"Swapped at last{remark}")
 
 
 @pytest.mark.usefixtures("without_figures")
