@@ -34,6 +34,9 @@ class Measure:
     def estimate(self) -> float:
         return float(self.values.mean())
 
+    def interval(self, seed: int) -> Interval:
+        return unit_interval(self.values, self.sizes, seed=seed)
+
     def if_every_token_had(self, value: float) -> "Measure":
         assert self.sizes is not None
         return replace(self, values=value * self.sizes / self.sizes.mean())

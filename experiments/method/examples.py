@@ -8,7 +8,7 @@ from jaxtyping import Float, Int
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from experiments.method.checks import Measure, by_unit, unit_interval
+from experiments.method.checks import Measure, by_unit
 from stats.inference import Interval
 from stats.order import folds_of
 from stats.variables import CATEGORY, Ordered, Targets, Variable
@@ -91,7 +91,7 @@ class Examples:
         return replace(by_unit(values, self.groups[rows]), null=0.0)
 
     def interval(self, measure: Measure) -> Interval:
-        return unit_interval(measure.values, measure.sizes, seed=self.seed)
+        return measure.interval(self.seed)
 
     @property
     def chance(self) -> float:

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Int
 
-from experiments.method.checks import by_unit, unit_interval
+from experiments.method.checks import by_unit
 from experiments.run_folder.files import where
 
 FOLLOWS, NONE, ALIKE = "follows", "follows none", "cannot be told apart"
@@ -26,8 +26,7 @@ def agreement(
     correct: Bool[np.ndarray, " outcome"], units: Int[np.ndarray, " outcome"], seed: int
 ) -> dict[str, float]:
     """The share of outcomes, with an interval from resampling their units."""
-    measure = by_unit(correct.astype(float), units)
-    interval = unit_interval(measure.values, measure.sizes, seed=seed)
+    interval = by_unit(correct.astype(float), units).interval(seed)
     return {"agreement": interval.estimate, "low": interval.low, "high": interval.high}
 
 

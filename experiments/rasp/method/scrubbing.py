@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from experiments.method.checks import Evidence, by_unit, check_table, unit_interval
+from experiments.method.checks import Evidence, by_unit, check_table
 from experiments.method.controls import Erasers
 from experiments.method.examples import FIT, Codes
 from experiments.method.findings import Findings
@@ -138,7 +138,7 @@ class Scrubbing:
             found[REORDERED] = self._controls(self._reordered, most, erased.mean())
         evidence, checks = self._checks(found)
         measures = {
-            name: unit_interval(measure.values, measure.sizes, seed=sample.seed)
+            name: measure.interval(sample.seed)
             for name, measure in evidence.items()
             if name != REORDERED
         }

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from jaxtyping import Bool
 
-from experiments.method.checks import unit_interval
 from experiments.method.controls import RANDOM_DRAWS, random_bases
 from experiments.method.findings import Findings
 from experiments.method.interchange.tables import halfway, share_of
@@ -71,9 +70,7 @@ def swap_spans(
     measures = {"accuracy": evidence["best"]} | controls
     if pairs.kept.any():
         measures["kept"] = share_of(found["best"], pairs, pairs.kept)
-    intervals = {
-        name: unit_interval(at.values, at.sizes, seed=seed) for name, at in measures.items()
-    }
+    intervals = {name: measure.interval(seed) for name, measure in measures.items()}
     checks = run_checks(evidence | {"halfway": halfway(*controls.values())}, seed)
     return Findings(
         {
